@@ -7,7 +7,7 @@ from autotune.errors import AutotuneError, NoWinner
 
 if TYPE_CHECKING:
     from autotune.api import explain, export, results, resume, run
-    from autotune.search.sampler import CandidateSampler
+    from autotune.samplers.candidate import CandidateSampler
 
 __all__ = ["AutotuneError", "CandidateSampler", "NoWinner", "explain", "export", "results", "resume", "run"]
 
@@ -17,7 +17,7 @@ if not TYPE_CHECKING:
         # Loaded on first use, so that the command line starts quickly.
         if name not in __all__:
             raise AttributeError(f"module 'autotune' has no attribute {name!r}")
-        module = "autotune.search.sampler" if name == "CandidateSampler" else "autotune.api"
+        module = "autotune.samplers.candidate" if name == "CandidateSampler" else "autotune.api"
         return getattr(import_module(module), name)
 
     def __dir__() -> list[str]:

@@ -20,12 +20,16 @@ class NoWinner(AutotuneError):
     """Not bad input: the search found nothing that meets the goal."""
 
 
-def suggestion(wrong: str, valid: Iterable[str]) -> str:
-    """A sentence offering the nearest valid spelling, or all of them if they are few."""
+def nearest(wrong: str, valid: Iterable[str]) -> str | None:
+    """The valid word that `wrong` is probably a misspelling of."""
     by_lower_case = {name.lower(): name for name in valid}
-    nearest = difflib.get_close_matches(wrong.lower()[:200], by_lower_case, n=1, cutoff=0.55)
-    if nearest:
-        return f" Did you mean '{by_lower_case[nearest[0]]}'?"
-    if 0 < len(by_lower_case) <= 16:
-        return f" Choose from: {', '.join(by_lower_case.values())}."
-    return ""
+    close = difflib.get_close_matches(wrong.lower()[:200], by_lower_case, n=1, cutoff=0.55)
+    return by_lower_case[close[0]] if close else None
+
+
+def suggestion(wrong: str, valid: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid word, or all of them if they are few."""
+    words = list(dict.fromkeys(valid))
+    if word := nearest(wrong, words):
+        return f" Did you mean '{word}'?"
+    return f" Choose from: {', '.join(words)}." if 0 < len(words) <= 16 else ""

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from autotune.errors import AutotuneError, suggestion
+from autotune.errors import AutotuneError, nearest
 
 _MARKS = (
     (codecs.BOM_UTF8, "utf-8-sig"),
@@ -36,9 +36,8 @@ def similar_path(path: Path) -> str:
     while path != path.parent and not os.path.isdir(path.parent):
         path = path.parent
     with suppress(OSError):
-        hint = suggestion(path.name, os.listdir(path.parent))
-        if hint.startswith(" Did"):
-            return hint
+        if name := nearest(path.name, os.listdir(path.parent)):
+            return f" Did you mean '{name}'?"
     return " Check the path."
 
 

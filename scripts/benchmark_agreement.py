@@ -14,17 +14,17 @@ from pathlib import Path
 import numpy as np
 from scipy.stats import spearmanr
 
-from autotune.config import knobs
+from autotune.builder.build import Builder
 from autotune.config.loader import load_search
-from autotune.model.dataset import Dataset
-from autotune.preflight.planning import draft_plan
-from autotune.search.local import LocalExecutor
-from autotune.trial.builder import Builder
-from autotune.trial.cache import StageCache
-from autotune.trial.exam import ANSWERS, read_answers
-from autotune.trial.record import Record
-from autotune.trial.runner import StageRunner
-from autotune.trial.stage import Watch
+from autotune.data.dataset import Dataset
+from autotune.evaluation.evaluator import ANSWERS, read_answers
+from autotune.executors.local import LocalExecutor
+from autotune.preflight.resolve import resolve
+from autotune.recipe import knobs
+from autotune.stages.cache import StageCache
+from autotune.stages.runner import StageRunner
+from autotune.stages.stage import StageProgress
+from autotune.study.trial import TrialResult
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 SIZES = ["320x320", "256x320", "192x256", "160x192", "96x128"]
@@ -84,14 +84,14 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
         (root / "inputs").mkdir()
-        plan = draft_plan(search, origin, root / "inputs", preview=True).plan
+        spec = resolve(search, origin, root / "inputs", preview=True).spec
         runner = StageRunner(StageCache(root), LocalExecutor(1, search.limits, None), search.limits.disk)
-        dataset = Dataset(root / "inputs" / plan.data.name)
+        dataset = Dataset(root / "inputs" / spec.data.name)
         print("size     cut        comp  agreement  SNR dB  mAP50  mAP50-95")
         for size, (cut, level) in itertools.product(SIZES, CUTS_AND_COMPRESSION):
-            params = {**plan.baseline, knobs.RESOLUTION: size, knobs.CUT: cut, knobs.COMPRESSION: level}
-            record = Record(params=params, trial=len(rows), status="running")
-            Builder(plan, runner, batch_size=1).build(record, Watch())
+            params = {**spec.baseline, knobs.RESOLUTION: size, knobs.CUT: cut, knobs.COMPRESSION: level}
+            record = TrialResult(params=params, trial=len(rows), status="running")
+            Builder(spec, runner, batch_size=1).build(record, StageProgress())
             if record.failure:
                 sys.exit(f"{size}, {cut}: {record.failure.summary}")
             answers = read_answers(root / record.stages[-1].folder / ANSWERS)

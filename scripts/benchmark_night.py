@@ -10,9 +10,9 @@ import statistics
 import numpy as np
 import optuna
 
-from autotune.config.knobs import CAPS, EFFORT, FPS_TARGET, LEVEL
+from autotune.recipe.knobs import CAPS, EFFORT, FPS_TARGET, LEVEL
 from autotune.search.planner import Planner
-from autotune.trial.record import Variant
+from autotune.study.trial import Proposal
 from tests.simulation.compiler import HOUR, KINDS, ON_GPU, PARSE, SPACE, Model, simulated_study
 from tests.simulation.night import Night
 
@@ -27,14 +27,14 @@ class WithoutRules(Planner):
 
     def obligations(self):
         if self._baseline_is_due:
-            yield Variant(params=self.history.plan.baseline, role="baseline")
+            yield Proposal(params=self.history.spec.baseline, role="baseline")
 
     def may_go_first(self, pool):
         return np.ones(len(pool), bool)
 
     def next_variant(self):
         variant = super().next_variant()
-        return variant and variant.model_copy(update={"last_chance": False})
+        return variant and variant.model_copy(update={"skip_compile_if_inaccurate": False})
 
 
 class WithoutSampler(Planner):

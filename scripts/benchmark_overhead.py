@@ -15,12 +15,12 @@ import numpy as np
 import onnx
 
 import autotune
-from autotune.search.coordinator import Coordinator
-from autotune.search.space import Space
+from autotune.samplers.space import Space
+from autotune.search.loop import SearchLoop
+from autotune.stages.stage import DFC_STAGES
 from autotune.study.reader import read_study
 from autotune.study.store import create_study, opened
-from autotune.trial.record import Variant
-from autotune.trial.stage import DFC_STAGES
+from autotune.study.trial import Proposal
 from tests import graphs
 from tests.project import Project
 from tests.simulation.compiler import HOUR, KINDS, Model, SimulatedBuilder, simulated_study
@@ -34,16 +34,16 @@ def planning(folder):
     study.path = folder / "simulated.db"
     create_study(study)
     builder = SimulatedBuilder(Model(KINDS["nano YOLO"], 0), study)
-    pool = next(Space(study.plan).pools([], np.random.default_rng(0)))
-    fillers = (Variant(params=pool.params(row)) for row in range(len(pool)))
+    pool = next(Space(study.spec).pools([], np.random.default_rng(0)))
+    fillers = (Proposal(params=pool.params(row)) for row in range(len(pool)))
     with opened(study) as store:
         for size in SIZES:
-            while len(study.records) < size - TIMED:
+            while len(study.trials) < size - TIMED:
                 builder.build(record := store.add(next(fillers), "running", 0), None)
                 store.finish(record)
             study.settings.budget = study.settings.budget.model_copy(update={"trials": size})
             ticks = []
-            Coordinator(
+            SearchLoop(
                 store,
                 builder,
                 seconds_left=lambda: 10_000 * HOUR,
@@ -62,7 +62,7 @@ def whole_trials(folder):
     space = {"compression_level": [0, 1, 2], "max_utilization": ["default", 0.8, 0.9, 1.0]}
     search = project.write_search(space=space, goal={"min_agreement": "none"})
     records = list(
-        read_study(autotune.run(search, study=project.study, dfc_python=project.dfc.python)).records.values()
+        read_study(autotune.run(search, study=project.study, dfc_python=project.dfc.python)).trials.values()
     )
     for name, optimizes in (("reuses an optimization", False), ("is optimized and scored", True)):
         own = [

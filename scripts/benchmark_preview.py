@@ -19,12 +19,12 @@ from unittest import mock
 import onnx
 from onnxruntime import quantization
 
-from autotune.compilers import preview
+from autotune.compilers.preview import quantizer
 from autotune.config.loader import load_search
+from autotune.evaluation.evaluator import ANSWERS, Evaluator
+from autotune.executors import host_worker
 from autotune.model.cuts import Cut
-from autotune.preflight.planning import draft_plan
-from autotune.trial import host_worker
-from autotune.trial.exam import ANSWERS, Exam
+from autotune.preflight.resolve import resolve
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 TARGET = 3
@@ -40,17 +40,17 @@ class Samples(quantization.CalibrationDataReader):
 
 def with_quantize_static(request: dict) -> dict:
     """The product's preview stage with only its quantizer replaced."""
-    exam = Exam(request)
+    evaluator = Evaluator(request)
 
     def quantized_body(cut: Cut, *_: object) -> tuple[onnx.ModelProto, float]:
         onnx.save(cut.body(), "body.onnx")
-        samples = Samples(exam.feeds(exam.dataset.calibration[: preview.CALIBRATION_SAMPLES]))
+        samples = Samples(evaluator.feeds(evaluator.dataset.calibration[: quantizer.CALIBRATION_SAMPLES]))
         options = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
         quantization.quantize_static("body.onnx", "static.onnx", samples, **options)
         return onnx.load("static.onnx"), 0.0
 
-    with mock.patch.object(preview, "quantized_body", quantized_body):
-        return host_worker.preview(exam)
+    with mock.patch.object(quantizer, "quantized_body", quantized_body):
+        return host_worker.preview(evaluator)
 
 
 def timed(work: Callable[[], dict]) -> tuple[float, dict]:
@@ -62,17 +62,17 @@ def timed(work: Callable[[], dict]) -> tuple[float, dict]:
 def prepared_request(model: Path, photos: Path) -> dict:
     """Leaves the stage's files in the working folder."""
     search, origin = load_search(model, {"calib": photos, "arch": "hailo8l", "resolution": "native"})
-    plan = draft_plan(search, origin, Path.cwd(), preview=True).plan
+    spec = resolve(search, origin, Path.cwd(), preview=True).spec
     request = {
-        "inputs": [asdict(spec) for spec in plan.inputs],
-        "judge": asdict(plan.judge),
+        "inputs": [asdict(spec) for spec in spec.inputs],
+        "judge": asdict(spec.judge),
         "command": None,
         "start_nodes": [],
-        "end_nodes": next(iter(plan.cuts.values())),
+        "end_nodes": next(iter(spec.cuts.values())),
         "share_4bit": 0.0,
     }
     os.rename("model.onnx", "source.onnx")
-    host_worker.prepare(Exam(request))
+    host_worker.prepare(Evaluator(request))
     os.rename(ANSWERS, "reference.npz")
     return request
 
@@ -88,9 +88,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         request, ratios = prepared_request(model, photos), []
-        print(f"Ranges, once a size: {timed(lambda: host_worker.ranges(Exam(request)))[0]:.2f} s")
+        print(f"Ranges, once a size: {timed(lambda: host_worker.ranges(Evaluator(request)))[0]:.2f} s")
         for _ in range(options.rounds):  # in turns, so that other load falls on both sides
-            ours = timed(lambda: host_worker.preview(Exam(request)))
+            ours = timed(lambda: host_worker.preview(Evaluator(request)))
             theirs = timed(lambda: with_quantize_static(request))
             for name, (seconds, reply) in (("preview", ours), ("quantize_static", theirs)):
                 snr = min(reply["snr_db"].values())

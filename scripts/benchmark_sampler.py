@@ -17,8 +17,8 @@ import pandas as pd
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.trial import TrialState, create_trial
 
-from autotune.search.sampler import CandidateSampler
-from autotune.search.surrogate import Array
+from autotune.samplers.candidate import CandidateSampler
+from autotune.samplers.gaussian_process import Array
 
 BUDGETS = (10, 20, 40)
 TPE_STARTUP_TRIALS = 10

@@ -19,14 +19,14 @@ import numpy as np
 import onnxruntime
 from PIL import Image
 
-from autotune.config.values import Size
-from autotune.model.collection import collect
+from autotune.data.collection import collect
+from autotune.data.dataset import MOST_HELD_OUT, Dataset, save_samples
 from autotune.model.cuts import propose_cuts
-from autotune.model.dataset import MOST_HELD_OUT, Dataset, save_samples
 from autotune.model.graph import fold
 from autotune.model.inputs import InputSpec
 from autotune.model.onnx_file import read_onnx
 from autotune.model.resize import at_size
+from autotune.values import Size
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 MODELS = [DATA / "models" / "toy_yolo11n_320x320.onnx", DATA / "graphs" / "yolo11n.onnx"]

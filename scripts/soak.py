@@ -26,8 +26,8 @@ import optuna
 
 from autotune.cli.main import main as autotune
 from autotune.files import file_hash
+from autotune.stages.cache import StageCache
 from autotune.study.reader import read_study
-from autotune.trial.cache import StageCache
 from tests.night.support import processes_in, small_project
 from tests.project import wait_for
 
@@ -51,7 +51,7 @@ def command_line(arguments, folder):
 def start(project, jobs):
     """Forked from a process that has done the imports, so that no kill is wasted on them."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "autotune.api.night", "autotune.cli.live"])
+    context.set_forkserver_preload([__name__, "autotune.api.batch", "autotune.cli.live"])
     arguments = ["resume", project.study] if project.study.exists() else project.run_arguments()
     process = context.Process(target=command_line, args=([*arguments, "--jobs", jobs], project.folder))
     process.start()
@@ -83,7 +83,7 @@ def finished_work(project):
         return {}
     study = read_study(project.study)
     stages = {path.parent.name: path.read_bytes() for path in study.files.glob("stages/*/outcome.json")}
-    ended = (record for record in study.records.values() if record.status not in ("waiting", "running"))
+    ended = (record for record in study.trials.values() if record.status not in ("waiting", "running"))
     return stages | {f"trial {record.trial}": record for record in ended}
 
 
@@ -94,14 +94,14 @@ def check_whole(project):
     study = read_study(project.study)
     assert study.ending.reason == "space", study.ending
     trials = optuna.load_study(study_name="autotune", storage=f"sqlite:///{project.study}").trials
-    assert len(trials) == len(study.records)
+    assert len(trials) == len(study.trials)
     assert all(trial.state.is_finished() for trial in trials), "a trial is still open"
     cache, keys = StageCache(study.files), os.listdir(study.files / "stages")
     for outcome in map(cache.find, keys):
         for file in map(outcome.file, outcome.files):
             assert file_hash(study.files / file.path) == file.sha256, f"{file.path} is damaged"
     assert not (study.files / "work").exists()
-    counted = (record for record in study.records.values() if record.counted)
+    counted = (record for record in study.trials.values() if record.counted)
     results = Counter((tuple(sorted(record.params.items())), record.status) for record in counted)
     return results, Counter(key.partition("-")[0] for key in keys)
 

@@ -100,7 +100,7 @@ class Project:
         return subprocess.Popen([*COMMAND, *map(str, arguments)], cwd=self.folder, text=True, **pipes)
 
     def records(self):
-        return list(read_study(self.study).records.values())
+        return list(read_study(self.study).trials.values())
 
     def calls(self, name, event="start"):
         return [call for call in self.dfc.calls() if (call["call"], call["event"]) == (name, event)]

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from autotune.config.schema import Budget, Device, Goal, Limits
 from autotune.study.reader import Study, read_study
-from autotune.study.state import Ending, Measurement, Settings
+from autotune.study.spec import StudySpec
+from autotune.study.state import Measurement, RunSettings, StopReason
 from autotune.study.store import create_study, opened
-from autotune.trial.plan import Plan
-from autotune.trial.record import Failure, Record
+from autotune.study.trial import Failure, TrialResult
 
 SPACE = {
     "optimization_level": ["0", "1", "2"],
@@ -19,7 +19,7 @@ SPACE = {
     "end_nodes": ["heads", "outputs"],
 }
 BASELINE = {knob: choices[0] for knob, choices in SPACE.items()}
-ENDED = Ending(reason="space", message="Every variant has been tried or ruled out.")
+ENDED = StopReason(reason="space", message="Every variant has been tried or ruled out.")
 _KNOBS = {
     "level": "optimization_level",
     "comp": "compression_level",
@@ -54,7 +54,7 @@ def measured(trial, *fps, **fields):
     return {"trial": trial, "fps": list(fps), "purpose": "first", "time": 0, **setup, **fields}
 
 
-def make_plan(*, goal=None, space=None, **fields):
+def make_spec(*, goal=None, space=None, **fields):
     def source(name):
         return {"name": name, "sha256": "0", "origin": name, "fingerprint": "0"}
 
@@ -88,21 +88,21 @@ def make_plan(*, goal=None, space=None, **fields):
         "space": space,
         "baseline": {knob: choices[0] for knob, choices in space.items()},
     }
-    return Plan.model_validate({**entries, **fields})
+    return StudySpec.model_validate({**entries, **fields})
 
 
-def make_study(*trials, measurements=(), ending=ENDED, budget=None, **plan_fields):
+def make_study(*trials, measurements=(), ending=ENDED, budget=None, **spec_fields):
     """In memory. The first trial is the baseline, and each that built has a HEF's path."""
-    plan = make_plan(**plan_fields)
-    settings = Settings(budget=Budget(**budget or {"hours": 8}), limits=Limits(), device=Device())
-    study = Study(Path("study.db"), plan, settings, ending=ending)
+    spec = make_spec(**spec_fields)
+    settings = RunSettings(budget=Budget(**budget or {"hours": 8}), limits=Limits(), device=Device())
+    study = Study(Path("study.db"), spec, settings, ending=ending)
     for number, fields in enumerate(trials):
-        has_hef = fields["status"] == "ok" and plan.compiler == "dfc"
+        has_hef = fields["status"] == "ok" and spec.compiler == "dfc"
         defaults = {
             "role": "search" if number else "baseline",
             "hef": f"stages/compile-{number}/model.hef" if has_hef else None,
         }
-        study.records[number] = Record(**{**defaults, **fields}, trial=number)
+        study.trials[number] = TrialResult(**{**defaults, **fields}, trial=number)
     study.measurements = [Measurement(**fields, number=at) for at, fields in enumerate(measurements)]
     return study
 
@@ -110,10 +110,10 @@ def make_study(*trials, measurements=(), ending=ENDED, budget=None, **plan_field
 def save(study, path):
     """Write it through the real store, and return it as read back."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    create_study(Study(path, study.plan, study.settings))
+    create_study(Study(path, study.spec, study.settings))
     stored = read_study(path)
     with opened(stored) as store:
-        for record in study.records.values():
+        for record in study.trials.values():
             store.add(record, "running", 0)
             if record.status != "running":
                 store.finish(record)

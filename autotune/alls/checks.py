@@ -5,18 +5,16 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from autotune.alls import nms, settings
 from autotune.alls.commands import CAP_KEYWORDS, COMMANDS, MADE_UP
 from autotune.alls.syntax import Script, ScriptSyntaxError, Statement, parse, position
-from autotune.config import knobs
-from autotune.config.values import Size
-from autotune.errors import AutotuneError, suggestion
+from autotune.errors import AutotuneError, nearest, suggestion
+from autotune.findings import Finding, Severity
+from autotune.recipe import knobs
+from autotune.values import Size
 
-Severity = Literal["ok", "note", "warning", "error"]
 _Fault = tuple[Severity, int, str]
 _MOST_FINDINGS = 100
 _POSITIVE = ("fps", "batch_size", "calibset_size", "dataset_size", "learning_rate")
@@ -39,12 +37,6 @@ _USUAL_VALUES: dict[tuple[str, str | None], str] = {
     "a16_w8_a16 a16_w16_a16",
     ("nms_postprocess", "meta_arch"): "yolov8 yolov5 yolov6 yolox yolo ssd centernet",
 }
-
-
-@dataclass(frozen=True)
-class Finding:
-    severity: Severity
-    message: str
 
 
 def check_script(text: str, source: str, folder: Path | None, size: Size | None = None) -> list[Finding]:
@@ -95,7 +87,7 @@ def _check_statement(statement: Statement) -> Iterator[_Fault]:
         homes = [other for other, known in COMMANDS.items() if feature in known.features]
         cure = f" Use {homes[0]}({feature}, ...)." if homes else _hint(feature, tuple(command.features))
         # A near miss is a typo. Anything else may be a feature of a newer compiler.
-        certain = bool(homes) or cure.startswith(" Did") or not feature
+        certain = bool(homes) or bool(nearest(feature, command.features)) or not feature
         yield "error" if certain else "warning", at, f"{name} has no feature '{feature}'.{cure}"
         return
     if name == settings.TUNING and feature == "finetune" and not statement.get("policy"):

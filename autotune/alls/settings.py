@@ -7,7 +7,7 @@ from contextlib import suppress
 from autotune.alls import editing
 from autotune.alls.commands import CAP_KEYWORDS
 from autotune.alls.syntax import Script, Statement
-from autotune.config import knobs
+from autotune.recipe import knobs
 
 FLAVOR = "model_optimization_flavor"
 CONFIG = "model_optimization_config"

@@ -70,7 +70,7 @@ def resume(
 
 
 def _night(action: str, source: AnyPath, options: Mapping[str, Any]) -> Path:
-    from autotune.api.night import Night
+    from autotune.api.batch import Night
     from autotune.search.session import Listener
 
     night = Night(Listener(notify=logging.getLogger("autotune").info))
@@ -95,7 +95,7 @@ def results(
     min_agreement: float | None = None,
 ) -> pd.DataFrame:
     """Every finished trial, best first: the keys of `autotune rank --json`, and a column a knob."""
-    from autotune.output.table import frame
+    from autotune.render.table import frame
     from autotune.study.ranking import read_ranking
 
     goal = {"maximize": maximize, "min_fps": min_fps, "min_snr": min_snr, "min_agreement": min_agreement}
@@ -114,7 +114,7 @@ def export(
     min_agreement: float | None = None,
 ) -> Path:
     """Write the winner, or `trial`, to the folder `output`, and return that folder."""
-    from autotune.output.export import export_trial
+    from autotune.exporter.folder import export_trial
     from autotune.study.ranking import read_ranking
 
     goal = {"maximize": maximize, "min_fps": min_fps, "min_snr": min_snr, "min_agreement": min_agreement}

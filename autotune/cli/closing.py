@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import shlex
 
-from autotune.api.night import Night, Search
+from autotune.api.batch import Night, Search
 from autotune.cli import exits, printing
-from autotune.output import commands, terminal_table, verdict
-from autotune.output.report import report_path
-from autotune.study import wording
+from autotune.render import commands, summary, terminal_table, wording
+from autotune.report.html import report_path
 from autotune.study.ranking import Ranking, rank
 from autotune.study.reader import Study
 
@@ -34,7 +33,7 @@ def _close_search(search: Search, *, alone: bool) -> int:
     if ranking.built and alone:
         printing.say(["", *_best_rows(study, ranking), ""], wrap=False)
     printing.say(
-        verdict.closing_lines(study, ranking, "winner" if alone else f"winner-{study.path.parent.name}")
+        summary.closing_lines(study, ranking, "winner" if alone else f"winner-{study.path.parent.name}")
     )
     if report_path(study).exists():
         printing.say([f"Report: {report_path(study)}"], wrap=False)

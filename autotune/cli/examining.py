@@ -14,7 +14,7 @@ from autotune.errors import AutotuneError
 from autotune.files import require_file
 
 if TYPE_CHECKING:
-    from autotune.alls.checks import Finding
+    from autotune.findings import Finding
 
 
 def init(
@@ -31,7 +31,7 @@ def init(
 ) -> None:
     """Write a commented search file, fitted to the model."""
     flags = dict(locals())
-    from autotune.preflight.starter import write_search_file
+    from autotune.preflight.init import write_search_file
 
     to_do = write_search_file(model, output.expanduser(), flags, force=force)
     commands = [f"  autotune {name} {shlex.quote(str(output))}" for name in ("check", "run")]
@@ -64,8 +64,9 @@ def check(
 
 
 def _file_findings(path: Path, flags: dict[str, Any]) -> Iterator["Finding"]:
-    from autotune.alls.checks import Finding, check_script
+    from autotune.alls.checks import check_script
     from autotune.alls.syntax import read_script_text
+    from autotune.findings import Finding
 
     try:
         if path.suffix.lower() == ".alls":
@@ -82,10 +83,10 @@ def _file_findings(path: Path, flags: dict[str, Any]) -> Iterator["Finding"]:
 
 
 def _machine_findings(flags: dict[str, Any]) -> Iterator["Finding"]:
-    from autotune.config.values import arch
     from autotune.preflight.check import check_machine
     from autotune.preflight.self_test import self_test
     from autotune.sandbox.isolation import why_no_isolation
+    from autotune.values import arch
 
     findings, dfc = check_machine(flags)
     yield from findings
@@ -102,7 +103,7 @@ def explain(
 ) -> None:
     """Say what a compiler log means, and what has cured it."""
     from autotune import api
-    from autotune.output.details import explanation_lines
+    from autotune.render.details import explanation_lines
 
     found = api.explain(log)
     printing.say_json(asdict(found)) if as_json else printing.say(explanation_lines(found))
@@ -114,9 +115,9 @@ def inspect(
     resolution: Annotated[str | None, Option(metavar="HxW", help="Describe the model at this size.")] = None,
 ) -> None:
     """Show a model's inputs, cuts and hazards, or a HEF's contexts and streams."""
-    from autotune.config import values
-    from autotune.output.details import inspection_lines
+    from autotune import values
     from autotune.preflight.inspection import inspect_file
+    from autotune.render.details import inspection_lines
 
     try:
         size = values.size(resolution) if resolution and values.word(resolution) != "native" else None

@@ -13,9 +13,9 @@ from rich.live import Live
 from rich.text import Text
 
 from autotune.cli import printing
-from autotune.output.status import DETAIL, progress_lines
-from autotune.search.progress import Progress
+from autotune.render.status import DETAIL, progress_lines
 from autotune.search.session import Listener
+from autotune.study.progress import Progress
 
 _PLAIN_EVERY = 300  # seconds between progress lines in a log
 

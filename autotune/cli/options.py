@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from autotune.config.values import ARCHS
+from autotune.values import ARCHS
 
 StudyPath = Annotated[Path, Argument(metavar="STUDY", help="A study's .db file, or its folder.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON alone.")]

@@ -14,13 +14,12 @@ if TYPE_CHECKING:
 
 
 def print_ranking(study: "Study", ranking: "Ranking") -> None:
-    from autotune.output import terminal_table, verdict
-    from autotune.study import wording
+    from autotune.render import summary, terminal_table, wording
 
     printing.say([f"Goal: {wording.goal(ranking.goal)}.", ""])
     if ranking.rows:
         printing.say([*terminal_table.ranking_lines(study, ranking, printing.width()), ""], wrap=False)
-    printing.say([*verdict.answer_lines(study, ranking), *verdict.caveats(study, ranking)])
+    printing.say([*summary.answer_lines(study, ranking), *summary.caveats(study, ranking)])
 
 
 def rank(
@@ -34,7 +33,7 @@ def rank(
 ) -> None:
     """List the trials, best first. Goal flags re-rank without compiling."""
     flags = dict(locals())
-    from autotune.output import table
+    from autotune.render import table
     from autotune.study.ranking import read_ranking
 
     if as_json and as_csv:
@@ -52,7 +51,7 @@ def show(
     study: options.StudyPath, trial: Annotated[int, Argument(metavar="N", help="The trial's number.")]
 ) -> None:
     """Show one trial: its figures or diagnosis, its logs and its script."""
-    from autotune.output.trial_view import trial_lines
+    from autotune.render.trial_view import trial_lines
     from autotune.study.ranking import read_ranking
 
     printing.say(trial_lines(*read_ranking(study, {}), trial))
@@ -60,7 +59,7 @@ def show(
 
 def status(study: options.StudyPath) -> None:
     """Say whether the search is alive, and where it stands."""
-    from autotune.output.status import status_lines
+    from autotune.render.status import status_lines
     from autotune.study.ranking import read_ranking
     from autotune.study.reader import studies_in
 
@@ -83,7 +82,7 @@ def export(
 ) -> None:
     """Write the winner: its script, HEF, model and a script that rebuilds it."""
     flags = dict(locals())
-    from autotune.output.export import export_trial
+    from autotune.exporter.folder import export_trial
     from autotune.study.ranking import read_ranking
 
     printing.say(export_trial(*read_ranking(study, flags), output.expanduser(), trial=trial, force=force))
@@ -96,7 +95,7 @@ def report(
     ] = None,
 ) -> None:
     """Write one HTML file that works offline."""
-    from autotune.output.report import write_report
+    from autotune.report.html import write_report
     from autotune.study.reader import read_study
 
     printing.say([f"Wrote {write_report(read_study(study), output and output.expanduser())}"], wrap=False)

@@ -69,9 +69,9 @@ def demo(
 ) -> None:
     """Run a small, complete search on a trained ResNet-18."""
     flags = dict(locals())
-    from autotune.api.demo import MODEL, write_demo
-    from autotune.api.night import RESULTS
-    from autotune.compilers.dfc import DfcNotFound, find_dfc
+    from autotune.api.batch import RESULTS
+    from autotune.compilers.dfc.installation import DfcNotFound, find_dfc
+    from autotune.demo.resnet import MODEL, write_demo
 
     dfc = None
     try:
@@ -92,22 +92,22 @@ def measure(
 ) -> None:
     """Measure a study's HEFs on a device. No compiler is needed."""
     flags = dict(locals())
-    from autotune.api import night
+    from autotune.api import batch
     from autotune.cli.live import following
     from autotune.cli.reading import print_ranking
     from autotune.study.ranking import rank
 
     with following() as listener:
-        measured = night.measure(study, flags, listener)
+        measured = batch.measure(study, flags, listener)
     print_ranking(measured, ranking := rank(measured))
     raise Exit(exits.INTERRUPTED if listener.stop.is_set() else 0 if ranking.built else exits.NO_WINNER)
 
 
 def clean(study: options.StudyPath) -> None:
     """Free disk. Results, logs and HEFs stay."""
+    from autotune.stages.cache import StageCache
     from autotune.study.lock import locked
     from autotune.study.reader import read_study
-    from autotune.trial.cache import StageCache
 
     found = read_study(study)
     with locked(found.path):
@@ -125,7 +125,7 @@ def clean(study: options.StudyPath) -> None:
 def _night(
     action: str, sources: list[Path], flags: dict[str, Any], epilogue: list[str] | None = None
 ) -> None:
-    from autotune.api.night import Night
+    from autotune.api.batch import Night
     from autotune.cli.closing import close
     from autotune.cli.live import following
 

@@ -20,7 +20,8 @@ from pydantic import (
     model_validator,
 )
 
-from autotune.config import knobs, values
+from autotune import values
+from autotune.recipe import knobs
 
 MOST_CHOICES = 64  # of one knob
 UNNAMED_CUT = "custom"

@@ -45,7 +45,7 @@ class Identity:
 @dataclass(frozen=True)
 class Figures:
     values: dict[str, float] = field(default_factory=dict)  # keys as in _FIGURES
-    spoilers: list[str] = field(default_factory=list)
+    disturbances: list[str] = field(default_factory=list)
 
 
 def clean(output: str) -> str:
@@ -78,8 +78,8 @@ def figures_in(output: str) -> Figures:
         header, cells, *_ = (line.split(",") for line in (text + "\n").split("\n", 2))
         row = {key: cell for key, cell in zip(header, cells, strict=False) if re.fullmatch(_NUMBER, cell)}
         values = {name: float(row[column]) for name, column in _CSV_COLUMNS.items() if column in row}
-    spoilers = [meaning for expression, meaning in _SPOILERS.items() if re.search(expression, text)]
-    return Figures({name: value for name, value in values.items() if 0 < value < math.inf}, spoilers)
+    disturbances = [meaning for expression, meaning in _SPOILERS.items() if re.search(expression, text)]
+    return Figures({name: value for name, value in values.items() if 0 < value < math.inf}, disturbances)
 
 
 def fps_command(version: Version, batch_size: int, seconds: int, *options: str) -> list[str]:

@@ -32,7 +32,7 @@ _RUNS_ON = {
 class Reading:
     fps: list[float]
     extras: dict[str, float]  # latency_ms, power_w and temperature_c, where offered
-    spoilers: list[str]
+    disturbances: list[str]
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,9 @@ class Meter:
                 if fault or fps is None:
                     raise DeviceError(fault or FAULTS["no_figure"], self.host, _first_error(output))
                 reading.fps.append(fps)
-                reading.spoilers.extend([s for s in figures.spoilers if s not in reading.spoilers])
+                reading.disturbances.extend(
+                    [s for s in figures.disturbances if s not in reading.disturbances]
+                )
             if not fault:
                 reading.extras.update(figures.values)
         return reading

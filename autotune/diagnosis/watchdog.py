@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from autotune.config.values import format_seconds
 from autotune.diagnosis.explanation import Explanation, explain
 from autotune.diagnosis.reader import LogReader
 from autotune.sandbox.process import CONSOLE_LOG
+from autotune.values import format_seconds
 
 CORE_LOG = "hailo_sdk.core.log"
 _IDLE_CPU_SHARE = 0.01  # an idle Python process with timers stays below this

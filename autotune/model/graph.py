@@ -13,10 +13,10 @@ import onnx
 import onnx.inliner
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from autotune.config.values import Size
 from autotune.errors import AutotuneError, suggestion
 from autotune.model import onnx_file
 from autotune.model.runtime import Array, Runner
+from autotune.values import Size
 
 Shape = tuple[int, ...]
 HIGHEST_IR_VERSION = 10  # the DFC's onnx reads no later one

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from autotune.config.values import Size
 from autotune.model.runtime import Array
+from autotune.values import Size
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
-from autotune.config.values import Size
 from autotune.errors import AutotuneError
 from autotune.files import require_file
+from autotune.values import Size
 
 _MOST_BYTES = 2**31 - 1  # protobuf's own limit
 _NOT_A_GRAPH = {

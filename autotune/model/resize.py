@@ -9,7 +9,6 @@ import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from autotune.config.values import Size
 from autotune.errors import AutotuneError
 from autotune.model import onnx_file, size_hazards
 from autotune.model.baked_sizes import Grid, Unsure, decoding_constant, reshape_target
@@ -26,6 +25,7 @@ from autotune.model.graph import (
 )
 from autotune.model.runtime import Array, Runner
 from autotune.model.size_hazards import WINDOW_OPS, SizeChange
+from autotune.values import Size
 
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Clip", "Where", "Sum")
 _KEEPING_VALUES = (*LAYOUT_OPS, "Cast", "Expand", "Tile", "Slice", "Gather", "GatherElements")

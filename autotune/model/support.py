@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from onnx import NodeProto, TensorProto
 
-from autotune.config.values import ARCHS_OF_DFC_3
 from autotune.model import onnx_file
 from autotune.model.graph import HIGHEST_IR_VERSION, Graph, attribute, label
+from autotune.values import ARCHS_OF_DFC_3
 
 _REFUSED = {
     *("TopK", "GatherElements", "Mod", "Round", "NonMaxSuppression", "NonZero", "If", "Loop", "Scan"),

@@ -1,1 +1,1 @@
-"""The checks behind `check` and `run`, and the plan that they produce."""
+"""The checks behind `check` and `run`, and the spec that they produce."""

@@ -12,29 +12,29 @@ from typing import Any
 
 import psutil
 
-from autotune.alls.checks import Finding
-from autotune.compilers.dfc import Dfc, DfcNotFound, find_dfc, gpus
-from autotune.config import values
+from autotune import values
+from autotune.compilers.dfc.installation import Dfc, DfcNotFound, find_dfc, gpus
 from autotune.config.loader import load_search
 from autotune.config.schema import Device
 from autotune.device.meter import connect
 from autotune.errors import AutotuneError
-from autotune.preflight import knob_space, readiness
-from autotune.preflight.planning import draft_plan
+from autotune.findings import Finding
+from autotune.preflight import default_space, readiness
+from autotune.preflight.resolve import resolve
 from autotune.sandbox.isolation import why_no_isolation
 from autotune.search.budget import new_settings
-from autotune.study.state import Settings
-from autotune.trial.plan import Plan
+from autotune.study.spec import StudySpec
+from autotune.study.state import RunSettings
 
 _GB = 1 << 30
 _TRIAL_MINUTES = (10, 25)  # of a small multi-context detector, in public logs
 
 
-def describe_space(plan: Plan) -> Finding:
-    choices = knob_space.describe(plan.space)
+def describe_space(spec: StudySpec) -> Finding:
+    choices = default_space.describe(spec.space)
     return Finding(
         "note",
-        f"The space has {plan.space_size:,} variant{'s' * (plan.space_size != 1)}"
+        f"The space has {spec.space_size:,} variant{'s' * (spec.space_size != 1)}"
         f"{': ' + choices if choices else ''}. Sizes are height x width.",
     )
 
@@ -42,25 +42,25 @@ def describe_space(plan: Plan) -> Finding:
 def check_search(path: Path, flags: Mapping[str, Any]) -> Iterator[Finding]:
     search, origin = load_search(path, flags)
     with tempfile.TemporaryDirectory(prefix="autotune-") as scratch:
-        draft = draft_plan(search, origin, Path(scratch), preview=bool(flags.get("preview")))
-    plan, settings = draft.plan, new_settings(search, flags)
-    yield from [*draft.findings, describe_space(plan)]
+        draft = resolve(search, origin, Path(scratch), preview=bool(flags.get("preview")))
+    spec, settings = draft.spec, new_settings(search, flags)
+    yield from [*draft.findings, describe_space(spec)]
     findings: list[Finding] = []
-    if plan.compiler == "dfc":
-        yield _trials_bought(plan, settings)
+    if spec.compiler == "dfc":
+        yield _trials_bought(spec, settings)
         try:
-            dfc = readiness.compiler_for(plan.arch, flags.get("dfc_python"), findings)
-            plan = plan.model_copy(update={"compiler_version": dfc.version})
+            dfc = readiness.compiler_for(spec.arch, flags.get("dfc_python"), findings)
+            spec = spec.model_copy(update={"compiler_version": dfc.version})
         except DfcNotFound as error:
             findings.append(Finding("warning", str(error)))
-    readiness.require_sandbox(plan, settings)
-    readiness.device_for(plan, settings, findings, must_answer=True)
+    readiness.require_sandbox(spec, settings)
+    readiness.device_for(spec, settings, findings, must_answer=True)
     yield from findings
 
 
-def _trials_bought(plan: Plan, settings: Settings) -> Finding:
+def _trials_bought(spec: StudySpec, settings: RunSettings) -> Finding:
     minutes, (quick, slow) = settings.seconds_left() / 60, _TRIAL_MINUTES
-    most = min(plan.space_size, settings.budget.trials or plan.space_size)
+    most = min(spec.space_size, settings.budget.trials or spec.space_size)
     counts = sorted({min(int(minutes / each), most) for each in (quick, slow)})
     return Finding(
         "note" if counts[-1] else "warning",

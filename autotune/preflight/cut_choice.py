@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from autotune.alls.checks import Finding
-from autotune.config import knobs
 from autotune.config.loader import Origin
 from autotune.config.schema import UNNAMED_CUT
 from autotune.errors import AutotuneError, suggestion
+from autotune.findings import Finding
 from autotune.model import support
 from autotune.model.cuts import cut_at, is_learned, propose_cuts
 from autotune.model.graph import Graph, label
+from autotune.recipe import knobs
 
 Cuts = dict[str, list[str]]
 

@@ -7,11 +7,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from autotune.config.values import Size
 from autotune.device.hef import MAGIC, read_hef
 from autotune.errors import AutotuneError
 from autotune.files import require_file
 from autotune.preflight.sizes import require_stride
+from autotune.values import Size
 
 _STAND_IN_SIZE = Size(640, 640)
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from autotune.alls import editing, nms
-from autotune.alls.checks import Finding, check_script
+from autotune.alls.checks import check_script
 from autotune.alls.syntax import Script, parse, read_script_text
 from autotune.config.schema import SearchFile
-from autotune.config.values import Size
 from autotune.errors import AutotuneError
+from autotune.findings import Finding
 from autotune.model.heads import Head
+from autotune.values import Size
 
 
 def read_own_script(

@@ -12,8 +12,8 @@ from autotune.alls import settings
 from autotune.alls.checks import in_unit_range
 from autotune.alls.syntax import Script
 from autotune.config.schema import Calibration
+from autotune.data.collection import holds_model_ready_floats
 from autotune.errors import AutotuneError
-from autotune.model.collection import holds_model_ready_floats
 from autotune.model.graph import channels_last
 from autotune.model.inputs import InputSpec
 

@@ -7,17 +7,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from autotune.alls.checks import Finding
-from autotune.compilers.dfc import Dfc, find_dfc, gpus
+from autotune.compilers.dfc.installation import Dfc, find_dfc, gpus
 from autotune.device.faults import DeviceError
 from autotune.device.meter import Meter, connect
 from autotune.errors import AutotuneError
 from autotune.files import file_hash
-from autotune.preflight.planning import fingerprint
+from autotune.findings import Finding
+from autotune.preflight.resolve import fingerprint
 from autotune.sandbox.isolation import why_no_isolation
 from autotune.study.reader import Study
-from autotune.study.state import Settings
-from autotune.trial.plan import Plan
+from autotune.study.spec import StudySpec
+from autotune.study.state import RunSettings
 
 
 def compiler_for(arch: str, python: str | None, findings: list[Finding]) -> Dfc:
@@ -41,30 +41,32 @@ def same_compiler(study: Study, python: str | None) -> Dfc:
     """A study that has moved to another machine looks for its compiler afresh."""
     remembered = study.settings.dfc_python
     dfc = find_dfc(python or (remembered if remembered and Path(remembered).exists() else None))
-    if dfc.version != study.plan.compiler_version:
+    if dfc.version != study.spec.compiler_version:
         raise AutotuneError(
             "The compiler version has changed: this study was built with DFC "
-            f"{study.plan.compiler_version}, and {dfc.python} has "
+            f"{study.spec.compiler_version}, and {dfc.python} has "
             f"{dfc.version}. Their results must not be mixed. Pass --dfc-python for the old version, or "
             "start a new study."
         )
     return dfc
 
 
-def require_sandbox(plan: Plan, settings: Settings) -> None:
-    if settings.limits.isolate and plan.compiler == "dfc" and (reason := why_no_isolation()):
+def require_sandbox(spec: StudySpec, settings: RunSettings) -> None:
+    if settings.limits.isolate and spec.compiler == "dfc" and (reason := why_no_isolation()):
         raise AutotuneError(f"Isolation is on, but {reason}. Mend that, or pass --no-isolate.")
 
 
-def device_for(plan: Plan, settings: Settings, findings: list[Finding], *, must_answer: bool) -> Meter | None:
+def device_for(
+    spec: StudySpec, settings: RunSettings, findings: list[Finding], *, must_answer: bool
+) -> Meter | None:
     """A device that is only busy, or that a resumed search has lost, is tried again during the search."""
-    if plan.compiler == "preview":
+    if spec.compiler == "preview":
         findings.append(
             Finding("note", "This is a preview: no HEF is built or measured, and FPS is a rough estimate.")
         )
         return None
     if not settings.device.host:
-        if plan.goal.max_latency_ms:
+        if spec.goal.max_latency_ms:
             findings.append(
                 Finding(
                     "warning", "max_latency_ms needs a device: no trial meets the goal until it is measured."
@@ -72,7 +74,7 @@ def device_for(plan: Plan, settings: Settings, findings: list[Finding], *, must_
             )
         return None
     try:
-        meter = connect(settings.device, plan.arch, plan.compiler_version, threading.Event())
+        meter = connect(settings.device, spec.arch, spec.compiler_version, threading.Event())
     except DeviceError as error:
         if error.fault.blame != "passing" or (must_answer and error.fault.name != "device_busy"):
             raise
@@ -86,13 +88,13 @@ def device_for(plan: Plan, settings: Settings, findings: list[Finding], *, must_
 
 def check_inputs(study: Study) -> Iterator[Finding]:
     """The study's own copies must be whole. Their originals may have changed, which the user should know."""
-    plan = study.plan
+    spec = study.spec
     sources = {
-        "model": plan.model,
-        "calibration data": plan.data,
-        **{f"{size} export": source for size, source in plan.exports.items()},
+        "model": spec.model,
+        "calibration data": spec.data,
+        **{f"{size} export": source for size, source in spec.exports.items()},
     }
-    for what, source in (sources | ({"script": plan.script_file} if plan.script_file else {})).items():
+    for what, source in (sources | ({"script": spec.script_file} if spec.script_file else {})).items():
         copy = study.files / "inputs" / source.name
         if not copy.is_file() or file_hash(copy) != source.sha256:
             raise AutotuneError(

@@ -12,23 +12,23 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from autotune.alls.checks import Finding
-from autotune.compilers.dfc import Dfc
-from autotune.config import knobs
+from autotune.builder.build import Builder
+from autotune.compilers.dfc.installation import Dfc
 from autotune.config.loader import Origin
 from autotune.config.schema import Limits, SearchFile
 from autotune.errors import AutotuneError
+from autotune.executors.local import LocalExecutor
 from autotune.files import write_text
-from autotune.preflight.planning import draft_plan
+from autotune.findings import Finding
+from autotune.preflight.resolve import resolve
 from autotune.preflight.tiny_model import SIDE, tiny_head, tiny_model
+from autotune.recipe import knobs
 from autotune.sandbox.process import CONSOLE_LOG
-from autotune.search.local import LocalExecutor
-from autotune.trial.builder import Builder
-from autotune.trial.cache import StageCache
-from autotune.trial.plan import Plan
-from autotune.trial.record import Record
-from autotune.trial.runner import StageRunner
-from autotune.trial.stage import Watch
+from autotune.stages.cache import StageCache
+from autotune.stages.runner import StageRunner
+from autotune.stages.stage import StageProgress
+from autotune.study.spec import StudySpec
+from autotune.study.trial import TrialResult
 
 _QUESTION_SECONDS = 120  # no further question is started after this
 _LIMITS = {"parse": "5m", "optimize": "10m", "compile": "2m"}
@@ -36,7 +36,7 @@ _LOG_LINES = 60
 _LINE = f"{knobs.EXTRA}question"
 
 
-def _built(record: Record) -> str:
+def _built(record: TrialResult) -> str:
     if record.failure is None:
         return "it builds"
     said = record.failure.lines[-1] if record.failure.lines else record.failure.summary
@@ -44,7 +44,7 @@ def _built(record: Record) -> str:
 
 
 # What is asked, the change from the plain build, and how the answer is read.
-_QUESTIONS: tuple[tuple[str, dict[str, str], Callable[[Record], str]], ...] = (
+_QUESTIONS: tuple[tuple[str, dict[str, str], Callable[[TrialResult], str]], ...] = (
     (
         "Compression 2 on a small model",
         {knobs.COMPRESSION: "2"},
@@ -92,15 +92,15 @@ def self_test(
     yield Finding("note", f"The report is in {report}. Attach it to any bug report.")
 
 
-def _builds(plan: Plan, root: Path, dfc: Dfc, limits: Limits) -> Iterator[Finding]:
+def _builds(spec: StudySpec, root: Path, dfc: Dfc, limits: Limits) -> Iterator[Finding]:
     runner = StageRunner(StageCache(root), LocalExecutor(1, limits, dfc.python), limits.disk)
 
-    def build(of: Plan, change: dict[str, str]) -> Record:
-        record = Record(params={**plan.baseline, knobs.LEVEL: "0", **change}, trial=0, status="running")
-        Builder(of, runner, batch_size=1).build(record, Watch())
+    def build(of: StudySpec, change: dict[str, str]) -> TrialResult:
+        record = TrialResult(params={**spec.baseline, knobs.LEVEL: "0", **change}, trial=0, status="running")
+        Builder(of, runner, batch_size=1).build(record, StageProgress())
         return record
 
-    started, plain = time.monotonic(), build(plan, {})
+    started, plain = time.monotonic(), build(spec, {})
     if plain.failure:
         yield Finding(
             "error",
@@ -113,7 +113,7 @@ def _builds(plan: Plan, root: Path, dfc: Dfc, limits: Limits) -> Iterator[Findin
         f"SNR {plain.snr_db} dB, {plain.contexts} context, an estimated {plain.estimated_fps} FPS.",
     )
     yield from (Finding("warning", f"Test build: {note}") for note in plain.notes if "under 10" not in note)
-    with_nms = build(plan.model_copy(update={"heads": {plan.home_graph[1]: tiny_head()}}), {})
+    with_nms = build(spec.model_copy(update={"heads": {spec.base_graph[1]: tiny_head()}}), {})
     source = with_nms.snr_source or "nowhere"
     yield Finding(
         "ok" if with_nms.status == "ok" else "error",
@@ -127,11 +127,11 @@ def _builds(plan: Plan, root: Path, dfc: Dfc, limits: Limits) -> Iterator[Findin
     for question, change, answer in _QUESTIONS:
         quick = time.monotonic() - started < _QUESTION_SECONDS
         yield Finding(
-            "note", f"{question}: {answer(build(plan, change)) if quick else 'not tried, to save time'}."
+            "note", f"{question}: {answer(build(spec, change)) if quick else 'not tried, to save time'}."
         )
 
 
-def _tiny_plan(root: Path, arch: str, dfc: Dfc) -> Plan:
+def _tiny_plan(root: Path, arch: str, dfc: Dfc) -> StudySpec:
     """Noise serves as data here, since only the calls are tested and no figure is ranked."""
     onnx.save(tiny_model(), root / "tiny.onnx")
     np.save(root / "noise.npy", np.random.default_rng(0).integers(0, 256, (80, SIDE, SIDE, 3), np.uint8))
@@ -145,5 +145,5 @@ def _tiny_plan(root: Path, arch: str, dfc: Dfc) -> Plan:
         }
     )
     (root / "inputs").mkdir()
-    plan = draft_plan(search, Origin(), root / "inputs", preview=False).plan
-    return plan.model_copy(update={"compiler_version": dfc.version})
+    spec = resolve(search, Origin(), root / "inputs", preview=False).spec
+    return spec.model_copy(update={"compiler_version": dfc.version})

@@ -6,8 +6,8 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from autotune.config.values import Size
 from autotune.errors import AutotuneError
+from autotune.values import Size
 
 _SCALES = (1.0, 0.8, 0.65, 0.5)
 _SMALLEST_SIDE = 32

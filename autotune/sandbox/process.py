@@ -17,7 +17,7 @@ from typing import Literal
 
 import psutil
 
-from autotune.config import values
+from autotune import values
 from autotune.sandbox.warden import STAGE_PREFIX
 
 CONSOLE_LOG = "console.log"

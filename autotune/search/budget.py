@@ -9,9 +9,9 @@ from typing import Any
 
 from autotune.config.loader import override
 from autotune.config.schema import SearchFile
-from autotune.config.values import is_unset
 from autotune.errors import AutotuneError
-from autotune.study.state import Settings
+from autotune.study.state import RunSettings
+from autotune.values import is_unset
 
 DEFAULT_HOURS = 8.0
 MOST_JOBS = 64
@@ -34,14 +34,14 @@ def next_moment(clock_time: str, now: float) -> float:
     return next(filter(reaches, itertools.count(next_minute, 60)))
 
 
-def new_settings(search: SearchFile, flags: Mapping[str, Any]) -> Settings:
-    settings = Settings(budget=search.budget, limits=search.limits, device=search.device)
+def new_settings(search: SearchFile, flags: Mapping[str, Any]) -> RunSettings:
+    settings = RunSettings(budget=search.budget, limits=search.limits, device=search.device)
     _start_the_clock(settings)
     _choose_machines(settings, flags)
     return settings
 
 
-def changed_settings(old: Settings, flags: Mapping[str, Any]) -> Settings:
+def changed_settings(old: RunSettings, flags: Mapping[str, Any]) -> RunSettings:
     """New hours or a new end replace the old, and count from now."""
     sections = {name: override(getattr(old, name), name, flags) for name in ("budget", "limits", "device")}
     settings = old.model_copy(update=sections)
@@ -51,7 +51,7 @@ def changed_settings(old: Settings, flags: Mapping[str, Any]) -> Settings:
     return settings
 
 
-def _start_the_clock(settings: Settings) -> None:
+def _start_the_clock(settings: RunSettings) -> None:
     budget = settings.budget
     if not (budget.hours or budget.until):
         settings.budget = budget.model_copy(update={"hours": DEFAULT_HOURS})
@@ -59,7 +59,7 @@ def _start_the_clock(settings: Settings) -> None:
     settings.until = next_moment(budget.until, time.time()) if budget.until else None
 
 
-def _choose_machines(settings: Settings, flags: Mapping[str, Any]) -> None:
+def _choose_machines(settings: RunSettings, flags: Mapping[str, Any]) -> None:
     jobs, scheduler = flags.get("jobs"), flags.get("scheduler")
     if jobs is not None and not (isinstance(jobs, int) and 1 <= jobs <= MOST_JOBS):
         raise AutotuneError(f"--jobs must be a whole number from 1 to {MOST_JOBS}, not {jobs}.")
@@ -73,7 +73,7 @@ def _choose_machines(settings: Settings, flags: Mapping[str, Any]) -> None:
         settings.device = settings.device.model_copy(update={"host": None})
 
 
-def fair_share(study: Settings, waiting: Sequence[Settings], batch: Sequence[Settings]) -> float:
+def fair_share(study: RunSettings, waiting: Sequence[RunSettings], batch: Sequence[RunSettings]) -> float:
     """Seconds for `study`, so that all of `waiting`, which includes it, end the night with equal time.
 
     The night is the longest budget in the batch, and what any member spends comes out of it.

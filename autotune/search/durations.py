@@ -7,11 +7,11 @@ from collections import defaultdict
 
 import numpy as np
 
-from autotune.config import knobs
+from autotune.recipe import knobs
+from autotune.samplers.gaussian_process import Array, Mask
+from autotune.samplers.space import Pool
 from autotune.search.history import History, is_exhaustive
-from autotune.search.space import Pool
-from autotune.search.surrogate import Array, Mask
-from autotune.trial.record import Record
+from autotune.study.trial import TrialResult
 
 # The knob that decides each stage's time, its typical seconds, and how those grow with the pixels.
 _STAGES = {
@@ -27,7 +27,7 @@ class Durations:
     def __init__(self, history: History) -> None:
         self._history = history
         seen: dict[str, dict[str, list[float]]] = {stage: defaultdict(list) for stage in _STAGES}
-        for record in (row.record for row in history.ended[-_RECENT:]):
+        for record in (row.result for row in history.ended[-_RECENT:]):
             for stage, seconds in self._times_in(record).items():
                 knob, _, exponent = _STAGES[stage]
                 seen[stage][record.params[knob]].append(
@@ -37,7 +37,7 @@ class Durations:
             stage: _filled_in(seen[stage], typical) for stage, (_, typical, _) in _STAGES.items()
         }
 
-    def _times_in(self, record: Record) -> dict[str, float]:
+    def _times_in(self, record: TrialResult) -> dict[str, float]:
         runs, times = {run.name: run.seconds for run in record.stages}, {}
         timed_out = record.failure.limit[0] if record.failure and record.failure.limit else None
         if not self._history.has_own_tuning(record):

@@ -12,13 +12,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autotune.config import knobs
-from autotune.config.knobs import CAPS, COMPRESSION, CUT, EFFORT, FPS_TARGET, LEVEL, RESOLUTION, Params
 from autotune.diagnosis.explanation import LOW_SNR_DB
-from autotune.search.acquisition import chance_above
+from autotune.recipe import knobs
+from autotune.recipe.knobs import CAPS, COMPRESSION, CUT, EFFORT, FPS_TARGET, LEVEL, RESOLUTION, Params
+from autotune.samplers.acquisition import chance_above
+from autotune.samplers.gaussian_process import Array, posterior
+from autotune.samplers.space import Pool
 from autotune.search.history import History
-from autotune.search.space import Pool
-from autotune.search.surrogate import Array, posterior
 
 _MOST_OBSERVED = 80
 _SMALLEST_LOSS = 0.002  # of agreement; smaller ones are noise
@@ -58,14 +58,14 @@ def _with_extras(distances: Mapping[str, float], among: Iterable[str]) -> dict[s
 
 class Forecast:
     def __init__(self, history: History) -> None:
-        self._history, self._plan = history, history.plan
-        self._first_cut = self._plan.home_graph[1]
+        self._history, self._spec = history, history.spec
+        self._first_cut = self._spec.base_graph[1]
         accuracy = _with_extras(_ACCURACY_DISTANCES, history.quantization_knobs)
-        self._fps = _Model(self._usual_log_fps, _with_extras(_FPS_DISTANCES, self._plan.space), 0.17, 0.01)
+        self._fps = _Model(self._usual_log_fps, _with_extras(_FPS_DISTANCES, self._spec.space), 0.17, 0.01)
         self._loss = _Model(self._usual_log_loss, accuracy, 1.0, 0.25)
         self._snr = _Model(lambda pool: 5 - 4 * self._usual_log_loss(pool), accuracy, 4.0, 1.0)
         self._usable = _Model(
-            self._usual_chance, _with_extras(_BUILD_DISTANCES, self._plan.space), 0.4, 0.2, centred=False
+            self._usual_chance, _with_extras(_BUILD_DISTANCES, self._spec.space), 0.4, 0.2, centred=False
         )
 
     def _log_share(self, size: str) -> float:
@@ -88,7 +88,7 @@ class Forecast:
                 0
                 if cut == self._first_cut
                 else 3
-                if cut == "outputs" and self._plan.judge.layout.detects
+                if cut == "outputs" and self._spec.judge.layout.detects
                 else 0.7
             )
 
@@ -146,7 +146,7 @@ class Forecast:
         return model.usual(pool) + offset + mean[twins], std[twins]
 
     def log_fps(self, pool: Pool) -> tuple[Array, Array]:
-        records = self._history.study.records
+        records = self._history.study.trials
         observed = [(records[trial].params, value) for trial, value in self._history.known_log_fps.items()]
         mean, std = self._predict(self._fps, pool, observed)
         if running := [(record.params, 0.0) for record in self._history.running]:
@@ -157,7 +157,7 @@ class Forecast:
         return np.where(np.isnan(known), mean, known), np.isnan(known) * np.hypot(std, _FPS_SURPRISE)
 
     def _float_agreement(self, size: str) -> float:
-        screen = self._history.study.screens.get(size)
+        screen = self._history.study.float_scores.get(size)
         return 1.0 if screen is None or screen.agreement is None else screen.agreement
 
     def _known(self, pool: Pool, figure: str) -> Array:
@@ -201,7 +201,7 @@ class Forecast:
         has_agreement = not scored or any(record.agreement is not None for record in scored)
         chance = np.ones(len(pool))
         if goal.min_agreement is not None:
-            native = pool.has(RESOLUTION, [self._plan.native]).astype(float)
+            native = pool.has(RESOLUTION, [self._spec.native]).astype(float)
             chance = self.agreement(pool, goal.min_agreement)[2] if has_agreement else native
         least_snr = goal.min_snr_db if has_agreement or goal.min_snr_db is not None else LOW_SNR_DB
         if least_snr is not None and any(record.snr_db is not None for record in scored):
@@ -214,13 +214,13 @@ class Forecast:
             self._history.goal,
             [row for row in reversed(self._history.failures) if row.status == "failed"],
         )
-        observed = [(row.record.params, 0.0) for row in failed[: _MOST_OBSERVED // 2]]
+        observed = [(row.result.params, 0.0) for row in failed[: _MOST_OBSERVED // 2]]
         for row in self._history.built:
             latency = row.speed.extras.get("latency_ms") if row.speed else None
-            bounded = ((row.record.contexts, goal.max_contexts), (latency, goal.max_latency_ms))
+            bounded = ((row.result.contexts, goal.max_contexts), (latency, goal.max_latency_ms))
             observed.append(
                 (
-                    row.record.params,
+                    row.result.params,
                     float(all(not (value and most) or value <= most for value, most in bounded)),
                 )
             )

@@ -7,16 +7,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from autotune.config import knobs
-from autotune.config.knobs import EFFORT, LEVEL, Params
+from autotune.recipe import knobs
+from autotune.recipe.knobs import EFFORT, LEVEL, Params
+from autotune.samplers.gaussian_process import Array, Mask
+from autotune.samplers.space import Pool
 from autotune.search import rules
+from autotune.search.acquisition_score import worth
 from autotune.search.durations import Durations
 from autotune.search.history import History
-from autotune.search.space import Pool
-from autotune.search.surrogate import Array, Mask
-from autotune.search.worth import worth
 from autotune.study.reader import Study
-from autotune.trial.record import REPAIR, Variant
+from autotune.study.trial import REPAIR, Proposal
 
 _MARGIN = 1.2  # on a duration that must fit in the time left
 _FEWEST_TRIALS_TO_FINISH = 6  # a shorter search has none to spare
@@ -38,7 +38,7 @@ class Planner:
     def find_bans(self) -> list[rules.Ban]:
         return [ban for rule in rules.BANS for ban in rule(self.history)]
 
-    def next_variant(self) -> Variant | None:
+    def next_variant(self) -> Proposal | None:
         """None when nothing can start now."""
         if self.trials_left <= 0:
             return None
@@ -47,20 +47,22 @@ class Planner:
         if variant is None and not last_trial_is_reserved:
             variant = self._by_choice()
         if variant and variant.role not in ("baseline", "probe"):
-            variant.last_chance = int(variant.params[LEVEL]) >= int(self._best_level(variant.params))
+            variant.skip_compile_if_inaccurate = int(variant.params[LEVEL]) >= int(
+                self._best_level(variant.params)
+            )
         return variant
 
-    def obligations(self) -> Iterator[Variant]:
+    def obligations(self) -> Iterator[Proposal]:
         history = self.history
         for record in history.unfinished:
-            again = Variant(**record.model_dump(include=set(Variant.model_fields)))
+            again = Proposal(**record.model_dump(include=set(Proposal.model_fields)))
             if record.status == "failed" and record.role not in ("baseline", "probe"):
                 again.role, again.why = "retry", f"the limit that stopped trial {record.trial} was raised"
             yield again
-        baseline = Variant(params=history.plan.baseline, role="baseline")
+        baseline = Proposal(params=history.spec.baseline, role="baseline")
         probe = rules.probe_for_baseline(history) if self._baseline_is_due else None
         possible = self._baseline_is_due and not self._banned(self.space.coded([baseline.params]))[0]
-        unblocked = self._baseline_is_due and (probe is None or baseline.graph in history.proven)
+        unblocked = self._baseline_is_due and (probe is None or baseline.graph in history.built_graphs)
         if unblocked or (possible and self.trials_left == 1):
             yield baseline
         elif probe and not history.has_tried(probe.params):
@@ -112,10 +114,10 @@ class Planner:
         upgraded = self._at_best_level(pool) if self.trials_left > 1 else None
         return worth(self.history, self.durations, pool, upgraded) * random.uniform(1 - _JITTER, 1, len(pool))
 
-    def _by_choice(self) -> Variant | None:
+    def _by_choice(self) -> Proposal | None:
         history = self.history
-        random = np.random.default_rng([history.plan.seed, history.counted])
-        leaders = [*(row.record.params for row in history.built[:3]), history.plan.baseline]
+        random = np.random.default_rng([history.spec.seed, history.counted])
+        leaders = [*(row.result.params for row in history.built[:3]), history.spec.baseline]
         pool = next(filter(len, map(self._open, self.space.pools(leaders, random))), None)
         if pool is None:
             return None
@@ -124,12 +126,12 @@ class Planner:
             return None
         moves = self._finishing_moves()
         pool = self._clear_probes(self._covering(safe if len(safe) else pool))
-        choice = Variant(params=pool.params(int(self.worth(pool, random).argmax())))
+        choice = Proposal(params=pool.params(int(self.worth(pool, random).argmax())))
         if moves and self._must_finish(moves, choice):
             choice = moves[0]
-        elif len(safe) and choice.graph not in history.proven and len(self.space.choices[LEVEL]) > 1:
+        elif len(safe) and choice.graph not in history.built_graphs and len(self.space.choices[LEVEL]) > 1:
             choice.role, choice.why = "probe", "the first build of its graph"
-        if cures := history.cures[choice.graph]:
+        if cures := history.inherited_repairs[choice.graph]:
             choice.params[REPAIR] = "+".join(cures)
         return choice
 
@@ -144,12 +146,12 @@ class Planner:
                 return pool[wanted]
         return pool
 
-    def _finishing_moves(self) -> list[Variant]:
+    def _finishing_moves(self) -> list[Proposal]:
         leader = self.history.leader
-        moves = rules.finishing_moves(self.history, self._best_level(leader.record.params)) if leader else ()
+        moves = rules.finishing_moves(self.history, self._best_level(leader.result.params)) if leader else ()
         return [move for move in moves if len(self._open(self.space.coded([move.params])))]
 
-    def _must_finish(self, moves: list[Variant], instead_of: Variant) -> bool:
+    def _must_finish(self, moves: list[Proposal], instead_of: Proposal) -> bool:
         if self.trials >= _FEWEST_TRIALS_TO_FINISH and self.trials_left <= len(moves):
             return True
         seconds = self.durations.of(self.space.coded(variant.params for variant in [*moves, instead_of]))

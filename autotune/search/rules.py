@@ -11,18 +11,17 @@ import numpy as np
 from autotune.alls import settings
 from autotune.alls.commands import placements
 from autotune.alls.syntax import parse
-from autotune.config import knobs
-from autotune.config.knobs import CAPS, COMPRESSION, CUT, EFFORT, FPS_TARGET, LEVEL, RESOLUTION
 from autotune.diagnosis.explanation import LOW_SNR_DB
 from autotune.diagnosis.kinds import kind_named
+from autotune.recipe import knobs, repairs
+from autotune.recipe.knobs import CAPS, COMPRESSION, CUT, EFFORT, FPS_TARGET, LEVEL, RESOLUTION
+from autotune.samplers.gaussian_process import Mask
+from autotune.samplers.space import Pool
 from autotune.search.forecast import mean_cap
 from autotune.search.history import History, is_exhaustive
-from autotune.search.space import Pool
-from autotune.search.surrogate import Mask
-from autotune.study.ranking import Row
-from autotune.trial import repairs
-from autotune.trial.floors import rounded_down
-from autotune.trial.record import REPAIR, Failure, Record, Variant
+from autotune.study.goal import rounded_down
+from autotune.study.ranking import RankedTrial
+from autotune.study.trial import REPAIR, Failure, Proposal, TrialResult
 
 _STRIKES = 3  # a crash may not repeat, so it takes this many to rule out a graph that has never built
 _TRIES_OF_A_REPAIR = 2
@@ -39,11 +38,11 @@ class Ban:
         return np.asarray(np.all([pool.has(knob, labels) for knob, labels in self.family.items()], axis=0))
 
 
-def _like(record: Record, names: Iterable[str]) -> dict[str, Collection[str]]:
+def _like(record: TrialResult, names: Iterable[str]) -> dict[str, Collection[str]]:
     return {knob: (record.params[knob],) for knob in names}
 
 
-def _graph_words(record: Record) -> str:
+def _graph_words(record: TrialResult) -> str:
     return "at {}, cut {}".format(*record.graph)
 
 
@@ -52,11 +51,11 @@ def _graph_words(record: Record) -> str:
 
 def sizes_that_miss_in_float(history: History) -> Iterator[Ban]:
     floor = history.goal.min_agreement
-    for size, screen in history.study.screens.items():
+    for size, screen in history.study.float_scores.items():
         if screen.failure:
             yield Ban({RESOLUTION: (size,)}, f"Size {size}: {screen.failure.summary}")
         elif (
-            size != history.plan.native
+            size != history.spec.native
             and screen.agreement is not None
             and floor
             and screen.agreement < floor
@@ -69,22 +68,26 @@ def families_of_failures(history: History) -> Iterator[Ban]:
     """A timeout or a single crash in compiling bans nothing: it only lowers the odds of its neighbours."""
     strikes = Counter[tuple[object, ...]]()
     for record, failure in (
-        (row.record, row.failure) for row in history.failures if row.status == "failed" and row.failure
+        (row.result, row.failure) for row in history.failures if row.status == "failed" and row.failure
     ):
         kind, cut = kind_named(failure.kind), record.params[CUT]
         why = f"trial {record.trial} failed with {failure.kind}."
         strikes[record.graph, failure.kind] += 1
         certain = kind.repeats or strikes[record.graph, failure.kind] >= _STRIKES
-        if failure.stage == "parse" and kind.repeats and all(cut != built for _, built in history.proven):
+        if (
+            failure.stage == "parse"
+            and kind.repeats
+            and all(cut != built for _, built in history.built_graphs)
+        ):
             yield Ban(_like(record, [CUT]), f"Cut {cut}: {why}")
         elif failure.stage == "parse" or (
-            kind.depends_on == "graph" and certain and record.graph not in history.proven
+            kind.depends_on == "graph" and certain and record.graph not in history.built_graphs
         ):
             yield Ban(_like(record, knobs.GRAPH), f"Everything {_graph_words(record)}: {why}")
         elif record.stage("compile"):
             if kind.repeats:
                 yield Ban(
-                    _like(record, set(history.plan.space) - {LEVEL}),
+                    _like(record, set(history.spec.space) - {LEVEL}),
                     f"The same compile at other levels: {why}",
                 )
         elif not history.has_own_tuning(record) and (
@@ -96,13 +99,13 @@ def families_of_failures(history: History) -> Iterator[Ban]:
 
 def scripts_that_are_refused(history: History) -> Iterator[Ban]:
     """Refused twice, under different knobs, and never accepted: the fault is in the user's own lines."""
-    extras = [knob for knob in history.plan.space if knob.startswith(knobs.EXTRA)]
-    refused: dict[tuple[str, ...], list[Record]] = {}
+    extras = [knob for knob in history.spec.space if knob.startswith(knobs.EXTRA)]
+    refused: dict[tuple[str, ...], list[TrialResult]] = {}
     for row in history.failures:
         if row.failure and row.failure.kind == "script_syntax":
-            refused.setdefault(tuple(row.record.params[knob] for knob in extras), []).append(row.record)
+            refused.setdefault(tuple(row.result.params[knob] for knob in extras), []).append(row.result)
     for row in history.built:
-        refused.pop(tuple(row.record.params[knob] for knob in extras), None)
+        refused.pop(tuple(row.result.params[knob] for knob in extras), None)
     for first, *again in refused.values():
         if again:
             why = f"Every variant with the lines of trial {first.trial}: the compiler refuses one of them."
@@ -112,8 +115,8 @@ def scripts_that_are_refused(history: History) -> Iterator[Ban]:
 def misses_beyond_repair(history: History) -> Iterator[Ban]:
     """Levels are alternative methods, so a miss says nothing of the others once any of them has passed."""
     choices = history.space.choices
-    accurate = history.space.coded(row.record.params for row in history.built if not row.accuracy_misses)
-    for record in (row.record for row in history.failures if row.status == "pruned"):
+    accurate = history.space.coded(row.result.params for row in history.built if not row.accuracy_misses)
+    for record in (row.result for row in history.failures if row.status == "pruned"):
         level, compression = record.params[LEVEL], record.params[COMPRESSION]
         exact = _like(record, history.quantization_knobs)
         wide = exact | {
@@ -130,7 +133,7 @@ def misses_beyond_repair(history: History) -> Iterator[Ban]:
 
 
 def knobs_that_the_compiler_ignores(history: History) -> Iterator[Ban]:
-    choices, built = history.space.choices, [row.record for row in history.built]
+    choices, built = history.space.choices, [row.result for row in history.built]
     targets = set(choices[FPS_TARGET]) - {
         "none" if "none" in choices[FPS_TARGET] else history.space.usual(FPS_TARGET)
     }
@@ -158,21 +161,21 @@ BANS = (
 # What to repair. A change must stay inside the space, so a knob that the user fixed is never overridden.
 
 
-def _cure_for(history: History, record: Record, failure: Failure) -> tuple[dict[str, str], str] | None:
+def _cure_for(history: History, record: TrialResult, failure: Failure) -> tuple[dict[str, str], str] | None:
     choices, kind = history.space.choices, failure.kind
     if kind in ("compiler_crash", "script_invalid_reference", "unknown") and placements(parse(record.script)):
         return {REPAIR: repairs.NO_PLACEMENTS}, "drop the placement lines"
     if failure.stage == "parse":
         failed = {
-            row.record.params[CUT] for row in history.failures if row.failure and row.failure.stage == "parse"
+            row.result.params[CUT] for row in history.failures if row.failure and row.failure.stage == "parse"
         }
         cut = next((cut for cut in choices[CUT] if cut not in failed), None)
-        return ({CUT: cut}, "try the next cut") if cut and not history.proven else None
+        return ({CUT: cut}, "try the next cut") if cut and not history.built_graphs else None
     unexplained = kind in ("compiler_crash", "unknown", "script_syntax") and not record.stage("emulate")
     if (
         unexplained
         and settings.noise_analysis_policy(parse(record.script)) == "enabled"
-        and settings.noise_analysis_policy(parse(history.plan.script)) is None
+        and settings.noise_analysis_policy(parse(history.spec.script)) is None
     ):
         return {REPAIR: repairs.NO_NOISE_ANALYSIS}, "do without the noise analysis"
     if kind == "gpu_out_of_memory":
@@ -181,7 +184,7 @@ def _cure_for(history: History, record: Record, failure: Failure) -> tuple[dict[
         return {
             REPAIR: f"{repairs.POOL_REDUCTION}:{failure.layer.rpartition('/')[2]}"
         }, "reduce the pool in steps"
-    if failure.stage != "compile" or (record.graph in history.proven and record.role != "baseline"):
+    if failure.stage != "compile" or (record.graph in history.built_graphs and record.role != "baseline"):
         return None  # where the graph builds with other settings, this failure is cheaper to avoid
     if kind in _TIMEOUTS and not is_exhaustive(record.params):
         if parse(record.script).setting("context_switch_param", "mode") in (None, "allowed"):
@@ -193,23 +196,23 @@ def _cure_for(history: History, record: Record, failure: Failure) -> tuple[dict[
     return None
 
 
-def _cure_for_weak_output(history: History, row: Row) -> tuple[dict[str, str], str] | None:
-    record, leader = row.record, history.leader
+def _cure_for_weak_output(history: History, row: RankedTrial) -> tuple[dict[str, str], str] | None:
+    record, leader = row.result, history.leader
     weak = record.snr_db is not None and record.snr_db < max(LOW_SNR_DB, history.goal.min_snr_db or 0)
     contends = (
-        leader is None or leader is row or (record.estimated_fps or 0) > (leader.record.estimated_fps or 0)
+        leader is None or leader is row or (record.estimated_fps or 0) > (leader.result.estimated_fps or 0)
     )
     if weak and contends and record.weakest_layer:
         return {REPAIR: f"{repairs.SIXTEEN_BITS}:{record.weakest_layer}"}, "give the weakest output 16 bits"
     return None
 
 
-def repairs_to_try(history: History) -> Iterator[Variant]:
+def repairs_to_try(history: History) -> Iterator[Proposal]:
     repaired = {record.parent for record in history.attempts}
-    tried = [row for row in history.ended if row.record.role == "repair"]
-    in_vain = Counter(row.record.why for row in tried if not history.repair_helped(row))
+    tried = [row for row in history.ended if row.result.role == "repair"]
+    in_vain = Counter(row.result.why for row in tried if not history.repair_helped(row))
     for row in history.ended:
-        record = row.record
+        record = row.result
         if record.trial in repaired or not history.is_current(record):
             continue
         cure = (
@@ -222,7 +225,7 @@ def repairs_to_try(history: History) -> Iterator[Variant]:
             if applied := dict.fromkeys(filter(None, [*record.repairs, params.get(REPAIR)])):
                 params[REPAIR] = "+".join(applied)
             if history.space.holds(params) and not history.has_tried(params):
-                yield Variant(
+                yield Proposal(
                     params=params,
                     role="repair",
                     why=cure[1],
@@ -234,31 +237,31 @@ def repairs_to_try(history: History) -> Iterator[Variant]:
 # What to start and to finish with.
 
 
-def probe_for_baseline(history: History) -> Variant | None:
+def probe_for_baseline(history: History) -> Proposal | None:
     """A cheap build of a costly baseline's graph. It avoids `max`, which would hide a failing layer."""
-    plan, space = history.plan, history.space
-    params = {**plan.baseline, LEVEL: min(space.cheapest_level, plan.baseline[LEVEL], key=int)}
+    spec, space = history.spec, history.space
+    params = {**spec.baseline, LEVEL: min(space.cheapest_level, spec.baseline[LEVEL], key=int)}
     if is_exhaustive(params):
         params[EFFORT] = next(
             (effort for effort in ("1", "0") if effort in space.choices[EFFORT]), params[EFFORT]
         )
-    if params == plan.baseline:
-        tuned = any(line.word("policy") != "disabled" for line in parse(plan.script).find(settings.TUNING))
+    if params == spec.baseline:
+        tuned = any(line.word("policy") != "disabled" for line in parse(spec.script).find(settings.TUNING))
         if not tuned or len(space.choices[LEVEL]) == 1:
             return None
         params[REPAIR] = repairs.NO_TUNING
-    return Variant(
+    return Proposal(
         params=params, role="probe", why="see that the graph builds before paying for the baseline"
     )
 
 
-def finishing_moves(history: History, best_level: str) -> Iterator[Variant]:
+def finishing_moves(history: History, best_level: str) -> Iterator[Proposal]:
     if history.leader is None:
         return
-    leader = history.leader.record
+    leader = history.leader.result
     params = history.space.nearest(leader.params)
     if int(best_level) > int(leader.params[LEVEL]):
-        yield Variant(
+        yield Proposal(
             params={**params, LEVEL: best_level}, role="polish", why="bring the best up to full accuracy"
         )
     with_max = {**params, EFFORT: "max", CAPS: "default", FPS_TARGET: "none"}
@@ -266,4 +269,4 @@ def finishing_moves(history: History, best_level: str) -> Iterator[Variant]:
         r.role == "max" or (is_exhaustive(r.params) and r.graph == leader.graph) for r in history.attempts
     )
     if history.space.holds(with_max) and not done:
-        yield Variant(params=with_max, role="max", why="compare with the compiler's own exhaustive search")
+        yield Proposal(params=with_max, role="max", why="compare with the compiler's own exhaustive search")

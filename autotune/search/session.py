@@ -10,25 +10,25 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
-from autotune.config import knobs
+from autotune.builder.build import Builder
 from autotune.device.meter import Meter
 from autotune.errors import AutotuneError
+from autotune.executors.local import LocalExecutor
+from autotune.measurement.scheduler import MeasurementScheduler
+from autotune.recipe import knobs
+from autotune.render import wording
 from autotune.search.budget import MOST_JOBS
-from autotune.search.coordinator import Coordinator
-from autotune.search.local import LocalExecutor
-from autotune.search.measurer import Measurer
-from autotune.search.progress import Activity, Progress
-from autotune.study import wording
+from autotune.search.loop import SearchLoop
+from autotune.stages.cache import StageCache
+from autotune.stages.runner import StageRunner
+from autotune.stages.stage import EnvironmentFault, Executor, StageProgress
+from autotune.study.progress import Activity, Progress
 from autotune.study.ranking import judge, rank
-from autotune.study.state import Ending, Settings
+from autotune.study.state import RunSettings, StopReason
 from autotune.study.store import Store
-from autotune.trial.builder import Builder
-from autotune.trial.cache import StageCache
-from autotune.trial.record import Record
-from autotune.trial.runner import StageRunner
-from autotune.trial.stage import EnvironmentFault, Executor, Watch
+from autotune.study.trial import TrialResult
 
-STOPPED = Ending(reason="interrupted", message="Stopped on request.")
+STOPPED = StopReason(reason="interrupted", message="Stopped on request.")
 DEVICE_PATIENCE = 30.0  # seconds for which a finished search waits for its device
 _SAVE_CLOCK_EVERY = 10.0
 _MOST_KEPT_FOR_MEASURING = 0.1  # of the time
@@ -44,13 +44,13 @@ class Listener:
     searching: threading.Event = field(default_factory=threading.Event)  # set once there is a study to keep
 
 
-def require_scheduler(settings: Settings) -> None:
+def require_scheduler(settings: RunSettings) -> None:
     if settings.scheduler:
         if not importlib.util.find_spec("distributed"):
             raise AutotuneError(
                 '--scheduler needs Dask. In the autotune checkout, run: pip install ".[dask]"'
             )
-        from autotune.search.cluster import connect
+        from autotune.executors.dask.client import connect
 
         connect(settings.scheduler).close()
 
@@ -63,20 +63,20 @@ class Session:
         # Hours are counted on a clock that neither a time server nor a suspend moves.
         self._started, self._spent_before = time.monotonic(), settings.spent
         self._seconds = min(seconds, settings.seconds_left())
-        measures = settings.device.host and self._study.plan.compiler == "dfc"
-        self._measurer = Measurer(store, listener.notify, meter) if measures else None
+        measures = settings.device.host and self._study.spec.compiler == "dfc"
+        self._measurer = MeasurementScheduler(store, listener.notify, meter) if measures else None
         self._noted: set[str] = set()
         self._best: str | None = None
         self._ranked_at: tuple[int, int] | None = None  # how many results and measurements `_best` knows
 
-    def run(self) -> Ending:
+    def run(self) -> StopReason:
         cache = StageCache(self._study.files.absolute())
         cache.discard_unfinished()
         self._store.save_ending(None)
         try:
             ending = self._search(cache)
         except AutotuneError as error:
-            ending = Ending(reason="fault", message=str(error))
+            ending = StopReason(reason="fault", message=str(error))
         finally:
             cache.discard_unfinished()
             self._save_clock()
@@ -87,15 +87,15 @@ class Session:
             self._store.save_ending(ending)
         return ending
 
-    def _search(self, cache: StageCache) -> Ending:
+    def _search(self, cache: StageCache) -> StopReason:
         settings = self._study.settings
         search_ended, over = threading.Event(), threading.Event()
         with ExitStack() as stack:
             executor = self._executor(stack)
             runner = StageRunner(cache, executor, settings.limits.disk)
-            coordinator = Coordinator(
+            coordinator = SearchLoop(
                 self._store,
-                Builder(self._study.plan, runner, settings.device.batch_size),
+                Builder(self._study.spec, runner, settings.device.batch_size),
                 seconds_left=self._seconds_to_build,
                 stop=self._listener.stop,
                 capacity=executor.capacity,
@@ -120,12 +120,12 @@ class Session:
             self._listener.notify(str(error))
 
     def _executor(self, stack: ExitStack) -> Executor:
-        settings, plan = self._study.settings, self._study.plan
+        settings, spec = self._study.settings, self._study.spec
         if not settings.scheduler:
             return LocalExecutor(settings.jobs or 1, settings.limits, settings.dfc_python)
-        from autotune.search.cluster import ClusterExecutor
+        from autotune.executors.dask.client import ClusterExecutor
 
-        return stack.enter_context(ClusterExecutor(settings, plan, self._listener.notify))
+        return stack.enter_context(ClusterExecutor(settings, spec, self._listener.notify))
 
     def _seconds_left(self) -> float:
         left, until = self._seconds - (time.monotonic() - self._started), self._study.settings.until
@@ -138,17 +138,17 @@ class Session:
         return self._seconds_left() - max(0, for_measuring)
 
     def _described(self, trial: int) -> str:
-        record = self._study.records[trial]
+        record = self._study.trials[trial]
         role = f"{record.role}: " if record.role != "search" else ""
         return role + wording.variant(
-            self._study.plan, record.params, [knobs.RESOLUTION] if record.role == "screen" else None
+            self._study.spec, record.params, [knobs.RESOLUTION] if record.role == "screen" else None
         )
 
-    def _announce(self, record: Record) -> None:
-        plan = self._study.plan
+    def _announce(self, record: TrialResult) -> None:
+        spec = self._study.spec
         self._listener.notify(
             f"Trial {record.trial} ({self._described(record.trial)}): "
-            f"{wording.result(judge(plan, plan.goal, record))}"
+            f"{wording.result(judge(spec, spec.goal, record))}"
         )
         for note in record.notes:
             if note not in self._noted:
@@ -160,7 +160,7 @@ class Session:
         with suppress(EnvironmentFault):  # a full disk is reported by the stage that needs it
             self._store.save_settings()
 
-    def _keep_time(self, coordinator: Coordinator, over: threading.Event) -> None:
+    def _keep_time(self, coordinator: SearchLoop, over: threading.Event) -> None:
         saved = time.monotonic()
         while True:
             progress = self._progress(coordinator)
@@ -174,21 +174,23 @@ class Session:
             if self._listener.stop.is_set() or self._seconds_left() <= 0:
                 over.set()
 
-    def _progress(self, coordinator: Coordinator) -> Progress:
+    def _progress(self, coordinator: SearchLoop) -> Progress:
         study = self._study
         with self._store.lock:
             activities = [self._activity(key, watch) for key, watch in list(coordinator.watches.items())]
             ended = [
-                record for record in study.records.values() if record.status not in ("waiting", "running")
+                record for record in study.trials.values() if record.status not in ("waiting", "running")
             ]
             news = (len(ended), len(study.measurements))
             if news != self._ranked_at:
                 self._ranked_at, self._best = news, wording.best_so_far(rank(study))
         if self._measurer and (current := self._measurer.current):
             trial, since = current
-            activities.append(self._activity(trial, Watch(stage="measure", since=since, last_life=since)))
+            activities.append(
+                self._activity(trial, StageProgress(stage="measure", since=since, last_life=since))
+            )
         return Progress(
-            name=study.plan.name,
+            name=study.spec.name,
             deadline=time.time() + self._seconds_left(),
             done=sum(record.counted for record in ended),
             trials=study.settings.budget.trials,
@@ -196,7 +198,7 @@ class Session:
             activities=activities,
         )
 
-    def _activity(self, trial_or_size: int | str, watch: Watch) -> Activity:
+    def _activity(self, trial_or_size: int | str, watch: StageProgress) -> Activity:
         trial = trial_or_size if isinstance(trial_or_size, int) else None
         return Activity(
             trial=trial,

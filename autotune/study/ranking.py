@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from autotune.config import knobs
 from autotune.config.loader import override
 from autotune.config.schema import Goal
+from autotune.recipe import knobs
+from autotune.study.goal import accuracy_misses
 from autotune.study.reader import Study, read_study
+from autotune.study.spec import StudySpec
 from autotune.study.speed import Speed, speeds
-from autotune.trial.floors import accuracy_misses
-from autotune.trial.plan import Plan
-from autotune.trial.record import Failure, Record
+from autotune.study.trial import Failure, TrialResult
 
 NEAR_TIE = 0.005  # of an estimated FPS; a measured one has its own spread
 _SAME_AGREEMENT = 0.001
@@ -25,8 +25,8 @@ _STATUS_ORDER = ("ok", "failed", "pruned", "interrupted")
 
 
 @dataclass
-class Row:
-    record: Record
+class RankedTrial:
+    result: TrialResult
     status: str
     failure: Failure | None
     fps: float | None = None
@@ -49,7 +49,7 @@ class Row:
     def latency_ms(self) -> float | None:
         return self.speed.extras.get("latency_ms") if self.speed else None
 
-    def ties_with(self, other: Row) -> bool:
+    def ties_with(self, other: RankedTrial) -> bool:
         """Whether the two are equally fast, for all that can be told."""
         if self.fps is None or other.fps is None or self.fps_source != other.fps_source:
             return self.fps is None and other.fps is None
@@ -61,58 +61,58 @@ class Row:
 @dataclass(frozen=True)
 class Ranking:
     goal: Goal
-    rows: list[Row]
+    rows: list[RankedTrial]
 
     @property
-    def winner(self) -> Row | None:
+    def winner(self) -> RankedTrial | None:
         return self.rows[0] if self.rows and self.rows[0].meets_goal else None
 
     @property
-    def baseline(self) -> Row | None:
-        return next((row for row in self.rows if row.record.role == "baseline"), None)
+    def baseline(self) -> RankedTrial | None:
+        return next((row for row in self.rows if row.result.role == "baseline"), None)
 
     @property
-    def built(self) -> list[Row]:
+    def built(self) -> list[RankedTrial]:
         return [row for row in self.rows if row.status == "ok"]
 
     @property
-    def unmeasured_rivals(self) -> list[Row]:
+    def unmeasured_rivals(self) -> list[RankedTrial]:
         """HEFs that could still win, because nobody knows how far an estimate is off."""
-        unmeasured = [row for row in self.built if row.record.hef and not row.is_measured]
+        unmeasured = [row for row in self.built if row.result.hef and not row.is_measured]
         rivals = [
-            row for row in unmeasured if not (row.accuracy_misses or _context_misses(self.goal, row.record))
+            row for row in unmeasured if not (row.accuracy_misses or _context_misses(self.goal, row.result))
         ]
         if self.goal.maximize == "accuracy" and self.winner:
-            least = (self.winner.record.agreement or 0) - _SAME_AGREEMENT
-            return [row for row in rivals if (row.record.agreement or 0) >= least]
+            least = (self.winner.result.agreement or 0) - _SAME_AGREEMENT
+            return [row for row in rivals if (row.result.agreement or 0) >= least]
         return rivals
 
-    def row(self, trial: int) -> Row | None:
-        return next((row for row in self.rows if row.record.trial == trial), None)
+    def row(self, trial: int) -> RankedTrial | None:
+        return next((row for row in self.rows if row.result.trial == trial), None)
 
 
-def judge(plan: Plan, goal: Goal, record: Record, speed: Speed | None = None) -> Row:
+def judge(spec: StudySpec, goal: Goal, record: TrialResult, speed: Speed | None = None) -> RankedTrial:
     if speed and speed.rejection:
         failure = Failure(stage="measure", kind="device_rejected", summary=speed.rejection)
-        return Row(record, "failed", failure)
-    row = Row(record, record.status, record.failure)
+        return RankedTrial(record, "failed", failure)
+    row = RankedTrial(record, record.status, record.failure)
     if row.status != "ok":
         return row
     if speed:
         row.fps, row.fps_source, row.speed = speed.fps, "device", speed
     elif record.estimated_fps is not None:
         row.fps = record.estimated_fps
-        row.fps_source = "preview" if plan.compiler == "preview" else "compiler"
-    native = record.params[knobs.RESOLUTION] == plan.native
+        row.fps_source = "preview" if spec.compiler == "preview" else "compiler"
+    native = record.params[knobs.RESOLUTION] == spec.native
     row.accuracy_misses = accuracy_misses(goal, record.agreement, record.snr_db, native=native)
     row.misses = [*row.accuracy_misses, *_miss("FPS", row.fps, goal.min_fps, "under")]
-    if plan.compiler != "preview":
+    if spec.compiler != "preview":
         row.misses += _miss("latency", row.latency_ms, goal.max_latency_ms, "over")
         row.misses += _context_misses(goal, record)
     return row
 
 
-def _context_misses(goal: Goal, record: Record) -> list[str]:
+def _context_misses(goal: Goal, record: TrialResult) -> list[str]:
     return _miss("the context count", record.contexts, goal.max_contexts, "over")
 
 
@@ -128,11 +128,11 @@ def _miss(name: str, value: float | None, bound: float | None, side: str) -> lis
 
 
 def rank(study: Study, goal: Goal | None = None) -> Ranking:
-    goal, measured = goal or study.plan.goal, speeds(study.measurements)
-    finished = (record for record in study.records.values() if record.status in _STATUS_ORDER)
-    rows = [judge(study.plan, goal, record, measured.get(record.trial)) for record in finished]
+    goal, measured = goal or study.spec.goal, speeds(study.measurements)
+    finished = (record for record in study.trials.values() if record.status in _STATUS_ORDER)
+    rows = [judge(study.spec, goal, record, measured.get(record.trial)) for record in finished]
     built = [row for row in rows if row.status == "ok"]
-    ordered: list[Row] = []
+    ordered: list[RankedTrial] = []
     for meets in (True, False):
         for is_measured in (True, False):
             ordered += _in_order(
@@ -153,11 +153,11 @@ def _known(value: float | None) -> float:
     return -math.inf if value is None else value
 
 
-def _in_order(rows: list[Row], goal: Goal) -> list[Row]:
+def _in_order(rows: list[RankedTrial], goal: Goal) -> list[RankedTrial]:
     rows = sorted(rows, key=lambda row: -_known(row.fps))
     if goal.maximize == "accuracy":
         return _by_accuracy(rows)
-    groups: list[list[Row]] = []
+    groups: list[list[RankedTrial]] = []
     for row in rows:
         if not groups or not groups[-1][0].ties_with(row):
             groups.append([])
@@ -165,19 +165,19 @@ def _in_order(rows: list[Row], goal: Goal) -> list[Row]:
     return [row for group in groups for row in _by_accuracy(group)]
 
 
-def _by_accuracy(rows: list[Row]) -> list[Row]:
+def _by_accuracy(rows: list[RankedTrial]) -> list[RankedTrial]:
     """SNR compares only within one size and cut, so it reorders a graph's rows among their own places."""
-    groups: list[list[Row]] = []
-    for row in sorted(rows, key=lambda row: -_known(row.record.agreement)):
-        if not groups or not _agree_equally(groups[-1][0].record.agreement, row.record.agreement):
+    groups: list[list[RankedTrial]] = []
+    for row in sorted(rows, key=lambda row: -_known(row.result.agreement)):
+        if not groups or not _agree_equally(groups[-1][0].result.agreement, row.result.agreement):
             groups.append([])
         groups[-1].append(row)
     ordered = []
     for group in groups:
-        by_graph: dict[tuple[str, str], list[Row]] = {}
-        for row in sorted(group, key=lambda row: -_known(row.record.snr_db)):
-            by_graph.setdefault(row.record.graph, []).append(row)
-        ordered += [by_graph[row.record.graph].pop(0) for row in group]
+        by_graph: dict[tuple[str, str], list[RankedTrial]] = {}
+        for row in sorted(group, key=lambda row: -_known(row.result.snr_db)):
+            by_graph.setdefault(row.result.graph, []).append(row)
+        ordered += [by_graph[row.result.graph].pop(0) for row in group]
     return ordered
 
 
@@ -187,9 +187,9 @@ def _agree_equally(ours: float | None, theirs: float | None) -> bool:
     return abs(ours - theirs) <= _SAME_AGREEMENT
 
 
-def _mark_front(rows: list[Row]) -> None:
+def _mark_front(rows: list[RankedTrial]) -> None:
     """Among rows of one FPS source. A row is beaten only by one that has every figure that it has."""
-    points = np.array([[row.fps, row.record.snr_db, row.record.agreement] for row in rows], float)
+    points = np.array([[row.fps, row.result.snr_db, row.result.agreement] for row in rows], float)
     for row, point in zip(rows, points, strict=True):
         known = ~np.isnan(point)
         others, own = points[:, known], point[known]
@@ -199,4 +199,4 @@ def _mark_front(rows: list[Row]) -> None:
 def read_ranking(path: str | os.PathLike[str], flags: Mapping[str, Any]) -> tuple[Study, Ranking]:
     """A stored study, ranked under its own goal with any goal flags applied."""
     study = read_study(path)
-    return study, rank(study, override(study.plan.goal, "goal", flags))
+    return study, rank(study, override(study.spec.goal, "goal", flags))

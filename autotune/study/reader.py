@@ -14,10 +14,10 @@ from pydantic import ValidationError
 
 from autotune.errors import AutotuneError
 from autotune.files import require_file
-from autotune.study.state import FORMAT, Ending, Measurement, Settings
-from autotune.trial.cache import files_of
-from autotune.trial.plan import Plan
-from autotune.trial.record import Record, Screen
+from autotune.stages.cache import files_of
+from autotune.study.spec import StudySpec
+from autotune.study.state import FORMAT, Measurement, RunSettings, StopReason
+from autotune.study.trial import FloatScore, TrialResult
 
 STUDY_NAME = "autotune"
 DEFAULT_FILE = "study.db"
@@ -42,23 +42,23 @@ _CURES = {  # by SQLite's words
 @dataclass
 class Study:
     path: Path
-    plan: Plan
-    settings: Settings
-    records: dict[int, Record] = field(default_factory=dict)
-    screens: dict[str, Screen] = field(default_factory=dict)
+    spec: StudySpec
+    settings: RunSettings
+    trials: dict[int, TrialResult] = field(default_factory=dict)
+    float_scores: dict[str, FloatScore] = field(default_factory=dict)
     measurements: list[Measurement] = field(default_factory=list)
-    ending: Ending | None = None
+    ending: StopReason | None = None
 
     @property
     def files(self) -> Path:
         return files_of(self.path)
 
-    def record(self, trial: int) -> Record:
-        if trial not in self.records:
+    def record(self, trial: int) -> TrialResult:
+        if trial not in self.trials:
             raise AutotuneError(
-                f"{self.path} has no trial {trial}. Its trials are 0 to {max(self.records, default=0)}."
+                f"{self.path} has no trial {trial}. Its trials are 0 to {max(self.trials, default=0)}."
             )
-        return self.records[trial]
+        return self.trials[trial]
 
 
 def study_path(given: str | os.PathLike[str]) -> Path:
@@ -96,12 +96,15 @@ def read_study(given: str | os.PathLike[str]) -> Study:
         )
         return Study(
             path,
-            Plan.model_validate(attributes["plan"]),
-            Settings.model_validate(attributes["settings"]),
-            {number: Record.model_validate_json(text) for number, text in records},
-            {size: Screen.model_validate(screen) for size, screen in attributes.get("screens", {}).items()},
+            StudySpec.model_validate(attributes["plan"]),
+            RunSettings.model_validate(attributes["settings"]),
+            {number: TrialResult.model_validate_json(text) for number, text in records},
+            {
+                size: FloatScore.model_validate(screen)
+                for size, screen in attributes.get("screens", {}).items()
+            },
             sorted(measurements, key=lambda measurement: measurement.number),
-            Ending.model_validate(attributes["ending"]) if attributes.get("ending") else None,
+            StopReason.model_validate(attributes["ending"]) if attributes.get("ending") else None,
         )
     except (ValidationError, KeyError, AttributeError):
         raise AutotuneError(

@@ -22,7 +22,7 @@ class Speed:
     spread: float  # between the slowest and the fastest run
     runs: int
     extras: dict[str, float]
-    spoilers: list[str]  # why the figure is not to be trusted
+    disturbances: list[str]  # why the figure is not to be trusted
     rejection: str | None
     latest: Measurement
     is_steady: bool  # within the final round
@@ -30,7 +30,7 @@ class Speed:
 
 def speeds(measurements: Sequence[Measurement], setup: tuple[str, int] | None = None) -> dict[int, Speed]:
     """By trial, for one device and batch size: by default, those last used."""
-    spoiled = {number for measurement in measurements for number in measurement.spoils}
+    spoiled = {number for measurement in measurements for number in measurement.invalidates}
     by_trial = defaultdict(list)
     for measurement in measurements:
         if measurement.setup == (setup or measurements[-1].setup) and measurement.purpose != "reference":
@@ -40,7 +40,7 @@ def speeds(measurements: Sequence[Measurement], setup: tuple[str, int] | None = 
 
 def _disturbances(measurement: Measurement, spoiled: set[int]) -> list[str]:
     # A HEF for the smaller chip is slow in every trial alike, so the order stands.
-    found = [text for text in measurement.spoilers if text != SMALLER_CHIP]
+    found = [text for text in measurement.disturbances if text != SMALLER_CHIP]
     return [*found, DRIFTED] if measurement.number in spoiled else found
 
 
@@ -51,17 +51,17 @@ def _speed(own: list[Measurement], spoiled: set[int]) -> Speed:
     finals = [m for m in fair if m.purpose == "final"][-RUNS:]
     used = finals if len(finals) > 1 else fair
     runs = [fps for m in used for fps in m.fps]
-    spoilers = [text for m in used for text in _disturbances(m, spoiled)]
+    disturbances = [text for m in used for text in _disturbances(m, spoiled)]
     first = next((m.fps for m in reversed(fair) if m.purpose == "first"), [])
     in_a_final = bool(first) and used is finals
     if in_a_final and _differ([*runs, statistics.median(first)], first):
-        spoilers.append(CHANGED_PACE)
+        disturbances.append(CHANGED_PACE)
     return Speed(
         fps=statistics.median(runs) if runs else None,
         spread=max(runs) - min(runs) if runs else 0,
         runs=len(runs),
         extras={name: value for m in ran for name, value in m.extras.items()},
-        spoilers=list(dict.fromkeys(spoilers)),
+        disturbances=list(dict.fromkeys(disturbances)),
         rejection=None if ran else own[-1].rejection,
         latest=own[-1],
         is_steady=not (in_a_final and _differ(runs, first)),

@@ -1,4 +1,4 @@
-"""What a study stores besides its plan and trials. A field may be added, but never changed."""
+"""What a study stores besides its spec and trials. A field may be added, but never changed."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ import time
 from typing import Literal
 
 from autotune.config.schema import Budget, Device, Limits
-from autotune.trial.record import Stored
+from autotune.study.trial import Stored
 
 FORMAT = 1
 
 Reason = Literal["space", "trials", "time", "interrupted", "fault"]
 
 
-class Settings(Stored):
+class RunSettings(Stored):
     """What `resume` may change, because no result's meaning depends on it."""
 
     budget: Budget
@@ -44,16 +44,16 @@ class Measurement(Stored):
     batch_size: int
     fps: list[float] = []
     extras: dict[str, float] = {}
-    spoilers: list[str] = []
+    disturbances: list[str] = []
     rejection: str | None = None  # why the device cannot run this HEF
-    spoils: list[int] = []  # the measurements since the last reference, if this one has drifted
+    invalidates: list[int] = []  # the measurements since the last reference, if this one has drifted
 
     @property
     def setup(self) -> tuple[str, int]:
         return self.device, self.batch_size
 
 
-class Ending(Stored):
+class StopReason(Stored):
     """Why the search last stopped."""
 
     reason: Reason

@@ -19,11 +19,11 @@ from optuna.trial import TrialState, create_trial
 from sqlalchemy.exc import DBAPIError
 
 from autotune.files import replacing
+from autotune.stages.stage import EnvironmentFault
 from autotune.study.ranking import judge
 from autotune.study.reader import BUSY_SECONDS, STUDY_NAME, Study
-from autotune.study.state import FORMAT, Ending, Measurement
-from autotune.trial.record import Record, Screen, Status, Variant
-from autotune.trial.stage import EnvironmentFault
+from autotune.study.state import FORMAT, Measurement, StopReason
+from autotune.study.trial import FloatScore, Proposal, Status, TrialResult
 
 _OBJECTIVES = ("fps", "snr_db", "agreement")
 _STATES = {
@@ -87,9 +87,9 @@ class Store:
         self._id = storage.get_study_id_from_name(STUDY_NAME)
         # Asked once, since Optuna loads every trial for it.
         self._next_number = storage.get_n_trials(self._id)
-        plan = study.plan
+        spec = study.spec
         labels = {
-            knob: list(dict.fromkeys([*choices, plan.baseline[knob]])) for knob, choices in plan.space.items()
+            knob: list(dict.fromkeys([*choices, spec.baseline[knob]])) for knob, choices in spec.space.items()
         }
         self._distributions: dict[str, BaseDistribution] = {
             knob: CategoricalDistribution(choices) for knob, choices in labels.items()
@@ -104,10 +104,10 @@ class Store:
         storage.set_study_system_attr(number, "study:metric_names", list(_OBJECTIVES))
         store = cls(study, storage)
         store._set("format", FORMAT)
-        store._set("plan", study.plan.model_dump(mode="json"))
+        store._set("plan", study.spec.model_dump(mode="json"))
         store.save_settings()
         # The baseline is trial 0 even when its probe runs before it.
-        store.add(Variant(params=study.plan.baseline, role="baseline"), "waiting", 0)
+        store.add(Proposal(params=study.spec.baseline, role="baseline"), "waiting", 0)
         return store
 
     def _set(self, key: str, value: Any) -> None:
@@ -117,12 +117,14 @@ class Store:
     def save_settings(self) -> None:
         self._set("settings", self.study.settings.model_dump(mode="json"))
 
-    def save_screen(self, size: str, screen: Screen) -> None:
+    def save_float_score(self, size: str, screen: FloatScore) -> None:
         with self.lock:
-            self.study.screens[size] = screen
-            self._set("screens", {size: screen.model_dump() for size, screen in self.study.screens.items()})
+            self.study.float_scores[size] = screen
+            self._set(
+                "screens", {size: screen.model_dump() for size, screen in self.study.float_scores.items()}
+            )
 
-    def save_ending(self, ending: Ending | None) -> None:
+    def save_ending(self, ending: StopReason | None) -> None:
         self.study.ending = ending
         self._set("ending", ending and ending.model_dump())
 
@@ -131,14 +133,14 @@ class Store:
             self._set(f"measurement.{measurement.number}", measurement.model_dump())
             self.study.measurements.append(measurement)
 
-    def add(self, variant: Variant, status: Status, now: float) -> Record:
+    def add(self, variant: Proposal, status: Status, now: float) -> TrialResult:
         """Start a trial, and return a copy of its record for the caller to fill in."""
         with self.lock, _writing(self.study.path):
-            records = self.study.records
+            records = self.study.trials
             reserved = variant.role == "baseline" and 0 in records and records[0].status == "waiting"
             number = 0 if reserved else self._next_number
-            record = Record(
-                **variant.model_dump(include=set(Variant.model_fields)),
+            record = TrialResult(
+                **variant.model_dump(include=set(Proposal.model_fields)),
                 trial=number,
                 status=status,
                 started=now,
@@ -159,17 +161,17 @@ class Store:
             records[number] = record
             return record.model_copy(deep=True)
 
-    def finish(self, record: Record) -> None:
+    def finish(self, record: TrialResult) -> None:
         with self.lock, _writing(self.study.path):
             trial_id = self._trial_id(record.trial)
             self._storage.set_trial_user_attr(trial_id, "record", record.model_dump(mode="json"))
-            self.study.records[record.trial] = record
+            self.study.trials[record.trial] = record
             values = self._publish_figures(trial_id, record) if record.status == "ok" else None
             self._storage.set_trial_state_values(trial_id, _STATES[record.status], values)
 
-    def _publish_figures(self, trial_id: int, record: Record) -> list[float]:
+    def _publish_figures(self, trial_id: int, record: TrialResult) -> list[float]:
         """Set the goal as an Optuna constraint, and return the objectives. A missing one counts as worst."""
-        row = judge(self.study.plan, self.study.plan.goal, record)
+        row = judge(self.study.spec, self.study.spec.goal, record)
         # The storage has no call for constraints, so a throwaway trial shows how Optuna keeps them.
         example = create_trial(value=0, constraints={"goal": float(len(row.misses))})
         for key, value in example.system_attrs.items():
@@ -181,7 +183,7 @@ class Store:
         unfinished = self._storage.get_all_trials(
             self._id, deepcopy=False, states=(TrialState.RUNNING, TrialState.WAITING)
         )
-        for record in (self.study.records.get(trial.number) for trial in unfinished):
+        for record in (self.study.trials.get(trial.number) for trial in unfinished):
             if record and record.status == "running":
                 self.finish(record.model_copy(update={"status": "interrupted", "counted": False}))
             elif record and record.status != "waiting":

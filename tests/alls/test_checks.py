@@ -2,8 +2,8 @@ import pytest
 
 from autotune.alls import nms
 from autotune.alls.checks import check_script
-from autotune.config.values import Size
 from autotune.errors import AutotuneError
+from autotune.values import Size
 
 CAPS = "resources_param(max_utilization=0.8) "
 

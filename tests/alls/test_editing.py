@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from autotune.alls import editing, settings
 from autotune.alls.checks import check_script
 from autotune.alls.syntax import parse
-from autotune.config import knobs
+from autotune.recipe import knobs
 
 KNOBS = (knobs.LEVEL, knobs.COMPRESSION, knobs.CAPS, knobs.EFFORT, knobs.FPS_TARGET)
 

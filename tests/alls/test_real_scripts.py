@@ -7,7 +7,7 @@ from autotune.alls.checks import check_script
 from autotune.alls.commands import essence
 from autotune.alls.retarget import Renaming, retarget, scope_in
 from autotune.alls.syntax import parse, read_script_text
-from autotune.config import knobs
+from autotune.recipe import knobs
 from tests.shared import DATA, index, needs_data
 
 pytestmark = needs_data

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from autotune.api import demo
+from autotune.demo import resnet
 from autotune.study.reader import read_study
 from tests.project import Project
 
@@ -30,15 +30,15 @@ def narrow_resnet18_weights(width=8):
 
 
 def test_the_demo_searches_and_says_what_to_type_next(tmp_path, monkeypatch):
-    monkeypatch.setattr(demo, "_download_weights", narrow_resnet18_weights)
-    monkeypatch.setattr(demo, "_CROPS_EACH", 3)
+    monkeypatch.setattr(resnet, "_download_weights", narrow_resnet18_weights)
+    monkeypatch.setattr(resnet, "_CROPS_EACH", 3)
     result = Project(tmp_path, None).cli("demo", "--preview", "--trials", 1)
     assert result.code == 0, result
     assert all(
         part in result.out for part in ("Winner: trial 0", "autotune export", "autotune run best.onnx")
     )
     [folder] = (tmp_path / "results").iterdir()
-    assert read_study(folder).plan.compiler == "preview"
+    assert read_study(folder).spec.compiler == "preview"
     assert (folder / "report.html").is_file()
 
 
@@ -51,7 +51,7 @@ def test_a_failed_download_is_explained_and_leaves_nothing(tmp_path, monkeypatch
     assert (result.code, "(no route)" in result.err, list(tmp_path.iterdir())) == (2, True, [])
 
 
-@pytest.mark.parametrize("photo", demo._PHOTOS)
+@pytest.mark.parametrize("photo", resnet._PHOTOS)
 def test_scikit_image_documents_each_photo_as_free(photo):
     notes = getattr(data, photo.partition(".")[0]).__doc__
     assert "CC0" in notes or "public domain" in notes

@@ -1,4 +1,4 @@
-from autotune.api.night import Night, Search
+from autotune.api.batch import Night, Search
 from autotune.cli.closing import close
 from autotune.search.session import Listener
 from tests.studies import ENDED, built, make_study, save

@@ -9,7 +9,7 @@ import pytest
 import typer
 
 from autotune.cli.main import app
-from autotune.output.table import COLUMNS
+from autotune.render.table import COLUMNS
 from autotune.study.lock import locked
 from tests.project import COMMAND, Project
 from tests.studies import built, failed, make_study, save

@@ -11,8 +11,8 @@ import time
 import pytest
 
 from autotune.cli import live
-from autotune.search.progress import Activity, Progress
 from autotune.study.lock import holder
+from autotune.study.progress import Activity, Progress
 from tests.project import COMMAND, wait_for
 
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")

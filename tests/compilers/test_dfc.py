@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from autotune.compilers import dfc
+from autotune.compilers.dfc import installation
 from autotune.errors import AutotuneError
 from tests.standins.dfc import StandinDfc
 
@@ -17,22 +17,22 @@ def standin(tmp_path_factory):
 
 
 def test_it_is_found_by_its_python_its_folder_or_its_command(standin, monkeypatch):
-    named = [dfc.find_dfc(path) for path in (standin.python, standin.python.parent.parent)]
+    named = [installation.find_dfc(path) for path in (standin.python, standin.python.parent.parent)]
     monkeypatch.setenv("PATH", f"{standin.python.parent}{os.pathsep}{os.environ['PATH']}")
 
-    assert [*named, dfc.find_dfc()] == [dfc.Dfc(str(standin.python), "3.33.1")] * 3
+    assert [*named, installation.find_dfc()] == [installation.Dfc(str(standin.python), "3.33.1")] * 3
 
 
 def test_without_one_the_error_names_both_ways_on(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
 
-    with pytest.raises(dfc.DfcNotFound, match=r"--dfc-python.*--preview"):
-        dfc.find_dfc()
+    with pytest.raises(installation.DfcNotFound, match=r"--dfc-python.*--preview"):
+        installation.find_dfc()
 
 
 def test_a_python_without_the_compiler_is_refused_with_its_own_words():
     with pytest.raises(AutotuneError, match="No module named 'hailo_sdk_client'"):
-        dfc.find_dfc(sys.executable)
+        installation.find_dfc(sys.executable)
 
 
 @pytest.mark.parametrize(
@@ -40,13 +40,13 @@ def test_a_python_without_the_compiler_is_refused_with_its_own_words():
 )
 def test_a_release_for_other_chips_is_refused(version, arch, needs):
     with pytest.raises(AutotuneError, match=f"needs DFC {needs}"):
-        dfc.Dfc("python", version).require_arch(arch)
+        installation.Dfc("python", version).require_arch(arch)
 
 
 def test_the_environment_always_has_a_user_and_a_choice_of_gpu(standin, monkeypatch):
     monkeypatch.delenv("USER", raising=False)
 
-    env = dfc.environment(str(standin.python), "1")
+    env = installation.environment(str(standin.python), "1")
 
     assert env["USER"]
     assert (env["CUDA_VISIBLE_DEVICES"], env["VIRTUAL_ENV"]) == ("1", str(standin.python.parent.parent))
@@ -58,11 +58,11 @@ def test_gpus_come_from_nvidia_smi_emptiest_first(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
 
-    assert dfc.gpus() == ["1", "0"]
+    assert installation.gpus() == ["1", "0"]
 
 
 def test_the_worker_is_python_3_8_and_needs_only_numpy_and_the_compiler():
-    tree = ast.parse(dfc.WORKER.read_text(), feature_version=(3, 8))
+    tree = ast.parse(installation.WORKER.read_text(), feature_version=(3, 8))
 
     imported = {alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names}
     imported |= {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
@@ -72,9 +72,9 @@ def test_the_worker_is_python_3_8_and_needs_only_numpy_and_the_compiler():
 def test_the_worker_tells_its_own_faults_from_the_compilers(standin, tmp_path):
     def exit_code(request):
         (tmp_path / "request.json").write_text(json.dumps(request))
-        env = dfc.environment(str(standin.python), dfc.NO_GPU)
+        env = installation.environment(str(standin.python), installation.NO_GPU)
         return subprocess.run(
-            [standin.python, dfc.WORKER], cwd=tmp_path, env=env, capture_output=True
+            [standin.python, installation.WORKER], cwd=tmp_path, env=env, capture_output=True
         ).returncode
 
     assert exit_code({"stage": "compile"}) == 1  # the compiler finds no HAR

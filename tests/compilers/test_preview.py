@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 from onnx import numpy_helper
 
-from autotune.compilers.fps_model import rough_fps
-from autotune.compilers.preview import measure_ranges, quantized_body
-from autotune.config.values import ARCHS
+from autotune.compilers.preview.fps import rough_fps
+from autotune.compilers.preview.quantizer import measure_ranges, quantized_body
+from autotune.evaluation.snr import SnrMeter
 from autotune.model.cuts import cut_at, propose_cuts
 from autotune.model.graph import fold
 from autotune.model.runtime import Runner
-from autotune.quality.snr import SnrMeter
+from autotune.values import ARCHS
 from tests import graphs
 
 

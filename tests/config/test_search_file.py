@@ -6,10 +6,10 @@ import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from autotune.config import knobs
 from autotune.config.loader import load_search, override
 from autotune.config.schema import Goal, SearchFile, keys_of
 from autotune.errors import AutotuneError
+from autotune.recipe import knobs
 
 LEAST = "model: best.onnx\narch: hailo8l\ncalibration: photos\n"
 CLEAN = """\

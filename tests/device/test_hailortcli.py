@@ -32,7 +32,7 @@ def test_real_figures(case, line_end):
     }
     figures = figures_in(output)
     assert figures.values == {name: value for name, value in wanted.items() if value is not None}
-    assert figures.spoilers == []
+    assert figures.disturbances == []
     assert fault_in(output, 0) is None
 
 

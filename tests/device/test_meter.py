@@ -52,7 +52,12 @@ def test_measuring(route, device, hef):
     device.configure(speed=0.5, speeds=[1, 0.9])
     meter = meter_on(route, "hailo8", "3.33.0")
     reading = meter.measure(hef, NEVER, runs=2, extras=False)
-    assert (meter.runtime, meter.arch, reading.fps, reading.spoilers) == ("4.23.0", "hailo8", [100, 90], [])
+    assert (meter.runtime, meter.arch, reading.fps, reading.disturbances) == (
+        "4.23.0",
+        "hailo8",
+        [100, 90],
+        [],
+    )
     assert device.calls()[-1].crc == zlib.crc32(hef.read_bytes())
     wait_for(lambda: not leftovers(route))
 
@@ -89,7 +94,7 @@ def test_an_extra_that_hangs_keeps_the_fps(local, device, hef):
 def test_spoiled_figures_are_flagged(local, device, hef):
     device.configure(fault="throttling")
     hef.write_bytes(build_hef(arch="hailo8l"))
-    slower, hot = meter_on(local, "hailo8l").measure(hef, NEVER, runs=2, extras=False).spoilers
+    slower, hot = meter_on(local, "hailo8l").measure(hef, NEVER, runs=2, extras=False).disturbances
     assert "Hailo-8L" in slower and "throttling" in hot
 
 

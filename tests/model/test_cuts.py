@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from autotune.config.values import Size
 from autotune.errors import AutotuneError
 from autotune.model import support
 from autotune.model.cuts import cut_at, is_learned, propose_cuts
@@ -12,6 +11,7 @@ from autotune.model.graph import fold, label
 from autotune.model.heads import recognize_head, sigmoid
 from autotune.model.onnx_file import read_onnx
 from autotune.model.runtime import Runner
+from autotune.values import Size
 from tests import graphs
 from tests.shared import DATA, needs_data
 

@@ -3,13 +3,13 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
-from autotune.config.values import Size
 from autotune.errors import AutotuneError
 from autotune.model.cuts import propose_cuts
 from autotune.model.graph import fold
 from autotune.model.onnx_file import read_onnx
 from autotune.model.runtime import Runner
 from autotune.model.tflite import read_tflite
+from autotune.values import Size
 from tests import graphs
 from tests.shared import DATA, needs_data
 

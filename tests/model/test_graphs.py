@@ -3,9 +3,9 @@ import onnx
 import pytest
 from PIL import Image
 
-from autotune.config.values import Size
-from autotune.model import photos
+from autotune.data import photos
 from autotune.model.runtime import Runner
+from autotune.values import Size
 from tests import graphs
 
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from autotune.config.values import Size
 from autotune.errors import AutotuneError
 from autotune.model.graph import fold, label
 from autotune.model.onnx_file import read_onnx
 from autotune.model.resize import at_size, stride_of
 from autotune.model.runtime import Runner
+from autotune.values import Size
 from tests import graphs
 from tests.shared import DATA, needs_data
 

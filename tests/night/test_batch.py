@@ -3,9 +3,9 @@ import signal
 
 import pytest
 
-from autotune.api import night
+from autotune.api import batch as batch_module
 from autotune.study.reader import read_study
-from autotune.study.state import Ending
+from autotune.study.state import StopReason
 from tests.night.support import small_project, write_search
 
 HOUR = 3600
@@ -30,12 +30,12 @@ def batch(tmp_path, monkeypatch):
                 settings.spent = min(total, settings.spent + self.seconds)
                 self.store.save_settings()
                 self.store.save_ending(
-                    Ending(reason="space" if settings.spent == total else "time", message="")
+                    StopReason(reason="space" if settings.spent == total else "time", message="")
                 )
                 return self.store.study.ending
 
-        monkeypatch.setattr(night, "Session", Sitting)
-        monkeypatch.setattr(night, "write_report", lambda study: None)
+        monkeypatch.setattr(batch_module, "Session", Sitting)
+        monkeypatch.setattr(batch_module, "write_report", lambda study: None)
         for name in needs:
             write_search(project, f"{name}.yaml")
         start = ["run", *(f"{name}.yaml" for name in needs), "--preview", "--study", "out", "--hours", 12]
@@ -86,7 +86,7 @@ def test_a_real_batch_leaves_out_a_broken_file_and_resumes(tmp_path):
     assert "holds several studies" in project.cli("rank", "out").err
 
     assert project.cli("resume", "out", "--trials", 2).code == 0
-    assert [record.status for record in read_study(tmp_path / "out" / "good").records.values()] == [
+    assert [record.status for record in read_study(tmp_path / "out" / "good").trials.values()] == [
         "ok",
         "ok",
     ]

@@ -25,7 +25,7 @@ def study(project, tmp_path):
 
 
 def statuses(study):
-    return [record.status for record in read_study(study).records.values()]
+    return [record.status for record in read_study(study).trials.values()]
 
 
 def stages_run(record):
@@ -35,7 +35,7 @@ def stages_run(record):
 def test_a_copied_study_takes_more_trials_more_time_and_a_higher_limit(project, study):
     project.dfc.configure(faults=[{"stage": "compile", "kind": "hang"}])
     assert project.cli("resume", study.parent, "--trials", 2, "--limit", "compile=1s").code == 0
-    timed_out = read_study(study).records[1]
+    timed_out = read_study(study).trials[1]
     assert (timed_out.failure.kind, read_study(study).ending.reason) == ("timeout", "trials")
 
     project.dfc.configure()
@@ -43,7 +43,7 @@ def test_a_copied_study_takes_more_trials_more_time_and_a_higher_limit(project, 
     assert (statuses(study), read_study(study).ending.reason) == (["ok", "failed"], "time")
 
     assert project.cli("resume", study, "--hours", 1).code == 0
-    retry = read_study(study).records[2]
+    retry = read_study(study).trials[2]
     assert (retry.params, retry.status, stages_run(retry)) == (timed_out.params, "ok", ["compile"])
     hefs = [row["hef"] for row in json.loads(project.cli("rank", study, "--json").out) if row["hef"]]
     assert [hef.startswith(str(study.parent)) for hef in hefs] == [True, True]
@@ -53,7 +53,7 @@ def test_a_copied_study_takes_more_trials_more_time_and_a_higher_limit(project, 
 def test_the_hours_hold_against_a_running_stage(project, study):
     project.dfc.configure(faults=[{"stage": "compile", "kind": "hang"}])
     # Enough for the planner to expect that a compile fits.
-    seconds = 2 * read_study(study).records[0].stage("compile").seconds + 1
+    seconds = 2 * read_study(study).trials[0].stage("compile").seconds + 1
 
     assert project.cli("resume", study, "--trials", 3, "--hours", seconds / 3600).code == 0
 
@@ -110,7 +110,7 @@ def test_a_wider_space_reuses_the_stages_of_an_older_study(project, study, tmp_p
 
     assert project.cli(*arguments, "--study", wider).code == 0
 
-    assert [stages_run(record) for record in read_study(wider).records.values()] == [[], ["compile"]]
+    assert [stages_run(record) for record in read_study(wider).trials.values()] == [[], ["compile"]]
     for taken, reason in ((wider, "already exists"), (tmp_path / "wider.2", "would share wider.files")):
         refused = project.cli(*arguments, "--study", taken)
         assert (refused.code, reason in refused.err) == (2, True)

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from autotune.config.loader import load_search
-from autotune.preflight.planning import draft_plan
+from autotune.preflight.resolve import resolve
 from tests import graphs
 from tests.project import Project
 
@@ -22,7 +22,7 @@ def user(tmp_path, photos):
 def draft(user):
     """Plans `lines` after a model, an arch and a calibration entry, which are lines 1 to 3."""
 
-    def plan(lines="", *, model=None, calibration="photos", script=None, preview=False, name="model.onnx"):
+    def spec(lines="", *, model=None, calibration="photos", script=None, preview=False, name="model.onnx"):
         if model:
             onnx.save(model, user.folder / name)
         if script is not None:
@@ -31,7 +31,7 @@ def draft(user):
         path = user.folder / "search.yaml"
         path.write_text(f"model: {name}\narch: hailo8l\ncalibration: {calibration}\n{lines}\n")
         with tempfile.TemporaryDirectory() as scratch:
-            drafted = draft_plan(*load_search(path, {}), Path(scratch), preview=preview)
-        return drafted.plan, " ".join(finding.message for finding in drafted.findings)
+            drafted = resolve(*load_search(path, {}), Path(scratch), preview=preview)
+        return drafted.spec, " ".join(finding.message for finding in drafted.findings)
 
-    return plan
+    return spec

@@ -13,7 +13,7 @@ import yaml
 
 from autotune.config.schema import keys_of
 from autotune.preflight import self_test
-from autotune.preflight.starter import search_schema
+from autotune.preflight.init import search_schema
 from tests import graphs
 from tests.shared import DATA, index, needs_data
 

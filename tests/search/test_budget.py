@@ -6,7 +6,7 @@ import pytest
 from autotune.config.schema import Budget, Device, Limits
 from autotune.errors import AutotuneError
 from autotune.search.budget import changed_settings, fair_share, next_moment
-from autotune.study.state import Settings
+from autotune.study.state import RunSettings
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def test_until_follows_the_wall_clock(in_paris, now, until, expected):
 
 
 def settings(hours=8, **more):
-    return Settings(budget=Budget(hours=hours, trials=5), limits=Limits(), device=Device(), **more)
+    return RunSettings(budget=Budget(hours=hours, trials=5), limits=Limits(), device=Device(), **more)
 
 
 def test_a_resume_keeps_what_it_is_not_told_and_restarts_the_clock_for_new_time():

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.config import knobs
-from autotune.config.knobs import CAPS, COMPRESSION, CUT, EFFORT, FPS_TARGET, LEVEL, RESOLUTION
-from autotune.output.verdict import closing_lines
+from autotune.recipe import knobs
+from autotune.recipe.knobs import CAPS, COMPRESSION, CUT, EFFORT, FPS_TARGET, LEVEL, RESOLUTION
+from autotune.recipe.script import write_script
+from autotune.render.summary import closing_lines
 from autotune.search.planner import Planner
 from autotune.study.ranking import rank
-from autotune.trial.recipe import write_recipe
-from autotune.trial.record import Failure
+from autotune.study.trial import Failure
 from tests.simulation.compiler import HOUR, KINDS, SPACE, Kind, Model, simulated_study
 from tests.simulation.night import Night
 
@@ -47,7 +47,7 @@ def test_a_small_space_is_used_up_with_no_repeat_and_nothing_illegal():
 
     tried = [tuple(record.params.values()) for record in night.trials]
     assert ending.reason == "space"
-    assert len(tried) == len(set(tried)) == night.study.plan.space_size == 17
+    assert len(tried) == len(set(tried)) == night.study.spec.space_size == 17
     assert all(knobs.is_legal(record.params) for record in night.trials)
 
 
@@ -57,7 +57,7 @@ def test_a_space_too_large_to_list_is_searched_without_listing_it():
     }
     night = Night(Model(EASY, 0), simulated_study(space=extras, trials=8))
 
-    assert night.study.plan.space_size > 10**8
+    assert night.study.spec.space_size > 10**8
     assert night.run().reason == "trials"
     assert len({tuple(record.params.values()) for record in night.trials}) == 8
 
@@ -88,7 +88,7 @@ def test_a_size_that_misses_in_float_is_never_built_and_is_no_trial():
 
     night.run()
 
-    [screened] = [record for record in night.study.records.values() if record.role == "screen"]
+    [screened] = [record for record in night.study.trials.values() if record.role == "screen"]
     assert (screened.status, screened.counted, screened.graph[0]) == ("pruned", False, "320x320")
     assert [record.graph[0] for record in night.trials] == ["640x640"]
 
@@ -123,9 +123,9 @@ def test_an_infeasible_layer_bans_its_graph_and_spares_the_baseline_its_cost():
     ending = night.run(hours=100)
 
     assert [record.role for record in night.trials if record.params[CUT] == "outputs"] == ["probe"]
-    assert night.study.records[0].status == "pruned"
+    assert night.study.trials[0].status == "pruned"
     assert any("layer_infeasible" in why for why in ending.ruled_out)
-    assert rank(night.study).winner.record.params[CUT] == "heads"
+    assert rank(night.study).winner.result.params[CUT] == "heads"
 
 
 def test_a_timeout_or_a_crash_bans_nothing_else():
@@ -243,7 +243,7 @@ def test_the_night_ends_on_time_with_the_winner_at_full_accuracy(seed):
 
     assert ending.reason == "time"
     assert 7 * HOUR < night.builder.now < 8.25 * HOUR  # a simulated stage is not cut short at the deadline
-    assert rank(night.study).winner.record.params[LEVEL] == "2"
+    assert rank(night.study).winner.result.params[LEVEL] == "2"
 
 
 def test_maximizing_accuracy_keeps_the_fps_floor():
@@ -254,7 +254,7 @@ def test_maximizing_accuracy_keeps_the_fps_floor():
 
     ranking = rank(night.study)
     assert ranking.baseline.fps < 230 <= ranking.winner.fps
-    assert ranking.winner.record.params[LEVEL] == "2"
+    assert ranking.winner.result.params[LEVEL] == "2"
 
 
 def test_running_trials_are_not_proposed_again():
@@ -263,7 +263,7 @@ def test_running_trials_are_not_proposed_again():
     for _ in range(4):
         night.store.add(Planner(night.study, HOUR).next_variant(), "running", 0)
 
-    assert sorted(record.params[CAPS] for record in night.study.records.values()) == sorted(SPACE[CAPS])
+    assert sorted(record.params[CAPS] for record in night.study.trials.values()) == sorted(SPACE[CAPS])
     assert Planner(night.study, HOUR).next_variant() is None
 
 
@@ -274,7 +274,7 @@ def test_a_bug_is_raised_and_blames_no_variant():
     with pytest.raises(ZeroDivisionError):
         night.run()
 
-    assert (night.study.records[0].status, night.study.records[0].counted) == ("interrupted", False)
+    assert (night.study.trials[0].status, night.study.trials[0].counted) == ("interrupted", False)
 
 
 def test_a_miss_at_the_best_level_spares_a_level_that_passed():
@@ -317,7 +317,7 @@ def test_a_repair_of_the_baseline_keeps_its_tuning():
     failing(night, "optimize", "gpu_out_of_memory", lambda record: record.role == "baseline").run(hours=100)
 
     [repair] = [record for record in night.trials if record.role == "repair"]
-    assert "finetune, policy=enabled, batch_size=2" in write_recipe(night.study.plan, repair).script.text
+    assert "finetune, policy=enabled, batch_size=2" in write_script(night.study.spec, repair).script.text
 
 
 def test_max_is_not_started_when_it_would_outlast_its_limit():
@@ -342,7 +342,7 @@ def test_side_by_side_trials_probe_different_graphs():
     for _ in range(4):
         night.store.add(Planner(night.study, HOUR).next_variant(), "running", 0)
 
-    assert len({record.graph for record in night.study.records.values()}) == 4
+    assert len({record.graph for record in night.study.trials.values()}) == 4
 
 
 def test_variants_expected_to_time_out_are_named_with_the_limit_that_lets_them_run():

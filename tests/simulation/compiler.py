@@ -11,15 +11,15 @@ import random
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from autotune.config import knobs
-from autotune.config.knobs import CAPS, COMPRESSION, CUT, EFFORT, FPS_TARGET, LEVEL, RESOLUTION
 from autotune.config.schema import Budget, Device, Goal, Limits
-from autotune.quality.agreement import Judge
-from autotune.quality.layout import Layout
+from autotune.recipe import knobs
+from autotune.recipe.knobs import CAPS, COMPRESSION, CUT, EFFORT, FPS_TARGET, LEVEL, RESOLUTION
 from autotune.study.reader import Study
-from autotune.study.state import Settings
-from autotune.trial.plan import Plan, Source
-from autotune.trial.record import Failure, Screen, StageRun
+from autotune.study.spec import Source, StudySpec
+from autotune.study.state import RunSettings
+from autotune.study.trial import Failure, FloatScore, StageRun
+from autotune.tasks.base import Judge
+from autotune.tasks.layout import Layout
 
 MINUTE, HOUR = 60, 3600
 SPACE = {
@@ -159,7 +159,7 @@ class SimulatedBuilder:
 
     def screen(self, resolution, watch):
         self.now += SCREEN
-        return Screen(agreement=self.model.float_agreement(resolution))
+        return FloatScore(agreement=self.model.float_agreement(resolution))
 
     def _stage(self, record, name, about, seconds):
         key = (name, *(record.params[knob] for knob in about))
@@ -177,7 +177,7 @@ class SimulatedBuilder:
         self._stage(record, "optimize", knobs.QUANTIZATION, model.optimize_seconds(params))
         self._stage(record, "emulate", knobs.QUANTIZATION, 0)
         record.agreement, record.share_4bit = model.agreement(params), int(params[COMPRESSION]) / 5
-        if record.last_chance and record.agreement < self.study.plan.goal.min_agreement:
+        if record.skip_compile_if_inaccurate and record.agreement < self.study.spec.goal.min_agreement:
             return self._fail(record, "pruned", "score", "below_floor")
         (seconds, kind), limit = model.compile(params), None
         if kind == "mapping_timeout" and self.watchdog:
@@ -197,7 +197,7 @@ class SimulatedBuilder:
 def simulated_study(*, space=None, baseline=None, goal=None, script="", seed=0, trials=None):
     space = {**SPACE, **(space or {})}
     nothing = Source(name="", sha256="", origin="", fingerprint="")
-    plan = Plan(
+    spec = StudySpec(
         name="simulated",
         arch="hailo8l",
         compiler="dfc",
@@ -226,4 +226,4 @@ def simulated_study(*, space=None, baseline=None, goal=None, script="", seed=0, 
         baseline={knob: labels[0] for knob, labels in space.items()} | (baseline or {}),
     )
     budget = Budget.model_validate({"hours": 8, "trials": trials})
-    return Study(Path("simulated.db"), plan, Settings(budget=budget, limits=Limits(), device=Device()))
+    return Study(Path("simulated.db"), spec, RunSettings(budget=budget, limits=Limits(), device=Device()))

@@ -4,7 +4,7 @@ import threading
 
 from optuna.storages import InMemoryStorage
 
-from autotune.search.coordinator import Coordinator
+from autotune.search.loop import SearchLoop
 from autotune.search.planner import Planner
 from autotune.study.store import Store
 from tests.simulation.compiler import HOUR, SimulatedBuilder
@@ -18,7 +18,7 @@ class Night:
 
     def run(self, hours=8, until=lambda record: False):
         stop, end = threading.Event(), self.builder.now + hours * HOUR
-        coordinator = Coordinator(
+        coordinator = SearchLoop(
             self.store,
             self.builder,
             seconds_left=lambda: end - self.builder.now,
@@ -32,5 +32,5 @@ class Night:
     @property
     def trials(self):
         """Those that ran, in order."""
-        ran = (record for record in self.study.records.values() if record.stages)
+        ran = (record for record in self.study.trials.values() if record.stages)
         return sorted(ran, key=lambda record: record.started)

@@ -5,7 +5,7 @@
     subprocess.run([dfc.python, "worker.py"])
     dfc.calls()
 
-Settings of `configure`, read when `hailo_sdk_client` is imported:
+RunSettings of `configure`, read when `hailo_sdk_client` is imported:
 
 version   "3.33.1" by default. It decides which architectures are accepted and the wording of the logs.
 seconds   {"parse" | "optimize" | "infer" | "compile": time to sleep in that call}.

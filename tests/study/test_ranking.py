@@ -8,11 +8,11 @@ from tests.studies import built, failed, make_study, measured
 
 
 def order(*trials, **settings):
-    return [row.record.trial for row in rank(make_study(*trials, **settings)).rows]
+    return [row.result.trial for row in rank(make_study(*trials, **settings)).rows]
 
 
 def front(*trials, **settings):
-    return {row.record.trial for row in rank(make_study(*trials, **settings)).rows if row.pareto}
+    return {row.result.trial for row in rank(make_study(*trials, **settings)).rows if row.pareto}
 
 
 def test_those_that_meet_the_goal_come_first_and_only_built_trials_have_a_rank():
@@ -26,9 +26,9 @@ def test_those_that_meet_the_goal_come_first_and_only_built_trials_have_a_rank()
         built(status="running"),
     )
     ranking = rank(study)
-    places = [(row.record.trial, row.rank) for row in ranking.rows]
+    places = [(row.result.trial, row.rank) for row in ranking.rows]
     assert places == [(5, 1), (0, 2), (4, 3), (3, None), (2, None), (1, None)]
-    assert (ranking.winner.record.trial, ranking.baseline.record.trial) == (5, 0)
+    assert (ranking.winner.result.trial, ranking.baseline.result.trial) == (5, 0)
 
 
 def test_a_trial_that_misses_the_goal_is_never_the_winner():
@@ -64,7 +64,7 @@ def test_a_measured_difference_within_the_spread_is_a_tie():
 
 def test_measurements_stand_above_estimates_and_have_a_front_of_their_own():
     study = make_study(built(900), built(100), built(500, 0.98), measurements=[measured(1, 40)])
-    rows = [(row.record.trial, row.fps, row.fps_source, row.pareto) for row in rank(study).rows]
+    rows = [(row.result.trial, row.fps, row.fps_source, row.pareto) for row in rank(study).rows]
     assert rows == [(1, 40, "device", True), (0, 900, "compiler", True), (2, 500, "compiler", False)]
 
 
@@ -118,16 +118,16 @@ def test_a_hef_that_the_device_rejects_has_failed():
     ranking = rank(make_study(built(900), built(100), measurements=[measured(0, rejection="No memory.")]))
     rejected = ranking.row(0)
     assert (rejected.status, rejected.failure.kind, rejected.rank) == ("failed", "device_rejected", None)
-    assert ranking.winner.record.trial == 1
+    assert ranking.winner.result.trial == 1
 
 
 def test_a_rival_is_an_unmeasured_hef_that_no_measurement_could_rule_out():
     trials = built(), built(1), built(agreement=0.5), built(contexts=4), failed()
     study = make_study(*trials, measurements=[measured(0, 50)], goal={"max_contexts": 2, "min_fps": 10})
-    assert [row.record.trial for row in rank(study).unmeasured_rivals] == [1]
+    assert [row.result.trial for row in rank(study).unmeasured_rivals] == [1]
 
 
 def test_when_accuracy_is_maximized_a_less_accurate_hef_is_no_rival():
     trials = built(agreement=0.98), built(agreement=0.97), built(agreement=0.99)
     study = make_study(*trials, measurements=[measured(0, 50)], goal={"maximize": "accuracy"})
-    assert [row.record.trial for row in rank(study).unmeasured_rivals] == [2]
+    assert [row.result.trial for row in rank(study).unmeasured_rivals] == [2]

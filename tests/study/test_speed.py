@@ -26,16 +26,16 @@ def test_the_last_interleaved_round_stands_alone_but_keeps_the_latency():
 
 
 def test_a_spoiled_measurement_is_flagged_until_a_fair_one_replaces_it():
-    drifted = measured(0, 100), measured(1, 50), measured(0, 80, purpose="reference", spoils=[1])
-    assert (figures(*drifted)[1].spoilers, figures(*drifted)[0].fps) == ([DRIFTED], 100)
+    drifted = measured(0, 100), measured(1, 50), measured(0, 80, purpose="reference", invalidates=[1])
+    assert (figures(*drifted)[1].disturbances, figures(*drifted)[0].fps) == ([DRIFTED], 100)
     repeated = figures(*drifted, measured(1, 60))[1]
-    assert (repeated.fps, repeated.spoilers) == (60, [])
+    assert (repeated.fps, repeated.disturbances) == (60, [])
 
 
 def test_a_hef_for_the_smaller_chip_is_not_disturbed():
-    hot = measured(0, 50, spoilers=[SMALLER_CHIP, "the chip was throttling"])
-    speed = figures(hot, measured(0, 70, spoilers=[SMALLER_CHIP]))[0]
-    assert (speed.fps, speed.spoilers) == (70, [])
+    hot = measured(0, 50, disturbances=[SMALLER_CHIP, "the chip was throttling"])
+    speed = figures(hot, measured(0, 70, disturbances=[SMALLER_CHIP]))[0]
+    assert (speed.fps, speed.disturbances) == (70, [])
 
 
 def test_a_rejection_stands_only_while_the_hef_has_never_run():

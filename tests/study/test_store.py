@@ -10,14 +10,14 @@ from optuna.trial import TrialState
 
 from autotune.config.loader import load_search
 from autotune.errors import AutotuneError
-from autotune.preflight.planning import draft_plan
+from autotune.preflight.resolve import resolve
 from autotune.search.budget import new_settings
+from autotune.stages.stage import EnvironmentFault
 from autotune.study.lock import holder, locked
 from autotune.study.reader import Study, read_study
 from autotune.study.state import FORMAT
 from autotune.study.store import create_study, opened
-from autotune.trial.record import Variant
-from autotune.trial.stage import EnvironmentFault
+from autotune.study.trial import Proposal
 from tests.night.support import small_project
 
 
@@ -30,8 +30,8 @@ def project(tmp_path_factory):
 def blank(project):
     search, origin = load_search(project.folder / "search.yaml", {"min_agreement": 0.9})
     project.study.parent.mkdir()
-    plan = draft_plan(search, origin, project.study.parent, preview=True).plan
-    create_study(Study(project.study, plan, new_settings(search, {})))
+    spec = resolve(search, origin, project.study.parent, preview=True).spec
+    create_study(Study(project.study, spec, new_settings(search, {})))
     return project.study
 
 
@@ -41,7 +41,7 @@ def study(blank, tmp_path):
 
 
 def add(store, **result):
-    record = store.add(Variant(params=store.study.plan.baseline), "running", 0)
+    record = store.add(Proposal(params=store.study.spec.baseline), "running", 0)
     if result:
         store.finish(record.model_copy(update=result))
 
@@ -63,7 +63,7 @@ def test_optuna_loads_a_study_and_sees_its_floors(study):
     assert [trial.state.name for trial in loaded.trials] == states
     assert [trial.values for trial in loaded.trials[1:3]] == [[100, 20, 0.95], [200, -math.inf, 0.5]]
     assert [trial.number for trial in loaded.best_trials] == [1]
-    assert read_study(study.path).records == study.records
+    assert read_study(study.path).trials == study.trials
 
 
 def test_a_crash_between_any_two_writes_is_settled(study, monkeypatch):
@@ -76,10 +76,10 @@ def test_a_crash_between_any_two_writes_is_settled(study, monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             add(store, status="ok", estimated_fps=100.0)
         with pytest.raises(KeyboardInterrupt):
-            store.add(Variant(params=study.plan.baseline, role="baseline"), "running", 0)
+            store.add(Proposal(params=study.spec.baseline, role="baseline"), "running", 0)
 
     with opened(read_study(study.path)) as store:
-        settled = [(record.status, record.counted) for record in store.study.records.values()]
+        settled = [(record.status, record.counted) for record in store.study.trials.values()]
 
     assert settled == [("interrupted", False), ("interrupted", False), ("ok", True)]
     states = [trial.state for trial in as_optuna(study).trials]
@@ -100,7 +100,7 @@ def test_a_full_disk_is_a_fault_of_the_machine_and_leaves_the_study_whole(study,
             add(store, status="ok", script="x" * 100_000)
 
     with opened(read_study(study.path)) as store:
-        assert store.study.records[1].status == "interrupted"
+        assert store.study.trials[1].status == "interrupted"
 
 
 def test_a_half_written_commit_is_rolled_back_but_never_into_a_new_study(study, tmp_path):
@@ -111,13 +111,13 @@ def test_a_half_written_commit_is_rolled_back_but_never_into_a_new_study(study, 
             for suffix in ("", "-journal"):
                 shutil.copy(f"{study.path}{suffix}", tmp_path / f"{name}.db{suffix}")
 
-    assert read_study(tmp_path / "killed.db").plan == study.plan
+    assert read_study(tmp_path / "killed.db").spec == study.spec
 
     (tmp_path / "replaced.db").unlink()
     create_study(
-        Study(tmp_path / "replaced.db", study.plan.model_copy(update={"name": "new"}), study.settings)
+        Study(tmp_path / "replaced.db", study.spec.model_copy(update={"name": "new"}), study.settings)
     )
-    assert read_study(tmp_path / "replaced.db").plan.name == "new"
+    assert read_study(tmp_path / "replaced.db").spec.name == "new"
 
 
 @pytest.mark.parametrize("command", ["resume", "rank", "clean", "measure", "report"])

@@ -1,0 +1,138 @@
+"""Finding the Dataflow Compiler, and the environment that it needs."""
+
+from __future__ import annotations
+
+import getpass
+import importlib.util
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from autotune.compilers.dfc.worker import REPLY, REQUEST
+from autotune.errors import AutotuneError
+from autotune.files import similar_path
+from autotune.sandbox.process import CONSOLE_LOG, memory_bytes, run_sandboxed
+from autotune.values import ARCHS_OF_DFC_3
+
+WORKER = Path(__file__).with_name("worker.py")
+NO_GPU = "-1"
+_IMPORT_SECONDS = 300
+
+
+class DfcNotFound(AutotuneError):
+    pass
+
+
+@dataclass(frozen=True)
+class Dfc:
+    python: str
+    version: str
+    sees_gpu: bool | None = None
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        return tuple(int(part) for part in re.findall(r"\d+", self.version)[:2])
+
+    @property
+    def is_known(self) -> bool:
+        return (3, 27) <= self.release < (6,)
+
+    def require_arch(self, arch: str) -> None:
+        """Releases up to 3.31 also built for the later chips."""
+        wants_3 = arch in ARCHS_OF_DFC_3
+        if (wants_3 and self.release >= (5,)) or (not wants_3 and (3, 32) <= self.release < (5,)):
+            raise AutotuneError(
+                f"DFC {self.version} ({self.python}) cannot build for {arch}, which needs DFC "
+                f"{'3.x' if wants_3 else '5.x'}. Install that in an environment of its own, and pass "
+                "--dfc-python."
+            )
+
+
+def find_dfc(python: str | os.PathLike[str] | None = None) -> Dfc:
+    interpreter = _named_interpreter(os.fspath(python)) if python else _interpreter_in_reach()
+    with tempfile.TemporaryDirectory(prefix="autotune-") as scratch:  # the import writes logs where it runs
+        folder = Path(scratch)
+        (folder / REQUEST).write_text(json.dumps({"stage": "version"}))
+        env = environment(interpreter, ",".join(gpus()) or NO_GPU)
+        run_sandboxed(
+            [interpreter, str(WORKER)], folder, env=env, seconds=_IMPORT_SECONDS, memory=memory_bytes("100%")
+        )
+        with suppress(FileNotFoundError):
+            reply = json.loads((folder / REPLY).read_text())
+            return Dfc(interpreter, reply["version"], reply.get("sees_gpu"))
+        lines = (folder / CONSOLE_LOG).read_text(errors="replace").strip().splitlines()
+    raise AutotuneError(
+        f"{interpreter} cannot import hailo_sdk_client "
+        f"({next(reversed(lines), 'it printed nothing')[:300]}). "
+        "Pass --dfc-python with the python of a working Dataflow Compiler environment."
+    )
+
+
+def _named_interpreter(name: str) -> str:
+    # Links are kept: a virtual environment's python is a link to one that lacks its packages.
+    path = Path(os.path.abspath(shutil.which(name) or os.path.expanduser(name)))
+    path = path / "bin" / "python" if path.is_dir() else path
+    if not path.is_file():
+        raise AutotuneError(
+            f"The DFC's python {path} does not exist.{similar_path(path)} Name it with --dfc-python."
+        )
+    return str(path)
+
+
+def _interpreter_in_reach() -> str:
+    if importlib.util.find_spec("hailo_sdk_client"):
+        return sys.executable
+    if launcher := shutil.which("hailo"):
+        with open(launcher, "rb") as file:
+            start = file.read(4096).decode(errors="replace")
+        # pip writes a plain shebang, or for a long or spaced path a line that makes sh start python.
+        named = re.search(r"""^(?:#!|'''exec' ["']?)(/[^\n"']*python[\d.]*)""", start, re.MULTILINE)
+        beside = [Path(launcher).resolve().with_name(name) for name in ("python", "python3")]
+        for candidate in [*([Path(named[1])] if named else []), *beside]:
+            if candidate.is_file():
+                return str(candidate)
+    raise DfcNotFound(
+        "No Hailo Dataflow Compiler (DFC) was found. Pass --dfc-python with the python of its environment, "
+        "or put its `hailo` command on PATH. --preview searches without one, but builds no HEF."
+    )
+
+
+def environment_root(python: str) -> Path:
+    return Path(python).parent.parent
+
+
+def environment(python: str, gpu: str) -> dict[str, str]:
+    """As if the DFC's environment were active. Left to choose a GPU, the DFC may choose none."""
+    env = {
+        name: value for name, value in os.environ.items() if name not in ("HAILO_SDK_LOG_DIR", "VIRTUAL_ENV")
+    }
+    if not env.get("USER"):
+        env["USER"] = "autotune"
+        with suppress(KeyError, OSError):
+            env["USER"] = getpass.getuser()
+    if (environment_root(python) / "pyvenv.cfg").exists():
+        env["VIRTUAL_ENV"] = str(environment_root(python))
+    if "CUDA_VISIBLE_DEVICES" not in env:
+        env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # as nvidia-smi numbers them
+    path = os.pathsep.join([str(Path(python).parent), env.get("PATH", os.defpath)])
+    return {**env, "PATH": path, "CUDA_VISIBLE_DEVICES": gpu, "PYTHONUNBUFFERED": "1", "LC_ALL": "C.UTF-8"}
+
+
+def gpus() -> list[str]:
+    """This machine's GPUs as CUDA_VISIBLE_DEVICES names them, the emptiest first."""
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if chosen is not None:
+        return [name.strip() for name in chosen.split(",") if name.strip() not in ("", NO_GPU)]
+    query = ["nvidia-smi", "--query-gpu=index,memory.used", "--format=csv,noheader,nounits"]
+    with suppress(OSError, subprocess.SubprocessError):
+        listed = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout
+        found = re.findall(r"^(\d+)(?:, *(\d+))?", listed, re.MULTILINE)
+        return [index for index, _ in sorted(found, key=lambda gpu: int(gpu[1] or 0))]
+    return []

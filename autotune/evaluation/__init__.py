@@ -1,0 +1,1 @@
+"""Running a pipeline on the held-out samples, and scoring its predictions."""

@@ -1,0 +1,1 @@
+"""Running stages: on this machine, or on a Dask cluster."""

@@ -1,0 +1,1 @@
+"""Running the compiler's stages on Dask workers."""

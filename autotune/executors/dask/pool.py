@@ -1,0 +1,166 @@
+"""The workers of a Dask cluster: who is there, who is fit for the study, and who gets the next stage."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from distributed import Client, Future
+
+from autotune.executors.dask import remote
+from autotune.stages.stage import GPU_STAGES, EnvironmentFault, Interrupted, Stage, StageProgress
+from autotune.study.spec import StudySpec
+from autotune.study.state import RunSettings
+
+ANSWER_SECONDS = 60
+_POLL_SECONDS = 0.5
+_PATIENCE = 15.0  # seconds for a fit worker to join, when all that are there are unfit
+
+
+@dataclass
+class Worker:
+    address: str
+    has_gpu: bool
+    introduction: Future[remote.Introduction] | None = None
+    python: str | None = None
+    state: Literal["new", "idle", "busy", "unfit", "gone"] = "new"
+    holds: set[str] = field(default_factory=set)  # the hashes of files, and the keys of finished stages
+
+    def aptness(self, stage: Stage) -> tuple[bool, int, bool]:
+        """Having run the stage counts most, then having its inputs, then leaving the GPUs free."""
+        held_bytes = sum(file.size or 1 for file in stage.inputs.values() if file.sha256 in self.holds)
+        return stage.key in self.holds, held_bytes, not self.has_gpu
+
+
+class Workers:
+    def __init__(
+        self, client: Client, settings: RunSettings, spec: StudySpec, notify: Callable[[str], None]
+    ) -> None:
+        self._client, self._settings, self._spec, self._notify = client, settings, spec, notify
+        self._workers: dict[str, Worker] = {}
+        self._changed = threading.Condition()
+        self._fault: str | None = None
+        self._lost_a_fit_one = False  # which may be restarting, so it is worth the wait
+
+    def count(self) -> int:
+        return sum(worker.state in ("idle", "busy") for worker in list(self._workers.values()))
+
+    def follow(self, closed: threading.Event) -> None:
+        """Keep up with the scheduler's list until `closed` is set, or the scheduler is lost."""
+        had_workers = True
+        while not closed.is_set():
+            try:
+                present = self._present()
+                self._update(present)
+            except Exception:  # Dask raises many types for a closed connection
+                address = self._settings.scheduler
+                self._fault = f"The Dask scheduler at {address} stopped answering. Start it again."
+                return
+            if had_workers and not present:
+                self._notify(f"Waiting for a worker. Start one with: dask worker {self._settings.scheduler}")
+            had_workers = bool(present)
+            closed.wait(_POLL_SECONDS)
+
+    def _present(self) -> dict[str, Any]:
+        if self._client.status != "running" or self._client.scheduler is None:
+            raise ConnectionError
+        identity = self._client.scheduler.identity
+        return dict(self._client.sync(identity, n_workers=-1, callback_timeout=ANSWER_SECONDS)["workers"])
+
+    def _update(self, present: dict[str, Any]) -> None:
+        with self._changed:
+            for address in self._workers.keys() - present.keys():
+                worker = self._workers.pop(address)
+                self._lost_a_fit_one |= worker.state != "unfit"
+                worker.state = "gone"
+                self._notify(f"Worker {address} has left.")
+            for address in present.keys() - self._workers.keys():
+                declared = {name.lower() for name, count in present[address]["resources"].items() if count}
+                self._workers[address] = Worker(address, has_gpu="gpu" in declared)
+            newcomers = [worker for worker in self._workers.values() if worker.state == "new"]
+        for worker in newcomers:
+            if worker.introduction is None:
+                worker.introduction = self._client.submit(
+                    remote.introduce, self._settings.dfc_python, workers=[worker.address], pure=False
+                )
+            elif worker.introduction.done():
+                self._admit(worker, worker.introduction)
+
+    def _admit(self, worker: Worker, introduction: Future[remote.Introduction]) -> None:
+        try:
+            answer = introduction.result(ANSWER_SECONDS)
+            problem = self._objection(answer)
+        except Exception as error:  # whatever the worker raised
+            problem = f"it cannot run autotune ({error}). Install autotune there and beside the scheduler."
+        worker.introduction = None
+        if problem:
+            self.leave_out(worker, problem)
+            return
+        with self._changed:
+            worker.python, worker.holds, worker.state = answer.python, answer.holds, "idle"
+            self._changed.notify_all()
+        self._notify(f"Worker {worker.address} is ready.")
+
+    def _objection(self, answer: remote.Introduction) -> str | None:
+        if answer.release != remote.release():
+            return f"it has autotune {answer.release}, and this machine has {remote.release()}."
+        if answer.compiler_version not in (None, self._spec.compiler_version):
+            return (
+                f"it has DFC version {answer.compiler_version}, and this study has "
+                f"{self._spec.compiler_version}."
+            )
+        return answer.problem
+
+    def leave_out(self, worker: Worker, problem: str) -> None:
+        self._set_state(worker, "unfit")
+        self._notify(f"Warning: worker {worker.address} is left out: {problem}")
+
+    def doubt(self, worker: Worker) -> None:
+        """The scheduler lists a silent worker for minutes. It gets no stage until it answers again."""
+        self._set_state(worker, "new")
+
+    def give_back(self, worker: Worker) -> None:
+        with self._changed:
+            if worker.state == "busy":
+                self._set_state(worker, "idle")
+
+    def _set_state(self, worker: Worker, state: Literal["new", "idle", "unfit"]) -> None:
+        with self._changed:
+            if worker.state != "gone":
+                worker.state = state
+            self._changed.notify_all()
+
+    def take(self, stage: Stage, watch: StageProgress) -> Worker:
+        last_hope = time.monotonic()
+        with self._changed:
+            while True:
+                self.require_scheduler()
+                if watch.should_stop():
+                    raise Interrupted
+                fit = [worker for worker in self._workers.values() if worker.state != "unfit"]
+                if worker := _choose(fit, stage):
+                    worker.state = "busy"
+                    return worker
+                if fit or self._lost_a_fit_one or not self._workers:
+                    last_hope = time.monotonic()
+                elif time.monotonic() - last_hope > _PATIENCE:
+                    raise EnvironmentFault(
+                        "No Dask worker can run this study's stages. Mend one, as the warnings say."
+                    )
+                watch.progress = "waiting for a worker"
+                self._changed.wait(_POLL_SECONDS)
+
+    def require_scheduler(self) -> None:
+        if self._fault:
+            raise EnvironmentFault(self._fault)
+
+
+def _choose(fit: list[Worker], stage: Stage) -> Worker | None:
+    """A stage that can use a GPU waits for one, if any worker declares one."""
+    with_gpu = [worker for worker in fit if worker.has_gpu]
+    suitable = with_gpu if with_gpu and stage.name in GPU_STAGES else fit
+    idle = (worker for worker in suitable if worker.state == "idle")
+    return max(idle, key=lambda worker: worker.aptness(stage), default=None)

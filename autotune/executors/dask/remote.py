@@ -1,0 +1,185 @@
+"""What runs on a Dask worker. Files are kept by content, so each travels to a worker once."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from distributed import Status, get_worker
+from pydantic import BaseModel
+
+from autotune.compilers.dfc import installation
+from autotune.compilers.dfc.worker import REPLY
+from autotune.config.schema import Limits
+from autotune.errors import AutotuneError
+from autotune.executors.process import StageLost, run_stage
+from autotune.files import file_hash, link_or_copy, write_text
+from autotune.stages.cache import StageCache
+from autotune.stages.stage import GPU_STAGES, Interrupted, Outcome, Stage, StageProgress
+
+DFC_VARIABLE = "AUTOTUNE_DFC_PYTHON"
+CHUNK_BYTES = 8 << 20
+_LEASE_SECONDS = 180.0  # for a coordinator that falls silent without closing its connection
+
+
+class Introduction(BaseModel):
+    release: str  # of autotune
+    python: str | None = None
+    compiler_version: str | None = None
+    holds: set[str] = set()  # the hashes of files, and the keys of finished stages
+    problem: str | None = None
+
+
+class Answer(BaseModel):
+    """With none of outcome, fault and bug, the stage was cut short and is worth another try."""
+
+    outcome: Outcome | None = None
+    files: dict[str, tuple[str, int]] = {}  # the hash and size of each product and log
+    fault: str | None = None  # of this worker's machine
+    bug: str | None = None
+
+
+@dataclass
+class _Job:
+    token: str
+    worker: Any
+    watch: StageProgress = field(default_factory=StageProgress)
+    renewed: float = field(default_factory=time.monotonic)
+
+    def is_abandoned(self) -> bool:
+        """Dask cannot stop a running task. It only marks it, once its client lets go of it or dies."""
+        task = self.worker.state.tasks.get(self.token)
+        cancelled = task is None or task.state == "cancelled"
+        closing = self.worker.status in (Status.closing, Status.closed)
+        return cancelled or closing or time.monotonic() - self.renewed > _LEASE_SECONDS
+
+
+_jobs: dict[str, _Job] = {}
+
+
+def release() -> str:
+    try:
+        return version("hailo-autotune")
+    except PackageNotFoundError:
+        return "unknown"
+
+
+def _store(worker: Any) -> Path:
+    folder = Path(worker.local_directory, "autotune")
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def introduce(python: str | None) -> Introduction:
+    """`python` is the coordinator's DFC, or None for a preview."""
+    answer = Introduction(release=release(), holds=set(os.listdir(_store(get_worker()))))
+    if python is not None:
+        try:
+            found = installation.find_dfc(os.environ.get(DFC_VARIABLE) or python)
+            answer.python, answer.compiler_version = found.python, found.version
+        except AutotuneError as error:
+            answer.problem = f"{error} On a worker, {DFC_VARIABLE} names it."
+    return answer
+
+
+def missing(hashes: list[str], dask_worker: Any) -> list[str]:
+    return [name for name in hashes if not (_store(dask_worker) / name).exists()]
+
+
+def write_chunk(upload: str, data: bytes, name: str | None, dask_worker: Any) -> str | None:
+    """The last chunk brings the file's name. Returns the fault, if it cannot be written."""
+    partial = _store(dask_worker) / f"{upload}.partial"
+    try:
+        with partial.open("ab") as file:
+            file.write(data)
+        if name:
+            partial.replace(partial.with_name(name))
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        return f"Cannot write to {partial.parent}: {error.strerror}. Free some space."
+    return None
+
+
+def read_chunk(name: str, offset: int, dask_worker: Any) -> bytes:
+    with (_store(dask_worker) / name).open("rb") as file:
+        file.seek(offset)
+        return file.read(CHUNK_BYTES)
+
+
+def renew(token: str) -> tuple[str | None, float]:
+    """Returns the stage's progress, and the seconds since its last sign of life."""
+    if not (job := _jobs.get(token)):
+        return None, 0
+    job.renewed = time.monotonic()
+    return job.watch.progress, time.time() - job.watch.last_life
+
+
+def run(token: str, stage: Stage, limits: dict[str, Any], python: str | None) -> Answer:
+    """Failures are returned, never raised, so that Dask retries nothing."""
+    job = _jobs[token] = _Job(token, get_worker())
+    job.watch.should_stop = job.is_abandoned
+    try:
+        store = _store(job.worker)
+        return _earlier_answer(store, stage) or _run(job, store, stage, Limits.model_validate(limits), python)
+    except (Interrupted, StageLost, FileNotFoundError):  # another study's stage may evict an input
+        return Answer()
+    except (AutotuneError, OSError) as error:
+        return Answer(fault=str(error))
+    except RuntimeError as error:
+        return Answer(bug=str(error))
+    finally:
+        del _jobs[token]
+
+
+def _earlier_answer(store: Path, stage: Stage) -> Answer | None:
+    """A stage that finished is not lost with the connection that should have brought it home."""
+    with suppress(OSError, ValueError):
+        answer = Answer.model_validate_json((store / stage.key).read_bytes())
+        if all((store / content).exists() for content, _ in answer.files.values()):
+            return answer
+    return None
+
+
+def _run(job: _Job, store: Path, stage: Stage, limits: Limits, python: str | None) -> Answer:
+    folder, cache = store / job.token, StageCache(store)
+    folder.mkdir()
+    try:
+        for name, file in stage.inputs.items():
+            link_or_copy(store / file.sha256, folder / name)
+            os.utime(store / file.sha256)
+        _evict(store, limits.disk, keep={file.sha256 for file in stage.inputs.values()})
+        cache.require_room(0, spare=0)
+        gpus = installation.gpus() if stage.name in GPU_STAGES else []
+        outcome = run_stage(
+            stage, folder, limits, job.watch, python, gpus[0] if gpus else installation.NO_GPU
+        )
+        if outcome.failure:  # a full disk can pass for a crash or a stall
+            cache.require_room(0, spare=0)
+        answer = Answer(outcome=outcome)
+        for path in list(folder.iterdir()):
+            if path.is_file() and path.name not in (*stage.inputs, REPLY):
+                content = file_hash(path)
+                answer.files[path.name] = (content, path.stat().st_size)
+                path.replace(store / content)
+        if not outcome.failure:
+            write_text(store / stage.key, answer.model_dump_json(), durable=False)
+        return answer
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _evict(store: Path, limit: int, keep: set[str]) -> None:
+    """The files that were used longest ago go first."""
+    files = [(file.stat(), file) for file in store.iterdir() if file.is_file()]
+    excess = sum(status.st_size for status, _ in files) - limit
+    for status, file in sorted(files, key=lambda pair: pair[0].st_mtime):
+        being_sent = file.suffix == ".partial" and time.time() - status.st_mtime < _LEASE_SECONDS
+        if excess > 0 and file.name not in keep and not being_sent:
+            file.unlink(missing_ok=True)
+            excess -= status.st_size

@@ -1,0 +1,112 @@
+"""Running stages on this machine: within its memory, and with one job on each GPU."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from autotune.compilers.dfc.installation import NO_GPU, gpus
+from autotune.config.schema import Limits
+from autotune.executors.process import StageLost, run_stage
+from autotune.sandbox.process import memory_bytes
+from autotune.stages.cache import empty_workspace
+from autotune.stages.stage import GPU_STAGES, EnvironmentFault, Interrupted, Outcome, Stage, StageProgress
+
+_UNKNOWN_PEAK = 1 << 30
+_TRIES = 3
+
+
+@dataclass(eq=False)
+class _Turn:
+    """One stage's claim on the machine."""
+
+    memory: int  # the most that a stage of its name has used so far
+    alone: bool
+    gpu: str = NO_GPU
+    had_company: bool = False
+
+
+class LocalExecutor:
+    def __init__(self, jobs: int, limits: Limits, python: str | None) -> None:
+        self._jobs, self._limits, self._python = jobs, limits, python
+        self._gpus = gpus() if python else []
+        self._changed = threading.Condition()
+        self._peaks: dict[str, int] = {}
+        self._waiting: list[_Turn] = []
+        self._running: list[_Turn] = []
+
+    def capacity(self) -> int:
+        return self._jobs
+
+    def execute(self, stage: Stage, folder: Path, watch: StageProgress) -> Outcome:
+        outcome, had_company = self._run(stage, folder, watch, alone=False)
+        if had_company and outcome.failure and outcome.failure.kind == "killed_silently":
+            outcome, _ = self._run(stage, folder, watch, alone=True)
+        return outcome
+
+    def _run(self, stage: Stage, folder: Path, watch: StageProgress, *, alone: bool) -> tuple[Outcome, bool]:
+        """The outcome, and whether another stage ran beside it."""
+        for _ in range(_TRIES):
+            empty_workspace(stage, folder)
+            with self._turn(stage, watch, alone=alone) as turn, suppress(StageLost):
+                outcome = run_stage(stage, folder, self._limits, watch, self._python, turn.gpu)
+                self._peaks[stage.name] = max(self._peaks.get(stage.name, 0), outcome.peak_bytes)
+                return outcome, turn.had_company
+        raise EnvironmentFault(
+            f"Something outside autotune ended the {stage.name} stage {_TRIES} times. Find what sends "
+            "signals to it."
+        )
+
+    @contextmanager
+    def _turn(self, stage: Stage, watch: StageProgress, *, alone: bool) -> Iterator[_Turn]:
+        wants_gpu = stage.name in GPU_STAGES and bool(self._gpus)
+        turn = _Turn(self._peaks.get(stage.name, 0), alone)
+        with self._changed:
+            self._waiting.append(turn)
+            try:
+                while reason := self._obstacle(turn, wants_gpu=wants_gpu):
+                    watch.progress = reason
+                    self._changed.wait(0.2)
+                    if watch.should_stop():
+                        raise Interrupted
+            finally:
+                self._waiting.remove(turn)
+            if wants_gpu:
+                turn.gpu = self._free_gpus()[0]
+            for other in self._running:
+                other.had_company = turn.had_company = True
+            self._running.append(turn)
+        try:
+            watch.enter(stage.name)
+            yield turn
+        finally:
+            with self._changed:
+                self._running.remove(turn)
+                self._changed.notify_all()
+
+    def _free_gpus(self) -> list[str]:
+        taken = {turn.gpu for turn in self._running}
+        return [gpu for gpu in self._gpus if gpu not in taken]
+
+    def _obstacle(self, turn: _Turn, *, wants_gpu: bool) -> str | None:
+        if turn.alone:
+            return "waiting to run alone, after a kill for memory" if self._running else None
+        if any(other.alone for other in (*self._running, *self._waiting)):
+            return "waiting while another stage runs alone"
+        if wants_gpu and not self._free_gpus():
+            return "waiting for a GPU"
+        if len(self._running) >= self._jobs:
+            return "waiting for its turn"
+        if self._running and not self._has_memory_for(turn):
+            return "waiting for memory"
+        return None
+
+    def _has_memory_for(self, turn: _Turn) -> bool:
+        promised = sum(other.memory for other in self._running)
+        within_limit = promised + turn.memory <= memory_bytes(self._limits.memory)
+        return within_limit and psutil.virtual_memory().available >= (turn.memory or _UNKNOWN_PEAK)

@@ -1,0 +1,110 @@
+"""What a built variant takes and gives, and what is left to do on the host."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from autotune.alls.syntax import Script, parse
+from autotune.compilers.dfc.hef_check import outer_size
+from autotune.device.hef import read_hef
+from autotune.errors import AutotuneError
+from autotune.model.inputs import InputSpec
+from autotune.study.reader import Study
+from autotune.study.trial import TrialResult
+
+_FITS = {
+    "letterbox": "Scale each frame to fit {}, centre it, and pad with grey 114",
+    "stretch": "Stretch each frame to {}",
+    "crop": "Scale each frame to cover {}, and crop its centre",
+}
+_BEHIND_NMS = (
+    "Output: HailoRT runs the NMS, and gives each class's boxes as y_min, x_min, y_max, x_max "
+    "and score, in fractions of the input. Map them back to the frame."
+)
+
+
+def input_formats(study: Study, record: TrialResult) -> list[dict[str, Any]]:
+    script = parse(record.script)
+    return [
+        _input_format(spec, script, "NCHW" if study.spec.has_front and spec.channels_first else "NHWC")
+        for spec in study.spec.inputs_at(record.graph[0])
+    ]
+
+
+def _input_format(spec: InputSpec, script: Script, layout: str) -> dict[str, Any]:
+    """`shape` is height, width and channels in either layout."""
+    if spec.size is None or not spec.mean:
+        return {"name": spec.name, "shape": list(spec.shape), "range": "as in the calibration data"}
+    height, width = outer_size(script) or spec.size
+    return {
+        "name": spec.name,
+        "shape": [height, width, spec.shape[2]],
+        "layout": layout,
+        "channels": _channels(spec, script),
+        "range": "0-255" if spec.normalized_on_chip else "normalized on the host",
+        "mean": spec.mean,
+        "std": spec.std,
+        "fit": spec.fit,
+    }
+
+
+def _channels(spec: InputSpec, script: Script) -> str:
+    """What the HEF takes, which the script's conversions turn into what the model takes."""
+    conversions = [line.positional[-1].text for line in script.find("input_conversion") if line.positional]
+    if conversions == ["bgr_to_rgb"]:
+        return spec.channels[::-1]
+    if conversions:
+        return conversions[-1].partition("_to_")[0]
+    return "grey" if spec.shape[2] == 1 else spec.channels
+
+
+def outputs(study: Study, record: TrialResult) -> list[dict[str, Any]]:
+    """The chip's own, before any NMS. Without a readable HEF, only their end nodes are known."""
+    with suppress(AutotuneError):
+        if record.hef:
+            return [asdict(stream) for stream in read_hef(study.files / record.hef).outputs]
+    return [{"name": node} for node in study.spec.cuts[record.graph[1]]]
+
+
+def host_steps(
+    study: Study, record: TrialResult, tail_inputs: list[dict[str, Any]], *, has_front: bool
+) -> list[str]:
+    formats = input_formats(study, record)
+    steps = [_input_step(taken, named=len(formats) > 1) for taken in formats]
+    if has_front:
+        steps.append(
+            "That input goes to front.onnx, in the model's own layout. "
+            "The chip takes its outputs, with channels last."
+        )
+    if parse(record.script).find("nms_postprocess"):
+        return [*steps, _BEHIND_NMS]
+    steps.append("Outputs, to be read as float32, with channels last:")
+    steps += [f"  {_with_shape(stream)}" for stream in outputs(study, record)]
+    if tail_inputs:
+        steps.append("To get the model's own outputs, put channels first and run tail.onnx. It takes:")
+        steps += [f"  {_with_shape(taken)}" for taken in tail_inputs]
+    layout = study.spec.judge.layout
+    if layout.kind == "top_k":  # the model has already chosen its boxes
+        steps.append("Map the boxes back to the frame.")
+    elif layout.detects:
+        steps.append("Apply NMS on the host, and map the boxes back to the frame.")
+    return steps
+
+
+def _input_step(taken: dict[str, Any], *, named: bool) -> str:
+    if "fit" not in taken:
+        return f"Input {taken['name']}: shape {taken['shape']}, channels last, with values {taken['range']}."
+    height, width, _ = taken["shape"]
+    if taken["range"] == "0-255":
+        values = "uint8 0-255; the chip normalizes it"
+    else:
+        values = f"as float (x - {list(taken['mean'])}) / {list(taken['std'])}"
+    title = f"Input {taken['name']}" if named else "Input"
+    fitting = _FITS[taken["fit"]].format(f"{height}x{width} (height x width)")
+    return f"{title}: {fitting}. Feed it as {taken['layout']}, {taken['channels'].upper()}, {values}."
+
+
+def _with_shape(tensor: dict[str, Any]) -> str:
+    return f"{tensor['name']}  {'x'.join(map(str, tensor.get('shape', ())))}".rstrip()

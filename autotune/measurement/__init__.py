@@ -1,0 +1,1 @@
+"""Measuring a study's HEFs on a device."""

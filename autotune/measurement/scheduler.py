@@ -1,0 +1,226 @@
+"""Measuring a study's HEFs fairly on one device, beside the search or after it."""
+
+from __future__ import annotations
+
+import statistics
+import threading
+import time
+from collections.abc import Callable
+from typing import Literal
+
+from autotune.device.faults import DeviceError
+from autotune.device.meter import Meter, connect
+from autotune.errors import AutotuneError
+from autotune.measurement.final_round import FINALISTS, next_round
+from autotune.study.ranking import RankedTrial, rank
+from autotune.study.speed import CHANGED_PACE, RUNS, speeds
+from autotune.study.state import Measurement
+from autotune.study.store import Store
+from autotune.study.trial import TrialResult
+
+_MOST_ROUNDS = 6  # enough to settle after two changes of speed
+_DRIFT = 0.03
+_REFERENCE_EVERY = 4  # measurements
+_LONGEST_BACK_OFF = 40.0
+_START_UP = 3  # seconds that hailortcli needs around a run
+_HITS_SOME_HEFS = ("desc_page_size",)  # faults of the set-up under which other HEFs still run
+
+
+class MeasurementScheduler:
+    def __init__(self, store: Store, notify: Callable[[str], None], meter: Meter | None = None) -> None:
+        self._store, self._study, self._notify, self._meter = store, store.study, notify, meter
+        self._back_off, self._complaint = 0.0, ""
+        self._pace: list[float] = []  # seconds that one run took
+        self._first_number = len(self._study.measurements)  # of this sitting
+        self._blocked: set[int] = set()  # trials that met one of _HITS_SOME_HEFS
+        self.current: tuple[int, float] | None = None  # the trial on the device, and since when
+
+    def seconds_to_finish(self) -> float:
+        """For the last HEF and the finalists."""
+        run = statistics.median(self._pace) if self._pace else self._study.settings.device.seconds + _START_UP
+        return run * RUNS * (2 + FINALISTS)
+
+    def follow(
+        self, stop: threading.Event, search_ended: threading.Event, patience: float
+    ) -> AutotuneError | None:
+        """Measure each HEF as it appears, then the finalists. Returns any fault that ended this early."""
+        failing_since = None
+        while not stop.is_set():
+            ended = search_ended.is_set()
+            try:
+                if not self._measure_next(stop):
+                    if ended:
+                        self._measure_finalists(stop)
+                        break
+                    search_ended.wait(0.2)
+            except DeviceError as error:
+                if stop.is_set():
+                    break
+                if not ended:
+                    self._wait_out(error, search_ended, _LONGEST_BACK_OFF)
+                    continue
+                failing_since = failing_since or time.monotonic()
+                if error.fault.blame == "setup" or time.monotonic() - failing_since >= patience:
+                    return error
+                self._wait_out(error, stop, patience / 3)
+            else:
+                failing_since, self._back_off = None, 0
+        return None
+
+    def _wait_out(self, error: DeviceError, wake: threading.Event, longest: float) -> None:
+        if error.fault.name != self._complaint:
+            self._notify(f"{error} No HEF is lost: measuring will be tried again.")
+        self._complaint, self._meter = error.fault.name, None
+        self._back_off = min(max(1.0, 2 * self._back_off), longest)
+        wake.wait(self._back_off)
+
+    def _connected(self, stop: threading.Event) -> Meter:
+        if self._meter is None:
+            spec = self._study.spec
+            self._meter = connect(self._study.settings.device, spec.arch, spec.compiler_version, stop)
+        return self._meter
+
+    def _own(self, meter: Meter) -> list[Measurement]:
+        return [m for m in self._study.measurements if m.setup == (meter.identity, meter.settings.batch_size)]
+
+    def _has_hef(self, record: TrialResult) -> bool:
+        return record.hef is not None and (self._study.files / record.hef).is_file()
+
+    def _due(self, own: list[Measurement]) -> list[TrialResult]:
+        """The most urgent first: HEFs without a figure, and among those the most promising."""
+        known = speeds(own)
+
+        def is_due(trial: int) -> bool:
+            if trial not in known:
+                return True
+            if known[trial].rejection:  # in an earlier sitting: the device may have been mended since
+                return known[trial].latest.number < self._first_number
+            # A measurement that drift or throttling spoiled is repeated once.
+            attempts = sum(m.trial == trial and m.purpose == "first" for m in own)
+            return bool(set(known[trial].disturbances) - {CHANGED_PACE}) and attempts == 1
+
+        with self._store.lock:
+            built = [record for record in self._study.trials.values() if record.status == "ok"]
+        due = [record for record in built if is_due(record.trial) and self._has_hef(record)]
+        return sorted(
+            due, key=lambda r: (r.trial in self._blocked, r.trial in known, -(r.estimated_fps or 0))
+        )
+
+    def _measure_next(self, stop: threading.Event) -> bool:
+        meter = self._connected(stop)
+        own = self._own(meter)
+        due = self._due(own)
+        if not due:
+            return False
+        if len(_since_reference(own)) >= _REFERENCE_EVERY:
+            self._check_reference(meter, stop)
+        try:
+            self._measure(meter, due[0], "first", stop)
+        except DeviceError as error:
+            if error.fault.name not in _HITS_SOME_HEFS or due[0].trial in self._blocked:
+                raise
+            self._blocked.add(due[0].trial)
+        return True
+
+    def _check_reference(self, meter: Meter, stop: threading.Event) -> None:
+        """Measure the first HEF again. If its speed has moved, what came since is in doubt."""
+        own = self._own(meter)
+        readings = self._reference_readings(own)
+        if not readings:
+            return
+        before = readings[-1]
+
+        def spoiled(fps: list[float]) -> list[int]:
+            change = statistics.median(fps) / statistics.median(before.fps) - 1
+            if abs(change) <= max(_DRIFT, max(before.fps) / min(before.fps) - 1):
+                return []
+            self._notify(
+                f"Device {meter.host}: the reference HEF drifted by {change:+.0%}. Check its cooling; "
+                "recent measurements are flagged and repeated."
+            )
+            return [m.number for m in own if m.purpose == "first" and m.number >= before.number]
+
+        self._measure(meter, self._study.trials[before.trial], "reference", stop, spoiled)
+
+    def _reference_readings(self, own: list[Measurement]) -> list[Measurement]:
+        ran = [m for m in own if m.fps]
+        first = next((m for m in ran if self._has_hef(self._study.trials[m.trial])), None)
+        if first is None:
+            return []
+        return [first, *(m for m in ran if m.purpose == "reference" and m.trial == first.trial)]
+
+    def _measure_finalists(self, stop: threading.Event) -> None:
+        meter = self._connected(stop)
+        own = self._own(meter)
+        # The ranking follows the setup that was measured last, so a return to an earlier one must measure.
+        has_returned = bool(own) and own[-1] is not self._study.measurements[-1]
+        if has_returned or _since_reference(own):
+            self._check_reference(meter, stop)
+            while self._measure_next(stop):
+                pass
+        for done in range(_MOST_ROUNDS):
+            finalists = self._finalists(self._own(meter))
+            if not finalists:
+                return
+            if done:
+                self._notify(f"Device {meter.host} changed speed in the final round. Check its cooling.")
+            for row in [*finalists, *reversed(finalists), *finalists]:
+                self._measure(meter, row.result, "final", stop)
+
+    def _finalists(self, own: list[Measurement]) -> list[RankedTrial]:
+        if self._study.spec.goal.maximize != "fps" or not own:
+            return []
+        with self._store.lock:
+            rows = rank(self._study).rows
+        measured = [row for row in rows if row.speed and self._has_hef(row.result)]
+        references = [statistics.median(m.fps) for m in self._reference_readings(own)] or [1.0]
+        return next_round(measured, own, min(references) / max(references))
+
+    def _measure(
+        self,
+        meter: Meter,
+        record: TrialResult,
+        purpose: Literal["first", "reference", "final"],
+        stop: threading.Event,
+        spoiled: Callable[[list[float]], list[int]] = lambda fps: [],
+    ) -> None:
+        measurement = Measurement(
+            number=len(self._study.measurements),
+            trial=record.trial,
+            time=time.time(),
+            purpose=purpose,
+            host=meter.host,
+            device=meter.identity,
+            chip=meter.arch,
+            runtime=meter.runtime,
+            batch_size=meter.settings.batch_size,
+        )
+        hef, is_first = self._study.files / str(record.hef), purpose == "first"
+        runs = 1 if purpose == "final" else RUNS
+        self.current = (record.trial, measurement.time)
+        try:
+            reading = meter.measure(hef, stop, runs=runs, extras=is_first)
+            measurement.fps, measurement.extras = reading.fps, reading.extras
+            measurement.disturbances, measurement.invalidates = reading.disturbances, spoiled(reading.fps)
+            # Latency, power and temperature take about as long again.
+            self._pace.append((time.time() - measurement.time) / (2 * runs if is_first else runs))
+        except DeviceError as error:
+            if error.fault.blame != "hef":
+                raise
+            measurement.rejection = str(error)
+        finally:
+            self.current = None
+        self._complaint = ""
+        self._store.add_measurement(measurement)
+        if is_first and measurement.fps:
+            fps = statistics.median(measurement.fps)
+            self._notify(f"Trial {record.trial}: {fps:.1f} FPS measured on {meter.host}")
+        elif is_first:
+            self._notify(f"Trial {record.trial}: {measurement.rejection}")
+
+
+def _since_reference(own: list[Measurement]) -> list[Measurement]:
+    """The very first measurement counts as a reference."""
+    ran = [m for m in own if m.purpose == "reference" or (m.fps and m.purpose == "first")]
+    last = max((at for at, m in enumerate(ran) if m.purpose == "reference"), default=0)
+    return ran[last + 1 :]

@@ -1,1 +1,0 @@
-"""Tables, summaries, the export and the HTML report."""

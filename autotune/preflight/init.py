@@ -1,0 +1,136 @@
+"""A commented search file, fitted to a model."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader
+from pydantic import ValidationError
+
+from autotune.alls.syntax import Script, parse
+from autotune.compilers.dfc.installation import gpus
+from autotune.config.loader import is_model, load_search
+from autotune.config.schema import SearchFile, Space
+from autotune.data.collection import holds_model_ready_floats, sources_in
+from autotune.data.photos import decode
+from autotune.errors import AutotuneError
+from autotune.files import write_text
+from autotune.preflight import default_space, preprocessing, sizes
+from autotune.preflight.own_script import read_own_script
+from autotune.preflight.source_model import OnnxModel, SourceModel, can_resize, load_model
+from autotune.recipe import knobs
+
+SCHEMA_FILE = "search.schema.json"
+_USUAL = {"arch": "hailo8l", "calib": "photos"}
+_PHOTOS_SAMPLED = 32
+_AMPLE_IMAGES = 1024
+
+
+def search_schema() -> dict[str, Any]:
+    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **SearchFile.model_json_schema()}
+    for section in (schema, *schema["$defs"].values()):
+        for key, entry in section["properties"].items():
+            forms = [] if key in section.get("required", ()) else [{"type": "null"}]  # left blank
+            if key in ("calibration", "device"):  # just its main value
+                forms.append({"type": "string"})
+            if forms:
+                hints = {name: entry.pop(name) for name in ("description", "default") if name in entry}
+                section["properties"][key] = {**hints, "anyOf": [entry, *forms]}
+    return schema
+
+
+def write_search_file(model: Path, output: Path, flags: Mapping[str, Any], *, force: bool) -> list[str]:
+    """Returns what the user must still fill in."""
+    _check_names(model, output, force=force)
+    search, origin = load_search(
+        model, {**flags, **{name: flags.get(name) or _USUAL[name] for name in _USUAL}}
+    )
+    subject = load_model(search, origin, [], preview=False)
+    with origin.blame("script"):
+        script = read_own_script(search, subject.inputs[0].size, [])[0]
+    heads, spec, assumption = subject.heads(), subject.inputs[0], None
+    family = preprocessing.family_of(subject.metadata, has_yolo_head=bool(heads))
+    if preprocessing.takes_photos(spec) and (family or (script and script.find("normalization"))):
+        (spec, *_), assumption = preprocessing.infer_inputs(
+            subject.inputs, search.calibration, script, family, starts_inside=False
+        )
+    data = search.calibration.data if flags.get("calib") else None
+    with origin.blame("calibration", "data"):
+        fed_as_it_is = not assumption and bool(data and holds_model_ready_floats(data, subject.inputs))
+        aspect = _aspect(data) if data and spec.fit != "crop" else None
+    must_ask = preprocessing.takes_photos(spec) and not assumption and not fed_as_it_is
+    cuts = list(subject.cuts.items()) if isinstance(subject, OnnxModel) else []
+    text = _render(
+        output,
+        search=search,
+        spec=spec,
+        assumption=assumption,
+        must_ask=must_ask,
+        space=_choices(search, script or parse(""), subject),
+        sizes=subject.sizes(aspect) if can_resize(subject, raw_pixels=not fed_as_it_is) else [subject.native],
+        cuts=dict(cuts[:1] if script and script.find("nms_postprocess") else cuts),
+        has_head=bool(heads),
+    )
+    output.absolute().parent.mkdir(parents=True, exist_ok=True)
+    write_text(output, text)
+    if force or not output.with_name(SCHEMA_FILE).exists():
+        write_text(output.with_name(SCHEMA_FILE), json.dumps(search_schema(), indent=2) + "\n")
+    to_do = {
+        f"Set arch, which now says {search.arch}.": not flags.get("arch"),
+        "Set calibration.data.": not data,
+        "Set calibration.mean, std and channels: the model does not say what it takes.": must_ask,
+    }
+    return [task for task, is_open in to_do.items() if is_open]
+
+
+def _check_names(model: Path, output: Path, *, force: bool) -> None:
+    if not is_model(model):
+        raise AutotuneError(f"{model} is no .onnx or .tflite file. Name the model itself.")
+    if os.path.isdir(output) or is_model(output) or output.suffix.lower() == ".alls":
+        raise AutotuneError(f"-o {output} is no name for a search file. Give one such as search.yaml.")
+    if os.path.lexists(output) and not force:
+        raise AutotuneError(f"{output} exists. Choose another name with -o, or pass --force.")
+
+
+def _choices(search: SearchFile, script: Script, subject: SourceModel) -> dict[str, list[str]]:
+    """As YAML. A script's own value that a search file cannot state is still the baseline's."""
+    known = default_space.SpaceContext(
+        _AMPLE_IMAGES, subject.parameters, subject.rough_fps(), bool(gpus()), preview=False
+    )
+    space = default_space.script_knobs(search, script, known, [])[0]
+    written: dict[str, list[str]] = {knob: [] for knob in space}
+    for knob, labels in space.items():
+        for label in labels:
+            value = knobs.as_written({knob: label})[knob]
+            with suppress(ValidationError):
+                Space.model_validate({knob: [value]})
+                written[knob].append(json.dumps(value).replace('"', ""))
+    return written
+
+
+def _render(output: Path, **facts: Any) -> str:
+    def quoted(text: str) -> str:
+        return json.dumps(text, ensure_ascii=False)
+
+    def relative(path: Path) -> str:
+        # `..` leads out of a linked folder's target, not back along the link.
+        return quoted(os.path.relpath(path.parent.resolve() / path.name, output.absolute().parent.resolve()))
+
+    environment = Environment(
+        loader=PackageLoader(__package__, "."), trim_blocks=True, keep_trailing_newline=True
+    )
+    environment.globals.update(relative=relative, written=preprocessing.written, quoted=quoted)
+    return environment.get_template("search.yaml.j2").render(schema=SCHEMA_FILE, **facts)
+
+
+def _aspect(data: Path) -> float | None:
+    found = []
+    for photo in sources_in(data)[0][:_PHOTOS_SAMPLED]:
+        with suppress(ValueError, OSError):
+            found.append(decode(photo.read_bytes(), at_least=64)[1])
+    return sizes.photo_aspect(found) if found else None

@@ -1,0 +1,242 @@
+"""The user's model as a search sees it: its inputs, cuts and sizes, and what its outputs mean."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+import onnx
+
+from autotune import values
+from autotune.compilers.preview.fps import rough_fps
+from autotune.config.loader import Origin
+from autotune.config.schema import SearchFile
+from autotune.data.dataset import Dataset
+from autotune.errors import AutotuneError, suggestion
+from autotune.findings import Finding
+from autotune.model import onnx_file, support
+from autotune.model.cuts import cut_at, start_tensors
+from autotune.model.graph import WEIGHTED_OPS, fold, is_resizable_as_exported, label
+from autotune.model.heads import Head, recognize_head
+from autotune.model.inputs import InputSpec
+from autotune.model.resize import at_size, stride_of
+from autotune.model.runtime import Runner
+from autotune.model.tflite import read_tflite
+from autotune.preflight import sizes
+from autotune.preflight.cut_choice import choose_cuts
+from autotune.preflight.preprocessing import bare_inputs, takes_photos
+from autotune.preflight.task_detection import FirstLook, NothingDetected
+from autotune.recipe import knobs
+from autotune.study.spec import NO_SIZE
+from autotune.tasks.base import Judge
+from autotune.tasks.layout import Layout, is_vector
+from autotune.values import Size
+
+_USUAL_STRIDE = 64
+_UNKNOWN = Layout("unknown", ())
+
+
+def asked_sizes(search: SearchFile) -> list[tuple[int, Size]]:
+    return [
+        (index, values.size(size))
+        for index, size in enumerate(search.space.resolution or ())
+        if size != "native"
+    ]
+
+
+def _require_stride_of_maps(model: onnx.ModelProto, size: Size) -> None:
+    """A classifier may have been trained off its stride, as at 299x299. Maps and boxes must keep to it."""
+    try:
+        graph = fold(model, Size(*(math.ceil(side / 128) * 128 for side in size)))
+    except AutotuneError:
+        return  # the model has a fault of its own, which folding it at `size` will name
+    if not all(is_vector(graph.shapes.get(name, ())) for name in graph.outputs):
+        sizes.require_stride(size, stride_of(graph))
+
+
+class OnnxModel:
+    def __init__(self, search: SearchFile, origin: Origin, findings: list[Finding]) -> None:
+        self._search, self._origin, self._findings = search, origin, findings
+        with origin.blame("model"):
+            model = onnx_file.read_onnx(search.model)
+            # A dynamic export has no size of its own, so the largest that is asked for is the reference.
+            sizeless = is_resizable_as_exported(model) and not onnx_file.exported_size(model)
+            largest = max((size for _, size in asked_sizes(search)), key=math.prod, default=None)
+        if sizeless and largest and any(side % _USUAL_STRIDE for side in largest):
+            with origin.blame("space", knobs.RESOLUTION):
+                _require_stride_of_maps(model, largest)
+        with origin.blame("model"):
+            self._graph = fold(model, largest if sizeless else None)
+        graph = self._graph
+        self.metadata = onnx_file.metadata(model)
+        self.inputs = bare_inputs({name: graph.shapes[name] for name in graph.inputs})
+        self.native = str(graph.size or NO_SIZE)
+        with origin.blame("start_nodes"):
+            self.start_nodes = [self._start_label(name) for name in search.start_nodes or ()]
+            self.chip_inputs = start_tensors(graph, self.start_nodes)
+        self.starts_inside = not set(self.chip_inputs) <= set(graph.inputs)
+        self.gives_vectors = all(is_vector(graph.shapes.get(name, ())) for name in graph.outputs)
+        self.cuts = choose_cuts(graph, search.space.end_nodes, self.start_nodes, origin, findings)
+        with origin.blame("start_nodes"):
+            chip_nodes = [cut_at(graph, ends, self.start_nodes).body_nodes for ends in self.cuts.values()]
+        self.parameters, self._operations = graph.cost(chip_nodes[0])
+        warnings = [
+            *support.format_warnings(graph, search.arch),
+            *support.node_warnings(graph, chip_nodes[0]),
+        ]
+        findings += [Finding("warning", warning) for warning in warnings]
+
+    def _start_label(self, name: str) -> str:
+        graph = self._graph
+        if name in graph.inputs:
+            return name
+        try:
+            return label(graph.node(name))
+        except AutotuneError:
+            hint = suggestion(name, [*graph.inputs, *map(label, graph.nodes)])
+            raise AutotuneError(f"The model has no node or input '{name}'.{hint}") from None
+
+    def heads(self) -> dict[str, Head]:
+        found = {
+            name: recognize_head(cut_at(self._graph, nodes, self.start_nodes))
+            for name, nodes in self.cuts.items()
+        }
+        return {name: head for name, head in found.items() if head}
+
+    def rough_fps(self) -> float | None:
+        values_in = sum(math.prod(spec.shape) for spec in self.inputs)
+        return rough_fps(self._search.arch, self.parameters, self._operations, values_in, batch_size=1)
+
+    def judge(self, dataset: Dataset, inputs: list[InputSpec], least_score: float, iou: float) -> Judge:
+        look = FirstLook(Runner(self._graph.whole()), dataset, inputs)
+        judge = look.with_layout(Judge(_UNKNOWN, least_score, iou), self.metadata)
+        try:
+            self._findings += look.check_detections(judge) if judge.layout.detects else []
+        except NothingDetected as error:
+            if not self._search.goal.score_command:  # the user's own metric needs no boxes
+                raise
+            self._findings.append(Finding("warning", str(error)))
+        return judge
+
+    def sizes(self, aspect: float | None) -> list[str]:
+        for size, path in self._search.exports.items():
+            with self._origin.blame("exports", size):
+                self._check_export(values.size(size), path)
+        if self._graph.size is None:
+            return [self.native]
+        if self._search.space.resolution:
+            return self._checked_sizes(self._search.space.resolution)
+        # A classifier looks at the whole picture, so a rectangle is no free speed for it.
+        return self._default_sizes(self._graph.size, None if self.gives_vectors else aspect)
+
+    def _checked_sizes(self, asked: list[str]) -> list[str]:
+        graph, exports = self._graph, self._search.exports
+        for index, size in asked_sizes(self._search):
+            if size != graph.size and str(size) not in exports:
+                with self._origin.blame("space", knobs.RESOLUTION, index):
+                    sizes.require_stride(size, stride_of(graph))
+                    at_size(graph, size)
+        found = list(dict.fromkeys(self.native if size == "native" else size for size in asked))
+        self._findings += [
+            Finding("warning", f"The export for {size} is not tried, since resolution does not list it.")
+            for size in exports
+            if size not in found
+        ]
+        return found
+
+    def _default_sizes(self, native: Size, aspect: float | None) -> list[str]:
+        found, refusals, exports = [], [], self._search.exports
+        for size in sizes.default_sizes(native, stride_of(self._graph), aspect):
+            try:
+                if str(size) not in exports:
+                    at_size(self._graph, size)
+                found.append(str(size))
+            except AutotuneError as refusal:
+                refusals.append(Finding("note", str(refusal)))
+        self._findings += refusals[:1]
+        return list(dict.fromkeys([*found, *exports]))
+
+    def _check_export(self, size: Size, path: Path) -> None:
+        other = fold(onnx_file.read_onnx(path), size)
+        if other.size != size:
+            raise AutotuneError(
+                f"{path} takes {other.size} (height x width), not {size}. Name it under that size."
+            )
+        if (other.inputs, other.outputs) != (self._graph.inputs, self._graph.outputs):
+            raise AutotuneError(
+                f"{path} has other inputs or outputs than the model. Export both in the same way."
+            )
+        try:
+            at_size(self._graph, size)
+            fixed_ops = set(WEIGHTED_OPS)
+        except AutotuneError:  # a dense layer's weights may depend on the size
+            fixed_ops = {op for op in WEIGHTED_OPS if op.startswith("Conv")}
+        weights = {g.cost(n for n in g.nodes if n.op_type in fixed_ops)[0] for g in (other, self._graph)}
+        if len(weights) > 1:
+            raise AutotuneError(f"{path} has another number of weights than the model. Export the same one.")
+        try:
+            for nodes in self.cuts.values():
+                cut_at(other, nodes, self.start_nodes)
+        except AutotuneError as error:
+            cure = "Export both in the same way."
+            raise AutotuneError(f"{path} has other nodes than the model. {cure} {error}") from None
+
+    def copy(self, path: Path, target: Path) -> None:
+        """With any external weights taken in."""
+        onnx.save(onnx_file.read_onnx(path), target, format="protobuf")
+
+
+class TfliteSource:
+    """Only the DFC can run or cut a TFLite model."""
+
+    def __init__(self, search: SearchFile, origin: Origin, *, preview: bool) -> None:
+        with origin.blame("model"):
+            model = read_tflite(search.model)
+            if preview:
+                raise AutotuneError(
+                    "The preview runs ONNX only. Search a TFLite model with the DFC, or export it to ONNX."
+                )
+        self.metadata: dict[str, str] = {}
+        self.inputs = bare_inputs(model.inputs, nhwc=True)
+        self.native = str(self.inputs[0].size or NO_SIZE)
+        self.start_nodes, self.chip_inputs, self.starts_inside = list[str](), list(model.inputs), False
+        self.cuts = search.space.end_nodes or {"outputs": []}
+        self.parameters = search.model.stat().st_size // 4
+        with origin.blame("start_nodes"):
+            if not set(search.start_nodes or ()) <= set(model.inputs):
+                raise AutotuneError(
+                    f"A TFLite model can start only at its inputs: {', '.join(model.inputs)}."
+                )
+        for name, nodes in self.cuts.items():
+            with origin.blame("space", knobs.CUT, name):
+                for node in (node for node in nodes if node not in model.tensors):
+                    raise AutotuneError(f"The model has no node '{node}'.{suggestion(node, model.tensors)}")
+
+    def heads(self) -> dict[str, Head]:
+        return {}
+
+    def rough_fps(self) -> float | None:
+        return None
+
+    def judge(self, dataset: Dataset, inputs: list[InputSpec], least_score: float, iou: float) -> Judge:
+        return Judge(_UNKNOWN, least_score, iou)
+
+    def sizes(self, aspect: float | None) -> list[str]:
+        return [self.native]
+
+    def copy(self, path: Path, target: Path) -> None:
+        target.write_bytes(path.read_bytes())
+
+
+SourceModel = OnnxModel | TfliteSource
+
+
+def load_model(search: SearchFile, origin: Origin, findings: list[Finding], *, preview: bool) -> SourceModel:
+    if search.model.suffix.lower() == ".tflite":
+        return TfliteSource(search, origin, preview=preview)
+    return OnnxModel(search, origin, findings)
+
+
+def can_resize(subject: SourceModel, *, raw_pixels: bool) -> bool:
+    one_photo = len(subject.inputs) == 1 and takes_photos(subject.inputs[0])
+    return isinstance(subject, OnnxModel) and one_photo and raw_pixels

@@ -1,1 +1,0 @@
-"""How close a variant's answers are to the original model's."""

@@ -1,0 +1,1 @@
+"""Studies, trials and logs as text, tables and JSON rows."""

@@ -1,0 +1,179 @@
+"""Failures grouped by cause, and what to say of a night without a winner."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+from autotune.config.schema import Goal
+from autotune.diagnosis.kinds import Change, Fix, kind_named
+from autotune.recipe import knobs
+from autotune.render import commands, wording
+from autotune.study.ranking import RankedTrial, Ranking, judge
+from autotune.study.reader import Study
+from autotune.study.trial import Failure
+
+_MOST_RULED_OUT = 8
+_BROKEN = 0.2  # an agreement that quantization alone does not fall to
+_LAST_RESORT = Fix(
+    "no usual fix is left. Change the graph: another resolution, other end nodes or another model."
+)
+
+
+@dataclass(frozen=True)
+class Cause:
+    kind: str
+    cases: dict[int, Failure]  # by trial; those that really ran come first
+
+    @property
+    def example(self) -> int:
+        return next(iter(self.cases))
+
+    @property
+    def failure(self) -> Failure:
+        return self.cases[self.example]
+
+    @property
+    def advice(self) -> list[str]:
+        return advice_for(self.failure)
+
+    @property
+    def trials_by_summary(self) -> dict[str, list[int]]:
+        """One kind may strike at several layers or sizes."""
+        found = defaultdict(list)
+        for trial, failure in self.cases.items():
+            found[failure.summary].append(trial)
+        return found
+
+
+def advice_for(failure: Failure) -> list[str]:
+    return kind_named(failure.kind).advice
+
+
+def causes(ranking: Ranking) -> list[Cause]:
+    """Real failures before rules, and the commonest first."""
+    by_kind: dict[str, dict[int, Failure]] = defaultdict(dict)
+    for row in sorted(ranking.rows, key=lambda row: (row.status != "failed", row.result.trial)):
+        if row.failure:
+            by_kind[row.failure.kind][row.result.trial] = row.failure
+    found = [Cause(kind, cases) for kind, cases in by_kind.items()]
+    return sorted(found, key=lambda cause: (cause.kind == "below_floor", -len(cause.cases)))
+
+
+def closest(ranking: Ranking) -> RankedTrial | None:
+    """Of the trials that built, the one that comes nearest to the goal. A slow one beats a wrong one."""
+
+    def distance(row: RankedTrial) -> tuple[bool, int, float]:
+        nearness = row.result.agreement if row.accuracy_misses else row.fps
+        return bool(row.accuracy_misses), len(row.misses), -(nearness or 0)
+
+    return min(ranking.built, key=distance, default=None)
+
+
+def _rejected(ranking: Ranking) -> int:
+    """How many HEFs built, and failed only on the device."""
+    return sum(row.status == "failed" and row.result.status == "ok" for row in ranking.rows)
+
+
+def no_winner_lines(study: Study, ranking: Ranking) -> list[str]:
+    nearest, found = closest(ranking), causes(ranking)
+    if nearest:
+        lines = [
+            "No trial meets the goal.",
+            f"{len(ranking.built)} built. The closest is trial {nearest.result.trial}: "
+            f"{' and '.join(nearest.misses)}.",
+        ]
+    elif rejected := _rejected(ranking):
+        batch_size = study.measurements[-1].batch_size
+        lines = [
+            f"No trial meets the goal: {rejected} built, but the device ran none at batch size {batch_size}."
+        ]
+    else:
+        lines = ["No trial meets the goal: nothing built." if found else "No trial has finished."]
+    ruled_out = study.ending.ruled_out if study.ending else []
+    if listed := [cause for cause in found if cause.failure.summary not in ruled_out]:
+        lines.append("Causes:")
+        lines += [f"  {each.kind} ({wording.trials(each.cases)}): {each.failure.summary}" for each in listed]
+    if ruled_out:
+        lines += ["Ruled out:", *(f"  {why}" for why in ruled_out[:_MOST_RULED_OUT])]
+    if len(ruled_out) > _MOST_RULED_OUT:
+        lines.append(f"  and {len(ruled_out) - _MOST_RULED_OUT} more.")
+    if study.ending and study.ending.limits_needed:
+        return [*lines, "Next step: raise the limit, to try the slower variants:", commands.resume(study)]
+    if nearest:
+        return lines + _step_from_a_miss(study, ranking, nearest)
+    return lines + _step_from_failure(study, ranking, found)
+
+
+def _step_from_a_miss(study: Study, ranking: Ranking, nearest: RankedTrial) -> list[str]:
+    goal = ranking.goal
+    lacks_figure = nearest.fps is None or goal.max_latency_ms is not None
+    if lacks_figure and any(row is nearest for row in ranking.unmeasured_rivals):
+        return ["Next step: measure on a device, which gives the figure that the goal needs."]
+    if nearest.result.agreement is not None and nearest.result.agreement < _BROKEN and not goal.score_command:
+        return [
+            "Next step: so little agreement means wrong input or decoding, not rounding. Check the script's "
+            "normalization, input_conversion, output activations and NMS file, and end at the head layers.",
+            commands.command("show", study, nearest.result.trial),
+        ]
+    if nearest.accuracy_misses:
+        cure = "Real calibration photos, a higher optimization level or a larger size raise accuracy."
+    else:
+        cure = "Smaller sizes, more compression and higher caps give fewer contexts and more speed."
+    lowered = _lowered_to(goal, nearest)
+    if not judge(study.spec, lowered, nearest.result, nearest.speed).meets_goal:
+        # No flag changes a ceiling on latency or contexts.
+        accept = commands.command("export", study, "-o", "closest", "--trial", nearest.result.trial)
+    else:
+        accept = commands.command("rank", study, *commands.goal_flags(study, lowered))
+    return [f"Next step: widen the search. {cure} Or accept the closest:", accept]
+
+
+def _lowered_to(goal: Goal, row: RankedTrial) -> Goal:
+    """The goal with each floor that the row misses brought down to it."""
+
+    def lowered(floor: float | None, value: float | None, steps: int) -> float | None:
+        if floor is None or value is None:
+            return None
+        return floor if value >= floor else math.floor(value * steps) / steps
+
+    floors = {
+        "min_agreement": lowered(goal.min_agreement, row.result.agreement, 1000),
+        "min_snr_db": lowered(goal.min_snr_db, row.result.snr_db, 10),
+        "min_fps": lowered(goal.min_fps, row.fps, 10),
+    }
+    return goal.model_copy(update=floors)
+
+
+def _untried_fix(study: Study, cause: Cause) -> Fix:
+    """The first fix that the failed trials have not already tried."""
+    tried = [study.trials[trial].params for trial in cause.cases]
+    caps = [cap for params in tried for cap in knobs.caps_of(params[knobs.CAPS]).values()]
+    was_tried: dict[Change | None, bool] = {
+        "end_at_heads": any(params[knobs.CUT] == "heads" for params in tried),
+        "no_exhaustive_effort": any(params[knobs.EFFORT] not in knobs.EXHAUSTIVE_EFFORTS for params in tried),
+        "raise_max_utilization": max(caps, default=0) >= 0.9,
+    }
+    return next((fix for fix in kind_named(cause.kind).fixes if not was_tried.get(fix.change)), _LAST_RESORT)
+
+
+def _step_from_failure(study: Study, ranking: Ranking, found: list[Cause]) -> list[str]:
+    if study.ending and study.ending.reason == "fault":
+        return []  # the fault's own message holds the cure
+    if _rejected(ranking):
+        worked = next((m.batch_size for m in reversed(study.measurements) if m.fps), 1)
+        again = f"{commands.measure(study)} --batch-size {worked}"
+        return ["Next step: take the device's cure above, and measure again:", again]
+    if found and found[0].kind != "below_floor":
+        fix = _untried_fix(study, found[0])
+        return [
+            f"Next step ({'confirmed fix' if fix.confirmed else 'unconfirmed'}): {fix.text}",
+            "For the log lines and all the advice:",
+            commands.command("show", study, found[0].example),
+        ]
+    if study.ending is None or study.ending.reason == "interrupted":
+        return []
+    if found:
+        return ["Next step: start a new study with lower floors, larger sizes or higher optimization levels."]
+    return ["Next step: give the search more time."]

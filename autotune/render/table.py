@@ -1,0 +1,112 @@
+"""A ranking as JSON rows, a DataFrame or CSV."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from autotune.recipe import knobs
+from autotune.render import wording
+from autotune.study.ranking import RankedTrial, Ranking
+from autotune.study.reader import Study
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# The keys of a JSON row, with the types that keep a DataFrame's columns usable when values are missing.
+COLUMNS = {
+    "trial": "int64",
+    "rank": "Int64",
+    "status": "object",
+    "meets_goal": "bool",
+    "pareto": "bool",
+    "params": "object",
+    "fps": "float64",
+    "fps_source": "object",
+    "snr_db": "float64",
+    "agreement": "float64",
+    "contexts": "Int64",
+    "seconds": "float64",
+    "hef": "object",
+    "failure": "object",
+    "role": "object",
+    "fps_spread": "float64",
+    "latency_ms": "float64",
+    "map_50_95": "float64",
+    "snr_source": "object",
+    "measured_on": "object",
+    "batch_size": "Int64",
+    "disturbed": "object",
+}
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def json_row(study: Study, row: RankedTrial) -> dict[str, Any]:
+    record = row.result
+    return {
+        "trial": record.trial,
+        "rank": row.rank,
+        "status": row.status,
+        "meets_goal": row.meets_goal,
+        "pareto": row.pareto,
+        "params": knobs.as_written(record.params),
+        "fps": row.fps,
+        "fps_source": row.fps_source,
+        "snr_db": record.snr_db,
+        "agreement": record.agreement,
+        "contexts": record.contexts,
+        "seconds": round(record.seconds, 3),
+        "hef": str(study.files.absolute() / record.hef) if record.hef else None,
+        "failure": row.failure.model_dump(include={"stage", "kind", "summary"}) if row.failure else None,
+        "role": record.role,
+        "fps_spread": row.speed.spread if row.speed else None,
+        "latency_ms": row.latency_ms,
+        "map_50_95": record.map_50_95,
+        "snr_source": record.snr_source,
+        "measured_on": row.speed.latest.host if row.speed else None,
+        "batch_size": row.speed.latest.batch_size if row.speed else None,
+        "disturbed": "; ".join(row.speed.disturbances) if row.speed and row.speed.disturbances else None,
+    }
+
+
+def frame(study: Study, ranking: Ranking) -> pd.DataFrame:
+    import pandas as pd
+
+    rows = [json_row(study, row) for row in ranking.rows]
+    table = pd.DataFrame(rows, columns=list(COLUMNS), dtype=object).astype(COLUMNS)
+    for knob in study.spec.space:
+        labels = [row.result.params[knob] for row in ranking.rows]
+        table[knob] = [int(label) for label in labels] if knob in (knobs.LEVEL, knobs.COMPRESSION) else labels
+    return table
+
+
+def csv(study: Study, ranking: Ranking) -> str:
+    table = frame(study, ranking).rename(columns=_inert)
+    for column in table.select_dtypes(exclude=["number", "bool"]):
+        table[column] = table[column].map(_inert)
+    return table.to_csv(index=False, lineterminator="\n")
+
+
+def _inert(cell: Any) -> Any:
+    """A spreadsheet takes text that starts like a formula for one, even after blanks."""
+    if isinstance(cell, dict):
+        return json.dumps(cell, ensure_ascii=False)
+    if not isinstance(cell, str):
+        return cell
+    text = cell.replace("\r\n", "\n").replace("\r", "\n")  # an unquoted return would start a row
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
+
+
+def varied_knobs(study: Study, rows: Sequence[RankedTrial]) -> list[str]:
+    """A screen tries a size alone, so its other choices mean nothing."""
+    trials = [row for row in rows if row.result.role != "screen"]
+    return [
+        knob
+        for knob in wording.searched_knobs(study.spec)
+        if len({row.result.params[knob] for row in (rows if knob == knobs.RESOLUTION else trials)}) > 1
+    ]
+
+
+def figure(value: float | None, digits: int) -> str:
+    return "?" if value is None else f"{value:.{digits}f}"

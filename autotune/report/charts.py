@@ -1,0 +1,161 @@
+"""The report's charts, as Plotly figures in plain JSON."""
+
+from __future__ import annotations
+
+import html
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from autotune.render import wording
+from autotune.study.ranking import RankedTrial, Ranking
+from autotune.study.reader import Study
+from autotune.study.trial import StageRun
+from autotune.values import format_seconds
+
+Figure = dict[str, Any]
+
+_BLUE, _GREY, _RED, _GOLD, _GREEN, _INK = "#1f6feb", "#8b949e", "#cf222e", "#bf8700", "#1a7f37", "#1f2328"
+_STAGE_COLOURS = {
+    "prepare": _GREY,
+    "parse": "#8250df",
+    "optimize": _GOLD,
+    "score": _GREEN,
+    "compile": _BLUE,
+    "failed": _RED,
+}
+_STAGE_GROUPS = {"data": "prepare", "ranges": "optimize", "preview": "optimize", "emulate": "score"}
+_LAYOUT = {
+    "margin": {"l": 60, "r": 16, "t": 20, "b": 48},
+    "legend": {"orientation": "h", "y": -0.24, "font": {"size": 11}},
+    "showlegend": True,
+    "font": {"family": "system-ui, sans-serif", "color": _INK},
+    "hovermode": "closest",
+}
+_FAR_UNDER = 0.15  # agreement under the floor
+_LONGEST_PAUSE = 600  # seconds; a longer one lies between two sittings
+
+
+def _axis(title: str, **more: Any) -> dict[str, Any]:
+    return {"title": {"text": title, "standoff": 8}, "gridcolor": "#eaeef2", "zeroline": False, **more}
+
+
+def trade_off(study: Study, ranking: Ranking, figure: str, title: str, floor: float | None) -> Figure | None:
+    """FPS against one accuracy figure. Measurements are filled, and estimates hollow."""
+    rows = [row for row in ranking.built if row.fps and getattr(row.result, figure) is not None]
+    if not rows:
+        return None
+    traces = [
+        {
+            "type": "scatter",
+            "mode": "markers",
+            "name": name,
+            "x": [getattr(row.result, figure) for row in some],
+            "y": [row.fps for row in some],
+            "text": [_hover_text(study, row) for row in some],
+            "hoverinfo": "text",
+            "cliponaxis": False,
+            "marker": marker,
+        }
+        for name, some, marker in _series(ranking, rows)
+        if some
+    ]
+    floors = []
+    if floor is not None:
+        floors.append(_floor_line(x0=floor, x1=floor, yref="paper", y0=0, y1=1))
+    if (least_fps := ranking.goal.min_fps) is not None:
+        floors.append(_floor_line(y0=least_fps, y1=least_fps, xref="paper", x0=0, x1=1))
+    x_axis = _axis(title)
+    if figure == "agreement" and floor is not None:
+        x_axis = _agreement_axis(title, floor, [row.result.agreement or 0 for row in rows])
+    return {"data": traces, "layout": {**_LAYOUT, "xaxis": x_axis, "yaxis": _axis("FPS"), "shapes": floors}}
+
+
+def _agreement_axis(title: str, floor: float, values: list[float]) -> dict[str, Any]:
+    """One ruined trial must not squeeze all the contenders into a line."""
+    near = [value for value in values if value >= floor - _FAR_UNDER]
+    if not 0 < len(near) < len(values):
+        return _axis(title)
+    least, most = min(floor, *near), max(floor, *near)
+    margin = 0.08 * (most - least) or 0.01
+    hint = f"{len(values) - len(near)} far to the left: double-click to see all"
+    return _axis(f"{title}<br><sub>{hint}</sub>", range=[least - margin, most + margin])
+
+
+def _series(
+    ranking: Ranking, rows: list[RankedTrial]
+) -> Iterator[tuple[str, list[RankedTrial], dict[str, Any]]]:
+    """Each with its name and marker. The last three are drawn around the points of the others."""
+    for source, name in wording.SOURCES.items():
+        own = [row for row in rows if row.fps_source == source]
+        symbol = "circle" if source == "device" else "circle-open"
+        yield name, [row for row in own if row.meets_goal], _marker(symbol, 10, _BLUE)
+        yield (
+            f"{name}, misses the goal",
+            [row for row in own if not row.meets_goal],
+            _marker(symbol, 10, _GREY),
+        )
+    baseline, winner = ranking.baseline, ranking.winner
+    yield "Pareto front", [row for row in rows if row.pareto], _marker("diamond-open", 18, _GREEN, line=1)
+    yield "baseline", [row for row in rows if row is baseline], _marker("square-open", 22, _INK, line=1)
+    yield "winner", [row for row in rows if row is winner], _marker("circle-open", 30, _GOLD, line=3)
+
+
+def _marker(symbol: str, size: int, colour: str, line: int = 2) -> dict[str, Any]:
+    return {"symbol": symbol, "size": size, "color": colour, "line": {"width": line, "color": colour}}
+
+
+def _hover_text(study: Study, row: RankedTrial) -> str:
+    lines = (
+        f"Trial {row.result.trial}: {wording.speed(row)}",
+        wording.accuracy(row),
+        wording.variant(study.spec, row.result.params),
+    )
+    return "<br>".join(html.escape(line, quote=False) for line in lines)  # Plotly reads some HTML here
+
+
+def _floor_line(**ends: Any) -> dict[str, Any]:
+    label = {"text": "floor", "font": {"color": _RED}, "textposition": "end", "textangle": 0}
+    return {"type": "line", "line": {"color": _RED, "dash": "dash", "width": 1}, "label": label, **ends}
+
+
+def timeline(study: Study) -> Figure | None:
+    runs = [(record, run) for record in study.trials.values() for run in record.stages if not run.cached]
+    if not runs:
+        return None
+    runs.sort(key=lambda pair: pair[1].started)
+    starts = _starts_without_pauses([run for _, run in runs])
+    span = max(start + run.seconds for start, (_, run) in zip(starts, runs, strict=True))
+    unit, seconds = ("hours", 3600) if span > 7200 else ("minutes", 60) if span > 180 else ("seconds", 1)
+    bars: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
+    for start, (record, run) in zip(starts, runs, strict=True):
+        failed = record.status == "failed" and run is record.stages[-1]
+        group = bars["failed" if failed else _STAGE_GROUPS.get(run.name, run.name)]
+        group["y"].append(str(record.trial))
+        group["base"].append(start / seconds)
+        group["x"].append(run.seconds / seconds)
+        group["hovertext"].append(f"Trial {record.trial}: {run.name}, {format_seconds(run.seconds)}")
+    shape = {"type": "bar", "orientation": "h", "width": 0.7, "hoverinfo": "text"}
+    traces = [
+        {**shape, "name": name, "marker": {"color": colour}, **bars[name]}
+        for name, colour in _STAGE_COLOURS.items()
+        if name in bars
+    ]
+    order = list(dict.fromkeys(str(record.trial) for record, _ in runs))
+    axes = {
+        "xaxis": _axis(f"{unit} of searching", rangemode="tozero"),
+        "yaxis": _axis("trial", type="category", categoryarray=order, autorange="reversed", showgrid=False),
+    }
+    return {"data": traces, "layout": {**_LAYOUT, **axes, "barmode": "overlay"}}
+
+
+def _starts_without_pauses(runs: list[StageRun]) -> list[float]:
+    """`runs` are in the order of their starts."""
+    origin = busy_until = runs[0].started
+    starts = []
+    for run in runs:
+        if run.started - busy_until > _LONGEST_PAUSE:
+            origin += run.started - busy_until
+        starts.append(run.started - origin)
+        busy_until = max(busy_until, run.started + run.seconds)
+    return starts

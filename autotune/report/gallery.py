@@ -1,0 +1,58 @@
+"""Held-out photos with the original model's boxes and a trial's."""
+
+from __future__ import annotations
+
+import base64
+import io
+import zipfile
+from dataclasses import dataclass
+from typing import Any
+
+from autotune.data.dataset import Dataset
+from autotune.errors import AutotuneError
+from autotune.evaluation.evaluator import ANSWERS, read_answers
+from autotune.study.reader import Study
+from autotune.study.trial import TrialResult
+
+_PHOTOS = 4
+_LONGEST_SIDE = 520
+
+
+@dataclass(frozen=True)
+class Comparison:
+    name: str
+    jpeg: str  # base64
+    original: list[Any]  # x1, y1, x2, y2 in fractions, score, class
+    variant: list[Any]
+
+
+def comparisons(study: Study, record: TrialResult) -> list[Comparison]:
+    """The photos with the most boxes, and the one on which the two differ most."""
+    judge, scored = study.spec.judge, record.stage("score") or record.stage("preview")
+    native = study.float_scores.get(study.spec.native)
+    if not (judge.layout.detects and scored and native):
+        return []
+    try:
+        original, variant = (
+            [judge.confident(found) for found in read_answers(study.files / folder / ANSWERS)]
+            for folder in (native.folder, scored.folder)
+        )
+        dataset = Dataset(study.files / "inputs" / study.spec.data.name)
+    except (OSError, zipfile.BadZipFile, AutotuneError):  # the study was copied without its files
+        return []
+    worst = max(dataset.held_out, key=lambda index: abs(len(original[index]) - len(variant[index])))
+    fullest = sorted(dataset.held_out, key=lambda index: -len(original[index]))
+    found = []
+    for index in list(dict.fromkeys([*fullest[: _PHOTOS - 1], worst, *fullest]))[:_PHOTOS]:
+        picture, buffer = dataset.picture(index), io.BytesIO()
+        picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+        picture.save(buffer, "JPEG", quality=80)
+        found.append(
+            Comparison(
+                dataset.names[index],
+                base64.b64encode(buffer.getvalue()).decode(),
+                original[index].tolist(),
+                variant[index].tolist(),
+            )
+        )
+    return found

@@ -1,0 +1,82 @@
+"""One HTML file that tells the story of a search, and works offline."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from plotly.offline import get_plotlyjs
+
+from autotune.errors import AutotuneError
+from autotune.files import write_text
+from autotune.render import advice, commands, summary, table, wording
+from autotune.report import charts
+from autotune.report.effects import effects
+from autotune.report.gallery import comparisons
+from autotune.study.ranking import Ranking, rank
+from autotune.study.reader import DEFAULT_FILE, Study
+from autotune.values import format_seconds
+
+
+def report_path(study: Study) -> Path:
+    return study.path.with_name(
+        "report.html" if study.path.name == DEFAULT_FILE else f"{study.path.stem}.report.html"
+    )
+
+
+def write_report(study: Study, path: Path | None = None) -> Path:
+    path = path or report_path(study)
+    if path.is_dir() or (path.exists() and path.suffix.lower() not in (".html", ".htm")):
+        raise AutotuneError(f"{path} exists and is no report. Name an .html file with -o.")
+    page = _render(study, rank(study))
+    path.absolute().parent.mkdir(parents=True, exist_ok=True)
+    write_text(path, page)
+    return path
+
+
+def _render(study: Study, ranking: Ranking) -> str:
+    winner, figures = ranking.winner, _figures(study, ranking)
+    featured = winner or advice.closest(ranking)
+    runs = [run for record in study.trials.values() for run in record.stages]
+    ruled_out = study.ending.ruled_out if study.ending else []
+    failures = {row.failure.summary for row in ranking.rows if row.failure}
+    caveats = summary.caveats(study, ranking)
+    if winner:
+        caveats += ["To get its files:", commands.export(study, ranking.goal)]
+    environment = Environment(
+        loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
+    environment.globals.update(
+        wording=wording, figure=table.figure, duration=format_seconds, command_start=commands.COMMAND
+    )
+    return environment.get_template("report.html.j2").render(
+        study=study,
+        spec=study.spec,
+        ranking=ranking,
+        answer=summary.answer_lines(study, ranking),
+        caveats=caveats,
+        diff=summary.script_diff(study, ranking, winner) if winner else [],
+        figures=figures,
+        knobs=table.varied_knobs(study, ranking.rows),
+        causes=advice.causes(ranking),
+        ruled_out=[why for why in ruled_out if why not in failures],
+        effects=effects(study, ranking),
+        featured=featured,
+        photos=comparisons(study, featured.result) if featured else [],
+        worked=sum(run.seconds for run in runs if not run.cached),
+        cache_saved=sum(run.seconds for run in runs if run.cached),
+        watchdog_saved=sum(row.failure.seconds_saved for row in ranking.rows if row.failure),
+        plotly=get_plotlyjs() if figures else "",
+    )
+
+
+def _figures(study: Study, ranking: Ranking) -> dict[str, charts.Figure]:
+    goal = ranking.goal
+    figures = {
+        "agreement": charts.trade_off(
+            study, ranking, "agreement", "agreement with the float model", goal.min_agreement
+        ),
+        "snr": charts.trade_off(study, ranking, "snr_db", "SNR of the worst output, dB", goal.min_snr_db),
+        "timeline": charts.timeline(study),
+    }
+    return {name: figure for name, figure in figures.items() if figure}

@@ -1,0 +1,1 @@
+"""Optuna samplers and their mathematics. Nothing here knows about Hailo."""

@@ -1,0 +1,210 @@
+"""An Optuna sampler for a listed set of costly candidates."""
+
+import math
+import threading
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any, NoReturn
+
+import numpy as np
+import optuna
+import pandas as pd
+from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.study import Study, StudyDirection
+from optuna.trial import FrozenTrial, TrialState
+
+from autotune.samplers.acquisition import Evidence
+from autotune.samplers.candidates import Candidates, Column, Value, plain
+from autotune.samplers.gaussian_process import Array, Indices
+
+# The whole row is written to the trial at its first suggestion, so that other trials can avoid it at once.
+_CLAIM = "candidate_sampler:params"
+_ENQUEUED = "fixed_params"
+
+# The number of best trials whose neighbours are always considered.
+_LEADERS = 3
+
+# Shorter durations are mostly scheduling noise, which would make a seeded search unrepeatable.
+_MEANINGFUL_SECONDS = 2.0
+
+# Shared by all samplers, because one that held a lock could not be pickled.
+_CLAIM_LOCK = threading.Lock()
+
+
+class CandidateSampler(optuna.samplers.BaseSampler):
+    """Proposes rows of `candidates`, never one twice, in a study that suggests each column as a categorical.
+
+    Each proposal has the highest expected improvement, times the chance of building and of meeting the
+    constraints, per expected second. Numeric columns are ordered; strings and pandas categories are not.
+
+    - A PRUNED trial means "did not build". A FAIL teaches nothing, and its row returns only if enqueued.
+    - Floors are set with `trial.set_constraint`.
+    - A trial's cost is its user attribute "seconds", else its duration if trials last seconds or more.
+    - An enqueued trial may fix some of the columns; the sampler chooses the rest.
+    - All state is in the study, so a resumed search proposes what an unbroken one would. Threads may share
+      a study, but only one process should ask at a time.
+    - When no row is left, `study.optimize` stops, and a suggestion outside it raises `RuntimeError`.
+
+    Example:
+        >>> rows = pd.DataFrame({"size": [320, 320, 640], "effort": ["low", "max", "low"]})
+        >>> def objective(trial):
+        ...     size = trial.suggest_categorical("size", [320, 640])
+        ...     return size + len(trial.suggest_categorical("effort", ["low", "max"]))
+        >>> study = optuna.create_study(sampler=CandidateSampler(rows))
+        >>> study.optimize(objective)
+        >>> len(study.trials)
+        3
+    """
+
+    def __init__(self, candidates: pd.DataFrame, seed: int = 0) -> None:
+        if not isinstance(seed, int | np.integer) or seed < 0:
+            raise ValueError(f"seed must be a whole number, zero or more, not {seed!r}.")
+        self._candidates = Candidates(candidates)
+        self._seed = int(seed)
+
+    def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
+        # The order of each parameter's choices is unknown until it is suggested.
+        return {}
+
+    def sample_relative(
+        self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
+    ) -> dict[str, Any]:
+        return {}
+
+    def sample_independent(
+        self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
+    ) -> Any:
+        columns = self._candidates.columns
+        if param_name not in columns:
+            raise ValueError(f"Parameter {param_name!r} is not a column of the candidates: {list(columns)}.")
+        choices = _choices_by_value(columns[param_name], param_distribution)
+        claim = trial.system_attrs.get(_CLAIM) or self._claim_row(study, trial)
+        return choices[claim[param_name]]
+
+    def before_trial(self, study: Study, trial: FrozenTrial) -> None:
+        # Optuna fills in a parameter that has one choice by itself, so a lone row would repeat unnoticed.
+        lone_row_is_taken = len(self._candidates) == 1 and trial.number > 0
+        if lone_row_is_taken and _ENQUEUED not in trial.system_attrs:
+            raise RuntimeError("The only candidate has been proposed; none is left.")
+
+    def after_trial(
+        self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None
+    ) -> None:
+        trials = _all_trials(study)
+        if len(trials) < len(self._candidates) or any(t.state == TrialState.WAITING for t in trials):
+            return
+        points, located = self._candidates.locate([_setting(t) for t in trials])
+        if not self._candidates.other_than(points[located]).any():
+            _stop_optimizing(study)
+
+    def _claim_row(self, study: Study, trial: FrozenTrial) -> dict[str, Value]:
+        with _CLAIM_LOCK:
+            claim = self._candidates.params(self._choose_row(study, trial))
+            study._storage.set_trial_system_attr(trial._trial_id, _CLAIM, claim)
+        return claim
+
+    def _choose_row(self, study: Study, trial: FrozenTrial) -> int:
+        candidates = self._candidates
+        others = [other for other in _all_trials(study) if other.number != trial.number]
+        points, located = candidates.locate([_setting(other) for other in others])
+        others, points = [others[index] for index in np.flatnonzero(located)], points[located]
+
+        untried = candidates.other_than(points)
+        if not untried.any():
+            self._end_search(study)
+        fixed = _setting(trial)
+        allowed = untried & candidates.matching(fixed)
+        if not allowed.any():
+            raise ValueError(f"No untried candidate has the values that this trial fixes: {fixed}.")
+        if allowed.sum() == 1:
+            return int(allowed.argmax())
+
+        informative = [index for index, other in enumerate(others) if other.state != TrialState.FAIL]
+        others, points = [others[index] for index in informative], points[informative]
+        evidence = self._evidence(others, points, study.directions)
+        rng = np.random.default_rng([self._seed, trial.number])
+        ranking = evidence.ranking(rng)
+        rows = candidates.shortlist(allowed, points[ranking[:_LEADERS]], rng)
+        worth = evidence.abridged(ranking).worth(candidates.features(candidates.points(rows)), rng)
+        return int(rows[worth.argmax()])
+
+    def _evidence(
+        self, trials: list[FrozenTrial], points: Indices, directions: list[StudyDirection]
+    ) -> Evidence:
+        return Evidence(
+            features=self._candidates.features(points),
+            ordered=self._candidates.ordered,
+            hints=self._candidates.hints,
+            finished=np.array([trial.state.is_finished() for trial in trials], dtype=bool),
+            gains=_gains(trials, directions),
+            violations=_violations(trials),
+            seconds=_seconds(trials),
+        )
+
+    def _end_search(self, study: Study) -> NoReturn:
+        message = f"All {len(self._candidates)} candidates have been proposed; none is left."
+        # Only this exception lets `study.optimize` drop a trial that it has started and return normally.
+        raise optuna.TrialPruned(message) if _stop_optimizing(study) else RuntimeError(message)
+
+
+def _all_trials(study: Study) -> list[FrozenTrial]:
+    # `study.get_trials` would show only one bracket under a Hyperband pruner.
+    return study._storage.get_all_trials(study._study_id, deepcopy=False)
+
+
+def _stop_optimizing(study: Study) -> bool:
+    """Stop `study.optimize`, and return whether this thread was inside it."""
+    try:
+        study.stop()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _setting(trial: FrozenTrial) -> Mapping[str, Any]:
+    """Return the parameters that a trial has, or will have once they are all suggested."""
+    attributes = trial.system_attrs
+    return {**attributes.get(_CLAIM, {}), **attributes.get(_ENQUEUED, {}), **trial.params}
+
+
+def _choices_by_value(column: Column, distribution: BaseDistribution) -> dict[Value, Any]:
+    if not isinstance(distribution, CategoricalDistribution):
+        raise ValueError(f"Parameter {column.name!r} must be suggested as a categorical, not {distribution}.")
+    choices = {plain(choice): choice for choice in distribution.choices}
+    for value in column.values:
+        if value not in choices:
+            raise ValueError(f"The choices for {column.name!r} lack {value!r}, which a candidate has.")
+    return choices
+
+
+def _gains(trials: list[FrozenTrial], directions: list[StudyDirection]) -> Array:
+    signs = [1.0 if direction == StudyDirection.MAXIMIZE else -1.0 for direction in directions]
+    unknown = [math.nan] * len(signs)
+    values = [trial.values if trial.state == TrialState.COMPLETE else unknown for trial in trials]
+    gains: Array = np.array(values, dtype=float).reshape(len(trials), len(signs)) * np.array(signs)
+    return gains
+
+
+def _violations(trials: list[FrozenTrial]) -> Array:
+    constraints = [trial.constraints if trial.state.is_finished() else {} for trial in trials]
+    names = sorted({name for by_name in constraints for name in by_name})
+    violations = [[by_name.get(name, math.nan) for name in names] for by_name in constraints]
+    return np.array(violations, dtype=float).reshape(len(trials), len(names))
+
+
+def _seconds(trials: list[FrozenTrial]) -> Array:
+    """Return what each trial cost, or NaN where that is unknown."""
+    stated = np.array([_stated_seconds(trial) for trial in trials])
+    # A trial that was added, not run, has a duration of zero.
+    durations = np.array([trial.duration.total_seconds() if trial.duration else np.nan for trial in trials])
+    timed = np.isnan(stated) & (durations > 0)
+    if timed.any() and np.quantile(durations[timed], 0.75) >= _MEANINGFUL_SECONDS:
+        return np.where(timed, durations, stated)
+    return stated
+
+
+def _stated_seconds(trial: FrozenTrial) -> float:
+    seconds = trial.user_attrs.get("seconds")
+    if trial.state.is_finished() and isinstance(seconds, Real) and 0 <= float(seconds) < math.inf:
+        return float(seconds)
+    return math.nan

@@ -1,0 +1,67 @@
+"""What a variant is worth: expected improvement, times the chance of building and of meeting the floors,
+for each expected second."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from autotune.recipe import knobs
+from autotune.samplers.acquisition import chance_above, expected_improvement
+from autotune.samplers.gaussian_process import Array
+from autotune.samplers.space import Pool
+from autotune.search.durations import Durations
+from autotune.search.forecast import Forecast
+from autotune.search.history import History
+
+_SLIM_CHANCE = 1e-9  # keeps hopeless variants in order among themselves
+
+
+def worth(history: History, durations: Durations, pool: Pool, upgraded: Pool | None) -> Array:
+    """`upgraded` is the pool at the best level that can still be paid for, if a trial is left for that."""
+    forecast, goal = Forecast(history), history.goal
+    mean, std = forecast.log_fps(pool)
+    usable, accurate, seconds = (
+        forecast.chance_usable(pool),
+        forecast.chance_accurate(pool),
+        durations.weights(pool),
+    )
+    if goal.min_fps and goal.min_fps > 0 and history.known_log_fps:
+        usable = usable * (chance_above(mean, std, math.log(goal.min_fps)) + _SLIM_CHANCE)
+    to_beat = _log_fps_to_beat(history, forecast, mean)
+    faster = expected_improvement(mean, std, to_beat)
+    gain = faster if goal.maximize == "fps" else _accuracy_gain(history, forecast, pool) + 1e-6 * faster
+    value = gain * (accurate + _SLIM_CHANCE) / seconds
+    if upgraded is not None and goal.maximize == "fps":
+        # A cheap variant that misses the floor still finds a speed, which a better level can then claim.
+        # Speed that is already forecast on a proven graph is no news: that level could claim it now.
+        news = faster - np.maximum(mean - to_beat, 0) * pool.matches(history.proven_pool, knobs.GRAPH)
+        curable = np.maximum(forecast.chance_accurate(upgraded) - accurate, 0)
+        value = value + news * curable / (
+            seconds + durations.weights(upgraded) * chance_above(mean, std, to_beat)
+        )
+    return np.asarray(value * usable)
+
+
+def _log_fps_to_beat(history: History, forecast: Forecast, forecasts: Array) -> float:
+    meeting = [row.result for row in history.built if row.meets_goal]
+    if known := [
+        history.known_log_fps[record.trial] for record in meeting if record.trial in history.known_log_fps
+    ]:
+        return max(known)
+    if meeting:
+        return float(forecast.log_fps(history.space.coded(record.params for record in meeting))[0].max())
+    return float(forecasts.min())
+
+
+def _accuracy_gain(history: History, forecast: Forecast, pool: Pool) -> Array:
+    leader = history.leader
+    best, best_snr = (leader.result.agreement, leader.result.snr_db) if leader else (0.0, None)
+    gain = (
+        np.zeros(len(pool)) if best is None else expected_improvement(*forecast.agreement(pool, 0)[:2], best)
+    )
+    if leader and best_snr is not None:  # SNR breaks ties, and compares only within one graph
+        same_graph = pool.matches(history.space.coded([leader.result.params]), knobs.GRAPH)
+        gain = gain + 1e-4 * expected_improvement(*forecast.snr(pool), best_snr) * same_graph
+    return gain

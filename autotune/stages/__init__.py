@@ -1,0 +1,1 @@
+"""The steps of a build, and the cache that keeps their results."""

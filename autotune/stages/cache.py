@@ -1,0 +1,200 @@
+"""A study's files: its inputs, and a folder for each finished stage, which appears whole or not at all."""
+
+from __future__ import annotations
+
+import math
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from autotune.compilers.dfc.worker import REPLY
+from autotune.diagnosis.kinds import KINDS
+from autotune.files import file_hash, link_or_copy, sync
+from autotune.stages.stage import EnvironmentFault, Input, Outcome, Stage
+
+_OUTCOME = "outcome.json"
+_ATTEMPT = "attempt-"
+_PRODUCTS = (".har", ".npy", ".npz", ".onnx", ".hef", ".auto.alls", "ranges.json")
+# In the order of eviction, the cheapest to make again first.
+_INTERMEDIATES = (
+    *("emulate-*/*.npy", "data-*/*.npy", "*/control.npz", "prepare-*/*.onnx"),
+    *("optimize-*/*.har", "parse-*/*.har"),
+)
+_LEAST_FREE = 256 << 20
+
+
+class Evicted(Exception):
+    """An input is gone, so the stage that made it must run again."""
+
+    def __init__(self, key: str) -> None:
+        self.key = key
+
+
+class _Intermediate(NamedTuple):
+    cost: int  # the place of its kind in the order of eviction
+    used: float
+    size: int
+    path: Path
+
+
+def files_of(study: Path) -> Path:
+    return study.with_name(f"{study.stem}.files")
+
+
+class StageCache:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._stages, self._work = root / "stages", root / "work"
+
+    def has(self, file: Input) -> bool:
+        path = self.root / file.path
+        with suppress(OSError):
+            return path.is_file() and file.size in (None, path.stat().st_size)
+        return False
+
+    def is_whole(self, outcome: Outcome) -> bool:
+        return all(self.has(outcome.file(name)) for name in outcome.files)
+
+    def find(self, key: str) -> Outcome | None:
+        """Only a product that a later stage could ask for, and so bring back, may be missing."""
+        try:
+            outcome = Outcome.model_validate_json((self._stages / key / _OUTCOME).read_bytes())
+        except (OSError, ValueError):
+            return None
+        lost_its_hef = "model.hef" in outcome.files and not self.has(outcome.file("model.hef"))
+        return None if lost_its_hef else outcome
+
+    @contextmanager
+    def workspace(self, stage: Stage) -> Iterator[Path]:
+        """A fresh folder with the stage's inputs. They are links, so eviction cannot pull them away."""
+        folder = self._work / f"{stage.name}-{uuid.uuid4().hex[:8]}"
+        folder.mkdir(parents=True)
+        try:
+            for name, file in stage.inputs.items():
+                self._bring(file, folder / name)
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _bring(self, file: Input, target: Path) -> None:
+        source, linked = self.root / file.path, False
+        with suppress(FileNotFoundError):
+            if self.has(file):
+                link_or_copy(source, target)
+                linked = True
+        if not file.path.startswith("stages/"):
+            if not linked:
+                raise EnvironmentFault(f"{source} is missing. Copy the study's whole folder again.")
+            return
+        # Another trial may have made the file again since, and the DFC never gives the same bytes twice.
+        maker = self.find(source.parent.name)
+        if not linked or not maker or maker.files.get(source.name, ("", 0))[0] != file.sha256:
+            raise Evicted(source.parent.name)
+        with suppress(OSError):  # an adopted file may belong to someone else
+            os.utime(source)
+
+    def keep(self, stage: Stage, folder: Path, outcome: Outcome) -> Outcome:
+        """A failure that may not repeat keeps its logs, but under a name that is never looked up."""
+        for name in (*stage.inputs, REPLY):
+            (folder / name).unlink(missing_ok=True)
+        products = [file for file in folder.iterdir() if file.name.endswith(_PRODUCTS) and file.is_file()]
+        for product in products:
+            if outcome.failure:
+                product.unlink()
+            else:
+                outcome.files[product.name] = (file_hash(product), product.stat().st_size)
+        lasting = outcome.failure is None or KINDS[outcome.failure.kind].repeats
+        name = stage.key if lasting else f"{_ATTEMPT}{folder.name}"
+        outcome.folder = f"stages/{name}"
+        (folder / _OUTCOME).write_bytes(outcome.model_dump_json().encode())
+        self._publish(folder, self._stages / name)
+        return outcome
+
+    def _publish(self, folder: Path, target: Path) -> None:
+        """Everything is on the disk before the rename that makes it count."""
+        for file in folder.iterdir():
+            if file.is_file():
+                sync(file)
+        sync(folder)
+        self._stages.mkdir(exist_ok=True)
+        replaced = self._work / f"replaced-{folder.name}"
+        if target.exists():
+            target.rename(replaced)
+        folder.rename(target)
+        sync(self._stages)
+        shutil.rmtree(replaced, ignore_errors=True)
+
+    def discard_unfinished(self) -> None:
+        shutil.rmtree(self._work, ignore_errors=True)
+        for partial in self.root.glob(".*.partial"):
+            with suppress(OSError):
+                partial.unlink()
+
+    def _intermediates(self) -> list[_Intermediate]:
+        """In the order of eviction."""
+        found = []
+        for cost, pattern in enumerate(_INTERMEDIATES):
+            for path in self._stages.glob(pattern):
+                with suppress(FileNotFoundError):
+                    status = path.stat()
+                    found.append(_Intermediate(cost, status.st_mtime, status.st_size, path))
+        return sorted(found)
+
+    def evict(self, *, down_to: int, spare: float = math.inf) -> int:
+        """Delete intermediates last used before `spare` until they fit, and return the bytes freed."""
+        found = self._intermediates()
+        excess = sum(file.size for file in found) - down_to
+        return _delete([file for file in found if file.used < spare], excess)
+
+    def require_room(self, needed: int, *, spare: float) -> None:
+        """Make room by evicting, or stop the search before the stage can fail for lack of it."""
+        needed += _LEAST_FREE
+        shortfall = needed - shutil.disk_usage(self.root).free
+        if shortfall <= 0:
+            return
+        idle = [file for file in self._intermediates() if file.used < spare]
+        if sum(file.size for file in idle) >= shortfall:  # or hours of work would go for nothing
+            _delete(idle, shortfall)
+        if (free := shutil.disk_usage(self.root).free) < needed:
+            raise EnvironmentFault(
+                f"The disk of {self.root} has {free >> 20} MB free, and the next stage needs about "
+                f"{needed >> 20} MB. Free some space."
+            )
+
+    def adopt(self, other: Path) -> int:
+        """Share another study's finished stages. Keys are by content, so only what still applies is found."""
+        keys = [outcome.parent.name for outcome in other.glob(f"stages/*/{_OUTCOME}")]
+        keys = [key for key in keys if not key.startswith(_ATTEMPT) and not (self._stages / key).exists()]
+        for key in keys:
+            partial = self._work / f"adopted-{uuid.uuid4().hex[:8]}"
+            shutil.copytree(other / "stages" / key, partial, copy_function=_share)
+            self._publish(partial, self._stages / key)
+        return len(keys)
+
+
+def empty_workspace(stage: Stage, folder: Path) -> None:
+    """Leave only the inputs, so that one try's logs and products are not taken for the next one's."""
+    for path in folder.iterdir():
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path, ignore_errors=True)
+        elif path.name not in stage.inputs:
+            path.unlink()
+
+
+def _share(source: str, target: str) -> None:
+    with suppress(FileNotFoundError):  # the other study may be running, and evicting
+        link_or_copy(Path(source), Path(target))
+
+
+def _delete(files: list[_Intermediate], wanted: int) -> int:
+    freed = 0
+    for file in files:
+        if freed >= wanted:
+            break
+        file.path.unlink(missing_ok=True)
+        freed += file.size
+    return freed

@@ -1,0 +1,89 @@
+"""Getting a stage's outcome: from the cache, from a trial that is already running it, or by running it."""
+
+from __future__ import annotations
+
+import threading
+from concurrent.futures import Future, wait
+
+from autotune.compilers.dfc.worker import NO_SPACE
+from autotune.stages.cache import StageCache
+from autotune.stages.stage import EnvironmentFault, Executor, Interrupted, Outcome, Stage, StageProgress
+
+
+class StageRunner:
+    def __init__(self, cache: StageCache, executor: Executor, disk_limit: int) -> None:
+        self.cache, self._executor, self._disk_limit = cache, executor, disk_limit
+        self._lock = threading.Lock()
+        self._running: dict[str, Future[Outcome]] = {}
+        self._bytes_written: dict[str, int] = {}
+        self._spares: list[float] = []  # of every trial that is in a stage
+
+    def outcome(
+        self, stage: Stage, watch: StageProgress, *, again: bool, spare: float
+    ) -> tuple[Outcome, bool]:
+        """The outcome, and whether it was shared.
+
+        `again` asks for one whose products are all there. Files used since `spare` are not evicted.
+        """
+        with self._lock:
+            cached = self.cache.find(stage.key)
+            if cached and (not again or self.cache.is_whole(cached)):
+                return cached, True
+            shared = stage.key in self._running
+            future = self._running.setdefault(stage.key, Future())
+            self._spares.append(spare)
+        try:
+            if shared:
+                _follow(future, stage, watch)
+            else:
+                self._lead(future, stage, watch)
+        finally:
+            with self._lock:
+                self._spares.remove(spare)
+        return future.result(), shared
+
+    def _lead(self, future: Future[Outcome], stage: Stage, watch: StageProgress) -> None:
+        try:
+            future.set_result(self._run(stage, watch))
+        except OSError as error:
+            future.set_exception(self._fault(stage, error))
+        except BaseException as error:
+            future.set_exception(error)
+        with self._lock:
+            del self._running[stage.key]
+
+    def _run(self, stage: Stage, watch: StageProgress) -> Outcome:
+        if watch.should_stop():
+            raise Interrupted
+        watch.enter(stage.name)
+        self.cache.require_room(self._bytes_written.get(stage.name, 0), spare=self._spare())
+        with self.cache.workspace(stage) as folder:
+            outcome = self._executor.execute(stage, folder, watch)
+            if outcome.failure:  # a full disk can pass for a crash or a stall
+                self.cache.require_room(0, spare=0)
+            outcome = self.cache.keep(stage, folder, outcome)
+        written = sum(size for _, size in outcome.files.values())
+        self._bytes_written[stage.name] = max(written, self._bytes_written.get(stage.name, 0))
+        if stage.name != "compile":  # which adds no intermediate
+            self.cache.evict(down_to=self._disk_limit, spare=self._spare())
+        return outcome
+
+    def _spare(self) -> float:
+        """One trial must not evict what an older one is about to use."""
+        with self._lock:
+            return min(self._spares)
+
+    def _fault(self, stage: Stage, error: OSError) -> EnvironmentFault:
+        """The machine is to blame, never the variant."""
+        if error.errno in NO_SPACE:
+            return EnvironmentFault(f"Cannot write to {self.cache.root}: {error.strerror}. Free some space.")
+        return EnvironmentFault(
+            f"The {stage.name} stage cannot run in {self.cache.root}: {error}. Check that folder."
+        )
+
+
+def _follow(future: Future[Outcome], stage: Stage, watch: StageProgress) -> None:
+    watch.enter(stage.name, "shared with another trial")
+    while not wait([future], 0.1).done:
+        if watch.should_stop():
+            raise Interrupted

@@ -1,1 +1,0 @@
-"""The chain of stages that builds one variant, and its cache."""

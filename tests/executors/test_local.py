@@ -1,0 +1,111 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from queue import Queue
+from types import SimpleNamespace
+
+import pytest
+
+from autotune.config.schema import Limits
+from autotune.executors import local
+from autotune.executors.process import StageLost
+from autotune.stages.stage import EnvironmentFault, Interrupted, Outcome, Stage, StageProgress
+from autotune.study.trial import Failure
+from tests.night.support import small_project
+from tests.project import wait_for
+
+KILLED = Outcome(failure=Failure(stage="compile", kind="killed_silently", summary=""))
+
+
+@pytest.fixture
+def submit(tmp_path, monkeypatch):
+    """Starts a stage on three jobs and two GPUs. Each try of it runs until the test gives it a result."""
+    jobs, over = {}, threading.Event()
+
+    def run_stage(stage, folder, limits, watch, python, gpu):
+        job = jobs[folder]
+        assert list(folder.iterdir()) == []
+        (folder / "console.log").touch()
+        job.tries.append(gpu)
+        result = job.results.get()
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def start(name):
+        folder = tmp_path / str(len(jobs))
+        folder.mkdir()
+        job = jobs[folder] = SimpleNamespace(
+            tries=[], results=Queue(), watch=StageProgress(over.is_set), stop=over.set
+        )
+        job.future = pool.submit(executor.execute, Stage(name, {}, {}), folder, job.watch)
+        wait_for(lambda: job.tries or job.watch.progress)
+        return job
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    monkeypatch.setattr(local, "run_stage", run_stage)
+    monkeypatch.setattr(local.psutil, "virtual_memory", lambda: SimpleNamespace(available=64 << 30))
+    executor = local.LocalExecutor(3, Limits(memory="10GB"), "python")
+    with ThreadPoolExecutor(8) as pool:
+        yield start
+        over.set()
+        for job in jobs.values():
+            job.results.put(Interrupted())
+
+
+def test_each_gpu_takes_one_optimization_and_compiles_take_none(submit):
+    first, second, third, compiling, fourth = map(submit, ["optimize"] * 3 + ["compile"] * 2)
+    assert [job.tries for job in (first, second, third, compiling, fourth)] == [["0"], ["1"], [], ["-1"], []]
+    assert (third.watch.progress, fourth.watch.progress) == ("waiting for a GPU", "waiting for its turn")
+
+    second.results.put(Outcome())
+    compiling.results.put(Outcome())
+    assert wait_for(lambda: third.tries) == ["1"]
+
+
+def test_a_stage_waits_for_memory_and_can_be_stopped_meanwhile(submit):
+    measured = submit("compile")
+    measured.results.put(Outcome(peak_bytes=6 << 30))
+    measured.future.result()
+
+    running, waiting = submit("compile"), submit("compile")
+    assert (running.tries, waiting.watch.progress) == (["-1"], "waiting for memory")
+    waiting.stop()
+    assert isinstance(waiting.future.exception(), Interrupted)
+
+
+def test_a_memory_kill_in_company_is_tried_once_more_alone(submit):
+    victim, neighbour = submit("compile"), submit("compile")
+    victim.results.put(KILLED)
+    wait_for(lambda: victim.watch.progress)
+    latecomer = submit("parse")
+    assert (len(victim.tries), latecomer.tries) == (1, [])
+
+    neighbour.results.put(Outcome())
+    wait_for(lambda: len(victim.tries) == 2)
+    assert latecomer.tries == []
+    victim.results.put(KILLED)
+    assert victim.future.result() is KILLED
+
+    latecomer.results.put(KILLED)
+    assert (latecomer.future.result(), len(latecomer.tries)) == (KILLED, 1)
+
+
+def test_a_stage_that_is_ended_from_outside_is_retried_and_blames_no_variant(submit):
+    job = submit("compile")
+    for _ in range(3):
+        job.results.put(StageLost())
+
+    assert (type(job.future.exception()), len(job.tries)) == (EnvironmentFault, 3)
+
+
+def test_two_jobs_share_one_optimization(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    project = small_project(tmp_path, max_utilization=["default", 0.8])
+
+    assert project.run("--jobs", 2).code == 0
+
+    first, second = project.records()
+    assert (first.status, second.status) == ("ok", "ok")
+    assert second.started < first.started + first.seconds
+    assert [call["cuda_visible_devices"] for call in project.calls("optimize")] == ["0"]
+    assert [call["cuda_visible_devices"] for call in project.calls("compile")] == ["-1", "-1"]

@@ -1,0 +1,31 @@
+import pytest
+
+from autotune.exporter.deployment import host_steps
+from tests.studies import built, make_study
+
+IMAGE = {"name": "images", "shape": [640, 640, 3], "channels_first": True, "mean": [0] * 3, "std": [255] * 3}
+
+
+@pytest.mark.parametrize(
+    ("script", "on_chip", "has_front", "expected"),
+    [
+        ("", True, False, "320x320 (height x width). Feed it as NHWC, RGB, uint8 0-255"),
+        ("", False, False, "NHWC, RGB, as float (x - [0.0, 0.0, 0.0]) / [255.0, 255.0, 255.0]"),
+        ("", False, True, "Feed it as NCHW"),
+        ("swap = input_conversion(bgr_to_rgb)", True, False, "NHWC, BGR"),
+        ("scale = resize(resize_shapes=[720, 1280])", True, False, "720x1280"),
+    ],
+)
+def test_the_stated_input_is_what_the_user_must_feed(script, on_chip, has_front, expected):
+    inputs = [{**IMAGE, "normalized_on_chip": on_chip}]
+    study = make_study(built(size="320x320", script=script), inputs=inputs, has_front=has_front)
+    assert expected in host_steps(study, study.trials[0], [], has_front=has_front)[0]
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [("", "Apply NMS on the host"), ("nms_postprocess(engine=cpu)", "HailoRT runs the NMS")],
+)
+def test_it_is_said_who_runs_the_nms(script, expected):
+    study = make_study(built(script=script))
+    assert expected in host_steps(study, study.trials[0], [], has_front=False)[-1]

@@ -1,0 +1,149 @@
+import pytest
+
+from autotune.alls.checks import check_script
+from autotune.model.heads import Branch, Head
+from autotune.recipe import repairs
+from autotune.recipe.knobs import CAPS, COMPRESSION, CUT, LEVEL, RESOLUTION
+from autotune.recipe.script import write_script
+from autotune.study.trial import Proposal
+from tests.simulation.compiler import simulated_study
+
+OWN = """\
+# Our recipe
+norm = normalization([0, 0, 0], [255, 255, 255])  # raw pixels
+quantization_param(conv2, precision_mode=a16_w16)
+post_quantization_optimization(finetune, policy=enabled, epochs=8)
+allocator_param(width_splitter_defuse=disabled)
+context_0 = context([conv1, conv2])
+"""
+
+
+def layers(*convs):
+    """A parse whose convs come from these ONNX nodes, and all feed outputs."""
+    found = {}
+    for number, node in enumerate(convs, 1):
+        found[f"conv{number}"] = {"type": "conv", "nodes": [node], "inputs": []}
+        found[f"output_layer{number}"] = {"type": "output_layer", "nodes": [], "inputs": [f"conv{number}"]}
+    return found
+
+
+HOME = layers("boxes", "scores")
+
+
+def recipe(script=OWN, *, role="search", parsed=HOME, spec=None, **changes):
+    base = simulated_study(script=script).spec.model_copy(update=spec or {})
+    return write_script(base, Proposal(params=base.baseline | changes, role=role), parsed, HOME)
+
+
+def test_the_baseline_is_the_users_script_with_its_levels_written_out():
+    written = recipe(role="baseline")
+
+    assert written.script.text == OWN + (
+        "model_optimization_flavor(optimization_level=0, compression_level=0)\n"
+        "model_optimization_config(compression_params, auto_4bit_weights_ratio=0)\n"
+        "model_optimization_config(calibration, calibset_size=256)\n"
+    )
+    assert written.notes == []
+
+
+def test_a_variant_drops_a_line_that_would_override_its_level_and_says_so():
+    overridden, at_home = recipe(**{LEVEL: "1"}), recipe(**{LEVEL: "2"})
+
+    assert "finetune" not in overridden.script.text
+    assert any("would override optimization level 1" in note for note in overridden.notes)
+    assert "finetune, policy=enabled, epochs=8" in at_home.script.text
+    assert overridden.script.text.startswith(
+        "# Our recipe\nnorm = normalization([0, 0, 0], [255, 255, 255])  # raw"
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "kept"),
+    [
+        ({CAPS: "0.9"}, True),
+        ({COMPRESSION: "1"}, False),
+        ({RESOLUTION: "320x320"}, False),
+        ({CUT: "activated"}, False),
+    ],
+)
+def test_placements_go_when_the_graph_or_quantization_changes(change, kept):
+    written = recipe(OWN.replace("post_quantization", "# post_quantization"), **change)
+
+    assert ("context_0" in written.script.text) == kept
+    assert any("placement" in note for note in written.notes) != kept
+
+
+def test_placements_go_with_the_tuning_that_they_were_made_under():
+    assert "context_0" not in recipe(**{CAPS: "0.9"}).script.text
+
+
+def test_layer_names_follow_their_onnx_nodes():
+    assert "quantization_param(conv3," in recipe(parsed=layers("stem", "boxes", "scores")).script.text
+    assert "quantization_param" not in recipe(parsed=layers("boxes")).script.text
+
+
+def test_a_users_nms_file_follows_the_size_and_the_layers():
+    script = 'nms_postprocess("../cfg/my nms.json", meta_arch=yolov8, engine=cpu)\n'
+    config = {"image_dims": [640, 640], "bbox_decoders": [{"reg_layer": "conv1", "cls_layer": "net/conv2"}]}
+
+    written = recipe(
+        script, parsed=layers("scores", "boxes"), spec={"nms_config": config}, **{RESOLUTION: "384x512"}
+    )
+
+    assert 'nms_postprocess("nms_config.json", meta_arch=yolov8' in written.script.text
+    assert written.nms_config == {
+        "image_dims": [384, 512],
+        "bbox_decoders": [{"reg_layer": "conv2", "cls_layer": "net/conv1"}],
+    }
+    assert config["image_dims"] == [640, 640]
+
+
+def test_nms_is_generated_with_this_parses_layers_and_asks_for_snr_at_level_0():
+    head = Head("yolov8", 1, [Branch(8, {"reg_layer": "boxes", "cls_layer": "scores"})], 16)
+
+    written = recipe("", parsed=layers("scores", "boxes"), spec={"heads": {"heads": head}})
+
+    [decoder] = written.nms_config["bbox_decoders"]
+    assert (decoder["reg_layer"], decoder["cls_layer"], written.nms_config["classes"]) == (
+        "conv2",
+        "conv1",
+        1,
+    )
+    assert "change_output_activation(conv1, sigmoid)" in written.script.text
+    assert "checker_cfg, policy=enabled" in written.script.text
+
+
+def test_compile_lines_never_reach_the_optimizer():
+    text = recipe(role="baseline", **{CAPS: "0.9"}).for_optimizing().text
+
+    assert "normalization" in text
+    assert not any(command in text for command in ("resources_param", "allocator_param", "context("))
+
+
+@pytest.mark.parametrize(
+    ("repair", "wanted"),
+    [
+        (repairs.FORCED_CONTEXTS, "context_switch_param(mode=enabled)"),
+        (repairs.SMALL_BATCH, "epochs=8, batch_size=2"),
+        (f"{repairs.SIXTEEN_BITS}:conv1", "quantization_param(conv1, precision_mode=a16_w16)"),
+        (f"{repairs.POOL_REDUCTION}:avgpool1", "global_avgpool_reduction, layers=avgpool1"),
+    ],
+)
+def test_repairs_write_real_commands(repair, wanted):
+    text = recipe(repair=repair, **{LEVEL: "2"}).script.text
+
+    assert wanted in text
+    assert check_script(text, "repaired", None) == []
+
+
+def test_output_activations_stay_only_on_layers_that_are_still_outputs():
+    script = (
+        "change_output_activation(sigmoid)\nchange_output_activation(conv1, "
+        "sigmoid)\nchange_output_activation(conv2, sigmoid)\n"
+    )
+    parsed = layers("boxes", "scores", "decoded")
+    del parsed["output_layer2"]
+
+    written = recipe(script, parsed=parsed)
+
+    assert [line.feature for line in written.script.find("change_output_activation")] == ["conv1"]

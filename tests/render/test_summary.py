@@ -1,0 +1,185 @@
+import shlex
+import time
+
+import pytest
+
+from autotune.config.loader import override
+from autotune.device.hailortcli import SMALLER_CHIP
+from autotune.diagnosis.kinds import KINDS
+from autotune.render.summary import closing_lines
+from autotune.render.trial_view import trial_lines
+from autotune.report.effects import effects
+from autotune.study.ranking import rank
+from autotune.study.state import StopReason
+from tests.studies import built, failed, make_study, measured
+
+
+def closing(study, **flags):
+    return "\n".join(closing_lines(study, rank(study, override(study.spec.goal, "goal", flags))))
+
+
+def test_the_winner_comes_with_its_gain_cost_changes_and_next_command():
+    study = make_study(
+        built(script="keep()\nold()\n"),
+        built(agreement=0.96, snr=25, size="512x512", script="keep()\nnew()\n"),
+        measurements=[measured(0, 40), measured(1, 60)],
+    )
+    assert closing(study).splitlines() == [
+        "Winner: trial 1, 60.0 FPS (measured), agreement 0.960, SNR 25.0 dB.",
+        "1.50x the baseline's 40.0 FPS. The baseline has agreement 0.990, SNR 30.0 dB.",
+        "It differs in: size 640x640 -> 512x512.",
+        "  - old()",
+        "  + new()",
+        "Measured on pi (hailo8l, HailoRT 4.23.0) at batch size 1.",
+        "Next:",
+        "  autotune export study.db -o winner",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("study", "expected"),
+    [
+        (make_study(built(), built(50)), "It is the baseline"),
+        (make_study(failed(), built()), "the baseline was not built (no_valid_partition)"),
+        (make_study(built(agreement=0.9), built()), "SNR 30.0 dB, and misses the goal"),
+        (make_study(built(), built(), measurements=[measured(1, 40)]), "The speeds do not compare"),
+        (make_study(built(), built(), measurements=[measured(1, 40)]), "1 unmeasured HEF could still win"),
+        (make_study(built(), built(120, effort="max"), built(180)), "1.50x what compiler effort max gives"),
+        (make_study(built(), built(200, params={"repair": "a16"})), "It differs in: repair a16."),
+        (
+            make_study(built(), built(), measurements=[measured(0, 40, 44), measured(1, 41)]),
+            "a tie with trial 1",
+        ),
+        (make_study(built(), measurements=[measured(0, 9), measured(0, 8, device="b")]), "kept apart"),
+        (make_study(built(), measurements=[measured(0, 9, disturbances=["hot"])]), "Warning: trial 0: hot."),
+        (make_study(built(script="nms_postprocess(engine=cpu)"), built(200)), "leaves decoding and NMS"),
+        (make_study(built(), compiler="preview"), "nothing was compiled"),
+        (make_study(built(), ending=None), "The search has not ended"),
+    ],
+)
+def test_what_qualifies_a_win_is_said(study, expected):
+    assert expected in closing(study)
+
+
+def test_without_a_device_the_winner_is_provisional():
+    text = closing(make_study(built(), built(200)))
+    assert text.startswith("Provisional winner: trial 1")
+    assert text.count("rests on the compiler's estimate") == 1
+    assert "  autotune measure study.db --device USER@HOST" in text
+
+
+def test_a_hef_for_the_smaller_chip_draws_one_note_and_no_warning():
+    readings = [measured(trial, 40 + trial, disturbances=[SMALLER_CHIP]) for trial in (0, 1)]
+    text = closing(make_study(built(), built(), measurements=readings))
+    assert (text.count(SMALLER_CHIP), "Warning" in text) == (1, False)
+
+
+def test_a_night_in_which_nothing_builds_ends_with_causes_and_one_step():
+    ending = StopReason(reason="space", message="", ruled_out=[f"Family {at}." for at in range(10)])
+    text = closing(make_study(failed("compiler_crash", "It crashed."), failed(), failed(), ending=ending))
+    assert text.index("no_valid_partition (trials 1, 2)") < text.index(
+        "compiler_crash (trial 0): It crashed."
+    )
+    assert "Family 7.\n  and 2 more." in text
+    assert text.count("Next step") == 1
+    assert text.endswith("  autotune show study.db 1")
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "below_floor"])
+def test_every_kind_of_failure_leads_to_its_own_first_cure(kind):
+    assert KINDS[kind].advice[0].partition(": ")[2] in closing(
+        make_study(failed(kind, cut="outputs", effort="max"))
+    )
+
+
+@pytest.mark.parametrize(
+    ("choices", "step"),
+    [
+        ({"cut": "outputs", "effort": "max"}, "head convolutions"),
+        ({"effort": "max"}, "without max"),
+        ({}, "higher caps"),
+        ({"caps": 0.9}, "change the graph"),
+    ],
+)
+def test_the_next_step_is_one_that_the_night_has_not_taken(choices, step):
+    assert step in closing(make_study(failed(**choices)))
+
+
+@pytest.mark.parametrize(
+    ("trial", "goal", "flags"),
+    [
+        (built(agreement=0.9499), {}, {}),
+        (built(123456.78, snr=-3.21), {"min_fps": 200000, "min_snr_db": 20}, {}),
+        (built(agreement=None, size="320x320"), {}, {}),
+        (built(agreement=0.9), {}, {"min_agreement": "0.8", "min_fps": "500"}),
+    ],
+)
+def test_the_command_that_accepts_the_closest_gives_a_winner(trial, goal, flags):
+    study = make_study(trial, goal=goal)
+    [command] = [line for line in closing(study, **flags).splitlines() if line.startswith("  autotune rank")]
+    pairs = (word.removeprefix("--").split("=") for word in shlex.split(command)[3:])
+    assert "winner: trial 0" in closing(study, **{name.replace("-", "_"): value for name, value in pairs})
+
+
+def test_a_ceiling_that_no_flag_lifts_leads_to_exporting_the_closest():
+    assert "export study.db -o closest --trial 0" in closing(
+        make_study(built(contexts=3), goal={"max_contexts": 1})
+    )
+
+
+def test_a_goal_that_needs_a_device_leads_to_measuring():
+    text = closing(make_study(built(), goal={"max_latency_ms": 10}))
+    assert "Next step: measure" in text
+    assert "autotune measure" in text
+
+
+@pytest.mark.parametrize(
+    ("reason", "until", "flags"),
+    [
+        ("interrupted", None, ""),
+        ("interrupted", -60, " --hours 4"),
+        ("time", None, " --hours 4"),
+        ("trials", None, " --trials 20"),
+        ("trials", 7200, " --trials 20 --hours 4"),
+    ],
+)
+def test_the_resume_command_brings_what_is_used_up(reason, until, flags):
+    study = make_study(
+        built(), budget={"hours": 8, "trials": 10}, ending=StopReason(reason=reason, message="")
+    )
+    study.settings.until = until and time.time() + until
+    assert closing(study).endswith(f"  autotune resume study.db{flags}")
+
+
+def test_show_gives_figures_with_their_sources():
+    readings = [
+        measured(0, 30, device="b", host="other"),
+        measured(0, 40, 41, 42, extras={"latency_ms": 7.5}),
+    ]
+    study = make_study(built(map_50_95=0.8, snr_source="emulator", script="line()"), measurements=readings)
+    lines = {line.strip() for line in trial_lines(study, rank(study), 0)}
+    assert lines >= {
+        "Measured FPS: 41.0, with a spread of 2.0 over 3 runs",
+        "Latency: 7.50 ms",
+        "The compiler's estimate: 100.0 FPS",
+        "mAP50-95 against the float model's boxes: 0.800",
+        "SNR of conv1: 30.0 dB (emulator)",
+        "other, batch 1, first: 30.0 FPS",
+        "line()",
+    }
+
+
+def test_show_gives_a_failure_s_diagnosis():
+    study = make_study(failed(lines=["[error] No valid partition"]), built(status="running"))
+    lines = {line.strip() for line in trial_lines(study, rank(study), 0)}
+    assert lines >= {*KINDS["no_valid_partition"].advice, "[error] No valid partition"}
+    assert trial_lines(study, rank(study), 1)[0] == "Trial 1 (search): running"
+
+
+def test_a_knob_s_effect_comes_only_from_trials_that_differ_in_it_alone():
+    study = make_study(built(), built(150, 0.97, size="512x512"), built(900, 0.96, size="320x320", comp=2))
+    found = {
+        effect.choice: (effect.fps_ratio, effect.agreement_change) for effect in effects(study, rank(study))
+    }
+    assert found["512x512"] == (1.5, pytest.approx(-0.02))
+    assert found["320x320"] == found["2"] == (None, None)

@@ -1,0 +1,133 @@
+import shutil
+
+import pytest
+
+from autotune.errors import AutotuneError
+from autotune.report import charts
+from autotune.report.html import write_report
+from autotune.study.ranking import rank
+from autotune.study.state import StopReason
+from autotune.study.trial import StageRun
+from tests.studies import built, failed, make_study, measured
+
+MARKUP = '</script></pre><img id="planted" src=x onerror="window.planted=1">{{7*7}}'
+
+
+def stage(name, started, seconds=60, cached=False):
+    return StageRun(name=name, folder="stages/x", started=started, seconds=seconds, cached=cached)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if not program:
+        pytest.skip("chromium is not on PATH (apt install chromium)")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture(scope="module")
+def visit(browser, tmp_path_factory):
+    def open_report(study):
+        path = write_report(study, tmp_path_factory.mktemp("report") / "report.html")
+        page, troubles = browser.new_context(offline=True).new_page(), []
+        page.set_default_timeout(180_000)
+        page.on("pageerror", lambda error: troubles.append(error))
+        page.on("request", lambda request: request.url == path.as_uri() or troubles.append(request.url))
+        page.goto(path.as_uri())
+        assert troubles == []
+        return page
+
+    return open_report
+
+
+@pytest.fixture(scope="module")
+def page(visit):
+    crash = failed("compiler_crash", MARKUP, [MARKUP], stages=[stage("compile", 200)])
+    crash["failure"].seconds_saved = 5400
+    study = make_study(
+        built(900, script="old()", stages=[stage("optimize", 0), stage("compile", 60)]),
+        built(100, cut=MARKUP, script=MARKUP, stages=[stage("optimize", 120, 600, cached=True)]),
+        built(1000, 0.5, size="320x320"),
+        crash,
+        built(80, comp=1),
+        measurements=[measured(1, 95), measured(4, 9)],
+        name=MARKUP,
+        space={"end_nodes": ["heads", MARKUP]},
+        goal={"min_fps": 5},
+        ending=StopReason(reason="space", message=MARKUP, ruled_out=[MARKUP]),
+    )
+    return visit(study)
+
+
+def test_the_report_holds_the_whole_story(page):
+    assert page.inner_text("#answer").startswith("Provisional winner: trial 1, 95.0 FPS (measured)")
+    assert page.inner_text("#diff .removed") == "-old()"
+    assert "Confirmed fix" in page.inner_text(".cause")
+    assert "The cache saved 10m 00s, and the watchdog up to 1h 30m" in page.inner_text("body")
+    assert page.locator("#effects tbody tr").count() == 6
+    assert page.locator("#chart-timeline .bars .point").count() == 3
+    for chart in ("#chart-agreement", "#chart-snr"):
+        legend = set(page.locator(f"{chart} .legendtext").all_text_contents())
+        assert legend >= {"measured", "compiler's estimate", "Pareto front", "baseline", "winner"}
+    assert page.locator("#chart-agreement .shape-label-text").count() == 2
+
+
+def test_names_and_log_text_stay_text(page):
+    page.evaluate("Plotly.Fx.hover('chart-agreement', [{curveNumber: 0, pointNumber: 0}])")
+    page.wait_for_selector("#chart-agreement .hovertext")
+    for place in ("h1", ".cause pre", "#diff .added", "#trials", "#chart-agreement .hoverlayer"):
+        assert MARKUP in page.text_content(place)
+    assert (page.locator("#planted").count(), page.evaluate("window.planted")) == (0, None)
+
+
+def test_sorting_is_numeric_and_keeps_measurements_apart_from_estimates(page):
+    def after_click(heading):
+        page.get_by_role("button", name=heading).first.click()
+        return [int(cell) for cell in page.locator("#trials tbody td:nth-child(2)").all_text_contents()]
+
+    assert after_click("FPS") == [4, 1, 0, 2, 3]
+    assert after_click("FPS") == [1, 4, 2, 0, 3]
+    assert after_click("size")[0] == 2
+
+
+def test_a_night_in_which_nothing_builds_has_a_report(visit):
+    page = visit(
+        make_study(failed(summary="At conv1.", lines=["[error] a"]), failed(summary="At conv9.", comp=1))
+    )
+    assert "nothing built" in page.inner_text("#answer")
+    assert "Next step" in page.inner_text("#answer")
+    assert all(part in page.inner_text(".cause") for part in ("At conv1.", "At conv9.", "[error] a"))
+
+
+@pytest.mark.parametrize("trials", [(), (built(None, None, None),), (built(status="interrupted"), built())])
+def test_a_report_can_be_written_whatever_is_missing(trials, tmp_path):
+    page = write_report(make_study(*trials, ending=None), tmp_path / "new" / "r.html").read_text()
+    assert "<h1>best on hailo8l</h1>" in page
+    assert ">None<" not in page
+
+
+def test_a_report_replaces_only_a_report(tmp_path):
+    (tmp_path / "best.onnx").write_text("mine")
+    with pytest.raises(AutotuneError, match="is no report"):
+        write_report(make_study(), tmp_path / "best.onnx")
+    assert (tmp_path / "best.onnx").read_text() == "mine"
+
+
+def test_estimates_are_hollow_and_measurements_filled():
+    study = make_study(built(), built(), measurements=[measured(0, 40)])
+    traces = charts.trade_off(study, rank(study), "agreement", "", 0.95)["data"]
+    symbols = {trace["name"]: trace["marker"]["symbol"] for trace in traces}
+    assert (symbols["measured"], symbols["compiler's estimate"]) == ("circle", "circle-open")
+
+
+def test_a_ruined_trial_does_not_set_the_scale():
+    study = make_study(built(), built(agreement=0.96), built(agreement=0.0))
+    axis = charts.trade_off(study, rank(study), "agreement", "", 0.95)["layout"]["xaxis"]
+    assert 0.9 < axis["range"][0] < 0.95
+    assert "1 far to the left" in axis["title"]["text"]
+
+
+def test_the_timeline_leaves_out_the_day_between_two_nights():
+    study = make_study(built(stages=[stage("compile", 1000)]), built(stages=[stage("compile", 90_000)]))
+    assert charts.timeline(study)["data"][0]["base"] == [0, 60]
