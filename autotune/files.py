@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import codecs
 import hashlib
 import json
+import math
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from charset_normalizer import from_bytes
+
 from autotune.errors import AutotuneError, nearest
 
-_MARKS = (
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# The lowest rank wins, because the library's own choice misreads short files, even valid UTF-8.
+# cp850 accepts any byte, so a comment in some other encoding does not make the file unreadable.
+_ENCODINGS = {"utf_8": 0, "cp1252": 1, "cp850": 2, "utf_32": 3, "utf_16": 3, "utf_16_le": 4, "utf_16_be": 4}
 
 
 def require_file(path: Path, what: str) -> None:
@@ -41,31 +40,20 @@ def similar_path(path: Path) -> str:
     return " Check the path."
 
 
-def encoding_of(start: bytes) -> str:
-    """The encoding that a file's first bytes point to."""
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    sample = start[:400]
-    if sample[1::2].count(0) > len(sample) * 0.4:
-        return "utf-16-le"
-    return "utf-16-be" if sample[::2].count(0) > len(sample) * 0.4 else "utf-8"
-
-
 def read_text(path: Path, what: str, *, most_bytes: int) -> str:
-    """A text file as any editor saves it. Line ends are kept."""
+    """Read a text file in any common encoding. Line ends are kept."""
     require_file(path, what)
     with path.open("rb") as file:
         data = file.read(most_bytes + 1)
     if len(data) > most_bytes:
         raise AutotuneError(f"{path} is over {most_bytes >> 20} MB, too large for a {what}. Check the path.")
-    try:
-        text = data.decode(encoding_of(data))
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise AutotuneError(f"{path} is not text, so it is no {what}. Check the path.")
-    return text
+    matches = from_bytes(data, cp_isolation=list(_ENCODINGS), threshold=math.inf, preemptive_behaviour=False)
+    readings = (reading for match in matches for reading in (match, *match.submatch))
+    # Binary data, and UTF-16 in the wrong byte order, come out with a NUL or without any ASCII.
+    texts = [text for text in readings if "\0" not in str(text) and re.search("^$|[\n -~]", str(text))]
+    if not texts:
+        raise AutotuneError(f"{path} is not text, so it is not a {what}. Check the path.")
+    return str(min(texts, key=lambda text: _ENCODINGS[text.encoding]))
 
 
 def file_hash(path: Path) -> str:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import codecs
 import re
 from datetime import datetime
-
-from autotune.files import encoding_of
+from json import detect_encoding
 
 LONGEST_LINE = 4000
 _WRAP = 1 << 16  # longer lines are broken, at the same places however the bytes arrive
@@ -38,7 +37,7 @@ class LineSplitter:
             if len(self._start) < 4 and not final:
                 return ""
             # A log that was emptied while open starts with NULs, which are no sign of UTF-16.
-            encoding = encoding_of(self._start[:4]) if any(self._start[:2]) else "utf-8"
+            encoding = detect_encoding(self._start[:4]) if any(self._start[:2]) else "utf-8"
             self._decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
             data, self._start = self._start, b""
         text = self._decoder.decode(data, final)
@@ -59,7 +58,7 @@ def _without_colour(line: str) -> str:
 
 
 def is_binary(start: bytes) -> bool:
-    text = start.decode(encoding_of(start), "replace").replace("\0", "")
+    text = start.decode(detect_encoding(start) if any(start[:2]) else "utf-8", "replace").replace("\0", "")
     odd = sum(char == "\ufffd" or (char < " " and char not in "\t\n\r\b\x1b") for char in text)
     return odd > 32 and odd > 0.15 * len(text)
 
