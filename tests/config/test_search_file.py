@@ -1,4 +1,6 @@
 import json
+import re
+import textwrap
 import unicodedata
 
 import pytest
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 
 from autotune.config.loader import load_search, override
 from autotune.config.schema import Goal, SearchFile, keys_of
+from autotune.config.yaml_reader import read_yaml
 from autotune.errors import AutotuneError
 from autotune.recipe import knobs
 
@@ -58,8 +61,14 @@ def load(tmp_path):
         CLEAN.replace("min_agreement", "Min-Agreement").replace("max_utilization", "Max utilization"),
         f"---\n{CLEAN}...\n",
         json.dumps(yaml.safe_load(CLEAN)),
+        json.dumps(yaml.safe_load(CLEAN), indent="\t"),
+        *(
+            re.sub("(?<=[-:,]) ", space, CLEAN).replace("\n", f"{space}# note{space}\n")
+            for space in "\t\u00a0\u202f"
+        ),
+        CLEAN.replace("\n", "\u00a0\n\t\n").replace("min_agreement", "min\u00a0agreement\u202f"),
     ],
-    ids=range(15),
+    ids=range(20),
 )
 def test_a_file_reads_alike_however_it_was_saved(load, saved):
     assert load(saved) == load(CLEAN)
@@ -88,6 +97,9 @@ def test_a_file_reads_alike_however_it_was_saved(load, saved):
         ("goal.min_snr_db", "\u22122.5 dB", -2.5),
         ("goal.max_latency_ms", "15ms", 15),
         ("budget.hours", "90min", 1.5),
+        ("budget.hours", "90\u00a0min", 1.5),
+        ("goal.min_agreement", "95\u202f%", 0.95),
+        ("limits.compile", "1h\t30m", 5400),
         ("budget.until", "07:00", "07:00"),
         ("budget.until", "12am", "00:00"),
         ("budget.until", "7.30 PM", "19:30"),
@@ -142,7 +154,7 @@ def test_a_key_without_a_value_keeps_its_default(load):
         ("nms: \x07", 4, "control character"),
     ],
 )
-def test_a_fault_names_its_line_and_cure(load, lines, line, said):
+def test_a_fault_names_its_line_and_fix(load, lines, line, said):
     with pytest.raises(AutotuneError, match=f"s.yaml:{line}: ") as raised:
         load(LEAST + lines)
     assert said in str(raised.value)
@@ -178,6 +190,28 @@ def test_paths_are_found_as_other_systems_write_them(load, tmp_path, monkeypatch
     search = load(f"model: ~/a b.onnx\narch: Hailo-8L\ncalibration: {typed}")
     assert (search.model, search.calibration.data) == (tmp_path / "home" / "a b.onnx", photos)
     assert search.arch == "hailo8l"
+
+
+@pytest.mark.parametrize("quote", ["", "'", '"'])
+@pytest.mark.parametrize("space", ["\u202f", "\u00a0", "\t"])
+def test_a_path_keeps_its_unusual_spaces(load, tmp_path, space, quote):
+    name = f"Screenshot at 9.41{space}AM"
+    search = load(LEAST.replace(" photos", f"{space}{quote}{name}{quote}{space}"))
+    assert search.calibration.data == tmp_path / name
+
+
+def test_a_literal_block_keeps_its_text(tmp_path):
+    script = "\u201cone(a,\u00a0b)\t# note \n\ttwo()\n\n\u202f three\u201d\n"
+    (path := tmp_path / "r.yaml").write_bytes(f"script: |\n{textwrap.indent(script, '  ')}a: b".encode())
+    assert read_yaml(path)[0] == {"script": script, "a": "b"}
+
+
+@pytest.mark.parametrize("text", [None, "a: 1\n---\nb: 2", "[" * 30, "\0\0\0"])
+def test_messages_name_the_kind_of_file(tmp_path, text):
+    if text:
+        (tmp_path / "r.yaml").write_text(text)
+    with pytest.raises(AutotuneError, match=" recipe file"):
+        read_yaml(tmp_path / "r.yaml", "recipe file")
 
 
 def test_flags_override_the_file_and_take_the_blame(load):
