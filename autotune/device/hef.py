@@ -1,4 +1,4 @@
-"""What a HEF holds, read without HailoRT."""
+"""Reading the description of a HEF without HailoRT."""
 
 from __future__ import annotations
 
@@ -9,9 +9,12 @@ import struct
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any
 
-from autotune.device.protobuf import Message
+from google.protobuf import descriptor_pb2, message, message_factory
+
 from autotune.errors import AutotuneError
 from autotune.files import require_file
 
@@ -20,7 +23,31 @@ _HEADER_BYTES = {0: 32, 1: 28, 2: 44, 3: 56}
 _ARCHS = {0: "hailo8", 1: "hailo8", 2: "hailo8", 3: "hailo8l", 4: "hailo15m", 5: "hailo10h", 6: "hailo15l"}
 _ARCHS[103] = "hailo10h"
 _SAME_HEF = {"hailo8r": "hailo8", "hailo15h": "hailo10h"}  # the file cannot tell these apart
-_MOST_MUX_DEPTH = 16
+_MESSAGES = {  # the protobuf fields that are read, each as: type, name, number. [] marks a repeated field.
+    "Hef": "Header header 1, Group[] groups 2",
+    "Header": "uint64 arch 1, bytes version_text 3, Version version 5",
+    "Version": "uint64 major 1, uint64 minor 2, uint64 patch 3",
+    "Group": "Metadata metadata 1, Context[] contexts 3, Partial[] partials 7, Op[] ops 8, bytes name 10",
+    "Metadata": "bytes name 1, double fps 4",
+    "Partial": "Group group 1",
+    "Op": "Group core 4, Nms nms 5",
+    "Nms": "double score_threshold 1, double iou_threshold 2, uint64 max_per_class 3, uint64 classes 4",
+    "Context": "ContextMetadata metadata 3",
+    "ContextMetadata": "Edge[] edges 2",
+    "Edge": "bool is_output 1, Layer layer 3, Mux mux 4, Connection connection 5, Planes planes 8",
+    "Connection": "bool is_internal 3",
+    "Mux": "MuxMember[] members 5",
+    "MuxMember": "Layer layer 1, Mux mux 2, Planes planes 3",
+    "Layer": "bytes name 1, Shape shape 2",
+    "Shape": "uint64 height 1, uint64 width 3, uint64 channels 5",
+    "Planes": "bytes name 1, uint64 height 4, uint64 width 5, uint64 channels 6",
+}
+
+
+class UnreadableHef(AutotuneError):
+    def __init__(self, path: Path, reason: str, fix: str = "Copy or build it again.") -> None:
+        super().__init__(f"{path} {reason}. {fix}")
+        self.reason = reason  # such as "is truncated"
 
 
 @dataclass(frozen=True)
@@ -44,7 +71,7 @@ class Hef:
     nms: dict[str, float] | None
 
     def is_for(self, arch: str) -> bool | None:
-        """None where either side has an architecture whose number is not known."""
+        """Return whether the HEF was built for `arch`, or None if either architecture is unknown."""
         family = _SAME_HEF.get(arch, arch)
         return self.arch == family if {self.arch, family} <= set(_ARCHS.values()) else None
 
@@ -53,85 +80,98 @@ def read_hef(path: Path) -> Hef:
     require_file(path, "HEF")
     with path.open("rb") as file:
         if file.read(4) != MAGIC:
-            raise AutotuneError(f"{path} is not a HEF: it does not start like one. Check the path.")
+            raise UnreadableHef(path, "is not a HEF", "Check the path.")
     try:
         return _describe(*_unpack(memoryview(path.read_bytes())))
-    except (ValueError, struct.error) as error:
-        reason = error if isinstance(error, ValueError) else "it is truncated inside its header"
-        raise AutotuneError(f"{path} cannot be read as a HEF: {reason}. Copy or build it again.") from None
+    except struct.error:
+        raise UnreadableHef(path, "is truncated") from None
+    except message.DecodeError:
+        raise UnreadableHef(path, "is damaged") from None
+    except ValueError as error:
+        raise UnreadableHef(path, str(error)) from None
 
 
-def _unpack(data: memoryview) -> tuple[int, Message]:
+def _unpack(data: memoryview) -> tuple[int, Any]:
     version, proto_bytes = struct.unpack_from(">II", data, 4)
     if version not in _HEADER_BYTES:
-        raise ValueError(f"its header version is {version}, and autotune knows 0 to 3")
+        raise ValueError(f"has header version {version}, and autotune reads only 0 to 3")
     header = _HEADER_BYTES[version]
     offsets = {0: (), 1: (16,), 2: (20,), 3: (20, 32)}[version]
     expected = header + proto_bytes + sum(struct.unpack_from(">Q", data, at)[0] for at in offsets)
     if len(data) < expected:
-        raise ValueError(f"it is truncated, with {len(data)} of {expected} bytes")
+        raise ValueError(f"is truncated ({len(data)} of {expected} bytes)")
     body = data[header:expected]
     # Versions 2 and 3 use XXH3, which is not worth a dependency: HailoRT checks it on loading.
     if (version == 0 and hashlib.md5(body, usedforsecurity=False).digest() != data[16:32]) or (
         version == 1 and zlib.crc32(body) != struct.unpack_from(">I", data, 12)[0]
     ):
-        raise ValueError("its checksum does not match, so it is damaged")
-    return version, Message(body[:proto_bytes])
+        raise ValueError("is damaged (its checksum does not match)")
+    return version, _hef_message().FromString(bytes(body[:proto_bytes]))
 
 
-def _describe(version: int, hef: Message) -> Hef:
-    if not hef.has(2):
-        raise ValueError("it holds no network")
-    header, group = hef.child(1), hef.child(2)
-    ops = group.children(8)
-    whole = next((op.child(4) for op in ops if op.has(4)), group)
-    core = whole.child(7).child(1) if whole.has(7) else whole  # the 8L has one partial per chip layout
-    if core.has(8):
-        core = next((op.child(4) for op in core.children(8) if op.has(4)), core)
-    contexts = core.children(3)
-    if not contexts:
-        raise ValueError("it holds no context")
+@cache
+def _hef_message() -> Any:
+    file = descriptor_pb2.FileDescriptorProto(name="hef.proto")
+    for name, fields in _MESSAGES.items():
+        add = file.message_type.add(name=name).field.add
+        for kind, repeated, field, number in re.findall(r"(\w+)(\[])? (\w+) (\d+)", fields):
+            typed = {"type_name": kind} if kind in _MESSAGES else {"type": f"TYPE_{kind.upper()}"}
+            add(
+                name=field,
+                number=int(number),
+                label=f"LABEL_{'REPEATED' if repeated else 'OPTIONAL'}",
+                **typed,
+            )
+    return message_factory.GetMessages([file])["Hef"]
+
+
+def _describe(version: int, hef: Any) -> Hef:
+    if not hef.groups:
+        raise ValueError("contains no network")
+    group = hef.groups[0]
+    whole = _core_of(group)
+    core = _core_of(whole.partials[0].group if whole.partials else whole)  # the 8L has one per chip layout
+    if not core.contexts:
+        raise ValueError("contains no context")
     streams: tuple[dict[str, Stream], dict[str, Stream]] = ({}, {})
-    for edge in (edge for context in contexts for edge in context.child(3).children(2)):
-        if edge.child(5).integer(3) == 0:
-            streams[bool(edge.integer(1))].update({s.name: s for s in _streams(edge, 3, 4, 8, 0)})
-    fps = core.child(1).double(4) or whole.child(1).double(4) or group.child(1).double(4)
+    for edge in (edge for context in core.contexts for edge in context.metadata.edges):
+        if not edge.connection.is_internal:
+            streams[edge.is_output].update({stream.name: stream for stream in _streams(edge)})
+    fps = core.metadata.fps or whole.metadata.fps or group.metadata.fps
     return Hef(
-        arch=_ARCHS.get(header.integer(1), f"unknown ({header.integer(1)})"),
-        compiler_version=_compiler_version(header),
+        arch=_ARCHS.get(hef.header.arch, f"unknown ({hef.header.arch})"),
+        compiler_version=_compiler_version(hef.header),
         header_version=version,
-        network=group.text(10) or core.child(1).text(1),
-        contexts=len(contexts),
+        network=(group.name or core.metadata.name).decode(errors="replace"),
+        contexts=len(core.contexts),
         estimated_fps=fps if math.isfinite(fps) and fps > 0 else None,
         inputs=list(streams[0].values()),
         outputs=list(streams[1].values()),
-        nms=next((_nms(op.child(5)) for op in ops if op.has(5)), None),
+        nms=next((_nms(op.nms) for op in group.ops if op.HasField("nms")), None),
     )
 
 
-def _streams(edge: Message, info: int, mux: int, planes: int, depth: int) -> Iterator[Stream]:
-    if edge.has(info):
-        base = edge.child(info).child(2)
-        yield Stream(edge.child(info).text(1), [base.integer(number) for number in (1, 3, 5)])
-    elif edge.has(planes):
-        yield Stream(edge.child(planes).text(1), [edge.child(planes).integer(n) for n in (4, 5, 6)])
-    elif depth < _MOST_MUX_DEPTH:
-        for member in edge.child(mux).children(5):
-            yield from _streams(member, 1, 2, 3, depth + 1)
+def _core_of(group: Any) -> Any:
+    return next((op.core for op in group.ops if op.HasField("core")), group)
 
 
-def _compiler_version(header: Message) -> str | None:
-    if header.child(5).integer(1):
-        return ".".join(str(header.child(5).integer(part)) for part in (1, 2, 3))
-    match = re.search(r"\d+\.\d+\.\d+", header.text(3)[:200])
-    return match[0] if match else None
+def _streams(edge: Any) -> Iterator[Stream]:
+    if edge.HasField("layer") or edge.HasField("planes"):
+        layer, shape = (
+            (edge.layer, edge.layer.shape) if edge.HasField("layer") else (edge.planes, edge.planes)
+        )
+        yield Stream(layer.name.decode(errors="replace"), [shape.height, shape.width, shape.channels])
+    for member in edge.mux.members:
+        yield from _streams(member)
 
 
-def _nms(op: Message) -> dict[str, float]:
-    score, iou = (value if math.isfinite(value) else 0.0 for value in (op.double(1), op.double(2)))
-    return {
-        "score_threshold": score,
-        "iou_threshold": iou,
-        "max_per_class": op.integer(3),
-        "classes": op.integer(4),
-    }
+def _compiler_version(header: Any) -> str | None:
+    if header.version.major:
+        return f"{header.version.major}.{header.version.minor}.{header.version.patch}"
+    match = re.search(rb"\d+\.\d+\.\d+", header.version_text[:200])
+    return match[0].decode() if match else None
+
+
+def _nms(nms: Any) -> dict[str, float]:
+    values = {field.name: getattr(nms, field.name) for field in nms.DESCRIPTOR.fields}
+    return {name: value if math.isfinite(value) else 0.0 for name, value in values.items()}

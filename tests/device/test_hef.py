@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autotune.device.hef import MAGIC, Stream, read_hef
+from autotune.device.hef import MAGIC, Stream, UnreadableHef, read_hef
 from autotune.errors import AutotuneError
 from tests.shared import DATA, index, needs_data
 from tests.standins.hef_builder import build_hef
@@ -97,16 +97,21 @@ def test_every_truncation_is_named(read, header):
     [
         (b"", "not a HEF"),
         (b"version https://git-lfs.github.com/spec/v1\n", "not a HEF"),
-        (MAGIC + struct.pack(">II60x", 9, 0), "header version is 9"),
+        (MAGIC + struct.pack(">II60x", 9, 0), "header version 9"),
         (unchecked(b""), "no network"),
+        (unchecked(field(2)), "no context"),
+        (unchecked(b"\x12\x7f"), "is damaged"),
         (build_hef(header_version=0)[:-1] + b"?", "checksum"),
         (build_hef(header_version=1)[:-1] + b"?", "checksum"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_foreign_and_damaged_files(read, data, message):
-    with pytest.raises(AutotuneError, match=message):
+    with pytest.raises(UnreadableHef) as raised:
         read(data)
+    assert message in raised.value.reason
+    assert "." not in raised.value.reason
+    assert f"model.hef {raised.value.reason}. " in str(raised.value)
 
 
 def test_wrong_paths(tmp_path):

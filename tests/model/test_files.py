@@ -123,8 +123,8 @@ def test_tflite_inputs_and_names_are_read(tmp_path):
     ("content", "message"),
     [
         (graphs.tflite_bytes(quantized=True), "is quantized"),
-        (graphs.tflite_bytes()[:100], "not a whole"),
-        (b"", "not a whole"),
+        (graphs.tflite_bytes()[:100], "not a complete"),
+        (b"", "not a complete"),
     ],
     ids=["quantized", "truncated", "empty"],
 )
@@ -132,6 +132,18 @@ def test_unusable_tflite_is_refused(tmp_path, content, message):
     (path := tmp_path / "model.tflite").write_bytes(content)
     with pytest.raises(AutotuneError, match=message):
         read_tflite(path)
+
+
+def test_any_damaged_tflite_byte_gives_a_model_or_a_message(tmp_path):
+    data, path = graphs.tflite_bytes(), tmp_path / "model.tflite"
+    for at in range(len(data)):
+        for byte in (b"\0", b"\x7f", b"\xff"):
+            path.unlink(missing_ok=True)
+            path.write_bytes(data[:at] + byte + data[at + 1 :])
+            try:
+                assert read_tflite(path).inputs
+            except AutotuneError as error:
+                assert "model.tflite" in str(error)
 
 
 @needs_data
