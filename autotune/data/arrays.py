@@ -1,4 +1,4 @@
-"""Calibration data given as .npy or .npz: converted where that is unambiguous, else refused."""
+"""Reading calibration data from .npy or .npz files. Data with an unclear layout or scale is refused."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _DAMAGE = (
 
 
 def load_arrays(path: Path, inputs: Sequence[InputSpec]) -> list[Array]:
-    """One array of samples per input, with any image as NHWC."""
+    """Load one array of samples per input, with any image as NHWC."""
     arrays = _read(path)
     names = [spec.name for spec in inputs]
     if len(inputs) == 1 and names[0] not in arrays:
@@ -68,13 +68,13 @@ def _read(path: Path) -> dict[str, Array]:
             return {n: np.asarray(loaded[n]) if n in packed else _mapped(path, m) for n, m in members.items()}
     except _DAMAGE:
         raise AutotuneError(
-            f"{path} is damaged, or holds pickled objects, which autotune never loads. "
+            f"{path} is damaged, or contains pickled objects, which autotune never loads. "
             "Save plain number arrays with numpy.save or numpy.savez."
         ) from None
 
 
 def _mapped(path: Path, member: zipfile.ZipInfo) -> Array:
-    """An uncompressed member of an .npz, which numpy itself would read whole."""
+    """Memory-map an uncompressed member of an .npz. numpy itself would load all of it."""
     with path.open("rb") as file:
         file.seek(member.header_offset + _ZIP_NAME_LENGTHS)
         file.seek(sum(struct.unpack("<HH", file.read(4))), os.SEEK_CUR)
@@ -89,7 +89,7 @@ def _mapped(path: Path, member: zipfile.ZipInfo) -> Array:
 
 
 def read_sample(array: Array, index: int) -> Array:
-    """A copy of one sample. Pages of a mapped file count as used memory until they are given back."""
+    """Copy one sample, then release the file's mapped pages, which count as used memory."""
     sample, owner = np.array(array[index]), cast(object, array)
     while isinstance(owner, np.ndarray):
         owner = owner.base
@@ -100,7 +100,7 @@ def read_sample(array: Array, index: int) -> Array:
 
 def _in_layout(array: Array, spec: InputSpec, path: Path, *, resizable: bool) -> Array:
     wrong = AutotuneError(
-        f"{path} holds {array.dtype} of shape {array.shape}, but input '{spec.name}' needs numbers of shape "
+        f"{path} has {array.dtype} of shape {array.shape}, but input '{spec.name}' needs numbers of shape "
         f"(N, {', '.join(map(str, spec.shape))})."
     )
     if array.dtype.kind not in "uifb" or not array.size:
@@ -134,7 +134,7 @@ def _in_layout(array: Array, spec: InputSpec, path: Path, *, resizable: bool) ->
 
 
 def _extremes(array: Array) -> Array:
-    """The lowest and the highest value of each channel, over some of the samples."""
+    """Return the minimum and maximum of each channel, over some of the samples."""
     ends = []
     for index in range(0, len(array), max(1, len(array) // 32)):
         channels = np.atleast_1d(read_sample(array, index)).T
@@ -152,11 +152,11 @@ def looks_raw(array: Array) -> bool:
 
 def require_finite(values: Array, path: Path) -> None:
     if not np.isfinite(values).all():
-        raise AutotuneError(f"{path} holds NaN or infinite values. Remove those samples.")
+        raise AutotuneError(f"{path} contains NaN or infinite values. Remove those samples.")
 
 
 def raw_conversion(array: Array, spec: InputSpec, path: Path) -> tuple[Array, Array]:
-    """The scale and offset that turn these samples into 0-255 pixels."""
+    """Return the scale and offset that turn these samples into 0-255 pixels."""
     if not (spec.mean and spec.std) or looks_raw(array):
         return np.ones(1), np.zeros(1)
     mean, std, ends = np.array(spec.mean), np.array(spec.std), _extremes(array)

@@ -1,4 +1,4 @@
-"""Gathering a user's calibration data into a dataset."""
+"""Collecting a user's calibration data into a dataset."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ _NO_RANDOM = "Random calibration would make SNR meaningless, so real samples are
 
 
 def sources_in(path: Path) -> tuple[list[Path], list[Path]]:
-    """The photos and the array files at `path`, in an order that looks random but never changes."""
+    """List the photos and array files at `path`, in an order that looks random but never changes."""
     if not os.path.exists(path):
         raise AutotuneError(f"The calibration data {path} does not exist.{similar_path(path)}")
     files = photos.find_files(path) if path.is_dir() else [path]
     files.sort(key=lambda file: hashlib.sha256(os.fsencode(file.relative_to(path))).digest())
     pictures = [file for file in files if file.suffix.lower() in photos.SUFFIXES]
     array_files = [file for file in files if file.suffix.lower() in _ARRAY_SUFFIXES]
-    # Arrays among photos are labels or caches, and a lone picture among arrays is a preview.
+    # Arrays among photos are labels or caches, and a single image among arrays is a preview.
     pictures, array_files = ([], array_files) if array_files and len(pictures) < 2 else (pictures, [])
     if not pictures and not array_files:
         others = [suffix for suffix, _ in Counter(file.suffix for file in files).most_common(4) if suffix]
@@ -42,7 +42,7 @@ def sources_in(path: Path) -> tuple[list[Path], list[Path]]:
 
 
 def holds_model_ready_floats(path: Path, inputs: Sequence[InputSpec]) -> bool:
-    """Whether the data is arrays that are not raw pixels, which need no known preprocessing."""
+    """Return whether the data is already preprocessed: arrays that are not raw pixels."""
     array_files = sources_in(path)[1]
     return bool(array_files) and not arrays.looks_raw(arrays.load_arrays(array_files[0], inputs)[0])
 
@@ -54,13 +54,13 @@ def collect(path: Path, inputs: Sequence[InputSpec], most_calibration: int, targ
     if pictures and (len(inputs) > 1 or inputs[0].size is None or inputs[0].shape[2] not in (1, 3)):
         shapes = ", ".join(f"{spec.name} (N, {', '.join(map(str, spec.shape))})" for spec in inputs)
         raise AutotuneError(
-            f"This model does not take one photo. Give an .npz with an array per input: {shapes}."
+            f"This model does not take a single photo. Give an .npz with an array per input: {shapes}."
         )
     with replacing(target) as partial, dataset.writing(partial) as writer:
         warnings = _add_photos(writer, pictures, path, most)
         _add_arrays(writer, array_files, inputs, most)
         if (count := len(writer.index)) < 2:
-            found = f"{path} holds {count} usable and distinct samples, and at least 2 are needed."
+            found = f"{path} contains {count} usable samples (without duplicates), and at least 2 are needed."
             raise AutotuneError(" ".join([found, *warnings, _NO_RANDOM]))
     return warnings
 
@@ -68,7 +68,7 @@ def collect(path: Path, inputs: Sequence[InputSpec], most_calibration: int, targ
 def _examine(file: Path) -> tuple[bytes, Size] | str:
     try:
         if not file.is_file() or file.stat().st_size > photos.MOST_FILE_BYTES:
-            return "it is no ordinary file, or is over 512 MB"
+            return "it is not a regular file, or is over 512 MB"
         data = file.read_bytes()
         return data, photos.decode(data, at_least=64)[1]
     except (OSError, ValueError) as error:
@@ -84,13 +84,13 @@ def _add_photos(writer: dataset.DatasetWriter, files: list[Path], root: Path, mo
                 name = file.name if file == root else str(file.relative_to(root))
                 if isinstance(found, str):
                     skipped.append(f"Skipped {name}: {found}.")
-                # A copy of a held-out photo among the calibration ones would flatter the scores.
+                # A copy of a held-out photo among the calibration ones would make the scores too high.
                 elif (digest := hashlib.sha256(found[0]).digest()) not in seen and len(seen) < most:
                     seen.add(digest)
                     writer.add_photo(name, *found)
             if len(seen) >= most:
                 break
-    return skipped[:5] + [f"Skipped {len(skipped) - 5} more unusable pictures."] * (len(skipped) > 5)
+    return skipped[:5] + [f"Skipped {len(skipped) - 5} more unusable images."] * (len(skipped) > 5)
 
 
 def _add_arrays(

@@ -1,4 +1,4 @@
-"""A study's own copy of its calibration data: one archive, split once, fitted to any size on demand."""
+"""A study's own copy of its calibration data: one archive, split once, and resized when it is read."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class DatasetWriter:
 
 
 class Dataset:
-    """The held-out samples come first, and are never used for calibration."""
+    """Reads the archive. The held-out samples come first, and are never used for calibration."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -81,7 +81,7 @@ class Dataset:
             return _as_image(np.load(io.BytesIO(archive.read(f"{index}.0.npy")))).convert("RGB")
 
     def samples(self, indices: range, inputs: Sequence[InputSpec]) -> Iterator[Sample]:
-        """Raw samples at the inputs' size, a few in memory at a time."""
+        """Yield raw samples at the inputs' resolution, with only a few in memory at a time."""
         with zipfile.ZipFile(self._path) as archive, ThreadPoolExecutor() as threads:
             for start in range(0, len(indices), _BATCH):
                 batch = indices[start : start + _BATCH]
@@ -97,8 +97,8 @@ class Dataset:
         if size and sample[0].shape != spec.shape:
             if sample[0].dtype != np.uint8:
                 raise AutotuneError(
-                    f"The calibration arrays cannot be fitted to {size}: only raw pixels with a known "
-                    "mean and std can be resized. Give photos instead, or keep the model's own size."
+                    f"The calibration arrays cannot be resized to {size}: only raw pixels with a known "
+                    "mean and std can be resized. Give photos instead, or keep the model's own resolution."
                 )
             return [photos.fitted(_as_image(sample[0]), self.sizes[index], size, spec.fit)]
         return sample

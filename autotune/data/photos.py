@@ -1,4 +1,4 @@
-"""Finding photos in a folder as people keep it, and fitting them to an input."""
+"""Finding and decoding photos, and resizing them for a model input."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
 def find_files(folder: Path) -> list[Path]:
-    """Every visible file below `folder`, through links but not round in circles."""
+    """List every visible file below `folder`. Links are followed, but each folder is read once."""
     found, visited = [], set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         real = os.path.realpath(parent)
@@ -51,15 +51,15 @@ def find_files(folder: Path) -> list[Path]:
         visited.add(real)
         if len(found) > MOST_FILES:
             raise AutotuneError(
-                f"{folder} holds over {MOST_FILES:,} files. Name the folder with the photos alone."
+                f"{folder} contains over {MOST_FILES:,} files. Name a folder that has only the photos."
             )
     return found
 
 
 def decode(data: bytes, *, at_least: int | None = None) -> tuple[Image.Image, Size]:
-    """An upright RGB picture and its full size. With `at_least`, a large JPEG is decoded smaller, faster.
+    """Decode an upright RGB image, and give its full size. `at_least` lets a JPEG decode smaller and faster.
 
-    Raises ValueError with the reason for a file that is no usable picture.
+    Raises ValueError with the reason if the file is not a usable image.
     """
     Image.init()
     try:
@@ -76,7 +76,7 @@ def decode(data: bytes, *, at_least: int | None = None) -> tuple[Image.Image, Si
     except Image.DecompressionBombError:
         raise ValueError(f"it has over {MOST_PIXELS // 10**6} megapixels") from None
     except Exception:  # Pillow's decoders raise many types on damaged files
-        raise ValueError("it is damaged, or no picture") from None
+        raise ValueError("it is damaged, or is not an image") from None
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
@@ -89,7 +89,7 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 
 def placement(photo: Size, size: Size, fit: str) -> tuple[int, int, int, int]:
-    """The left, top, width and height of the photo inside the input. A crop reaches outside it."""
+    """Return the left, top, width and height of the photo in the input. A crop extends outside it."""
     if fit == "stretch":
         return 0, 0, size.width, size.height
     scale = (min if fit == "letterbox" else max)(size.height / photo.height, size.width / photo.width)

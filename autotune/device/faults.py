@@ -1,4 +1,4 @@
-"""What can go wrong on the way to a measurement, whose fault it is, and the cure."""
+"""The errors that can stop a measurement on a device, each with its cause and fix."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ class Fault:
     name: str
     blame: Blame
     cause: str
-    cure: str
+    fix: str
     expression: str | None = None
     codes: tuple[int, ...] = ()
 
 
 class DeviceError(AutotuneError):
     def __init__(self, fault: Fault, host: str, detail: str = "") -> None:
-        super().__init__(f"Device {host}: {fault.cause}{f' ({detail})' if detail else ''}. {fault.cure}")
+        super().__init__(f"Device {host}: {fault.cause}{f' ({detail})' if detail else ''}. {fault.fix}")
         self.fault = fault
 
 
@@ -117,7 +117,7 @@ _FAULTS = (
     Fault(
         "damaged_copy",
         "passing",
-        "the HEF arrived damaged",
+        "the HEF was damaged during the copy",
         "Check the network, and the free space in its temporary folder.",
         r"HEF (file length|md5|crc|xxhash).{0,20} does not match",
         (91,),
@@ -135,7 +135,7 @@ _FAULTS = (
     Fault(
         "resources",
         "hef",
-        "it lacks the memory or buffers for this HEF",
+        "it has too little memory or too few buffers for this HEF",
         "Use a smaller batch size, or another variant.",
         None,
         (3, 47, 71, 81, 84),
@@ -148,7 +148,7 @@ _FAULTS = (
         r"HAILO_TIMEOUT",
         (4,),
     ),
-    Fault("invalid_hef", "hef", "HailoRT calls the HEF invalid", _UPGRADE, None, (26,)),
+    Fault("invalid_hef", "hef", "HailoRT reports an invalid HEF", _UPGRADE, None, (26,)),
     Fault(
         "cli_mismatch",
         "setup",
@@ -161,18 +161,18 @@ _FAULTS = (
         "inference_failed",
         "hef",
         "inference failed",
-        "Run the HEF with hailortcli by hand to see more.",
+        "Run the HEF with hailortcli yourself to see more.",
         r"Encountered error during inference|Thread failed with status",
     ),
-    Fault("no_answer", "passing", "hailortcli did not finish in time", "If this goes on, reboot the device."),
+    Fault("no_answer", "passing", "hailortcli did not finish in time", "If it repeats, reboot the device."),
     Fault(
-        "no_figure", "passing", "hailortcli gave no FPS", "Run the HEF with hailortcli by hand to see why."
+        "no_figure", "passing", "hailortcli gave no FPS", "Run the HEF with hailortcli yourself to see why."
     ),
     Fault(
         "no_chip",
         "setup",
         "hailortcli finds no Hailo chip",
-        "Check that the module is seated and that PCIe is enabled.",
+        "Check that the module is plugged in firmly and that PCIe is enabled.",
     ),
     Fault("no_ssh", "setup", "this machine has no ssh command", "Install the OpenSSH client."),
     Fault(
@@ -186,10 +186,10 @@ FAULTS = {fault.name: fault for fault in _FAULTS}
 
 
 def fault_in(output: str, code: int) -> Fault | None:
-    """Exit 0 does not prove success. Wording is surer than status numbers, which versions reuse."""
-    worded = [f for f in _FAULTS if f.expression and re.search(f.expression, output, re.MULTILINE)]
-    if worded and worded[0].name != "inference_failed":
-        return worded[0]
-    printed = re.findall(r"HAILO_[A-Z_]{1,60}\((\d{1,3})\)", output) if code or worded else []
-    numbered = [fault for status in (*map(int, printed), code) for fault in _FAULTS if status in fault.codes]
-    return next(iter(numbered + worded), FAULTS["no_figure"] if code else None)
+    """Find the fault in the output, even after exit code 0. Text comes first: versions reuse the codes."""
+    by_text = [f for f in _FAULTS if f.expression and re.search(f.expression, output, re.MULTILINE)]
+    if by_text and by_text[0].name != "inference_failed":
+        return by_text[0]
+    printed = re.findall(r"HAILO_[A-Z_]{1,60}\((\d{1,3})\)", output) if code or by_text else []
+    by_code = [fault for status in (*map(int, printed), code) for fault in _FAULTS if status in fault.codes]
+    return next(iter(by_code + by_text), FAULTS["no_figure"] if code else None)

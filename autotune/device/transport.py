@@ -25,7 +25,7 @@ _SSH_OPTIONS = (
 _SLOWEST_COPY = 100_000  # bytes a second
 _STEP = re.compile(r"@@step\r?\n(.*?)@@exit (\d+)", re.DOTALL)
 
-# One line of POSIX sh, without backslashes, so that any login shell can hand it on. Standard input
+# One line of POSIX sh, without backslashes, so that any login shell can pass it on. Standard input
 # carries the HEF and then stays open: its end means that autotune has gone, and stops everything.
 # The timer does the same when a dead network delivers no end. The last kill takes the shell's own
 # process group, where the children of a wrapper around hailortcli are. Each signal runs the clean-up
@@ -53,7 +53,7 @@ echo "@@exit $code"; return $code; }};
 
 @dataclass(frozen=True)
 class Session:
-    machine: str  # the same whatever name or route led there
+    machine: str  # the same for every host name of one machine
     steps: list[tuple[str, int]]  # each command's output and exit status
 
 
@@ -74,9 +74,9 @@ def run_session(
     optional: int = 0,
     chip: str = "chip",
 ) -> Session:
-    """Run hailortcli with each of `commands`, up to the first that fails.
+    """Run hailortcli with each of `commands`, and stop at the first that fails.
 
-    The last `optional` ones may fail or never finish. Sessions with a HEF take turns on each `chip`.
+    The last `optional` commands may fail or never finish. Sessions with a HEF use a `chip` one at a time.
     """
     check_host(host)
     required = len(commands) - optional
@@ -97,7 +97,7 @@ def run_session(
         options = [part for option in _SSH_OPTIONS for part in ("-o", option)]
         argv = ["ssh", "-T", *options, "--", host, f"exec {shlex.join(argv)}"]
     try:
-        output, in_time = _converse(argv, hef, seconds, stop)
+        output, in_time = _communicate(argv, hef, seconds, stop)
     except FileNotFoundError:
         raise DeviceError(FAULTS["no_ssh"], host) from None
     steps = [(text, int(code)) for text, code in _STEP.findall(output)]
@@ -116,7 +116,7 @@ def run_session(
     raise DeviceError(fault_in(output, 0) or FAULTS["unreachable"], host, last_line)
 
 
-def _converse(argv: list[str], payload: bytes, seconds: float, stop: threading.Event) -> tuple[str, bool]:
+def _communicate(argv: list[str], payload: bytes, seconds: float, stop: threading.Event) -> tuple[str, bool]:
     with tempfile.TemporaryFile() as output:
         process = subprocess.Popen(
             argv, stdin=subprocess.PIPE, stdout=output, stderr=output, bufsize=0, start_new_session=True

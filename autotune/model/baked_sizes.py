@@ -1,4 +1,4 @@
-"""Constants that an export computed from its input size, worked out again for another size."""
+"""Recomputing the constants that an export derived from its input resolution."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ _WIDEST_WINDOW = 24  # an axis up to this long may be an attention window, which
 
 
 class Unsure(Exception):
-    """The size cannot be changed with certainty at this node."""
+    """The resolution cannot be changed safely at this node."""
 
 
-def _runs(source: Shape, target: Shape) -> Iterator[tuple[list[int], list[int]]]:
-    """The shortest runs of source and target axes that hold the same elements."""
+def _axis_groups(source: Shape, target: Shape) -> Iterator[tuple[list[int], list[int]]]:
+    """Yield the smallest groups of source and target axes that contain the same elements."""
     left = [axis for axis, extent in enumerate(source) if extent > 1]
     right = [axis for axis, extent in enumerate(target) if extent > 1]
     while left:
@@ -34,7 +34,7 @@ def _runs(source: Shape, target: Shape) -> Iterator[tuple[list[int], list[int]]]
 
 def reshape_target(old_in: Shape, new_in: Shape, old_out: Shape, grids: Mapping[Grid, Grid]) -> Shape:
     target = list(old_out)
-    for taken, given in _runs(old_in, old_out):
+    for taken, given in _axis_groups(old_in, old_out):
         if all(old_in[axis] == new_in[axis] for axis in taken):
             continue
         total, last = math.prod(new_in[axis] for axis in taken), taken[-1]
@@ -53,7 +53,7 @@ def reshape_target(old_in: Shape, new_in: Shape, old_out: Shape, grids: Mapping[
 
 
 def _split(old: Shape, total: int, grids: Mapping[Grid, Grid]) -> Shape:
-    """How `total` elements are now shared among axes that had the extents `old`."""
+    """Divide `total` elements among axes that had the extents `old`."""
     if len(old) == 1:
         return (total,)
     cells = {math.prod(before): math.prod(after) for before, after in grids.items()}
@@ -68,11 +68,11 @@ def _split(old: Shape, total: int, grids: Mapping[Grid, Grid]) -> Shape:
         if fitting:
             break
     extents = "x".join(map(str, old))
-    raise Unsure(f"it splits positions into {extents}, and any of those could follow the size")
+    raise Unsure(f"it splits positions into {extents}, and any of those could depend on the resolution")
 
 
 def decoding_constant(values: Array, axis: int, extent: int, levels: Sequence[tuple[Grid, Grid]]) -> Array:
-    """Anchor points or strides, with `extent` entries along `axis`.
+    """Recompute anchor points or strides, with `extent` entries along `axis`.
 
     They are regenerated only if they are exactly linear in a cell's row and column, in whole steps.
     """
@@ -88,7 +88,7 @@ def decoding_constant(values: Array, axis: int, extent: int, levels: Sequence[tu
             found += [np.concatenate(exact)] if len(exact) == len(layout) else []
     if not found or any(not np.allclose(other, found[0]) for other in found):
         raise Unsure(
-            "its constant has one entry per position, but is no plain grid of anchor points or strides"
+            "its constant has one entry per position, but is not a regular grid of anchor points or strides"
         )
     return np.moveaxis(found[0].reshape(extent, *rows.shape[1:]), 0, axis).astype(values.dtype)
 

@@ -1,4 +1,4 @@
-"""Where the chip's part of a graph may end, found from structure alone."""
+"""Finding end nodes, where the chip's part of a graph can end, from the graph's structure."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Cut:
         return self.graph.between(self.starts, self.ends)
 
     def tail(self, after_sigmoid: Iterable[str] = ()) -> onnx.ModelProto:
-        """For ends that the script passes through a sigmoid, the input is `<end>.sigmoid`, and is undone."""
+        """Build the host's part. It inverts the sigmoid of each end in `after_sigmoid` (`<end>.sigmoid`)."""
         undone = sorted(set(after_sigmoid).intersection(self.ends))
         shapes = self.graph.shapes | {f"{end}.sigmoid": self.graph.shapes[end] for end in undone}
         graph = replace(self.graph, shapes=shapes)
@@ -65,7 +65,7 @@ class Cut:
 
 
 def _logit(source: str, result: str) -> list[NodeProto]:
-    """Relu and an offset keep the odds finite in every opset."""
+    """Build the inverse of a sigmoid. Relu and an offset keep it finite in every opset."""
     steps = [
         ("Sub", ["logit.one", source], "rest"),
         ("Relu", [source], "for"),
@@ -96,7 +96,7 @@ def cut_at(graph: Graph, end_nodes: Sequence[str], start_nodes: Sequence[str] | 
     for name in start_nodes or ():
         if not read.intersection(start_tensors(graph, [name])):
             raise AutotuneError(
-                f"The start node '{name}' leads to no end node. Name one that lies before them."
+                f"The start node '{name}' leads to no end node. Name one that comes before them."
             )
     if read.intersection(graph.inputs).difference(cut.starts):
         raise AutotuneError(
@@ -107,13 +107,13 @@ def cut_at(graph: Graph, end_nodes: Sequence[str], start_nodes: Sequence[str] | 
         missed = ", ".join([label(node) for node in last_layers(graph) if node in tail][:3])
         raise AutotuneError(
             "These end nodes are not a complete cut: the model's outputs also need "
-            f"{missed or 'a path that passes none of them'}. `autotune inspect` lists complete cuts."
+            f"{missed or 'a path that goes through none of them'}. `autotune inspect` lists complete cuts."
         )
     return cut
 
 
 def is_learned(graph: Graph, node: NodeProto) -> bool:
-    """A convolution straight after a softmax only takes an expectation, as a YOLO's box decoding does."""
+    """Return whether the node has trained weights. YOLO's box decoding, a Conv after a Softmax, has none."""
     if graph.weights_of(node) is None:
         return False
     source = graph.producers.get(node.input[0])
@@ -124,14 +124,14 @@ def is_learned(graph: Graph, node: NodeProto) -> bool:
 
 
 def _has_parameters(graph: Graph, node: NodeProto) -> bool:
-    """Also the layers whose weights are not simply their second input."""
+    """Return whether the node has trained parameters in any of its inputs."""
     if graph.weights_of(node) is not None:
         return is_learned(graph, node)
     return node.op_type in _PARAMETER_OPS and any(name in graph.constants for name in node.input)
 
 
 def last_layers(graph: Graph) -> list[NodeProto]:
-    """The layers with parameters that feed no other such layer."""
+    """Return the layers with parameters that feed no other such layer."""
     layers = [node for node in graph.nodes if _has_parameters(graph, node)]
     feeding = ancestors(graph.nodes, (name for node in layers for name in reads(node)))
     upstream = {tuple(node.output) for node in feeding}
@@ -139,7 +139,7 @@ def last_layers(graph: Graph) -> list[NodeProto]:
 
 
 def _with_activation(graph: Graph, node: NodeProto) -> NodeProto:
-    """Go on through the layer's own bias, batch norm and activation, but not a bare sigmoid or softmax."""
+    """Follow the layer through its bias, batch norm and activation, but not a plain sigmoid or softmax."""
     while node.output[0] not in graph.outputs:
         tensor, followers = node.output[0], graph.consumers[node.output[0]]
         by_op = {follower.op_type: follower for follower in followers}
@@ -187,7 +187,7 @@ def _feeds_expectation(graph: Graph, node: NodeProto) -> bool:
 
 
 def _completed(graph: Graph, ends: list[NodeProto]) -> list[str] | None:
-    """End nodes that cover every path, taking in what joins a skip connection; None if none is fit."""
+    """Extend the end nodes to cover every path. Return None if that includes a refused node."""
     wanted = {output for node in ends for output in node.output if output}
     while True:
         body = ancestors(graph.nodes, wanted)
@@ -205,7 +205,7 @@ def _completed(graph: Graph, ends: list[NodeProto]) -> list[str] | None:
 
 
 def propose_cuts(graph: Graph) -> dict[str, list[str]]:
-    """Complete cuts by name, best first. Each keeps every learned layer and no refused operator."""
+    """Propose end nodes by name, best first. Each set keeps every learned layer and no refused operator."""
     heads, last = head_nodes(graph), [graph.producers[o] for o in graph.outputs if o in graph.producers]
     candidates = {"heads": heads, "activated": [_activated(graph, head) for head in heads], "outputs": last}
     cuts: dict[str, list[str]] = {}
@@ -214,7 +214,7 @@ def propose_cuts(graph: Graph) -> dict[str, list[str]]:
         nodes = _completed(graph, ends) if ends else None
         if not nodes or nodes in cuts.values():
             continue
-        # A later cut may not bring in trouble that the first one avoids.
+        # A later cut must not add a doubtful node that the first one avoids.
         doubtful = {label(n) for n in cut_at(graph, nodes).body_nodes if support.is_doubtful(graph, n)}
         if not cuts or doubtful <= unavoidable:
             cuts[name], unavoidable = nodes, doubtful

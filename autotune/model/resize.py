@@ -1,4 +1,4 @@
-"""Changing a static export's input size. Where the result is not certain, the size is refused."""
+"""Changing the input resolution of a static export. If the result is not certain, it is refused."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _INFERENCE_ERRORS = (onnx.shape_inference.InferenceError, onnx.defs.SchemaError,
 
 
 def stride_of(graph: Graph) -> int:
-    """The step that sizes should keep: how far the coarsest feature map is scaled down."""
+    """Return the scale of the smallest feature map. A resolution should be a multiple of it."""
     size, scale = graph.size, 1.0
     for node in (node for node in graph.nodes if node.op_type in WINDOW_OPS):
         source, shape = graph.shapes[node.input[0]], graph.shapes.get(node.output[0], ())
@@ -46,12 +46,12 @@ def stride_of(graph: Graph) -> int:
 
 
 def at_size(graph: Graph, size: Size) -> Graph:
-    """The same network for another input size, with the same node names."""
+    """Return the same network at another resolution, with the same node names."""
     if size == graph.size:
         return graph
     if graph.size is None or len(graph.inputs) > 1:
         raise AutotuneError(f"The model cannot be resized to {size}: it does not take exactly one image.")
-    cure = f"Export the model at that size, and name the file under `exports: {{{size}: FILE}}`."
+    fix = f"Export the model at that resolution, and name the file under `exports: {{{size}: FILE}}`."
     try:
         if is_resizable_as_exported(graph.origin):
             return fold(graph.origin, size)
@@ -62,7 +62,7 @@ def at_size(graph: Graph, size: Size) -> Graph:
             return _verified(_Resizer(detour, size).resized())
     except AutotuneError as error:
         refusal = f"The model cannot be resized to {size} (height x width)."
-        raise AutotuneError(f"{refusal} {error} {cure}") from None
+        raise AutotuneError(f"{refusal} {error} {fix}") from None
 
 
 class _SameArea(AutotuneError):
@@ -70,7 +70,7 @@ class _SameArea(AutotuneError):
 
 
 def _verified(graph: Graph) -> Graph:
-    """Shape inference lets some mismatches through, and only a run shows them."""
+    """Run the graph once to check its output shapes, because shape inference misses some errors."""
     blank = {name: np.zeros(graph.shapes[name]) for name in graph.inputs}
     for name, value in Runner(graph.whole(), optimize=False)(blank).items():
         if name not in graph.variable and value.shape != graph.shapes[name]:
@@ -79,7 +79,7 @@ def _verified(graph: Graph) -> Graph:
 
 
 class _Resizer:
-    """Walks the graph once, and rewrites the constants that follow from the input's size."""
+    """Walks the graph once, and rewrites the constants that depend on the input resolution."""
 
     def __init__(self, graph: Graph, size: Size) -> None:
         self.graph, self.constants = graph, dict(graph.constants)
@@ -103,7 +103,7 @@ class _Resizer:
                 self._visit(node, original)
             except Unsure as reason:
                 named = f"{node.op_type} node '{label(node)}'"
-                raise AutotuneError(f"{named} stands in the way: {reason}.") from None
+                raise AutotuneError(f"{named} prevents it: {reason}.") from None
             nodes.append(node)
         return replace(self.graph, nodes=nodes, constants=self.constants, shapes=self.new)
 
@@ -130,7 +130,7 @@ class _Resizer:
         change, op, source, result = self.change, node.op_type, node.input[0], node.output[0]
         changed = change.changed(source)
         if changed and op in ("Reshape", "Flatten", "Concat") and not change.changed(result):
-            raise _SameArea(f"{op} node '{label(node)}' stands in the way: it hides the change of size.")
+            raise _SameArea(f"{op} node '{label(node)}' prevents it: it hides the new resolution.")
         if changed and op in WINDOW_OPS and len(self.old[result]) == 4:
             self.grids.setdefault(self.old[result][2:], self.new[result][2:])
         if changed and op in ("TopK", "ArgMax", "ArgMin"):
@@ -140,7 +140,7 @@ class _Resizer:
             change.positions.add(result)
 
     def _replace(self, node: NodeProto, index: int, value: Array) -> None:
-        """Always a new constant, because simplifiers share equal ones among nodes."""
+        """Give the node a new constant. The old one may be shared with other nodes."""
         name = f"{node.input[index]}.for.{node.output[0]}"
         self.constants[name] = numpy_helper.from_array(value, name)
         self.old[name] = self.new[name] = value.shape
@@ -151,7 +151,7 @@ class _Resizer:
         old, new, result = self.old[source], self.new[source], self.old[node.output[0]]
         turned = [] if self.change.maps_in(source) else self.change.maps_in(source, turned=True)
         if any(extent % math.prod(grid) == 0 for grid in turned for extent in result):
-            raise Unsure("it takes a square map column by column, so its two sides could be confused")
+            raise Unsure("it reads a square feature map by columns, so height and width could be swapped")
         if old != new:
             self._replace(node, 1, np.array(reshape_target(old, new, result, self.grids), np.int64))
 
@@ -161,9 +161,9 @@ class _Resizer:
             scales = self.graph.value([name for name in node.input if name][-1])
             steps = np.ones(1) if scales is None else np.maximum(scales, 1 / scales)
             if not np.allclose(steps, steps.round()):
-                raise Unsure("its scale is no whole number, so it may stand for a fixed size")
+                raise Unsure("its scale is not a whole number, so it may mean a fixed size")
         elif old_out[2:] not in self.grids or old_out == self.old[source]:
-            raise Unsure("it scales to a fixed size, which may or may not follow the input's")
+            raise Unsure("it scales to a fixed size, which may depend on the input resolution")
         else:
             target = np.array([*self.new[source][:2], *self.grids[old_out[2:]]], np.int64)
             self._replace(node, 3, target[attribute(node, "axes", range(len(target)))])
@@ -194,14 +194,14 @@ class _Resizer:
         return sorted({pair for pair in maps if maps.count(pair) == most}, reverse=True)
 
     def _slice(self, node: NodeProto) -> None:
-        """Only trimming a few cells off the edges, as space-to-depth does, carries over."""
+        """Adapt a Slice that only removes a few cells at the edges, as space-to-depth does. Refuse others."""
         given = [self.graph.value(name) for name in node.input[1:4]]
         starts, ends, axes = (
             value if at < len(given) and (value := given[at]) is not None else attribute(node, name, [])
             for at, name in enumerate(("starts", "ends", "axes"))
         )
         if not starts.size or not ends.size:
-            raise Unsure("it picks positions that depend on the picture")
+            raise Unsure("it picks positions that depend on the image")
         shape, stretched = self.old[node.input[0]], ends.copy()
         for at, axis in enumerate(axes % len(shape) if axes.size else range(len(starts))):
             if axis not in self.change.changed(node.input[0]):

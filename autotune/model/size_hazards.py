@@ -1,4 +1,4 @@
-"""Nodes that would still run at another input size, but might not compute what a new export does."""
+"""Checks for nodes that would run at another resolution, but might differ from a new export."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _MOST_ADAPTIVE_BINS = 8
 
 @dataclass
 class SizeChange:
-    """Each tensor's old and new shape, as far as the walk has come."""
+    """Each tensor's old and new shape, for the nodes visited so far."""
 
     graph: Graph
     old: dict[str, Shape]
@@ -34,13 +34,13 @@ class SizeChange:
         return [axis for axis, (before, after) in enumerate(pairs) if before != after]
 
     def maps_in(self, name: str, *, turned: bool = False) -> list[Grid]:
-        """The neighbouring axes that changed as a feature map's height and width did."""
+        """Return the pairs of adjacent axes that changed like a feature map's height and width."""
         pairs = zip(pairwise(self.old.get(name, ())), pairwise(self.new.get(name, ())), strict=True)
         return [old for old, new in pairs if self.grids.get(old) == (new[::-1] if turned else new)]
 
 
 def _is_among(value: Array, numbers: Iterable[float]) -> bool:
-    """Whether a scalar, or each coordinate of a point or box, is one of the numbers."""
+    """Return whether a scalar, or each coordinate of a point or box, is one of the numbers."""
     if not 0 < value.size <= 4 or value.dtype.kind != "f":
         return False
     return bool(np.isclose(value.reshape(-1, 1), list(numbers), rtol=1e-4, atol=0).any(axis=1).all())
@@ -52,7 +52,7 @@ def check_factor(change: SizeChange, node: NodeProto, value: Array, *, in_tail: 
         raise Unsure("it turns a position into a row or column with a fixed number")
     sides = [side - less for side in change.graph.size or () for less in (0, 1) if side > 32]
     if in_tail and _is_among(value, [*sides, *(factor / side for side in sides for factor in (1, 2))]):
-        raise Unsure("its constant looks like the input's size")
+        raise Unsure("its constant looks like the input resolution")
     counts = [cells for cells in map(math.prod, change.grids) if cells > 16]
     if in_tail:
         counts += [side for grid in change.grids for side in grid if side > 2]
@@ -62,14 +62,14 @@ def check_factor(change: SizeChange, node: NodeProto, value: Array, *, in_tail: 
 
 
 def check_variable(change: SizeChange, node: NodeProto) -> None:
-    """After a step such as NMS no shape is known, so any trace of the old size counts."""
+    """Refuse any sign of the old resolution in a node whose shape is unknown, as after NMS."""
     if any(entry.HasField("g") for entry in node.attribute) and any(map(change.changed, reads(node))):
-        raise Unsure("its branches may hold the old size")
+        raise Unsure("its branches may contain the old resolution")
     extents = {change.old[name][axis] for name in change.old for axis in change.changed(name)} - {1, 2, 3, 4}
     for value in (v for name in node.input if (v := change.graph.value(name)) is not None):
         numbers = value.ravel()[:8].tolist() if value.dtype.kind == "i" else []
         if node.op_type != "NonMaxSuppression" and extents.intersection([*value.shape, *numbers]):
-            raise Unsure("its constant may hold the number of positions")
+            raise Unsure("its constant may contain the number of positions")
         check_factor(change, node, value, in_tail=True)
 
 
@@ -78,7 +78,7 @@ def check_lookup(change: SizeChange, node: NodeProto) -> None:
         return
     table, indices = node.input[:2]
     if table in change.graph.constants and indices in change.positions:
-        raise Unsure("it looks positions up in a table made for one size")
+        raise Unsure("it looks up positions in a table made for one resolution")
     changed = change.changed(table)
     if changed and indices in change.graph.constants:
         along_axis = int(attribute(node, "axis", 0)) % len(change.old[table]) in changed
@@ -87,40 +87,40 @@ def check_lookup(change: SizeChange, node: NodeProto) -> None:
 
 
 def check_operator(change: SizeChange, node: NodeProto) -> None:
-    """Refuse what splits, sums or weighs by position."""
+    """Refuse a node that splits, sums or applies weights by position."""
     graph, source, op = change.graph, node.input[0], node.op_type
     changed, rank = change.changed(source), len(change.old.get(source, ()))
     if not changed:
         return
     if op in ("Gemm", "MatMul") and node.input[1] in graph.constants and rank - 1 in changed:
-        raise Unsure("it is a dense layer over a flattened map, so its weights fit one size only")
+        raise Unsure("it is a dense layer over a flattened map, so its weights fit one resolution only")
     if op == "Split" and int(attribute(node, "axis", 0)) % rank in changed:
         raise Unsure("it picks fixed positions")
     if "Sequence" in op:
-        raise Unsure("the shapes in a sequence cannot be followed")
+        raise Unsure("the shapes in a sequence cannot be inferred")
     if op == "GridSample":
-        raise Unsure("its sampling points are scaled to one size")
+        raise Unsure("its sampling points are scaled to one resolution")
     if op == "ReduceSum":
         given = graph.value(node.input[1]) if len(node.input) > 1 else None
         if set(changed).intersection(
             (attribute(node, "axes", range(rank)) if given is None else given) % rank
         ):
-            raise Unsure("it sums over positions, and a later constant may hold their number")
+            raise Unsure("it sums over positions, and a later constant may contain their number")
     if op == "TopK" and int(attribute(node, "axis", -1)) % rank in changed:
         kept = next(change.old[name] for name in node.output if name in change.old)
         if kept == change.old[source]:
-            raise Unsure("it keeps every position, so its count may follow the size")
+            raise Unsure("it keeps every position, so its count may depend on the resolution")
     if op in WINDOW_OPS:
         _check_window(node, change.old[source], change.old[node.output[0]], changed)
 
 
 def _check_window(node: NodeProto, before: Shape, after: Shape, changed: list[int]) -> None:
     if any(after[axis] == 1 < before[axis] for axis in changed):
-        raise Unsure("its fixed window covers the whole map, and may stand for global pooling")
+        raise Unsure("its fixed window covers the whole map, and may be global pooling")
     if not node.op_type.endswith("Pool") or attribute(node, "pads", [0]).any():
         return
     kernel, strides = attribute(node, "kernel_shape").max(), attribute(node, "strides", [1]).max()
     # Windows of 2, and overlapping max pooling, are ordinary downsampling.
     odd_window = kernel != 2 and (node.op_type != "MaxPool" or kernel == strides)
     if odd_window and max(after[2:]) <= _MOST_ADAPTIVE_BINS:
-        raise Unsure("its fixed window may stand for adaptive pooling")
+        raise Unsure("its fixed window may be adaptive pooling")

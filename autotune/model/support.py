@@ -1,4 +1,4 @@
-"""What the DFC's parser is reported to refuse or to get wrong. These are warnings, never rejections."""
+"""Warnings about nodes that the DFC's parser is reported to refuse or to translate wrongly."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def is_silently_dropped(graph: Graph, node: NodeProto) -> bool:
 
 
 def is_doubtful(graph: Graph, node: NodeProto) -> bool:
-    """Not always refused, but worth a warning."""
+    """Return whether the node needs a warning, although the parser may accept it."""
     return is_silently_dropped(graph, node) or _moves_batch(node)
 
 
@@ -77,14 +77,14 @@ def node_warnings(graph: Graph, nodes: list[NodeProto]) -> list[str]:
             groups.setdefault((node.op_type, "is refused by the DFC's parser"), []).append(node)
         elif is_silently_dropped(graph, node):
             groups.setdefault(
-                (node.op_type, "is dropped silently by the DFC, so outputs go wrong"), []
+                (node.op_type, "is dropped silently by the DFC, so the outputs are wrong"), []
             ).append(node)
-    listed = [f"{op} {problem} ({_named(found)}). Cut before it." for (op, problem), found in groups.items()]
+    listed = [f"{op} {problem} ({_named(found)}). End before it." for (op, problem), found in groups.items()]
     return listed + warnings[: 2 * _MOST_NAMED]
 
 
 def format_warnings(graph: Graph, arch: str | None = None) -> list[str]:
-    """Without `arch`, the range of DFC 3.x applies."""
+    """Warn about the opset and IR version. Without `arch`, the range of DFC 3.x applies."""
     warnings, opset = [], onnx_file.opset(graph.origin)
     low, high = (11, 17) if arch is None or arch in ARCHS_OF_DFC_3 else (15, 21)
     if not low <= opset <= high:

@@ -61,7 +61,7 @@ def test_a_folder_as_people_keep_it(tmp_path, gather):
         (folder / name).write_bytes(content)
     (folder / "day 2" / "loop").symlink_to(folder)
     data, warnings = gather(folder)
-    assert warnings == ["Skipped cut short.jpg: it is damaged, or no picture."]
+    assert warnings == ["Skipped cut short.jpg: it is damaged, or is not an image."]
     samples = by_name(data, UNIT)
     assert set(samples) == set(usable)
     assert (samples.pop("deep.png") == 100).all()
@@ -132,7 +132,7 @@ def test_the_split_is_the_same_wherever_the_photos_lie_and_copies_count_once(tmp
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("one", "1 usable and distinct"),
+        ("one", "1 usable samples"),
         ("labels", "no images.*only .txt files"),
         ("lables", "Did you mean 'labels'"),
     ],
@@ -218,7 +218,7 @@ def test_floats_of_unknown_preprocessing_are_fed_as_they_are(tmp_path, gather):
     data, _ = gather(path, AS_IT_IS)
     np.testing.assert_array_equal(in_saved_order(data, AS_IT_IS), floats)
     assert data.picture(0).size == (12, 8)
-    with pytest.raises(AutotuneError, match="cannot be fitted to 16x16"):
+    with pytest.raises(AutotuneError, match="cannot be resized to 16x16"):
         in_saved_order(data, AS_IT_IS.at(Size(16, 16)))
 
 

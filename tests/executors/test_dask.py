@@ -103,13 +103,13 @@ def test_a_stage_goes_to_the_worker_that_holds_most_of_it_and_gpus_are_kept_for_
 
 
 def test_a_silent_worker_gets_no_stage_and_only_unfit_ones_stop_the_search(monkeypatch):
-    monkeypatch.setattr(worker_pool, "_PATIENCE", 0)
+    monkeypatch.setattr(worker_pool, "_JOIN_SECONDS", 0)
     said, stage = [], Stage("compile", {}, {})
     pool = worker_pool.Workers(None, None, None, said.append)
     pool._workers = {name: worker_pool.Worker(name, False, state="idle") for name in "ab"}
 
     silent = pool.take(stage, StageProgress())
-    pool.doubt(silent)
+    pool.recheck(silent)
     pool.give_back(silent)
     other = pool.take(stage, StageProgress())
     assert other is not silent
@@ -145,12 +145,12 @@ def test_files_travel_in_chunks_and_a_worker_keeps_a_finished_stage(tmp_path, mo
     monkeypatch.setattr(remote, "get_worker", lambda: machine)
     monkeypatch.setattr(remote, "run_stage", run_stage)
     monkeypatch.setattr(
-        executor._Visit, "_compute", lambda _, stage, limits: remote.run("t", stage, {}, None)
+        executor._RemoteRun, "_compute", lambda _, stage, limits: remote.run("t", stage, {}, None)
     )
     (tmp_path / "big.har").write_bytes(b"0123456789")
     stage = Stage("compile", {}, {"big.har": Input("stages/a/big.har", "hash", 10)})
     pool = worker_pool.Workers(None, None, None, print)
-    visit = executor._Visit(
+    visit = executor._RemoteRun(
         SimpleNamespace(run=run), pool, worker_pool.Worker("address", False), StageProgress()
     )
 

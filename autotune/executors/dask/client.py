@@ -32,7 +32,7 @@ _DASK_LOGGERS = ("distributed", "distributed.client", "tornado.application")
 _CONNECT_SECONDS = 15
 _POLL_SECONDS = 0.2
 _RENEW_SECONDS = 2.0
-_MOST_LOSSES = 5  # of workers under one stage, which by then is the likely killer
+_MOST_LOSSES = 5  # of workers during one stage; by then the stage is the likely cause
 
 
 class _WorkerLost(Exception):
@@ -86,21 +86,21 @@ class ClusterExecutor:
             empty_workspace(stage, folder)
             worker = self._workers.take(stage, watch)
             try:
-                return _Visit(self._client, self._workers, worker, watch).run(stage, folder, self._limits)
+                return _RemoteRun(self._client, self._workers, worker, watch).run(stage, folder, self._limits)
             except _WorkerLost:
                 losses += 1
-                self._workers.doubt(worker)
+                self._workers.recheck(worker)
             except _WorkerFault as fault:
                 self._workers.leave_out(worker, str(fault))
             finally:
                 self._workers.give_back(worker)
         raise EnvironmentFault(
-            f"{_MOST_LOSSES} workers were lost under one {stage.name} stage. Check their memory and logs."
+            f"{_MOST_LOSSES} workers were lost during one {stage.name} stage. Check their memory and logs."
         )
 
 
-class _Visit:
-    """One stage's round trip to one worker."""
+class _RemoteRun:
+    """Sends one stage to one worker, runs it there, and fetches its files."""
 
     def __init__(self, client: Client, workers: Workers, worker: Worker, watch: StageProgress) -> None:
         self._client, self._workers, self._worker, self._watch = client, workers, worker, watch
@@ -160,13 +160,13 @@ class _Visit:
             raise _WorkerLost
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Outside Dask's task graph, so that the scheduler keeps no copy of a file."""
+        """Call a function on the worker, outside Dask's task graph, so the scheduler stores no file."""
         address = self._worker.address
         options: dict[str, Any] = {"workers": [address], "callback_timeout": ANSWER_SECONDS}
         return self._through_dask(lambda: self._client.run(function, *arguments, **options)[address])
 
     def _through_dask(self, request: Callable[[], T]) -> T:
-        """Dask waits long for a dead peer, so a thread does the waiting while this one stays alert."""
+        """Make a request in another thread, so that this one can stop: Dask waits long for a dead peer."""
         reply: Future[T] = Future()
 
         def ask() -> None:

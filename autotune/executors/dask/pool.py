@@ -1,4 +1,4 @@
-"""The workers of a Dask cluster: who is there, who is fit for the study, and who gets the next stage."""
+"""Tracking the workers of a Dask cluster, checking them, and choosing one for each stage."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from autotune.study.state import RunSettings
 
 ANSWER_SECONDS = 60
 _POLL_SECONDS = 0.5
-_PATIENCE = 15.0  # seconds for a fit worker to join, when all that are there are unfit
+_JOIN_SECONDS = 15.0  # to wait for a usable worker, when none of those present is usable
 
 
 @dataclass
@@ -29,8 +29,8 @@ class Worker:
     state: Literal["new", "idle", "busy", "unfit", "gone"] = "new"
     holds: set[str] = field(default_factory=set)  # the hashes of files, and the keys of finished stages
 
-    def aptness(self, stage: Stage) -> tuple[bool, int, bool]:
-        """Having run the stage counts most, then having its inputs, then leaving the GPUs free."""
+    def preference(self, stage: Stage) -> tuple[bool, int, bool]:
+        """Rank this worker: best if it has run the stage, then if it has the inputs, then without a GPU."""
         held_bytes = sum(file.size or 1 for file in stage.inputs.values() if file.sha256 in self.holds)
         return stage.key in self.holds, held_bytes, not self.has_gpu
 
@@ -49,7 +49,7 @@ class Workers:
         return sum(worker.state in ("idle", "busy") for worker in list(self._workers.values()))
 
     def follow(self, closed: threading.Event) -> None:
-        """Keep up with the scheduler's list until `closed` is set, or the scheduler is lost."""
+        """Update the list of workers until `closed` is set, or the scheduler is lost."""
         had_workers = True
         while not closed.is_set():
             try:
@@ -92,9 +92,9 @@ class Workers:
     def _admit(self, worker: Worker, introduction: Future[remote.Introduction]) -> None:
         try:
             answer = introduction.result(ANSWER_SECONDS)
-            problem = self._objection(answer)
+            problem = self._problem_in(answer)
         except Exception as error:  # whatever the worker raised
-            problem = f"it cannot run autotune ({error}). Install autotune there and beside the scheduler."
+            problem = f"it cannot run autotune ({error}). Install autotune there and on the scheduler."
         worker.introduction = None
         if problem:
             self.leave_out(worker, problem)
@@ -104,7 +104,7 @@ class Workers:
             self._changed.notify_all()
         self._notify(f"Worker {worker.address} is ready.")
 
-    def _objection(self, answer: remote.Introduction) -> str | None:
+    def _problem_in(self, answer: remote.Introduction) -> str | None:
         if answer.release != remote.release():
             return f"it has autotune {answer.release}, and this machine has {remote.release()}."
         if answer.compiler_version not in (None, self._spec.compiler_version):
@@ -118,8 +118,8 @@ class Workers:
         self._set_state(worker, "unfit")
         self._notify(f"Warning: worker {worker.address} is left out: {problem}")
 
-    def doubt(self, worker: Worker) -> None:
-        """The scheduler lists a silent worker for minutes. It gets no stage until it answers again."""
+    def recheck(self, worker: Worker) -> None:
+        """Give a silent worker no stage until it answers again. The scheduler still lists it for minutes."""
         self._set_state(worker, "new")
 
     def give_back(self, worker: Worker) -> None:
@@ -134,7 +134,7 @@ class Workers:
             self._changed.notify_all()
 
     def take(self, stage: Stage, watch: StageProgress) -> Worker:
-        last_hope = time.monotonic()
+        waiting_since = time.monotonic()
         with self._changed:
             while True:
                 self.require_scheduler()
@@ -145,10 +145,10 @@ class Workers:
                     worker.state = "busy"
                     return worker
                 if fit or self._lost_a_fit_one or not self._workers:
-                    last_hope = time.monotonic()
-                elif time.monotonic() - last_hope > _PATIENCE:
+                    waiting_since = time.monotonic()
+                elif time.monotonic() - waiting_since > _JOIN_SECONDS:
                     raise EnvironmentFault(
-                        "No Dask worker can run this study's stages. Mend one, as the warnings say."
+                        "No Dask worker can run this study's stages. Fix one: the warnings above say how."
                     )
                 watch.progress = "waiting for a worker"
                 self._changed.wait(_POLL_SECONDS)
@@ -159,8 +159,8 @@ class Workers:
 
 
 def _choose(fit: list[Worker], stage: Stage) -> Worker | None:
-    """A stage that can use a GPU waits for one, if any worker declares one."""
+    """Choose the best idle worker. A stage that can use a GPU waits for one, if any worker has one."""
     with_gpu = [worker for worker in fit if worker.has_gpu]
     suitable = with_gpu if with_gpu and stage.name in GPU_STAGES else fit
     idle = (worker for worker in suitable if worker.state == "idle")
-    return max(idle, key=lambda worker: worker.aptness(stage), default=None)
+    return max(idle, key=lambda worker: worker.preference(stage), default=None)

@@ -1,4 +1,4 @@
-"""What runs on a Dask worker. Files are kept by content, so each travels to a worker once."""
+"""The functions that run on a Dask worker. Files are stored by hash, so each is sent only once."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Introduction(BaseModel):
 
 
 class Answer(BaseModel):
-    """With none of outcome, fault and bug, the stage was cut short and is worth another try."""
+    """The result of a stage. Without an outcome, fault or bug, it was interrupted and can run again."""
 
     outcome: Outcome | None = None
     files: dict[str, tuple[str, int]] = {}  # the hash and size of each product and log
@@ -53,7 +53,7 @@ class _Job:
     renewed: float = field(default_factory=time.monotonic)
 
     def is_abandoned(self) -> bool:
-        """Dask cannot stop a running task. It only marks it, once its client lets go of it or dies."""
+        """Return whether to stop. Dask only marks a running task as cancelled, and has no public test."""
         task = self.worker.state.tasks.get(self.token)
         cancelled = task is None or task.state == "cancelled"
         closing = self.worker.status in (Status.closing, Status.closed)
@@ -77,14 +77,14 @@ def _store(worker: Any) -> Path:
 
 
 def introduce(python: str | None) -> Introduction:
-    """`python` is the coordinator's DFC, or None for a preview."""
+    """Report this worker's versions and files. `python` is the coordinator's DFC; None for a preview."""
     answer = Introduction(release=release(), holds=set(os.listdir(_store(get_worker()))))
     if python is not None:
         try:
             found = installation.find_dfc(os.environ.get(DFC_VARIABLE) or python)
             answer.python, answer.compiler_version = found.python, found.version
         except AutotuneError as error:
-            answer.problem = f"{error} On a worker, {DFC_VARIABLE} names it."
+            answer.problem = f"{error} On a worker, set {DFC_VARIABLE} to the DFC's Python."
     return answer
 
 
@@ -93,7 +93,7 @@ def missing(hashes: list[str], dask_worker: Any) -> list[str]:
 
 
 def write_chunk(upload: str, data: bytes, name: str | None, dask_worker: Any) -> str | None:
-    """The last chunk brings the file's name. Returns the fault, if it cannot be written."""
+    """Append to an upload, and return the error message if that fails. Only the last chunk has `name`."""
     partial = _store(dask_worker) / f"{upload}.partial"
     try:
         with partial.open("ab") as file:
@@ -113,7 +113,7 @@ def read_chunk(name: str, offset: int, dask_worker: Any) -> bytes:
 
 
 def renew(token: str) -> tuple[str | None, float]:
-    """Returns the stage's progress, and the seconds since its last sign of life."""
+    """Renew the stage's lease. Return its progress, and the seconds since it was last active."""
     if not (job := _jobs.get(token)):
         return None, 0
     job.renewed = time.monotonic()
@@ -121,7 +121,7 @@ def renew(token: str) -> tuple[str | None, float]:
 
 
 def run(token: str, stage: Stage, limits: dict[str, Any], python: str | None) -> Answer:
-    """Failures are returned, never raised, so that Dask retries nothing."""
+    """Run a stage. Failures are returned, never raised, so that Dask retries nothing."""
     job = _jobs[token] = _Job(token, get_worker())
     job.watch.should_stop = job.is_abandoned
     try:
@@ -138,7 +138,7 @@ def run(token: str, stage: Stage, limits: dict[str, Any], python: str | None) ->
 
 
 def _earlier_answer(store: Path, stage: Stage) -> Answer | None:
-    """A stage that finished is not lost with the connection that should have brought it home."""
+    """Return the stored result of a finished stage, so that a lost connection does not repeat it."""
     with suppress(OSError, ValueError):
         answer = Answer.model_validate_json((store / stage.key).read_bytes())
         if all((store / content).exists() for content, _ in answer.files.values()):
@@ -175,7 +175,7 @@ def _run(job: _Job, store: Path, stage: Stage, limits: Limits, python: str | Non
 
 
 def _evict(store: Path, limit: int, keep: set[str]) -> None:
-    """The files that were used longest ago go first."""
+    """Delete the least recently used files until the store fits in `limit` bytes."""
     files = [(file.stat(), file) for file in store.iterdir() if file.is_file()]
     excess = sum(status.st_size for status, _ in files) - limit
     for status, file in sorted(files, key=lambda pair: pair[0].st_mtime):
