@@ -6,10 +6,20 @@ from typing import TYPE_CHECKING
 from autotune.errors import AutotuneError, NoWinner
 
 if TYPE_CHECKING:
-    from autotune.api import explain, export, results, resume, run
+    from autotune.api import build, explain, export, results, resume, run
     from autotune.samplers.candidate import CandidateSampler
 
-__all__ = ["AutotuneError", "CandidateSampler", "NoWinner", "explain", "export", "results", "resume", "run"]
+__all__ = [
+    "AutotuneError",
+    "CandidateSampler",
+    "NoWinner",
+    "build",
+    "explain",
+    "export",
+    "results",
+    "resume",
+    "run",
+]
 
 if not TYPE_CHECKING:
 

@@ -9,7 +9,7 @@ Key = tuple[str | int, ...]
 
 
 class AutotuneError(Exception):
-    """Bad input or set-up. The message names the cause and the cure."""
+    """Bad input or set-up. The message names the cause and the fix."""
 
     def __init__(self, message: str, *, key: Key = ()) -> None:
         super().__init__(message)
@@ -17,7 +17,11 @@ class AutotuneError(Exception):
 
 
 class NoWinner(AutotuneError):
-    """Not bad input: the search found nothing that meets the goal."""
+    """Not bad input: nothing that was built meets the goal."""
+
+    def __init__(self, *lines: str) -> None:
+        super().__init__("\n".join(lines))
+        self.lines = lines
 
 
 def nearest(wrong: str, valid: Iterable[str]) -> str | None:

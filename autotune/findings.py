@@ -1,5 +1,6 @@
 """What a check found, or what a running search has to say."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,3 +11,9 @@ Severity = Literal["ok", "note", "warning", "error"]
 class Finding:
     severity: Severity
     message: str
+
+    def __str__(self) -> str:
+        return f"Warning: {self.message}" if self.severity == "warning" else self.message
+
+
+Notify = Callable[[Finding], None]

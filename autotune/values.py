@@ -1,4 +1,4 @@
-"""Single values as people type them. Each reader raises ValueError with the cure."""
+"""Single values as people type them. Each reader raises ValueError that says what to write."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from autotune.errors import suggestion
 
 ARCHS_OF_DFC_3 = ("hailo8", "hailo8l", "hailo8r")
 ARCHS = (*ARCHS_OF_DFC_3, "hailo10h", "hailo10p", "hailo12l", "hailo15h", "hailo15m", "hailo15l")
+NO_SIZE = "native"  # the resolution of a model that takes no image
 LARGEST_SIDE = 16384
 MOST_DAYS = 365
 
@@ -102,6 +103,10 @@ def size(value: object) -> Size:
     if not 0 < min(result) <= max(result) <= LARGEST_SIDE:
         raise ValueError(f"'{value}' is out of range: each side must be 1 to {LARGEST_SIDE}.")
     return result
+
+
+def size_or_none(resolution: str) -> Size | None:
+    return None if resolution == NO_SIZE else size(resolution)
 
 
 def seconds(value: object) -> float:

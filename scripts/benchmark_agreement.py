@@ -17,7 +17,7 @@ from scipy.stats import spearmanr
 from autotune.builder.build import Builder
 from autotune.config.loader import load_search
 from autotune.data.dataset import Dataset
-from autotune.evaluation.evaluator import ANSWERS, read_answers
+from autotune.evaluation.evaluator import PREDICTIONS, read_predictions
 from autotune.executors.local import LocalExecutor
 from autotune.preflight.resolve import resolve
 from autotune.recipe import knobs
@@ -89,12 +89,17 @@ def main() -> int:
         dataset = Dataset(root / "inputs" / spec.data.name)
         print("size     cut        comp  agreement  SNR dB  mAP50  mAP50-95")
         for size, (cut, level) in itertools.product(SIZES, CUTS_AND_COMPRESSION):
-            params = {**spec.baseline, knobs.RESOLUTION: size, knobs.CUT: cut, knobs.COMPRESSION: level}
+            params = {
+                **spec.baseline,
+                knobs.RESOLUTION: size,
+                knobs.END_NODES: cut,
+                knobs.COMPRESSION_LEVEL: level,
+            }
             record = TrialResult(params=params, trial=len(rows), status="running")
             Builder(spec, runner, batch_size=1).build(record, StageProgress())
             if record.failure:
                 sys.exit(f"{size}, {cut}: {record.failure.summary}")
-            answers = read_answers(root / record.stages[-1].folder / ANSWERS)
+            answers = read_predictions(root / record.stages[-1].folder / PREDICTIONS)
             rows.append((record.agreement, record.snr_db, *true_map(answers, dataset, labels)))
             print("{:8} {:10} {:>4} {:10.3f} {:7.1f} {:6.3f} {:9.3f}".format(size, cut, level, *rows[-1]))
     print(f"Spearman correlation on {len(dataset.held_out)} photos (target {TARGET}):")

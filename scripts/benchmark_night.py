@@ -9,9 +9,9 @@ import statistics
 
 import numpy as np
 import optuna
-
-from autotune.recipe.knobs import CAPS, EFFORT, FPS_TARGET, LEVEL
 from autotune.search.planner import Planner
+
+from autotune.recipe.knobs import COMPILER_EFFORT, FPS_TARGET, MAX_UTILIZATION, OPTIMIZATION_LEVEL
 from autotune.study.trial import Proposal
 from tests.simulation.compiler import HOUR, KINDS, ON_GPU, PARSE, SPACE, Model, simulated_study
 from tests.simulation.night import Night
@@ -55,7 +55,9 @@ def autotune_hours(model, target, switches):
     def is_close(record):
         return record.status == "ok" and record.agreement >= FLOOR and record.estimated_fps >= target
 
-    baseline = {LEVEL: "2" if model.kind.optimize_seconds is ON_GPU else "0"}  # what the DFC would choose
+    baseline = {
+        OPTIMIZATION_LEVEL: "2" if model.kind.optimize_seconds is ON_GPU else "0"
+    }  # what the DFC would choose
     night = Night(model, simulated_study(baseline=baseline, seed=model.seed), **switches)
     night.run(MOST_HOURS, until=is_close)
     return min(night.builder.now / HOUR, MOST_HOURS) if any(map(is_close, night.trials)) else MOST_HOURS
@@ -69,8 +71,8 @@ def plain_hours(model, target):
     while now < MOST_HOURS * HOUR:
         trial = study.ask()
         params = {knob: trial.suggest_categorical(knob, labels) for knob, labels in SPACE.items()}
-        if params[EFFORT] == "max":  # this user knows that max takes no caps
-            params |= {CAPS: "default", FPS_TARGET: "none"}
+        if params[COMPILER_EFFORT] == "max":  # this user knows that max takes no caps
+            params |= {MAX_UTILIZATION: "default", FPS_TARGET: "none"}
         seconds, failure = model.compile(params) if model.parses(params) else (0, "parse")
         now += PARSE + (failure != "parse") * model.optimize_seconds(params) + min(seconds, PLAIN_TIMEOUT)
         if failure or seconds > PLAIN_TIMEOUT:

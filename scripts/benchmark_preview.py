@@ -21,7 +21,7 @@ from onnxruntime import quantization
 
 from autotune.compilers.preview import quantizer
 from autotune.config.loader import load_search
-from autotune.evaluation.evaluator import ANSWERS, Evaluator
+from autotune.evaluation.evaluator import PREDICTIONS, Evaluator
 from autotune.executors import host_worker
 from autotune.model.cuts import Cut
 from autotune.preflight.resolve import resolve
@@ -65,7 +65,7 @@ def prepared_request(model: Path, photos: Path) -> dict:
     spec = resolve(search, origin, Path.cwd(), preview=True).spec
     request = {
         "inputs": [asdict(spec) for spec in spec.inputs],
-        "judge": asdict(spec.judge),
+        "judge": asdict(spec.task),
         "command": None,
         "start_nodes": [],
         "end_nodes": next(iter(spec.cuts.values())),
@@ -73,7 +73,7 @@ def prepared_request(model: Path, photos: Path) -> dict:
     }
     os.rename("model.onnx", "source.onnx")
     host_worker.prepare(Evaluator(request))
-    os.rename(ANSWERS, "reference.npz")
+    os.rename(PREDICTIONS, "reference.npz")
     return request
 
 

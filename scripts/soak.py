@@ -92,7 +92,7 @@ def check_whole(project):
     with contextlib.closing(sqlite3.connect(project.study)) as database:
         assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
     study = read_study(project.study)
-    assert study.ending.reason == "space", study.ending
+    assert study.stop_reason.code == "space", study.stop_reason
     trials = optuna.load_study(study_name="autotune", storage=f"sqlite:///{project.study}").trials
     assert len(trials) == len(study.trials)
     assert all(trial.state.is_finished() for trial in trials), "a trial is still open"

@@ -3,11 +3,12 @@
 from pathlib import Path
 
 from autotune.config.schema import Budget, Device, Goal, Limits
+from autotune.stages.stage import Failure
 from autotune.study.reader import Study, read_study
 from autotune.study.spec import StudySpec
 from autotune.study.state import Measurement, RunSettings, StopReason
 from autotune.study.store import create_study, opened
-from autotune.study.trial import Failure, TrialResult
+from autotune.study.trial import TrialResult
 
 SPACE = {
     "optimization_level": ["0", "1", "2"],
@@ -19,7 +20,7 @@ SPACE = {
     "end_nodes": ["heads", "outputs"],
 }
 BASELINE = {knob: choices[0] for knob, choices in SPACE.items()}
-ENDED = StopReason(reason="space", message="Every variant has been tried or ruled out.")
+ENDED = StopReason(code="space", message="Every variant has been tried or ruled out.")
 _KNOBS = {
     "level": "optimization_level",
     "comp": "compression_level",
@@ -91,11 +92,11 @@ def make_spec(*, goal=None, space=None, **fields):
     return StudySpec.model_validate({**entries, **fields})
 
 
-def make_study(*trials, measurements=(), ending=ENDED, budget=None, **spec_fields):
+def make_study(*trials, measurements=(), stop_reason=ENDED, budget=None, **spec_fields):
     """In memory. The first trial is the baseline, and each that built has a HEF's path."""
     spec = make_spec(**spec_fields)
     settings = RunSettings(budget=Budget(**budget or {"hours": 8}), limits=Limits(), device=Device())
-    study = Study(Path("study.db"), spec, settings, ending=ending)
+    study = Study(Path("study.db"), spec, settings, stop_reason=stop_reason)
     for number, fields in enumerate(trials):
         has_hef = fields["status"] == "ok" and spec.compiler == "dfc"
         defaults = {
@@ -119,5 +120,5 @@ def save(study, path):
                 store.finish(record)
         for measurement in study.measurements:
             store.add_measurement(measurement)
-        store.save_ending(study.ending)
+        store.save_stop_reason(study.stop_reason)
     return read_study(path)

@@ -12,17 +12,16 @@ from autotune.alls.commands import CAP_KEYWORDS, COMMANDS, MADE_UP
 from autotune.alls.syntax import Script, ScriptSyntaxError, Statement, parse, position
 from autotune.errors import AutotuneError, nearest, suggestion
 from autotune.findings import Finding, Severity
-from autotune.recipe import knobs
 from autotune.values import Size
 
 _Fault = tuple[Severity, int, str]
 _MOST_FINDINGS = 100
 _POSITIVE = ("fps", "batch_size", "calibset_size", "dataset_size", "learning_rate")
 _CHOICES = {
-    (settings.FLAVOR, "optimization_level"): ("-100", *knobs.LEVELS),
-    (settings.FLAVOR, "compression_level"): knobs.COMPRESSIONS,
-    ("performance_param", "compiler_optimization_level"): knobs.EFFORTS,
-    ("performance_param", "optimization_level"): knobs.EFFORTS,
+    (settings.FLAVOR, "optimization_level"): ("-100", *settings.LEVELS),
+    (settings.FLAVOR, "compression_level"): settings.COMPRESSIONS,
+    ("performance_param", "compiler_optimization_level"): settings.EFFORTS,
+    ("performance_param", "optimization_level"): settings.EFFORTS,
     ("context_switch_param", "mode"): ("allowed", "enabled", "disabled"),
     ("context_switch_param", "toposort_mode"): ("dfs", "depthwise", "pushdown", "automatic"),
     ("nms_postprocess", "engine"): ("cpu", "nn_core", "auto"),
@@ -163,11 +162,11 @@ def _check_conflicts(script: Script) -> Iterator[_Fault]:
     if len(set(inputs)) < len(inputs):
         at = script.find("normalization")[-1].start
         yield "error", at, "One input is normalized twice. Keep one normalization line for each."
-    own = settings.knobs_in(script)
-    if own[knobs.EFFORT] in knobs.EXHAUSTIVE_EFFORTS and own[knobs.CAPS] != "default":
-        certain = own[knobs.EFFORT] == "max"
+    effort = settings.effort_in(script)
+    if effort in settings.EXHAUSTIVE_EFFORTS and settings.utilization_in(script):
+        certain = effort == "max"
         message = (
-            f"resources_param caps with compiler_optimization_level={own[knobs.EFFORT]} "
+            f"resources_param caps with compiler_optimization_level={effort} "
             f"{'fail' if certain else 'probably fail'} in compile(), after optimizing. Remove one of the two."
         )
         yield "error" if certain else "warning", script.find("resources_param")[0].start, message

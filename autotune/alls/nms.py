@@ -34,6 +34,10 @@ def config_path(script: Script, folder: Path) -> Path | None:
 
 
 def read_config(path: Path) -> NmsConfig:
+    return parse_config(read_text(path, "NMS file", most_bytes=1 << 20), str(path))
+
+
+def parse_config(text: str, path: str) -> NmsConfig:
     def unique(pairs: list[tuple[str, Any]]) -> NmsConfig:
         mapping: NmsConfig = {}
         for name, value in pairs:
@@ -42,7 +46,6 @@ def read_config(path: Path) -> NmsConfig:
             mapping[name] = _whole(value) if name in _WHOLE_KEYS else value
         return mapping
 
-    text = read_text(path, "NMS file", most_bytes=1 << 20)
     try:
         config = json.loads(text.replace("\u00a0", " "), object_pairs_hook=unique)
     except json.JSONDecodeError as error:

@@ -11,13 +11,21 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from dataclasses import dataclass, field
 
 from autotune.alls import editing
 from autotune.alls.commands import stage_of
 from autotune.alls.syntax import Script, Statement, Value
 
-Layers = Mapping[str, Mapping[str, Any]]  # unscoped name -> its type, shape and ONNX nodes
+
+@dataclass(frozen=True)
+class Layer:
+    type: str | None
+    nodes: list[str] = field(default_factory=list)  # of the ONNX graph
+    inputs: list[str] = field(default_factory=list)  # layers
+
+
+Layers = Mapping[str, Layer]  # by name, without the network's
 
 _LAYER_KEYWORDS = (None, "layers", "loss_layer_names")
 _PARALLEL_TO_LOSS_LAYERS = ("loss_types", "loss_factors")
@@ -29,7 +37,7 @@ class Renaming:
         self._same = old == new
         self._by_node: dict[str, list[str]] = {}
         for name, layer in new.items():
-            for node in layer["nodes"]:
+            for node in layer.nodes:
                 self._by_node.setdefault(node, []).append(name)
 
     def __call__(self, written: str) -> str | None:
@@ -39,19 +47,17 @@ class Renaming:
         if name not in self.old or self._same:
             return prefix + name
         layer = self.old[name]
-        if layer["type"] == "output_layer":
+        if layer.type == "output_layer":
             return self._output(layer, prefix)
-        twins = [t for node in layer["nodes"] for t in self._by_node.get(node, ())]
-        twins = [twin for twin in twins if self.new[twin]["type"] == layer["type"]]
+        twins = [t for node in layer.nodes for t in self._by_node.get(node, ())]
+        twins = [twin for twin in twins if self.new[twin].type == layer.type]
         if not twins:
-            return prefix + name if not layer["nodes"] and self.new.get(name) == layer else None
+            return prefix + name if not layer.nodes and self.new.get(name) == layer else None
         return prefix + (name if name in twins else Counter(twins).most_common(1)[0][0])
 
-    def _output(self, layer: Mapping[str, Any], prefix: str) -> str | None:
-        feeders = [self(feeder) for feeder in layer["inputs"]]
-        outputs = (
-            n for n, new in self.new.items() if new["type"] == "output_layer" and new["inputs"] == feeders
-        )
+    def _output(self, layer: Layer, prefix: str) -> str | None:
+        feeders = [self(feeder) for feeder in layer.inputs]
+        outputs = (n for n, new in self.new.items() if new.type == "output_layer" and new.inputs == feeders)
         return next((prefix + name for name in outputs), None)
 
 
@@ -61,12 +67,16 @@ def _layer_arguments(statement: Statement) -> Iterator[tuple[str | None, Value]]
             yield argument.keyword, argument.value
 
 
+def names_in(statements: Iterable[Statement]) -> Iterator[str]:
+    """The words that may name a layer."""
+    for statement in statements:
+        yield from (target.text for target in statement.targets)
+        yield from (leaf.text for _, value in _layer_arguments(statement) for leaf in value.leaves())
+
+
 def scope_in(script: Script, more_names: Iterable[str]) -> str | None:
     """The network name that a script's layer names carry, if they agree on one."""
-    names = list(more_names)
-    for statement in script.statements:
-        names += [target.text for target in statement.targets]
-        names += [leaf.text for _, value in _layer_arguments(statement) for leaf in value.leaves()]
+    names = [*more_names, *names_in(script.statements)]
     scopes = {match[1] for name in names if (match := re.match(r"\{?(\w+)/", name))}
     return scopes.pop() if len(scopes) == 1 else None
 

@@ -1,4 +1,4 @@
-"""The searched knobs as script lines: reading them from a script, and writing them into one."""
+"""The settings of a model script: reading them, and changing only those that must differ."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ from contextlib import suppress
 from autotune.alls import editing
 from autotune.alls.commands import CAP_KEYWORDS
 from autotune.alls.syntax import Script, Statement
-from autotune.recipe import knobs
 
 FLAVOR = "model_optimization_flavor"
 CONFIG = "model_optimization_config"
 TUNING = "post_quantization_optimization"
+LEVELS = ("0", "1", "2", "3", "4")
+COMPRESSIONS = ("0", "1", "2", "3", "4", "5")
+EFFORTS = ("0", "1", "2", "max")
+EXHAUSTIVE_EFFORTS = ("2", "max")
 _EFFORT_KEYWORDS = ("compiler_optimization_level", "optimization_level")
 _METHOD_OF_LEVEL = {"1": "bias_correction", "2": "finetune", "3": "adaround", "4": "adaround"}
 
@@ -23,22 +26,28 @@ def number(text: str | None) -> float | None:
     return None
 
 
-def knobs_in(script: Script) -> dict[str, str]:
-    """The knob values that the script sets. The levels are absent if it leaves them to the DFC."""
-    efforts = [script.setting("performance_param", keyword) for keyword in _EFFORT_KEYWORDS]
-    caps = {name: number(script.setting("resources_param", word)) for name, word in CAP_KEYWORDS.items()}
-    fps = number(script.setting("performance_param", "fps"))
-    found = {
-        knobs.CAPS: knobs.caps_label({name: round(cap, 6) for name, cap in caps.items() if cap}),
-        knobs.EFFORT: efforts[0] or efforts[1] or "1",
-        knobs.FPS_TARGET: f"{fps:g}" if fps else "none",
-    }
-    for knob in (knobs.LEVEL, knobs.COMPRESSION):
-        if (level := script.setting(FLAVOR, knob)) is not None:
-            found[knob] = level
+def level_in(script: Script) -> str | None:
+    return script.setting(FLAVOR, "optimization_level")
+
+
+def compression_in(script: Script) -> str | None:
     if (ratio := _ratio(script)) is not None:
-        found[knobs.COMPRESSION] = str(min(5, max(round(ratio * 5), int(ratio > 0))))
-    return found
+        return str(min(5, max(round(ratio * 5), int(ratio > 0))))
+    return script.setting(FLAVOR, "compression_level")
+
+
+def utilization_in(script: Script) -> dict[str, float]:
+    shares = {name: number(script.setting("resources_param", word)) for name, word in CAP_KEYWORDS.items()}
+    return {name: round(share, 6) for name, share in shares.items() if share}
+
+
+def effort_in(script: Script) -> str:
+    return next(filter(None, (script.setting("performance_param", word) for word in _EFFORT_KEYWORDS)), "1")
+
+
+def fps_target_in(script: Script) -> str:
+    fps = number(script.setting("performance_param", "fps"))
+    return f"{fps:g}" if fps else "none"
 
 
 def _ratio(script: Script) -> float | None:
@@ -59,34 +68,63 @@ def overriding_lines(script: Script, level: str) -> list[Statement]:
     ]
 
 
+def is_tuned(script: Script) -> bool:
+    return any(line.word("policy") != "disabled" for line in script.find(TUNING))
+
+
+def outer_size(script: Script) -> list[int] | None:
+    """The size that the HEF takes when the script has a `resize` on the input."""
+    for statement in script.find("resize"):
+        shapes = statement.get("resize_shapes")
+        if shapes and (not statement.positional or "input_layer" in statement.feature):
+            return [int(number(side.text) or 0) for side in shapes.leaves()]
+    return None
+
+
+def has_nms(script: Script) -> bool:
+    return bool(script.find("nms_postprocess"))
+
+
 def images_wanted(script: Script) -> int:
     sizes = [s.word(keyword) for s in script.statements for keyword in ("dataset_size", "calibset_size")]
     return int(max([1024, *(number(size) or 0 for size in sizes)]))
 
 
-def with_knobs(script: Script, params: knobs.Params) -> Script:
-    """Change only the settings that differ. Both levels are written out, as the DFC lowers defaults."""
-    own = knobs_in(script)
-    for knob in (knobs.LEVEL, knobs.COMPRESSION):
-        script = editing.set_argument(script, FLAVOR, knob, params[knob])
-    if _ratio(script) is None or params[knobs.COMPRESSION] != own[knobs.COMPRESSION]:
-        ratio = f"{int(params[knobs.COMPRESSION]) / 5:g}"
-        script = editing.set_argument(script, CONFIG, "auto_4bit_weights_ratio", ratio, "compression_params")
-    if params[knobs.CAPS] != own[knobs.CAPS]:
-        script = _with_caps(script, knobs.caps_of(params[knobs.CAPS]))
-    if params[knobs.EFFORT] != own[knobs.EFFORT]:
-        script = editing.remove_arguments(script, "performance_param", _EFFORT_KEYWORDS[1:])
-        script = editing.set_argument(script, "performance_param", _EFFORT_KEYWORDS[0], params[knobs.EFFORT])
-        if params[knobs.EFFORT] in knobs.EXHAUSTIVE_EFFORTS:
-            script = _with_caps(editing.without(script, script.find("resources_param")), {})
-    if params[knobs.FPS_TARGET] == own[knobs.FPS_TARGET]:
+def with_level(script: Script, level: str) -> Script:
+    return editing.set_argument(script, FLAVOR, "optimization_level", level)
+
+
+def with_compression(script: Script, level: str) -> Script:
+    """Set the level and its ratio. The level alone may be ignored for a small model."""
+    script = editing.set_argument(script, FLAVOR, "compression_level", level)
+    if _ratio(script) is not None and compression_in(script) == level:
         return script
-    if params[knobs.FPS_TARGET] == "none":
+    ratio = f"{int(level) / 5:g}"
+    return editing.set_argument(script, CONFIG, "auto_4bit_weights_ratio", ratio, "compression_params")
+
+
+def with_effort(script: Script, effort: str) -> Script:
+    if effort_in(script) == effort:
+        return script
+    script = editing.remove_arguments(script, "performance_param", _EFFORT_KEYWORDS[1:])
+    script = editing.set_argument(script, "performance_param", _EFFORT_KEYWORDS[0], effort)
+    if effort not in EXHAUSTIVE_EFFORTS:
+        return script
+    script = editing.without(script, script.find("resources_param"))
+    return editing.remove_arguments(script, "context_switch_param", CAP_KEYWORDS.values())
+
+
+def with_fps_target(script: Script, target: str) -> Script:
+    if fps_target_in(script) == target:
+        return script
+    if target == "none":
         return editing.remove_arguments(script, "performance_param", ["fps"])
-    return editing.set_argument(script, "performance_param", "fps", params[knobs.FPS_TARGET])
+    return editing.set_argument(script, "performance_param", "fps", target)
 
 
-def _with_caps(script: Script, caps: dict[str, float]) -> Script:
+def with_utilization(script: Script, caps: dict[str, float]) -> Script:
+    if utilization_in(script) == caps:
+        return script
     script = editing.remove_arguments(script, "context_switch_param", CAP_KEYWORDS.values())
     for name, cap in caps.items():
         script = editing.set_argument(script, "resources_param", CAP_KEYWORDS[name], str(cap))

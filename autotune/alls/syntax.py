@@ -11,6 +11,7 @@ from typing import NoReturn
 from autotune.errors import AutotuneError
 from autotune.files import read_text
 
+HEADER = "# autotune:"  # starts each line of an exported script's header
 MOST_BYTES = 8 << 20
 _MOST_DEPTH = 20
 _INVISIBLE = {0xA0: " ", 0x202F: " ", 0x200B: "", 0xFEFF: ""}
@@ -104,8 +105,12 @@ def position(text: str, offset: int) -> tuple[int, int]:
 
 
 def read_script_text(path: Path) -> str:
-    """Without the invisible characters that come with text pasted from a web page."""
-    return read_text(path, "model script", most_bytes=MOST_BYTES).translate(_INVISIBLE)
+    return without_invisibles(read_text(path, "model script", most_bytes=MOST_BYTES))
+
+
+def without_invisibles(text: str) -> str:
+    """Remove the invisible characters that come with text pasted from a web page."""
+    return text.translate(_INVISIBLE)
 
 
 def parse(text: str, source: str = "script") -> Script:

@@ -6,16 +6,19 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from autotune.api.options import ResumeOptions, RunOptions, user_path
+from autotune.config.flags import AnyPath, Flags
 from autotune.errors import AutotuneError
 
 if TYPE_CHECKING:
     import pandas as pd
+    from optuna.samplers import BaseSampler
 
+    from autotune.api.batch import Batch
     from autotune.diagnosis.explanation import Explanation
-
-AnyPath = str | os.PathLike[str]
+    from autotune.search.session import Listener
 
 
 def run(
@@ -39,6 +42,7 @@ def run(
     jobs: int | None = None,
     seed: int = 0,
     scheduler: str | None = None,
+    sampler: str | BaseSampler | None = None,
     maximize: str | None = None,
     min_fps: float | None = None,
     min_snr: float | None = None,
@@ -46,9 +50,41 @@ def run(
 ) -> Path:
     """Search a model or a search file, and return the study's path. The options are `autotune run`'s flags.
 
-    Progress goes to the `autotune` logger. Ctrl-C stops cleanly, then raises KeyboardInterrupt.
+    `sampler` may also be any Optuna sampler. Progress goes to the `autotune` logger.
+    Ctrl-C stops cleanly, then raises KeyboardInterrupt.
     """
-    return _night("start", search, locals())
+    from autotune.api.batch import Batch
+
+    options = RunOptions(
+        flags=Flags(
+            calib=calib,
+            arch=arch,
+            script=script,
+            resolution=resolution,
+            device=device,
+            batch_size=batch_size,
+            trials=trials,
+            hours=hours,
+            until=until,
+            limits=limits,
+            isolate=isolate,
+            maximize=maximize,
+            min_fps=min_fps,
+            min_snr=min_snr,
+            min_agreement=min_agreement,
+        ),
+        dfc_python=_text(dfc_python),
+        jobs=jobs,
+        scheduler=scheduler,
+        sampler=sampler,
+        study=study,
+        reuse=reuse,
+        preview=preview,
+        seed=seed,
+    )
+    batch = Batch(_logging_listener())
+    batch.start([user_path(search)], options)
+    return _path_of(batch)
 
 
 def resume(
@@ -64,26 +100,80 @@ def resume(
     isolate: bool | None = None,
     jobs: int | None = None,
     scheduler: str | None = None,
+    sampler: str | BaseSampler | None = None,
+    maximize: str | None = None,
+    min_fps: float | None = None,
+    min_snr: float | None = None,
+    min_agreement: float | None = None,
 ) -> Path:
-    """Carry a study on, and return its path. Options that are left out keep their earlier values."""
-    return _night("resume", study, {**locals(), "study": None})
+    """Continue a study, and return its path. Options that are left out keep their earlier values."""
+    from autotune.api.batch import Batch
+
+    flags = Flags(
+        device=device,
+        batch_size=batch_size,
+        trials=trials,
+        hours=hours,
+        until=until,
+        limits=limits,
+        isolate=isolate,
+        maximize=maximize,
+        min_fps=min_fps,
+        min_snr=min_snr,
+        min_agreement=min_agreement,
+    )
+    options = ResumeOptions(
+        flags=flags, dfc_python=_text(dfc_python), jobs=jobs, scheduler=scheduler, sampler=sampler
+    )
+    batch = Batch(_logging_listener())
+    batch.resume([user_path(study)], options)
+    return _path_of(batch)
 
 
-def _night(action: str, source: AnyPath, options: Mapping[str, Any]) -> Path:
-    from autotune.api.batch import Night
+def build(
+    recipe: AnyPath,
+    model: AnyPath,
+    output: AnyPath,
+    *,
+    calib: AnyPath,
+    arch: str | None = None,
+    preview: bool = False,
+    dfc_python: AnyPath | None = None,
+    device: str | None = None,
+    batch_size: int | None = None,
+    limits: Mapping[str, str] | None = None,
+    force: bool = False,
+) -> Path:
+    """Build an export's recipe on a model, write the new export to `output`, and return that folder.
+
+    Raises NoWinner if the build fails. It does so too, after writing, if the result misses the goal.
+    """
+    from autotune.api.single_build import BuildOptions, build_recipe
+
+    flags = Flags(calib=calib, arch=arch, device=device, batch_size=batch_size, limits=limits)
+    options = BuildOptions(flags=flags, dfc_python=_text(dfc_python), preview=preview, force=force)
+    build_recipe(user_path(recipe), user_path(model), user_path(output), options, _logging_listener())
+    return user_path(output)
+
+
+def _text(path: AnyPath | None) -> str | None:
+    return os.fspath(path) if path else None
+
+
+def _logging_listener() -> Listener:
     from autotune.search.session import Listener
 
-    night = Night(Listener(notify=logging.getLogger("autotune").info))
-    limits = [f"{name}={value}" for name, value in (options["limits"] or {}).items()]
-    getattr(night, action)([Path(os.path.expanduser(source))], {**options, "limit": limits})
-    if night.listener.stop.is_set():
+    return Listener(notify=lambda finding: logging.getLogger("autotune").info(str(finding)))
+
+
+def _path_of(batch: Batch) -> Path:
+    if batch.listener.stop.is_set():
         raise KeyboardInterrupt
-    for search in night.searches:
-        if search.study and search.study.ending and search.study.ending.reason == "fault":
-            raise AutotuneError(
-                f"{search.study.ending.message} The study {search.study.path} can be resumed."
-            )
-    return night.folder or next(search.study.path for search in night.searches if search.study)
+    studies = [member.study for member in batch.members if member.study]
+    for study in studies:
+        if study.stop_reason and study.stop_reason.code == "fault":
+            raise AutotuneError(f"{study.stop_reason.message} The study {study.path} can be resumed.")
+    return batch.folder or studies[0].path
 
 
 def results(
@@ -98,7 +188,7 @@ def results(
     from autotune.render.table import frame
     from autotune.study.ranking import read_ranking
 
-    goal = {"maximize": maximize, "min_fps": min_fps, "min_snr": min_snr, "min_agreement": min_agreement}
+    goal = Flags(maximize=maximize, min_fps=min_fps, min_snr=min_snr, min_agreement=min_agreement)
     return frame(*read_ranking(study, goal))
 
 
@@ -114,11 +204,11 @@ def export(
     min_agreement: float | None = None,
 ) -> Path:
     """Write the winner, or `trial`, to the folder `output`, and return that folder."""
-    from autotune.exporter.folder import export_trial
+    from autotune.exporter.trial import export_trial
     from autotune.study.ranking import read_ranking
 
-    goal = {"maximize": maximize, "min_fps": min_fps, "min_snr": min_snr, "min_agreement": min_agreement}
-    folder = Path(os.path.expanduser(output))
+    goal = Flags(maximize=maximize, min_fps=min_fps, min_snr=min_snr, min_agreement=min_agreement)
+    folder = user_path(output)
     export_trial(*read_ranking(study, goal), folder, trial=trial, force=force)
     return folder
 
@@ -127,4 +217,4 @@ def explain(log: AnyPath) -> Explanation:
     """Diagnose a compiler log. The attributes are the keys of `autotune explain --json`."""
     from autotune.diagnosis import explanation, reader
 
-    return explanation.explain(reader.read_log(Path(os.path.expanduser(log))))
+    return explanation.explain(reader.read_log(user_path(log)))

@@ -11,8 +11,10 @@ from pathlib import Path
 
 from autotune.errors import AutotuneError
 from autotune.files import sync
-from autotune.stages.cache import files_of
-from autotune.study.reader import DEFAULT_FILE, read_study, studies_in
+from autotune.study.paths import DEFAULT_FILE, files_of, studies_in
+from autotune.study.reader import read_study
+
+RESULTS = Path("results")
 
 
 def unused(path: Path) -> Path:
@@ -24,7 +26,7 @@ def new_batch_folder(given: Path) -> Path:
     folder = given.with_suffix("") if given.suffix == ".db" else given
     if studies_in(folder) or os.path.exists(folder / DEFAULT_FILE):
         raise AutotuneError(
-            f"{folder} already holds studies. Carry on with `autotune resume {shlex.quote(str(folder))}`, "
+            f"{folder} already holds studies. Continue with `autotune resume {shlex.quote(str(folder))}`, "
             "or name another folder."
         )
     if os.path.lexists(folder) and not os.path.isdir(folder):
@@ -38,7 +40,7 @@ def new_study_path(given: Path) -> Path:
         raise AutotuneError(f"{path} already exists, and is left as it is. Name another with --study.")
     if os.path.lexists(path):
         raise AutotuneError(
-            f"{path} already exists, and is left as it is. Carry on with `autotune resume "
+            f"{path} already exists, and is left as it is. Continue with `autotune resume "
             f"{shlex.quote(str(path))}`, or name another with --study."
         )
     neighbours = list(path.parent.iterdir()) if os.path.isdir(files_of(path)) else []

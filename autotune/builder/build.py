@@ -1,57 +1,77 @@
-"""Turning a variant into a record, with the study's compiler."""
+"""Building one recipe. The search, `autotune build` and the self-test all call this."""
 
 from __future__ import annotations
 
-from autotune.compilers.dfc.compiler import DfcBuild
-from autotune.compilers.preview.fps import rough_fps
-from autotune.recipe import knobs
-from autotune.recipe.script import write_script
-from autotune.stages.chain import Chain, StageFailed, note_recipe, note_score
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from autotune.builder.compiler import Compiler
+from autotune.builder.job import Job
+from autotune.builder.result import BuildResult, Compiled, FloatScore, Quantized, Status
+from autotune.builder.spec import BuildSpec
+from autotune.evaluation.evaluator import agreement_in
+from autotune.recipe.recipe import Recipe
+from autotune.recipe.script import ModelScript
+from autotune.stages.chain import Chain
 from autotune.stages.runner import StageRunner
-from autotune.stages.stage import StageProgress
-from autotune.study.spec import StudySpec
-from autotune.study.trial import Failure, FloatScore, TrialResult
+from autotune.stages.stage import Failure, Interrupted, StageFailed, StageProgress
 
 
+@dataclass(frozen=True)
 class Builder:
-    def __init__(self, spec: StudySpec, runner: StageRunner, batch_size: int) -> None:
-        self._spec, self._runner, self._batch_size = spec, runner, batch_size
-        self._failed_emulations: dict[str, Failure] = {}
+    spec: BuildSpec
+    compiler: Compiler
+    runner: StageRunner
+    batch_size: int = 1
 
-    def screen(self, resolution: str, watch: StageProgress) -> FloatScore:
-        if self._spec.is_tflite:
+    def score_in_float(self, resolution: str, progress: StageProgress) -> FloatScore:
+        if self.spec.is_tflite:
             return FloatScore()
-        chain = Chain(self._spec, self._runner, watch)
+        job = self._job(progress)
         try:
-            prepared = chain.until_done(lambda: chain.prepare(resolution))
+            prepared = job.chain.until_done(lambda: job.prepare(resolution))
         except StageFailed as failed:
             return FloatScore(failure=failed.failure)
-        return FloatScore(agreement=prepared.reply["agreement"], folder=prepared.folder)
+        return FloatScore(agreement=agreement_in(prepared.reply.metrics), folder=prepared.folder)
 
-    def build(self, record: TrialResult, watch: StageProgress) -> None:
-        """Fill in the record, which keeps what was learnt even if this raises."""
-        chain = Chain(self._spec, self._runner, watch)
+    def build(
+        self,
+        recipe: Recipe,
+        progress: StageProgress,
+        reason_to_skip_compile: Callable[[Quantized], Failure | None] = lambda quantized: None,
+    ) -> BuildResult:
+        """A build that fails or is interrupted still returns what its earlier steps gave."""
+        job, started = self._job(progress), time.monotonic()
+        script: ModelScript | None = None
+        quantized, compiled = Quantized(), Compiled()
+
+        def steps() -> Failure | None:
+            nonlocal script, quantized, compiled
+            script = self.compiler.write_script(job, recipe)
+            quantized = self.compiler.quantize(job, recipe, script)
+            if self.compiler.makes_hef and (reason := reason_to_skip_compile(quantized)):
+                return reason
+            compiled = self.compiler.compile(job, recipe, script)
+            return None
+
         try:
-            if self._spec.compiler == "preview":
-                chain.until_done(lambda: self._preview(chain, record))
-            else:
-                chain.until_done(lambda: DfcBuild(chain, record, self._failed_emulations).run())
-            record.status = "ok"
+            failure = job.chain.until_done(steps)
+            status: Status = "pruned" if failure else "ok"
         except StageFailed as failed:
-            record.failure = failed.failure
-            record.status = "pruned" if failed.failure.kind == "below_floor" else "failed"
-        finally:
-            record.stages, record.notes = list(chain.runs.values()), list(dict.fromkeys(record.notes))
+            status, failure = "failed", failed.failure
+        except Interrupted:
+            status, failure = "interrupted", None
+        notes = [*(script.notes if script else ()), *quantized.notes, *compiled.notes]
+        return BuildResult(
+            **{**dict(quantized), **dict(compiled), "notes": list(dict.fromkeys(notes))},
+            status=status,
+            failure=failure,
+            seconds=time.monotonic() - started,
+            stages=list(job.chain.runs.values()),
+            script=script.script.text if script else "",
+            nms_config=script.nms_config if script else None,
+        )
 
-    def _preview(self, chain: Chain, record: TrialResult) -> None:
-        spec, resolution = self._spec, record.params[knobs.RESOLUTION]
-        note_recipe(record, write_script(spec, record))
-        ends = sorted({node for nodes in spec.cuts.values() for node in nodes})
-        ranges = chain.host_stage("ranges", resolution, chain.model(resolution), end_nodes=ends)
-        share = int(record.params[knobs.COMPRESSION]) / 5
-        reply = chain.scoring_stage(
-            "preview", record, {"ranges.json": ranges.file("ranges.json")}, share_4bit=share
-        ).reply
-        note_score(record, reply, "preview")
-        record.share_4bit = reply["share_4bit"]
-        record.estimated_fps = rough_fps(spec.arch, **reply["cost"], batch_size=self._batch_size)
+    def _job(self, progress: StageProgress) -> Job:
+        return Job(self.spec, Chain(self.runner, progress), self.batch_size)

@@ -1,11 +1,12 @@
-"""What is printed when a night ends, and the exit status that goes with it."""
+"""What is printed when a search ends, and the exit status that goes with it."""
 
 from __future__ import annotations
 
-import shlex
+from collections.abc import Callable
 
-from autotune.api.batch import Night, Search
+from autotune.api.batch import Batch, BatchMember
 from autotune.cli import exits, printing
+from autotune.cli.live import following
 from autotune.render import commands, summary, terminal_table, wording
 from autotune.report.html import report_path
 from autotune.study.ranking import Ranking, rank
@@ -14,22 +15,25 @@ from autotune.study.reader import Study
 _MOST_ROWS = 15
 
 
-def close(night: Night) -> int:
-    alone = len(night.searches) == 1
-    codes = [_close_search(search, alone=alone) for search in night.searches]
+def search(start: Callable[[Batch], None]) -> int:
+    """Run a batch with its progress on the screen, print its results, and return the exit status."""
+    with following() as listener:
+        start(batch := Batch(listener))
+    alone = len(batch.members) == 1
+    codes = [_close(member, alone=alone) for member in batch.members]
     if not alone:
-        printing.say(_batch_lines(night))
-    return exits.INTERRUPTED if night.listener.stop.is_set() else max(codes)
+        printing.say(_batch_lines(batch))
+    return exits.INTERRUPTED if batch.listener.stop.is_set() else max(codes)
 
 
-def _close_search(search: Search, *, alone: bool) -> int:
-    study = search.study
+def _close(member: BatchMember, *, alone: bool) -> int:
+    study = member.study
     if study is None:
         return exits.BAD_INPUT
-    ranking, ending = rank(study), study.ending
+    ranking, stop_reason = rank(study), study.stop_reason
     printing.say([""] if alone else ["", f"== {study.path}"], wrap=False)
-    if ending and ending.reason != "fault":
-        printing.say([ending.message])
+    if stop_reason and stop_reason.code != "fault":
+        printing.say([stop_reason.message])
     if ranking.built and alone:
         printing.say(["", *_best_rows(study, ranking), ""], wrap=False)
     printing.say(
@@ -37,8 +41,8 @@ def _close_search(search: Search, *, alone: bool) -> int:
     )
     if report_path(study).exists():
         printing.say([f"Report: {report_path(study)}"], wrap=False)
-    if ending and ending.reason == "fault":
-        printing.complain(f"error: The search stopped: {ending.message}")
+    if stop_reason and stop_reason.code == "fault":
+        printing.complain(f"error: The search stopped: {stop_reason.message}")
         return exits.BAD_INPUT
     return 0 if ranking.winner else exits.NO_WINNER
 
@@ -51,24 +55,24 @@ def _best_rows(study: Study, ranking: Ranking) -> list[str]:
     return lines
 
 
-def _batch_lines(night: Night) -> list[str]:
+def _batch_lines(batch: Batch) -> list[str]:
     lines = ["", "Summary:"]
-    for search in night.searches:
-        if search.study is None:
-            lines.append(f"  {search.source}: did not start. {search.error}")
+    for member in batch.members:
+        if member.study is None:
+            lines.append(f"  {member.source}: did not start. {member.error}")
         else:
-            best = wording.best_so_far(rank(search.study)) or "nothing meets the goal"
-            lines.append(f"  {search.study.path}: {best}")
-    studies = [search.study for search in night.searches if search.study]
-    unfinished = [study for study in studies if not (study.ending and study.ending.reason == "space")]
+            best = wording.best_so_far(rank(member.study)) or "nothing meets the goal"
+            lines.append(f"  {member.study.path}: {best}")
+    studies = [member.study for member in batch.members if member.study]
+    unfinished = [study for study in studies if not (study.stop_reason and study.stop_reason.code == "space")]
     if unfinished:
-        paths = [night.folder] if night.folder else [study.path for study in unfinished]
+        paths = [batch.folder] if batch.folder else [study.path for study in unfinished]
         more = max(map(commands.more_budget, unfinished), key=len)
         lines += [
-            "To carry the whole batch on:",
-            f"  autotune resume {shlex.join([*map(str, paths), *more])}",
+            "To continue the whole batch:",
+            commands.line("resume", *paths, *more),
         ]
     # Limits suit one model, so each study gets a command of its own.
-    if held_back := [study for study in studies if study.ending and study.ending.limits_needed]:
+    if held_back := [study for study in studies if study.stop_reason and study.stop_reason.limits_needed]:
         lines += ["To try the variants that need longer limits:", *map(commands.resume, held_back)]
     return lines

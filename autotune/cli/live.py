@@ -13,7 +13,9 @@ from rich.live import Live
 from rich.text import Text
 
 from autotune.cli import printing
-from autotune.render.status import DETAIL, progress_lines
+from autotune.findings import Finding
+from autotune.render.lines import Verbatim
+from autotune.render.status import progress_lines
 from autotune.search.session import Listener
 from autotune.study.progress import Progress
 
@@ -23,15 +25,15 @@ _PLAIN_EVERY = 300  # seconds between progress lines in a log
 @contextmanager
 def following() -> Iterator[Listener]:
     if not sys.stdout.isatty() or os.environ.get("TERM") == "dumb" or _in_background():
-        yield _plain_listener()
+        yield plain_listener()
         return
     console = Console(highlight=False, color_system=None if os.environ.get("NO_COLOR") else "auto")
     live = Live(console=console, auto_refresh=False, transient=True)
 
-    def notify(message: str) -> None:
-        style = "yellow" if message.startswith("Warning") else ""
+    def notify(finding: Finding) -> None:
+        style = "yellow" if finding.severity == "warning" else ""
         stamp = time.strftime("%H:%M")
-        lines = printing.printable(f"{stamp} {message}").split("\n")
+        lines = printing.printable(f"{stamp} {finding}").split("\n")
         text = Text("\n".join(part for line in lines for part in printing.wrapped(line)), style)
         text.stylize("dim", 0, len(stamp))
         with suppress(OSError):
@@ -57,25 +59,29 @@ def _in_background() -> bool:
 
 
 def _view(progress: Progress) -> Group:
-    heading, best, *activities = map(printing.printable, progress_lines(progress))
-    lines = [Text(), Text(heading, "bold"), Text(best, "green" if progress.best else "")]
+    heading, best, *activities = progress_lines(progress)
+    lines = [
+        Text(),
+        Text(printing.printable(heading), "bold"),
+        Text(printing.printable(best), "green" if progress.best else ""),
+    ]
     for line in activities:
-        is_detail = line.startswith(DETAIL)
+        is_detail, line = isinstance(line, Verbatim), printing.printable(line)
         lines.append(Text(line, "dim", no_wrap=True, overflow="ellipsis") if is_detail else Text(line))
     return Group(*lines)
 
 
-def _plain_listener() -> Listener:
+def plain_listener() -> Listener:
     shown = time.monotonic()
 
-    def notify(message: str) -> None:
+    def notify(finding: Finding) -> None:
         stamp = time.strftime("%Y-%m-%d %H:%M:%S")
-        printing.say([f"{stamp} {line}" for line in message.split("\n")], wrap=False)
+        printing.say([f"{stamp} {line}" for line in str(finding).split("\n")], wrap=False)
 
     def show(progress: Progress) -> None:
         nonlocal shown
         if time.monotonic() - shown >= _PLAIN_EVERY:
             shown = time.monotonic()
-            notify("\n".join(progress_lines(progress)))
+            notify(Finding("note", "\n".join(progress_lines(progress))))
 
     return Listener(notify, show)

@@ -1,11 +1,12 @@
 """The `autotune` command."""
 
 import sys
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from autotune.cli import examining, exits, printing, reading, searching
+from autotune.cli import exits, printing
 from autotune.errors import AutotuneError, NoWinner
 
 app = typer.Typer(
@@ -15,23 +16,11 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 _COMMANDS = (
-    searching.demo,
-    examining.init,
-    examining.check,
-    searching.run,
-    searching.resume,
-    reading.status,
-    reading.rank,
-    reading.show,
-    searching.measure,
-    reading.export,
-    reading.report,
-    examining.explain,
-    examining.inspect,
-    searching.clean,
+    *("demo", "init", "check", "run", "resume", "status", "rank", "show", "measure", "export", "build"),
+    *("report", "explain", "inspect", "clean"),
 )
-for _command in _COMMANDS:
-    app.command()(_command)
+for _name in _COMMANDS:
+    app.command()(getattr(import_module(f"autotune.cli.commands.{_name}"), _name))
 
 
 def _print_version(asked: bool) -> None:
@@ -55,7 +44,7 @@ def main() -> None:
     try:
         app(prog_name="autotune")
     except NoWinner as error:
-        printing.say([str(error)], sys.stderr)
+        printing.say(error.lines, sys.stderr)
         sys.exit(exits.NO_WINNER)
     except AutotuneError as error:
         printing.complain(f"error: {error}")

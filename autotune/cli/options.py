@@ -18,7 +18,7 @@ Arch = Annotated[
 ]
 Script = Annotated[Path | None, Option(metavar="FILE", help="Your own .alls script, as the baseline.")]
 Resolution = Annotated[
-    list[str] | None, Option(metavar="HxW,...", help="Sizes to try, as height x width, or native.")
+    list[str] | None, Option(metavar="HxW,...", help="Resolutions to try, as height x width, or native.")
 ]
 Preview = Annotated[
     bool, Option("--preview", help="Use no Hailo software: real accuracy, rough FPS, no HEF.")
@@ -41,12 +41,18 @@ Scheduler = Annotated[
     str | None, Option(metavar="ADDRESS", help="Run the compiler on a Dask cluster, or none.")
 ]
 
+Sampler = Annotated[str | None, Option(metavar="auto|tpe|random", help="What proposes the variants.")]
+
 Maximize = Annotated[
     str | None,
     Option(metavar="fps|accuracy", help="What to rank by.", autocompletion=lambda: ["fps", "accuracy"]),
 ]
-MinFps = Annotated[str | None, Option(metavar="FPS", help="The least FPS that meets the goal.")]
-MinSnr = Annotated[str | None, Option(metavar="DB", help="The least SNR of the worst output.")]
+MinFps = Annotated[str | None, Option(metavar="FPS", help="The minimum FPS that meets the goal.")]
+MinSnr = Annotated[str | None, Option(metavar="DB", help="The minimum SNR of the worst output.")]
 MinAgreement = Annotated[
-    str | None, Option(metavar="0-1", help="The least agreement with the float model, or none.")
+    str | None, Option(metavar="0-1", help="The minimum agreement with the float model, or none.")
 ]
+
+
+def limits(typed: list[str] | None) -> dict[str, str]:
+    return {name: value for name, _, value in (limit.partition("=") for limit in typed or ())}

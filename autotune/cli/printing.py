@@ -11,8 +11,9 @@ import textwrap
 from collections.abc import Iterable
 from typing import TextIO
 
+from autotune.render.lines import Verbatim
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-_UNWRAPPED = ("    ", "  autotune ", "  + ", "  - ")
 
 
 def printable(text: str) -> str:
@@ -41,8 +42,8 @@ def write_data(text: str) -> None:
 
 
 def wrapped(line: str) -> list[str]:
-    """Sentences are wrapped to the terminal; commands, quotations and long paths never are."""
-    if len(line) <= width() or line.startswith(_UNWRAPPED):
+    """Wrap a sentence to the terminal. A long path is never split."""
+    if len(line) <= width():
         return [line]
     indent = " " * (len(line) - len(line.lstrip()) + 2)
     return textwrap.wrap(
@@ -51,9 +52,10 @@ def wrapped(line: str) -> list[str]:
 
 
 def say(lines: Iterable[str], stream: TextIO | None = None, *, wrap: bool = True) -> None:
-    shown = [printable(line) for text in lines for line in text.split("\n")]
-    if wrap:
-        shown = [part for line in shown for part in wrapped(line)]
+    shown = []
+    for text in lines:
+        for line in map(printable, text.split("\n")):
+            shown += wrapped(line) if wrap and not isinstance(text, Verbatim) else [line]
     _write("".join(f"{line}\n" for line in shown), stream or sys.stdout, OSError)
 
 

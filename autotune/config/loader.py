@@ -12,28 +12,13 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from autotune.config.flags import NO_FLAGS, Flags, flag_for
 from autotune.config.schema import SearchFile, keys_of
 from autotune.config.yaml_reader import read_yaml
 from autotune.errors import AutotuneError, Key, suggestion
 
 SectionT = TypeVar("SectionT", bound=BaseModel)
 
-FLAGS: dict[str, tuple[str, ...]] = {
-    "calib": ("calibration", "data"),
-    "arch": ("arch",),
-    "script": ("script",),
-    "resolution": ("space", "resolution"),
-    "device": ("device", "host"),
-    "batch_size": ("device", "batch_size"),
-    "trials": ("budget", "trials"),
-    "hours": ("budget", "hours"),
-    "until": ("budget", "until"),
-    "maximize": ("goal", "maximize"),
-    "min_fps": ("goal", "min_fps"),
-    "min_snr": ("goal", "min_snr_db"),
-    "min_agreement": ("goal", "min_agreement"),
-    "isolate": ("limits", "isolate"),
-}
 _MODEL_SUFFIXES = (".onnx", ".tflite", ".pt", ".pth", ".h5", ".keras", ".pb", ".har", ".hef", ".safetensors")
 _SECTIONS = ("calibration", "space", "goal", "budget", "limits", "device")
 
@@ -46,6 +31,7 @@ class Origin:
     lines: dict[Key, int] = field(default_factory=dict)
     flags: dict[Key, str] = field(default_factory=dict)
     doubts: list[str] = field(default_factory=list)  # valid values that may not be what was meant
+    folder: Path | None = None  # where score_command runs, if not beside the file
 
     def of(self, key: Key) -> str:
         for length in range(len(key), 0, -1):
@@ -70,8 +56,8 @@ def is_model(path: Path) -> bool:
     return path.suffix.lower() in _MODEL_SUFFIXES
 
 
-def load_search(source: Path, flags: Mapping[str, Any]) -> tuple[SearchFile, Origin]:
-    """`source` is a search file or a model. `flags` holds the keys of FLAGS, and `limit`."""
+def load_search(source: Path, flags: Flags = NO_FLAGS) -> tuple[SearchFile, Origin]:
+    """`source` is a search file or a model."""
     source = Path(os.path.expanduser(source))
     if is_model(source):
         origin, folder, raw = Origin(), Path.cwd(), {"model": str(source)}
@@ -86,7 +72,7 @@ def load_search(source: Path, flags: Mapping[str, Any]) -> tuple[SearchFile, Ori
             )
     settings = _with_shorthands(raw)
     _apply_flags(settings, flags, origin)
-    search = _validate(SearchFile, settings, origin, (), folder)
+    search = validate(SearchFile, settings, origin, (), folder)
     sizes = search.space.resolution or []
     if len(sizes) == 2 and not re.search(r"[^\d\s,'\[\]]", str(settings["space"]["resolution"])):
         # Ultralytics writes one size as [height, width].
@@ -98,11 +84,11 @@ def load_search(source: Path, flags: Mapping[str, Any]) -> tuple[SearchFile, Ori
     return search, origin
 
 
-def override(section: SectionT, name: str, flags: Mapping[str, Any]) -> SectionT:
+def override(section: SectionT, name: str, flags: Flags) -> SectionT:
     """A stored section, such as the goal, with the flags that concern it applied."""
     settings, origin = {name: section.model_dump()}, Origin()
     _apply_flags(settings, flags, origin)
-    return _validate(type(section), settings[name], origin, (name,), Path.cwd())
+    return validate(type(section), settings[name], origin, (name,), Path.cwd())
 
 
 def _why_no_search(raw: object) -> str:
@@ -122,60 +108,49 @@ def _with_shorthands(raw: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _apply_flags(settings: dict[str, Any], flags: Mapping[str, Any], origin: Origin) -> None:
-    given = [(FLAGS[name], name, flags[name]) for name in FLAGS if flags.get(name) is not None]
-    for limit in flags.get("limit") or ():
-        name, _, value = limit.partition("=")
-        given.append((("limits", name.strip()), "limit", value))
-    if (flags.get("hours") is not None or flags.get("until")) and isinstance(settings.get("budget"), dict):
+def _apply_flags(settings: dict[str, Any], flags: Flags, origin: Origin) -> None:
+    if flags.sets_the_clock and isinstance(settings.get("budget"), dict):
         settings["budget"].update(hours=None, until=None)
-    for key, flag, value in given:
-        if flag == "limit" and not value:
-            raise AutotuneError("--limit takes NAME=VALUE, such as --limit compile=4h.")
-        if value == "":  # an unset shell variable, which as a path would mean the working folder
-            raise AutotuneError(f"--{flag.replace('_', '-')} is empty. Give it a value, or leave it out.")
-        if flag in ("calib", "script"):
-            value = os.path.abspath(os.path.expanduser(value))
-        elif flag == "resolution":
-            listed = [value] if isinstance(value, str) else value
-            value = [size for sizes in listed for size in str(sizes).split(",")]
-        section = settings if len(key) == 1 else settings.setdefault(key[0], {})
+    for key, flag, value in flags.given():
+        section = settings if len(key) == 1 else settings.setdefault(str(key[0]), {})
         if isinstance(section, dict):
-            section[key[-1]] = value
-            origin.flags[key] = "--" + flag.replace("_", "-")
+            section[str(key[-1])] = value
+            origin.flags[key] = flag
 
 
-def _validate(model: type[SectionT], settings: Any, origin: Origin, prefix: Key, folder: Path) -> SectionT:
+def validate(model: type[SectionT], settings: Any, origin: Origin, prefix: Key, folder: Path) -> SectionT:
     try:
         return model.model_validate(settings, context={"folder": folder})
     except ValidationError as error:
         # A misspelt key also makes the right one look missing, so unknown keys come first.
         faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-        messages = [_describe(fault, (*prefix, *fault["loc"]), origin) for fault in faults[:10]]
+        top = SearchFile if prefix else model
+        messages = [_describe(fault, (*prefix, *fault["loc"]), origin, top) for fault in faults[:10]]
         raise AutotuneError("\n".join(dict.fromkeys(messages))) from None
 
 
-def _describe(fault: Mapping[str, Any], key: Key, origin: Origin) -> str:
+def _describe(fault: Mapping[str, Any], key: Key, origin: Origin, top: type[BaseModel]) -> str:
     if fault["type"] == "missing":
-        flag = next((f", or pass --{flag}" for flag, target in FLAGS.items() if target == key), "")
+        flag = f", or pass {flag_for(key)}" if flag_for(key) else ""
         dotted = ".".join(map(str, key))
-        return f"{origin.of(())}'{dotted}' is missing. Set it in a search file{flag}."
+        where = "a search file" if top is SearchFile else "the file"
+        return f"{origin.of(())}'{dotted}' is missing. Set it in {where}{flag}."
     if fault["type"] == "extra_forbidden":
-        return f"{origin.of(key)}Unknown key '{key[-1]}'.{_cure_for_unknown(key)}"
+        return f"{origin.of(key)}Unknown key '{key[-1]}'.{_fix_for_unknown(key, top)}"
     if fault["type"] == "model_type":
-        return f"{origin.of(key)}Give indented `key: value` lines here.{suggestion('', keys_of(key[0]))}"
+        return f"{origin.of(key)}Give indented `key: value` lines here.{suggestion('', keys_of(key[0], top))}"
     if fault["type"] == "dict_type":
         return f"{origin.of(key)}Give indented `name: value` lines here."
     return origin.of(key) + str(fault["msg"]).removeprefix("Value error, ")
 
 
-def _cure_for_unknown(key: Key) -> str:
+def _fix_for_unknown(key: Key, top: type[BaseModel]) -> str:
     name, section = str(key[-1]), key[0] if len(key) > 1 else None
     if name[:1].isdigit():
         return " Inside { }, a comma separates entries: decimals need a point, and lists need [ ]."
-    if name.partition(":")[0] in keys_of(section):
+    if name.partition(":")[0] in keys_of(section, top):
         return " The colon needs a space after it."
-    if name in keys_of(None):
+    if name in keys_of(None, top):
         return " It belongs at the top level, without indentation."
-    homes = [home for home in _SECTIONS if name in keys_of(home)]
-    return f" It belongs under '{homes[0]}:'." if homes else suggestion(name, keys_of(section))
+    homes = [home for home in keys_of(None, top) if name in keys_of(home, top)]
+    return f" It belongs under '{homes[0]}:'." if homes else suggestion(name, keys_of(section, top))

@@ -17,11 +17,13 @@ from pydantic import (
     Field,
     ValidationInfo,
     WithJsonSchema,
+    create_model,
     model_validator,
 )
 
 from autotune import values
 from autotune.recipe import knobs
+from autotune.sandbox.process import memory_bytes
 
 MOST_CHOICES = 64  # of one knob
 UNNAMED_CUT = "custom"
@@ -52,14 +54,14 @@ def _as_list(value: object) -> object:
 def _as_values(value: object) -> object:
     """People leave the brackets off, as in `0, 1, 2`. A lone `0,8` is one number."""
     if isinstance(value, str) and not _DECIMAL_COMMA.fullmatch(value):
-        return value.split(", " if ", " in value else ",")
+        return re.split(r",\s" if re.search(r",\s", value) else ",", value)
     return _as_list(value)
 
 
 def _as_choices(value: object) -> object:
     choices = _as_values(value)
     if isinstance(choices, list) and len(choices) > MOST_CHOICES:
-        raise ValueError(f"A knob takes at most {MOST_CHOICES} values, more than a night can try.")
+        raise ValueError(f"A knob takes at most {MOST_CHOICES} values, more than a run can try.")
     return choices
 
 
@@ -86,7 +88,7 @@ def _path(value: object, info: ValidationInfo) -> Path:
     # Windows writes backslashes, and macOS stores an accent apart from its letter.
     spellings = [
         folder / spelling
-        for text in (typed, typed.replace("\\", "/"))
+        for text in (typed, typed.replace("\\", "/"), re.sub(r"\s", " ", typed))
         for spelling in (text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text))
     ]
     return next(filter(os.path.exists, spellings), spellings[0])
@@ -125,7 +127,11 @@ def _name(value: object) -> str:
 def _text(value: object) -> str:
     if value is not None and (not isinstance(value, str) or "\0" in value):
         raise ValueError("Give one line of text here, in quotes if it holds brackets, ': ' or '#'.")
-    return (value or "").strip()
+    return re.sub("[\xa0\u202f]", " ", value or "").strip()
+
+
+def _host(value: object) -> str | None:
+    return None if _text(value).lower() == "none" else _text(value)
 
 
 def _exports(value: object) -> object:
@@ -155,8 +161,6 @@ def _nms(value: object) -> str:
 
 
 _Listed = BeforeValidator(_as_list)
-_Choices = BeforeValidator(_as_choices)
-_WholeChoices = BeforeValidator(_as_whole_choices)
 UserPath = Annotated[Path, BeforeValidator(_path), WithJsonSchema({"type": "string"})]
 Names = Annotated[list[Annotated[str, BeforeValidator(_name)]], _Listed, _list_schema()]
 Lines = Annotated[list[Annotated[str, BeforeValidator(_text)]], _Listed, _list_schema()]
@@ -177,7 +181,7 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_blanks(cls, given: Any) -> Any:
-        """A key without a value is a key left out. Only an explicit null lifts the default floor."""
+        """A key without a value is a key left out. Only an explicit null removes the default minimum."""
         if not isinstance(given, dict):
             return given
         blank = {key for key in cls.model_fields if given.get(key) in (None, "")}
@@ -186,60 +190,54 @@ class Section(BaseModel):
         return {key: value for key, value in given.items() if key not in blank}
 
 
-class Calibration(Section):
-    data: UserPath = Field(description="A folder of photos, or an .npy or .npz file.")
-    mean: Numbers = Field(None, description="Per channel, in 0-255 units.")
-    std: Numbers = Field(None, description="Per channel, in 0-255 units.")
+class Preprocessing(Section):
+    mean: Numbers = Field(default=None, description="Per channel, in 0-255 units.")
+    std: Numbers = Field(default=None, description="Per channel, in 0-255 units.")
     channels: Annotated[str | None, _one_of("rgb", "bgr"), _hints("rgb", "bgr")] = Field(
-        None, description="The channel order that the model takes."
+        default=None, description="The channel order that the model takes."
     )
     fit: Annotated[
         str | None, _one_of("letterbox", "stretch", "crop"), _hints("letterbox", "stretch", "crop")
-    ] = Field(None, description="How a photo is fitted to the input size.")
+    ] = Field(default=None, description="How a photo is fitted to the input size.")
 
 
-class Space(Section):
-    """A key left out gets values fitted to the model. A single value fixes the knob."""
+class Calibration(Preprocessing):
+    data: UserPath = Field(description="A folder of photos, or an .npy or .npz file.")
 
-    optimization_level: Annotated[
-        list[Annotated[str, _one_of(*knobs.LEVELS)]] | None, _WholeChoices, _list_schema(0, 1, 2, 3, 4)
-    ] = Field(None, description="Higher levels win accuracy back, and take longer.")
-    compression_level: Annotated[
-        list[Annotated[str, _one_of(*knobs.COMPRESSIONS)]] | None,
-        _WholeChoices,
-        _list_schema(0, 1, 2, 3, 4, 5),
-    ] = Field(None, description="Each step puts 20% more of the weights in 4 bits.")
-    max_utilization: Annotated[
-        list[Annotated[str, BeforeValidator(knobs.read_caps)]] | None, _Choices, _list_schema("default", 0.9)
-    ] = Field(None, description="Caps on the chip's resources: a fraction, or {control: 0.9, memory: 0.8}.")
-    compiler_effort: Annotated[
-        list[Annotated[str, _one_of(*knobs.EFFORTS)]] | None, _WholeChoices, _list_schema(0, 1, 2, "max")
-    ] = Field(None, description="2 and max choose their own caps and FPS target.")
-    fps_target: Annotated[
-        list[Annotated[str, BeforeValidator(knobs.read_fps_target)]] | None,
-        _WholeChoices,
-        _list_schema("none", 60),
-    ] = Field(None, description="The frame rate that the compiler aims at.")
-    resolution: Annotated[
-        list[Annotated[str, BeforeValidator(knobs.read_resolution)]] | None,
-        _Choices,
-        _list_schema("native", "384x640"),
-    ] = Field(None, description="Sizes as height x width.")
+
+def _choices_field(knob: knobs.Knob) -> Any:
+    choice = Annotated[str, BeforeValidator(knob.parse)]
+    listed = BeforeValidator(_as_choices if knob.takes_fractions else _as_whole_choices)
+    examples = [knobs.as_written({knob.name: default})[knob.name] for default in knob.defaults]
+    annotation = Annotated[list[choice] | None, listed, _list_schema(*examples)]
+    return annotation, Field(default=None, description=knob.description)
+
+
+_ListedKnobs: Any = create_model(
+    "ListedKnobs",
+    __base__=Section,
+    **{name: _choices_field(knob) for name, knob in knobs.KNOBS.items() if name != knobs.END_NODES},
+)
+
+
+class Space(_ListedKnobs):  # type: ignore[misc]
+    """A key that is left out gets values that suit the model. A single value fixes the knob."""
+
     end_nodes: Annotated[
         dict[str, Names] | None,
         BeforeValidator(_cuts),
         WithJsonSchema({"type": ["string", "object", "array"], "examples": ["auto"]}),
-    ] = Field(None, description="auto, names of proposed cuts, or {name: [node, ...]} for each cut.")
+    ] = Field(default=None, description="auto, names of proposed cuts, or {name: [node, ...]} for each cut.")
     extra: dict[str, Lines] = Field({}, description="Further choices between script lines.")
 
 
 class Goal(Section):
-    """What to maximize, and the floors that a winner must meet."""
+    """What to maximize, and the limits that a winner must meet."""
 
     maximize: Annotated[str, _one_of("fps", "accuracy"), _hints("fps", "accuracy")] = "fps"
     # Before min_agreement, whose range depends on it.
     score_command: Annotated[str | None, _optional(_text)] = Field(
-        None, description="Prints your own metric, in place of agreement."
+        default=None, description="Prints your own metric, in place of agreement."
     )
     min_agreement: Annotated[float | None, BeforeValidator(_agreement), _hints(0.95, "none")] = 0.95
     min_snr_db: Annotated[float | None, _optional(_decibels), _ANY] = None
@@ -268,20 +266,26 @@ class Limits(Section):
         int,
         BeforeValidator(lambda value: value if isinstance(value, int) else values.byte_count(value)),
         _hints("20GB"),
-    ] = Field(20 << 30, description="Intermediates past this size are evicted.")
+    ] = Field(default=20 << 30, description="Intermediates past this size are evicted.")
     isolate: Annotated[bool, BeforeValidator(_switch), WithJsonSchema({"type": ["boolean", "string"]})] = (
-        Field(False, description="Run the compiler in bubblewrap, without network or write access.")
+        Field(default=False, description="Run the compiler in bubblewrap, without network or write access.")
     )
+
+    def value(self, name: str) -> float:
+        """A limit in seconds or bytes."""
+        return memory_bytes(self.memory) if name == "memory" else float(getattr(self, name))
 
 
 class Device(Section):
     """Where FPS is measured."""
 
-    host: Annotated[str | None, BeforeValidator(_text)] = Field(
-        None, description="local, or an SSH destination."
+    host: Annotated[str | None, BeforeValidator(_host)] = Field(
+        default=None, description="local, or an SSH destination."
     )
     batch_size: Annotated[int, BeforeValidator(values.count), _ANY] = 1
-    seconds: Annotated[int, BeforeValidator(values.count), _ANY] = Field(5, description="Length of one run.")
+    seconds: Annotated[int, BeforeValidator(values.count), _ANY] = Field(
+        default=5, description="Length of one run."
+    )
 
 
 class SearchFile(Section):
@@ -291,9 +295,11 @@ class SearchFile(Section):
     arch: Annotated[str, BeforeValidator(values.arch), _hints(*values.ARCHS)]
     calibration: Calibration
     script: Annotated[UserPath | None, _optional(lambda path: path)] = Field(
-        None, description="Your own .alls script, whose lines are kept."
+        default=None, description="Your own .alls script, whose lines are kept."
     )
-    start_nodes: Names | None = Field(None, description="Where the chip's part starts, if not at the inputs.")
+    start_nodes: Names | None = Field(
+        default=None, description="Where the chip's part starts, if not at the inputs."
+    )
     exports: Annotated[dict[str, UserPath], BeforeValidator(_exports)] = Field(
         {}, description="A separate export for a size, as {HxW: path}."
     )
@@ -303,13 +309,13 @@ class SearchFile(Section):
         WithJsonSchema({"type": ["string", "boolean"], "examples": ["auto", "off"]}),
     ] = Field("auto", description="auto adds nms_postprocess where the head allows it.")
     space: Space = Field(default_factory=lambda: Space.model_validate({}))
-    goal: Goal = Field(default_factory=lambda: Goal.model_validate({}))
-    budget: Budget = Field(default_factory=lambda: Budget.model_validate({}))
-    limits: Limits = Field(default_factory=lambda: Limits.model_validate({}))
-    device: Device = Field(default_factory=lambda: Device.model_validate({}))
+    goal: Goal = Field(default_factory=Goal)
+    budget: Budget = Field(default_factory=Budget)
+    limits: Limits = Field(default_factory=Limits)
+    device: Device = Field(default_factory=Device)
 
 
-def keys_of(section: str | int | None) -> list[str]:
-    """The valid keys at the top of the file, or inside one section."""
-    model: Any = SearchFile if section is None else SearchFile.model_fields[str(section)].annotation
+def keys_of(section: str | int | None, top: type[BaseModel] = SearchFile) -> list[str]:
+    """The valid keys at the top of a file, or inside one section."""
+    model: Any = top if section is None else top.model_fields[str(section)].annotation
     return list(getattr(model, "model_fields", ()))

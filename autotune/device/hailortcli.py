@@ -27,11 +27,11 @@ _CSV_COLUMNS = {
     "power_w": "average_power",
     "temperature_c": "average_temp",
 }
-SMALLER_CHIP = "the HEF is for a Hailo-8L and runs below a Hailo-8's speed"
-_SPOILERS = {
+SMALLER_CHIP = "smaller_chip"
+_DISTURBANCES = {
     r"HEF was compiled for Hailo8L device": SMALLER_CHIP,
-    r"temperature reached (orange|red) zone|state is now: THROTTLING_(?!NONE|OFF)": "the chip was throttling",
-    r"clock has been changed|overcurrent reached red zone": "the chip lowered its clock",
+    r"temperature reached (orange|red) zone|state is now: THROTTLING_(?!NONE|OFF)": "throttling",
+    r"clock has been changed|overcurrent reached red zone": "lowered_clock",
 }
 
 
@@ -78,7 +78,7 @@ def figures_in(output: str) -> Figures:
         header, cells, *_ = (line.split(",") for line in (text + "\n").split("\n", 2))
         row = {key: cell for key, cell in zip(header, cells, strict=False) if re.fullmatch(_NUMBER, cell)}
         values = {name: float(row[column]) for name, column in _CSV_COLUMNS.items() if column in row}
-    disturbances = [meaning for expression, meaning in _SPOILERS.items() if re.search(expression, text)]
+    disturbances = [code for expression, code in _DISTURBANCES.items() if re.search(expression, text)]
     return Figures({name: value for name, value in values.items() if 0 < value < math.inf}, disturbances)
 
 

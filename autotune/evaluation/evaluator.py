@@ -1,111 +1,143 @@
-"""The held-out samples at one size, and the grading of a model's outputs on them."""
+"""Scoring a pipeline against the float model, inside a stage's working folder."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import Field, model_validator
 
 from autotune.data.dataset import Dataset
 from autotune.errors import AutotuneError
+from autotune.evaluation.pipeline import Pipeline, Step
 from autotune.evaluation.score_command import run_score_command, save_arrays
 from autotune.model import onnx_file
-from autotune.model.cuts import Cut
 from autotune.model.graph import Graph, fold
 from autotune.model.inputs import InputSpec
-from autotune.model.runtime import Array, Runner, Tensors
-from autotune.tasks.base import Judge
-from autotune.tasks.layout import Layout
+from autotune.model.runtime import Array, Tensors
+from autotune.stages.stage import Request, Stored
+from autotune.tasks.base import AGREEMENT, TaskSpec
+from autotune.tasks.detection import MAP_50_95, NMS_OUTPUT
+from autotune.tasks.registry import detects, task_for
 
-ANSWERS = "answers.npz"
-CONTROL = "control.npz"  # what score_command got for the original model
-_REFERENCE = Path("reference.npz")
+DATA, MODEL = "data.zip", "model.onnx"
+PREDICTIONS = "answers.npz"
+REFERENCE = "reference.npz"  # the predictions of the float model at its native resolution
+CONTROL = "control.npz"  # what score_command got for that model
+OWN_SCORE = "score_command"  # the name of that command's metric
 
 
-def read_answers(path: Path) -> list[Array]:
+class HostRequest(Request):
+    """A stage that autotune computes itself, on the samples at one resolution."""
+
+    inputs: list[InputSpec]
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        return Dataset(Path(DATA))
+
+    @cached_property
+    def graph(self) -> Graph:
+        return fold(onnx_file.read_onnx(Path(MODEL)))
+
+    def run(self) -> Stored:
+        raise NotImplementedError
+
+
+class ScoreCommand(Stored):
+    line: str
+    folder: str
+    files: list[str]  # the hashes of the files that it names, so that no score outlives an edit to them
+
+
+class Scoring(HostRequest):
+    task: TaskSpec = Field(validation_alias="judge", serialization_alias="judge")  # as in stored stage keys
+    command: ScoreCommand | None
+
+
+class CutScoring(Scoring):
+    native: bool
+    start_nodes: list[str]
+    end_nodes: list[str]
+
+
+class Scored(Stored):
+    metrics: dict[str, float] = {}
+    snr_db: dict[str, float] = {}  # by output
+    activations: dict[str, str] = {}  # that the script adds, by ONNX tensor
+    notes: list[str] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, reply: dict[str, Any]) -> dict[str, Any]:
+        flat = {name: reply[name] for name in (AGREEMENT, MAP_50_95) if reply.get(name) is not None}
+        return {"metrics": flat, **reply}
+
+
+def agreement_in(metrics: Mapping[str, float]) -> float | None:
+    """The value that min_agreement applies to."""
+    return metrics.get(OWN_SCORE, metrics.get(AGREEMENT))
+
+
+def read_predictions(path: Path) -> list[Array]:
     with np.load(path) as archive:
         return [archive[f"arr_{index}"] for index in range(len(archive.files))]
 
 
-def tail_of(cut: Cut) -> Callable[[Tensors], Tensors]:
-    return Runner(cut.tail()) if cut.tail_nodes else lambda ends: ends
-
-
 class Evaluator:
-    """Reads its files from the stage's working folder."""
+    def __init__(self, request: Scoring) -> None:
+        self._request, self._dataset, self.task = request, request.dataset, request.task
+        # None while the float model itself is scored.
+        self.truth = read_predictions(Path(REFERENCE)) if Path(REFERENCE).exists() else None
 
-    def __init__(self, request: dict[str, Any]) -> None:
-        self.request = request
-        self.inputs = [InputSpec(**{**spec, "shape": tuple(spec["shape"])}) for spec in request["inputs"]]
-        self.dataset = Dataset(Path("data.zip"))
-        self.placements = self.dataset.placements(self.inputs[0])
+    def pipeline(self, *steps: Step) -> Pipeline:
+        return Pipeline(self._request.inputs, steps, task_for(self.task))
 
-    @cached_property
-    def graph(self) -> Graph:
-        return fold(onnx_file.read_onnx(Path("model.onnx")))
+    def score(self, pipeline: Pipeline) -> Scored:
+        command = self._request.command
+        outputs = list(pipeline.outputs(self._dataset)) if command else []
+        predictions = list(pipeline.predictions(self._dataset, outputs))
+        if detects(self.task) or self.truth is None:
+            np.savez(PREDICTIONS, *predictions)
+        metrics = pipeline.task.score(predictions, self.truth or predictions)
+        if command is None:
+            return Scored(metrics=metrics)
+        own = self._own_score(command, self._for_command(predictions, outputs))
+        if isinstance(own, AutotuneError):
+            return Scored(notes=[str(own)])
+        return Scored(metrics={**metrics, OWN_SCORE: own})
 
-    @cached_property
-    def judge(self) -> Judge:
-        settings = self.request["judge"]
-        return Judge(**{**settings, "layout": Layout(**settings["layout"])})
-
-    @cached_property
-    def reference(self) -> list[Array] | None:
-        """The original float model's answers, unless this is the stage that makes them."""
-        return read_answers(_REFERENCE) if _REFERENCE.exists() else None
-
-    def feeds(self, indices: range) -> Iterator[Tensors]:
-        for sample in self.dataset.samples(indices, self.inputs):
-            yield {spec.name: spec.for_model(array) for spec, array in zip(self.inputs, sample, strict=True)}
-
-    def answers(self, outputs: Iterable[Tensors]) -> list[Array]:
-        pairs = zip(outputs, self.placements, strict=True)
-        return [self.judge.answer(tensors, self.inputs[0].size, placement) for tensors, placement in pairs]
-
-    def grade(self, outputs: Iterable[Tensors]) -> dict[str, Any]:
-        kept = list(outputs) if self.request["command"] else []
-        return self.grade_answers(self.answers(kept or outputs), kept)
-
-    def grade_answers(self, answers: list[Array], outputs: list[Tensors]) -> dict[str, Any]:
-        if self.judge.layout.detects or self.reference is None:
-            np.savez(ANSWERS, *answers)
-        grades = self.judge.agreement(answers, self.reference or answers)
-        if self.request["command"]:
-            grades |= self._own_score(self._for_command(answers, outputs))
-        return grades
-
-    def _own_score(self, arrays: dict[str, Any]) -> dict[str, Any]:
-        """A command that also fails on the original model's outputs is broken, and no variant is to blame."""
-        command = self.request["command"]
-        score = partial(run_score_command, command["line"], command["folder"])
-        if self.reference is None:
+    def _own_score(self, command: ScoreCommand, arrays: dict[str, Any]) -> float | AutotuneError:
+        """The command's score, or its error. It raises if the command fails on the float model too."""
+        score = partial(run_score_command, command.line, command.folder)
+        if self.truth is None:
             save_arrays(Path(CONTROL), arrays)
-            return {"agreement": score(arrays)}
+            return score(arrays)
         with suppress(AutotuneError):
-            return {"agreement": score(arrays)}
+            return score(arrays)
         with np.load(CONTROL) as original:
             score(original)
         try:
-            return {"agreement": score(arrays)}  # the fault may have passed
+            return score(arrays)  # the fault may have passed
         except AutotuneError as error:
-            return {"agreement": None, "notes": [str(error)]}
+            return error
 
-    def _for_command(self, answers: list[Array], outputs: list[Tensors]) -> dict[str, Any]:
-        held_out = self.dataset.held_out
+    def _for_command(self, predictions: list[Array], outputs: list[Tensors]) -> dict[str, Any]:
+        dataset = self._dataset
         arrays: dict[str, Any] = {
-            "sample_names": [self.dataset.names[i] for i in held_out],
-            "placements": self.placements,
+            "sample_names": [dataset.names[i] for i in dataset.held_out],
+            "placements": dataset.placements(self._request.inputs[0]),
         }
-        for name in outputs[0] if outputs else ():
+        for name in outputs[0] if self.task.layout.kind != NMS_OUTPUT else ():
             if len({tensors[name].shape for tensors in outputs}) == 1:
                 arrays[name] = np.concatenate([np.atleast_1d(tensors[name]) for tensors in outputs])
-        if self.judge.layout.detects:
-            scales = [[size.width, size.height] * 2 + [1, 1] for size in self.dataset.sizes]
+        if detects(self.task):
+            scales = [[size.width, size.height] * 2 + [1, 1] for size in dataset.sizes]
             arrays["detections"] = np.concatenate(
-                [np.insert(answers[i] * scales[i], 0, i, axis=1) for i in held_out]
+                [np.insert(predictions[i] * scales[i], 0, i, axis=1) for i in dataset.held_out]
             )
         return arrays

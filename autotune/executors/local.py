@@ -12,10 +12,11 @@ import psutil
 
 from autotune.compilers.dfc.installation import NO_GPU, gpus
 from autotune.config.schema import Limits
-from autotune.executors.process import StageLost, run_stage
+from autotune.executors.monitor import StageLost
+from autotune.executors.process import run_stage
 from autotune.sandbox.process import memory_bytes
 from autotune.stages.cache import empty_workspace
-from autotune.stages.stage import GPU_STAGES, EnvironmentFault, Interrupted, Outcome, Stage, StageProgress
+from autotune.stages.stage import EnvironmentFault, Interrupted, Outcome, Stage, StageProgress
 
 _UNKNOWN_PEAK = 1 << 30
 _TRIES = 3
@@ -43,18 +44,20 @@ class LocalExecutor:
     def capacity(self) -> int:
         return self._jobs
 
-    def execute(self, stage: Stage, folder: Path, watch: StageProgress) -> Outcome:
-        outcome, had_company = self._run(stage, folder, watch, alone=False)
+    def execute(self, stage: Stage, folder: Path, progress: StageProgress) -> Outcome:
+        outcome, had_company = self._run(stage, folder, progress, alone=False)
         if had_company and outcome.failure and outcome.failure.kind == "killed_silently":
-            outcome, _ = self._run(stage, folder, watch, alone=True)
+            outcome, _ = self._run(stage, folder, progress, alone=True)
         return outcome
 
-    def _run(self, stage: Stage, folder: Path, watch: StageProgress, *, alone: bool) -> tuple[Outcome, bool]:
+    def _run(
+        self, stage: Stage, folder: Path, progress: StageProgress, *, alone: bool
+    ) -> tuple[Outcome, bool]:
         """The outcome, and whether another stage ran beside it."""
         for _ in range(_TRIES):
             empty_workspace(stage, folder)
-            with self._turn(stage, watch, alone=alone) as turn, suppress(StageLost):
-                outcome = run_stage(stage, folder, self._limits, watch, self._python, turn.gpu)
+            with self._turn(stage, progress, alone=alone) as turn, suppress(StageLost):
+                outcome = run_stage(stage, folder, self._limits, progress, self._python, turn.gpu)
                 self._peaks[stage.name] = max(self._peaks.get(stage.name, 0), outcome.peak_bytes)
                 return outcome, turn.had_company
         raise EnvironmentFault(
@@ -63,16 +66,16 @@ class LocalExecutor:
         )
 
     @contextmanager
-    def _turn(self, stage: Stage, watch: StageProgress, *, alone: bool) -> Iterator[_Turn]:
-        wants_gpu = stage.name in GPU_STAGES and bool(self._gpus)
+    def _turn(self, stage: Stage, progress: StageProgress, *, alone: bool) -> Iterator[_Turn]:
+        wants_gpu = stage.kind.uses_gpu and bool(self._gpus)
         turn = _Turn(self._peaks.get(stage.name, 0), alone)
         with self._changed:
             self._waiting.append(turn)
             try:
                 while reason := self._obstacle(turn, wants_gpu=wants_gpu):
-                    watch.progress = reason
+                    progress.detail = reason
                     self._changed.wait(0.2)
-                    if watch.should_stop():
+                    if progress.should_stop():
                         raise Interrupted
             finally:
                 self._waiting.remove(turn)
@@ -82,7 +85,7 @@ class LocalExecutor:
                 other.had_company = turn.had_company = True
             self._running.append(turn)
         try:
-            watch.enter(stage.name)
+            progress.enter(stage.name)
             yield turn
         finally:
             with self._changed:

@@ -6,13 +6,13 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from autotune.alls.syntax import Script, parse
-from autotune.compilers.dfc.hef_check import outer_size
+from autotune.alls.settings import outer_size
+from autotune.alls.syntax import Script
 from autotune.device.hef import read_hef
 from autotune.errors import AutotuneError
+from autotune.exporter.build import Build
 from autotune.model.inputs import InputSpec
-from autotune.study.reader import Study
-from autotune.study.trial import TrialResult
+from autotune.tasks.registry import detects
 
 _FITS = {
     "letterbox": "Scale each frame to fit {}, centre it, and pad with grey 114",
@@ -25,11 +25,11 @@ _BEHIND_NMS = (
 )
 
 
-def input_formats(study: Study, record: TrialResult) -> list[dict[str, Any]]:
-    script = parse(record.script)
+def input_formats(build: Build) -> list[dict[str, Any]]:
+    script = build.script
     return [
-        _input_format(spec, script, "NCHW" if study.spec.has_front and spec.channels_first else "NHWC")
-        for spec in study.spec.inputs_at(record.graph[0])
+        _input_format(spec, script, "NCHW" if build.spec.has_front and spec.channels_first else "NHWC")
+        for spec in build.spec.inputs_at(build.recipe.resolution)
     ]
 
 
@@ -60,44 +60,42 @@ def _channels(spec: InputSpec, script: Script) -> str:
     return "grey" if spec.shape[2] == 1 else spec.channels
 
 
-def outputs(study: Study, record: TrialResult) -> list[dict[str, Any]]:
+def outputs(build: Build) -> list[dict[str, Any]]:
     """The chip's own, before any NMS. Without a readable HEF, only their end nodes are known."""
     with suppress(AutotuneError):
-        if record.hef:
-            return [asdict(stream) for stream in read_hef(study.files / record.hef).outputs]
-    return [{"name": node} for node in study.spec.cuts[record.graph[1]]]
+        if hef := build.verdict.result.hef:
+            return [asdict(stream) for stream in read_hef(build.files / hef).outputs]
+    return [{"name": node} for node in build.recipe.end_nodes]
 
 
-def host_steps(
-    study: Study, record: TrialResult, tail_inputs: list[dict[str, Any]], *, has_front: bool
-) -> list[str]:
-    formats = input_formats(study, record)
-    steps = [_input_step(taken, named=len(formats) > 1) for taken in formats]
+def host_steps(build: Build, tail_inputs: list[dict[str, Any]], *, has_front: bool) -> list[str]:
+    formats = input_formats(build)
+    pairs = zip(formats, build.spec.inputs, strict=True)
+    steps = [_input_step(taken, spec, named=len(formats) > 1) for taken, spec in pairs]
     if has_front:
         steps.append(
             "That input goes to front.onnx, in the model's own layout. "
             "The chip takes its outputs, with channels last."
         )
-    if parse(record.script).find("nms_postprocess"):
+    if build.script.find("nms_postprocess"):
         return [*steps, _BEHIND_NMS]
     steps.append("Outputs, to be read as float32, with channels last:")
-    steps += [f"  {_with_shape(stream)}" for stream in outputs(study, record)]
+    steps += [f"  {_with_shape(stream)}" for stream in outputs(build)]
     if tail_inputs:
         steps.append("To get the model's own outputs, put channels first and run tail.onnx. It takes:")
         steps += [f"  {_with_shape(taken)}" for taken in tail_inputs]
-    layout = study.spec.judge.layout
-    if layout.kind == "top_k":  # the model has already chosen its boxes
+    if build.spec.task.layout.kind == "top_k":  # the model has already chosen its boxes
         steps.append("Map the boxes back to the frame.")
-    elif layout.detects:
+    elif detects(build.spec.task):
         steps.append("Apply NMS on the host, and map the boxes back to the frame.")
     return steps
 
 
-def _input_step(taken: dict[str, Any], *, named: bool) -> str:
+def _input_step(taken: dict[str, Any], spec: InputSpec, *, named: bool) -> str:
     if "fit" not in taken:
         return f"Input {taken['name']}: shape {taken['shape']}, channels last, with values {taken['range']}."
     height, width, _ = taken["shape"]
-    if taken["range"] == "0-255":
+    if spec.normalized_on_chip:
         values = "uint8 0-255; the chip normalizes it"
     else:
         values = f"as float (x - {list(taken['mean'])}) / {list(taken['std'])}"

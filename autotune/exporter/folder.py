@@ -1,4 +1,4 @@
-"""Handing over one trial: its script, HEF and model, and all that repeats or deploys it."""
+"""Writing an export: a build's script, HEF and model, and all that repeats or deploys it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import json
 import os
 import shutil
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,23 +15,25 @@ import numpy as np
 import onnx
 
 from autotune.alls import nms
-from autotune.alls.syntax import parse
-from autotune.errors import AutotuneError, NoWinner
+from autotune.alls.settings import has_nms
+from autotune.alls.syntax import HEADER
+from autotune.builder.job import Job
+from autotune.config.schema import Limits
+from autotune.errors import AutotuneError
 from autotune.executors.local import LocalExecutor
 from autotune.exporter import manifest
+from autotune.exporter.build import Build
+from autotune.exporter.recipe_file import RECIPE_FILE, write_recipe_file
 from autotune.model import onnx_file
 from autotune.model.cuts import cut_at
 from autotune.model.graph import fold
-from autotune.render import advice, summary, wording
 from autotune.stages.cache import StageCache
-from autotune.stages.chain import Chain, StageFailed
+from autotune.stages.chain import Chain
 from autotune.stages.runner import StageRunner
-from autotune.stages.stage import StageProgress
-from autotune.study.ranking import RankedTrial, Ranking
-from autotune.study.reader import Study
-from autotune.study.trial import TrialResult
+from autotune.stages.stage import StageFailed, StageProgress
 
 _FILES = (
+    RECIPE_FILE,
     "model.alls",
     "model.hef",
     "model.auto.alls",
@@ -47,55 +50,37 @@ _FILES = (
 _REBUILT = "model.rebuilt.hef"
 
 
-def export_trial(
-    study: Study, ranking: Ranking, folder: Path, *, trial: int | None, force: bool
-) -> list[str]:
-    """Returns what the user should know. A failure leaves the folder as it was."""
-    row = _chosen(study, ranking, trial)
-    _require_room(folder, force=force)
-    home = folder if folder.is_dir() else folder.absolute().parent
-    home.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=home, prefix=".export-") as scratch:
-        staging = Path(scratch)
-        _write_recipe(study, row.result, staging)
-        _copy_hef(study, row.result, staging)
-        _copy_model_and_data(study, row.result, staging)
-        tail_inputs = [] if study.spec.is_tflite else _write_host_parts(study, row.result, staging)
+def write_export(build: Build, folder: Path, *, force: bool) -> list[str]:
+    """Write the folder, and return what the user should know. A failure leaves the folder as it was."""
+    require_room(folder, force=force)
+    with staging_beside(folder, ".export-") as staging:
+        _write_script(build, staging)
+        write_recipe_file(build, staging / RECIPE_FILE, folder)
+        _copy_hef(build, staging)
+        _copy_model_and_data(build, staging)
+        tail_inputs = [] if build.spec.is_tflite else _write_host_parts(build, staging)
         files = [staging / name for name in _FILES if (staging / name).exists()]
-        facts = manifest.describe(study, ranking, row, files, tail_inputs)
+        facts = manifest.describe(build, files, tail_inputs)
         files.append(staging / manifest.FILE_NAME)
         files[-1].write_text(json.dumps(facts, indent=2) + "\n")
         folder.mkdir(exist_ok=True)
-        _remove_earlier_export(folder)
+        remove_earlier_export(folder)
         for file in files:
             file.replace(folder / file.name)
-    if row is ranking.winner:
-        heading = summary.winner_lines(study, ranking, row)[0]
-    else:
-        heading = f"Trial {row.result.trial} is not the winner: {wording.result(row).rstrip('.')}."
     written = f"Wrote to {folder}: {', '.join(file.name for file in files)}."
-    caveats = summary.caveats(study, ranking) if facts["compiled"] else []
-    return [heading, written, "", *facts["host_steps"], "", facts["note"], *caveats]
+    return [written, "", *facts["host_steps"], "", facts["note"]]
 
 
-def _chosen(study: Study, ranking: Ranking, trial: int | None) -> RankedTrial:
-    if trial is None:
-        if ranking.winner:
-            return ranking.winner
-        lines = advice.no_winner_lines(study, ranking) + summary.caveats(study, ranking)
-        if ranking.built:
-            lines.append("To export a trial that built although it misses the goal, name it with --trial.")
-        raise NoWinner("\n".join(lines))
-    record, row = study.record(trial), ranking.row(trial)
-    if row is None or record.status != "ok":
-        raise AutotuneError(
-            f"Trial {trial} did not build ({record.status}), so there is nothing to export. `autotune "
-            "rank` lists those that did."
-        )
-    return row
+@contextmanager
+def staging_beside(folder: Path, prefix: str) -> Iterator[Path]:
+    """A temporary folder on the disk that `folder` is or will be on."""
+    home = folder if folder.is_dir() else folder.absolute().parent
+    home.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=home, prefix=prefix) as scratch:
+        yield Path(scratch).absolute()
 
 
-def _require_room(folder: Path, *, force: bool) -> None:
+def require_room(folder: Path, *, force: bool) -> None:
     if os.path.lexists(folder) and not folder.is_dir():
         raise AutotuneError(f"{folder} is a file. Name a folder with -o.")
     present = [name for name in _FILES if os.path.lexists(folder / name)]
@@ -106,8 +91,8 @@ def _require_room(folder: Path, *, force: bool) -> None:
         )
 
 
-def _remove_earlier_export(folder: Path) -> None:
-    """Its HEF or tail must not pass for this trial's. Any other file is the user's own, and stays."""
+def remove_earlier_export(folder: Path) -> None:
+    """Remove an earlier export's files, which could be taken for this one's. The user's own files stay."""
     written: set[str] = set()
     with suppress(OSError, ValueError, KeyError, TypeError):
         earlier = json.loads((folder / manifest.FILE_NAME).read_bytes())
@@ -117,50 +102,48 @@ def _remove_earlier_export(folder: Path) -> None:
         (folder / name).unlink(missing_ok=True)
 
 
-def _write_recipe(study: Study, record: TrialResult, folder: Path) -> None:
-    spec, (resolution, cut_name) = study.spec, record.graph
+def _write_script(build: Build, folder: Path) -> None:
+    recipe, result = build.recipe, build.verdict.result
     header = [
-        f"Trial {record.trial} of {spec.name}, by autotune. These settings cannot be written in a script:",
-        f"arch: {spec.arch}",
-        f"resolution: {resolution} (height x width)",
-        f"end nodes: {', '.join(spec.cuts[cut_name]) or 'the outputs'}",
+        f"{build.title}. These settings cannot be written in a script:",
+        f"arch: {recipe.arch}",
+        f"resolution: {recipe.resolution} (height x width)",
+        f"end nodes: {', '.join(recipe.end_nodes) or 'the outputs'}",
     ]
-    if spec.start_nodes:
-        header.append(f"start nodes: {', '.join(spec.start_nodes)}")
-    if spec.compiler == "preview":
+    if recipe.start_nodes:
+        header.append(f"start nodes: {', '.join(recipe.start_nodes)}")
+    if not result.hef:
         header.append(manifest.NEVER_COMPILED)
-    newline = "\r\n" if "\r\n" in record.script else "\n"
-    comments = "".join(f"# {' '.join(line.split())}{newline}" for line in header)
-    (folder / "model.alls").write_bytes((comments + record.script).encode(errors="replace"))
+    newline = "\r\n" if "\r\n" in result.script else "\n"
+    comments = "".join(f"{HEADER} {' '.join(line.split())}{newline}" for line in header)
+    (folder / "model.alls").write_bytes((comments + result.script).encode(errors="replace"))
     shutil.copyfile(Path(__file__).with_name("rebuild.py.txt"), folder / "rebuild.py")
-    if record.nms_config:
-        (folder / nms.FILE_NAME).write_text(json.dumps(record.nms_config, indent=2) + "\n")
+    if result.nms_config:
+        (folder / nms.FILE_NAME).write_text(json.dumps(result.nms_config, indent=2) + "\n")
 
 
-def _copy_hef(study: Study, record: TrialResult, folder: Path) -> None:
-    if record.hef:
-        hef = study.files / record.hef
+def _copy_hef(build: Build, folder: Path) -> None:
+    if build.verdict.result.hef:
+        hef = build.files / build.verdict.result.hef
         if not hef.is_file():
-            raise _missing(study, hef)
+            raise _missing(build, hef)
         for built in filter(Path.exists, (hef, hef.with_name("model.auto.alls"))):
             shutil.copyfile(built, folder / built.name)
 
 
-def _missing(study: Study, file: Path) -> AutotuneError:
-    return AutotuneError(f"{file} is missing. Copy {study.files.name} along with {study.path.name}.")
+def _missing(build: Build, file: Path) -> AutotuneError:
+    return AutotuneError(f"{file} is missing. Copy {build.files.name} along with the study's .db file.")
 
 
-def _write_host_parts(study: Study, record: TrialResult, folder: Path) -> list[dict[str, Any]]:
+def _write_host_parts(build: Build, folder: Path) -> list[dict[str, Any]]:
     """Write what runs before and after the chip, and return the tail's inputs."""
-    spec = study.spec
-    graph = fold(onnx_file.read_onnx(folder / "model.onnx"))
-    end_nodes = spec.cuts[record.graph[1]]
-    cut = cut_at(graph, end_nodes, spec.start_nodes)
-    if spec.has_front and (front := cut.front()):
+    graph, end_nodes = fold(onnx_file.read_onnx(folder / "model.onnx")), build.recipe.end_nodes
+    cut, result = cut_at(graph, end_nodes, build.recipe.start_nodes), build.verdict.result
+    if build.spec.has_front and (front := cut.front()):
         onnx.save(front, folder / "front.onnx")
-    if not cut.tail_nodes or parse(record.script).find("nms_postprocess"):
+    if not cut.tail_nodes or has_nms(build.script):
         return []
-    tail = cut.tail([end for end, added in record.activations.items() if added == "sigmoid"])
+    tail = cut.tail([end for end, added in result.activations.items() if added == "sigmoid"])
     onnx.save(tail, folder / "tail.onnx")
     node_of = {tensor: node for node in end_nodes for tensor in graph.node(node).output}
     return [
@@ -173,30 +156,33 @@ def _write_host_parts(study: Study, record: TrialResult, folder: Path) -> list[d
     ]
 
 
-def _copy_model_and_data(study: Study, record: TrialResult, folder: Path) -> None:
-    """What has been evicted is made again outside the study, which a search may be writing to."""
-    spec, resolution = study.spec, record.graph[0]
-    if not (study.files / "inputs").is_dir():
-        raise _missing(study, study.files / "inputs")
+def _copy_model_and_data(build: Build, folder: Path) -> None:
+    """Copy them, or make them again outside the study if they were evicted: a search may be writing to it."""
+    spec, recipe, result = build.spec, build.recipe, build.verdict.result
+    if not (build.files / "inputs").is_dir():
+        raise _missing(build, build.files / "inputs")
     spare = folder / "stages-again"
     spare.mkdir()
-    (spare / "inputs").symlink_to(study.files.absolute() / "inputs")
-    runner = StageRunner(
-        StageCache(spare.absolute()), LocalExecutor(1, study.settings.limits, None), disk_limit=1 << 60
-    )
+    (spare / "inputs").symlink_to(build.files.absolute() / "inputs")
+    runner = StageRunner(StageCache(spare.absolute()), LocalExecutor(1, Limits(), None), disk_limit=1 << 60)
     unscored = spec.model_copy(update={"goal": spec.goal.model_copy(update={"score_command": None})})
-    chain = Chain(unscored, runner, StageProgress())
+    job = Job(unscored, Chain(runner, StageProgress()))
 
     def product(stage: str, name: str) -> Path:
-        run = record.stage(stage)
-        if run and (study.files / run.folder / name).is_file():
-            return study.files / run.folder / name
+        run = result.stage(stage)
+        if run and (build.files / run.folder / name).is_file():
+            return build.files / run.folder / name
         try:
-            return spare / (chain.prepare if stage == "prepare" else chain.data)(resolution).file(name).path
+            return (
+                spare
+                / (job.prepare(recipe.resolution) if stage == "prepare" else job.data(recipe))
+                .files[name]
+                .path
+            )
         except StageFailed as failed:
             raise AutotuneError(f"{name} could not be made again: {failed.failure.summary}") from None
 
-    model = study.files / "inputs" / spec.model.name if spec.is_tflite else product("prepare", "model.onnx")
+    model = build.files / "inputs" / spec.model.name if spec.is_tflite else product("prepare", "model.onnx")
     shutil.copyfile(model, folder / model.name)
     arrays = {
         tensor: product("data", f"calibration.{index}.npy") for index, tensor in enumerate(spec.chip_inputs)

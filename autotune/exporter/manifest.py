@@ -2,62 +2,58 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from autotune.alls.syntax import parse
-from autotune.compilers.dfc.hef_check import outer_size
+from autotune.alls.settings import outer_size
+from autotune.builder.spec import BuildSpec
 from autotune.exporter import deployment
+from autotune.exporter.build import Build
 from autotune.files import file_hash
-from autotune.render.table import json_row
-from autotune.study.ranking import RankedTrial, Ranking
-from autotune.study.reader import Study
-from autotune.study.spec import StudySpec
 
 FILE_NAME = "manifest.json"
 NEVER_COMPILED = "This is a preview's export: it was never compiled, and has no HEF."
 _EMULATED = "Accuracy was emulated, not checked on the chip."
 
 
-def describe(
-    study: Study, ranking: Ranking, row: RankedTrial, files: list[Path], tail_inputs: list[dict[str, Any]]
-) -> dict[str, Any]:
-    spec, record, names = study.spec, row.result, [file.name for file in files]
+def describe(build: Build, files: list[Path], tail_inputs: list[dict[str, Any]]) -> dict[str, Any]:
+    spec, recipe, row, result = build.spec, build.recipe, build.verdict, build.verdict.result
+    names = [file.name for file in files]
     device = (
         row.speed.latest.model_dump(include={"host", "chip", "runtime", "batch_size"}) if row.speed else None
     )
     return {
-        **{key: value for key, value in json_row(study, row).items() if key != "hef"},
-        "winner": row is ranking.winner,
-        "provisional": bool(ranking.unmeasured_rivals),
-        "compiled": record.hef is not None,
-        "note": _EMULATED if record.hef else NEVER_COMPILED,
-        "goal": ranking.goal.model_dump(),
-        "snr_by_output": record.snr_by_output,
-        "applied_level": record.applied_level,
-        "share_4bit": record.share_4bit,
+        **build.manifest,
+        "compiled": result.hef is not None,
+        "note": _EMULATED if result.hef else NEVER_COMPILED,
+        "goal": build.goal.model_dump(),
+        "metrics": [asdict(metric) for metric in result.metrics],
+        "snr_by_output": result.snr_by_output,
+        "applied_level": result.applied_level,
+        "share_4bit": result.share_4bit,
         "device": device,
         "versions": {"autotune": version("hailo-autotune"), "compiler": spec.compiler_version},
-        "sources": _sources(spec, record.graph[0]),
-        "inputs": deployment.input_formats(study, record),
-        "outputs": deployment.outputs(study, record),
+        "sources": _sources(spec, recipe.resolution),
+        "inputs": deployment.input_formats(build),
+        "outputs": deployment.outputs(build),
         "tail_inputs": tail_inputs,
-        "host_steps": deployment.host_steps(study, record, tail_inputs, has_front="front.onnx" in names),
+        "host_steps": deployment.host_steps(build, tail_inputs, has_front="front.onnx" in names),
         "build": {  # what rebuild.py reads
-            "arch": spec.arch,
-            "net_name": spec.net_name,
+            "arch": recipe.arch,
+            "net_name": recipe.net_name,
             "model": spec.model.name,
-            "start_nodes": spec.start_nodes,
-            "end_nodes": spec.cuts[record.graph[1]],
+            "start_nodes": recipe.start_nodes,
+            "end_nodes": recipe.end_nodes,
             "calibration": next(name for name in names if name.startswith("calibration")),
-            "outer_size": outer_size(parse(record.script)),
+            "outer_size": outer_size(build.script),
         },
         "files": {file.name: file_hash(file) for file in files},
     }
 
 
-def _sources(spec: StudySpec, resolution: str) -> dict[str, dict[str, str]]:
+def _sources(spec: BuildSpec, resolution: str) -> dict[str, dict[str, str]]:
     """A file's hash is the original's. A folder of photos has none, so it is that of the study's copy."""
     model, script = spec.exports.get(resolution, spec.model), spec.script_file
     hashes = {"model": (model, model.fingerprint), "calibration": (spec.data, spec.data.sha256)}

@@ -6,15 +6,15 @@ import statistics
 import threading
 import time
 from collections.abc import Callable
-from typing import Literal
 
 from autotune.device.faults import DeviceError
 from autotune.device.meter import Meter, connect
 from autotune.errors import AutotuneError
+from autotune.findings import Finding, Notify
 from autotune.measurement.final_round import FINALISTS, next_round
 from autotune.study.ranking import RankedTrial, rank
 from autotune.study.speed import CHANGED_PACE, RUNS, speeds
-from autotune.study.state import Measurement
+from autotune.study.state import Measurement, Purpose
 from autotune.study.store import Store
 from autotune.study.trial import TrialResult
 
@@ -27,11 +27,11 @@ _HITS_SOME_HEFS = ("desc_page_size",)  # faults of the set-up under which other 
 
 
 class MeasurementScheduler:
-    def __init__(self, store: Store, notify: Callable[[str], None], meter: Meter | None = None) -> None:
+    def __init__(self, store: Store, notify: Notify, meter: Meter | None = None) -> None:
         self._store, self._study, self._notify, self._meter = store, store.study, notify, meter
         self._back_off, self._complaint = 0.0, ""
         self._pace: list[float] = []  # seconds that one run took
-        self._first_number = len(self._study.measurements)  # of this sitting
+        self._first_number = len(self._study.measurements)  # of this run
         self._blocked: set[int] = set()  # trials that met one of _HITS_SOME_HEFS
         self.current: tuple[int, float] | None = None  # the trial on the device, and since when
 
@@ -67,9 +67,12 @@ class MeasurementScheduler:
                 failing_since, self._back_off = None, 0
         return None
 
+    def _warn(self, message: str) -> None:
+        self._notify(Finding("warning", message))
+
     def _wait_out(self, error: DeviceError, wake: threading.Event, longest: float) -> None:
         if error.fault.name != self._complaint:
-            self._notify(f"{error} No HEF is lost: measuring will be tried again.")
+            self._warn(f"{error} No HEF is lost: measuring will be tried again.")
         self._complaint, self._meter = error.fault.name, None
         self._back_off = min(max(1.0, 2 * self._back_off), longest)
         wake.wait(self._back_off)
@@ -83,25 +86,25 @@ class MeasurementScheduler:
     def _own(self, meter: Meter) -> list[Measurement]:
         return [m for m in self._study.measurements if m.setup == (meter.identity, meter.settings.batch_size)]
 
-    def _has_hef(self, record: TrialResult) -> bool:
-        return record.hef is not None and (self._study.files / record.hef).is_file()
+    def _has_hef(self, result: TrialResult) -> bool:
+        return result.hef is not None and (self._study.files / result.hef).is_file()
 
     def _due(self, own: list[Measurement]) -> list[TrialResult]:
-        """The most urgent first: HEFs without a figure, and among those the most promising."""
+        """The most urgent first: HEFs without a speed, and among those the most promising."""
         known = speeds(own)
 
         def is_due(trial: int) -> bool:
             if trial not in known:
                 return True
-            if known[trial].rejection:  # in an earlier sitting: the device may have been mended since
+            if known[trial].rejection:  # in an earlier run: the device may have been fixed since
                 return known[trial].latest.number < self._first_number
-            # A measurement that drift or throttling spoiled is repeated once.
+            # A measurement that drift or throttling invalidated is repeated once.
             attempts = sum(m.trial == trial and m.purpose == "first" for m in own)
             return bool(set(known[trial].disturbances) - {CHANGED_PACE}) and attempts == 1
 
         with self._store.lock:
-            built = [record for record in self._study.trials.values() if record.status == "ok"]
-        due = [record for record in built if is_due(record.trial) and self._has_hef(record)]
+            built = [result for result in self._study.trials.values() if result.status == "ok"]
+        due = [result for result in built if is_due(result.trial) and self._has_hef(result)]
         return sorted(
             due, key=lambda r: (r.trial in self._blocked, r.trial in known, -(r.estimated_fps or 0))
         )
@@ -130,17 +133,17 @@ class MeasurementScheduler:
             return
         before = readings[-1]
 
-        def spoiled(fps: list[float]) -> list[int]:
+        def invalidated(fps: list[float]) -> list[int]:
             change = statistics.median(fps) / statistics.median(before.fps) - 1
             if abs(change) <= max(_DRIFT, max(before.fps) / min(before.fps) - 1):
                 return []
-            self._notify(
+            self._warn(
                 f"Device {meter.host}: the reference HEF drifted by {change:+.0%}. Check its cooling; "
                 "recent measurements are flagged and repeated."
             )
             return [m.number for m in own if m.purpose == "first" and m.number >= before.number]
 
-        self._measure(meter, self._study.trials[before.trial], "reference", stop, spoiled)
+        self._measure(meter, self._study.trials[before.trial], "reference", stop, invalidated)
 
     def _reference_readings(self, own: list[Measurement]) -> list[Measurement]:
         ran = [m for m in own if m.fps]
@@ -163,7 +166,7 @@ class MeasurementScheduler:
             if not finalists:
                 return
             if done:
-                self._notify(f"Device {meter.host} changed speed in the final round. Check its cooling.")
+                self._warn(f"Device {meter.host} changed speed in the final round. Check its cooling.")
             for row in [*finalists, *reversed(finalists), *finalists]:
                 self._measure(meter, row.result, "final", stop)
 
@@ -179,29 +182,19 @@ class MeasurementScheduler:
     def _measure(
         self,
         meter: Meter,
-        record: TrialResult,
-        purpose: Literal["first", "reference", "final"],
+        result: TrialResult,
+        purpose: Purpose,
         stop: threading.Event,
-        spoiled: Callable[[list[float]], list[int]] = lambda fps: [],
+        invalidated: Callable[[list[float]], list[int]] = lambda fps: [],
     ) -> None:
-        measurement = Measurement(
-            number=len(self._study.measurements),
-            trial=record.trial,
-            time=time.time(),
-            purpose=purpose,
-            host=meter.host,
-            device=meter.identity,
-            chip=meter.arch,
-            runtime=meter.runtime,
-            batch_size=meter.settings.batch_size,
-        )
-        hef, is_first = self._study.files / str(record.hef), purpose == "first"
+        measurement = new_measurement(meter, len(self._study.measurements), result.trial, purpose)
+        hef, is_first = self._study.files / str(result.hef), purpose == "first"
         runs = 1 if purpose == "final" else RUNS
-        self.current = (record.trial, measurement.time)
+        self.current = (result.trial, measurement.time)
         try:
             reading = meter.measure(hef, stop, runs=runs, extras=is_first)
             measurement.fps, measurement.extras = reading.fps, reading.extras
-            measurement.disturbances, measurement.invalidates = reading.disturbances, spoiled(reading.fps)
+            measurement.disturbances, measurement.invalidates = reading.disturbances, invalidated(reading.fps)
             # Latency, power and temperature take about as long again.
             self._pace.append((time.time() - measurement.time) / (2 * runs if is_first else runs))
         except DeviceError as error:
@@ -214,9 +207,23 @@ class MeasurementScheduler:
         self._store.add_measurement(measurement)
         if is_first and measurement.fps:
             fps = statistics.median(measurement.fps)
-            self._notify(f"Trial {record.trial}: {fps:.1f} FPS measured on {meter.host}")
+            self._notify(Finding("note", f"Trial {result.trial}: {fps:.1f} FPS measured on {meter.host}"))
         elif is_first:
-            self._notify(f"Trial {record.trial}: {measurement.rejection}")
+            self._warn(f"Trial {result.trial}: {measurement.rejection}")
+
+
+def new_measurement(meter: Meter, number: int, trial: int, purpose: Purpose) -> Measurement:
+    return Measurement(
+        number=number,
+        trial=trial,
+        time=time.time(),
+        purpose=purpose,
+        host=meter.host,
+        device=meter.identity,
+        chip=meter.arch,
+        runtime=meter.runtime,
+        batch_size=meter.settings.batch_size,
+    )
 
 
 def _since_reference(own: list[Measurement]) -> list[Measurement]:

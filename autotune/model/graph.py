@@ -179,8 +179,8 @@ def _input_shapes(model: onnx.ModelProto, size: Size | None) -> dict[str, Shape]
             axes = image_axes(shape)
             known[axes] = [fixed or side for fixed, side in zip(shape[axes], chosen, strict=True)]
         if None in known or not shape:
-            cure = "Pass --resolution HxW, or export" if len(shape) == 4 else "Export"
-            raise AutotuneError(f"Input '{name}' has no fixed shape. {cure} with a static one.")
+            fix = "Pass --resolution HxW, or export" if len(shape) == 4 else "Export"
+            raise AutotuneError(f"Input '{name}' has no fixed shape. {fix} with a static one.")
         shapes[name] = tuple(dim or 1 for dim in known)
         check_input_size(name, shapes[name])
     if not shapes:
@@ -206,8 +206,6 @@ def fold(model: onnx.ModelProto, size: Size | None = None) -> Graph:
     shapes = _input_shapes(model, size)
     inputs, outputs = list(shapes), [output.name for output in model.graph.output]
     types = {v.name: v.type.tensor_type.elem_type for v in model.graph.input if v.name in shapes}
-    if TensorProto.FLOAT16 in types.values():
-        raise AutotuneError("The model is half precision. Export it as float32 (half=False).")
     nodes = ancestors(_in_order(model.graph.node), outputs)
     live, variable, kept = set(inputs), set[str](), []
     for node in nodes:

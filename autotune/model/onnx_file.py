@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 
 from autotune.errors import AutotuneError
 from autotune.files import require_file
+from autotune.model.precision import widen
 from autotune.values import Size
 
 _MOST_BYTES = 2**31 - 1  # protobuf's own limit
@@ -30,7 +31,12 @@ _NOT_A_GRAPH |= {
 
 
 def read_onnx(path: Path) -> onnx.ModelProto:
-    """The model, with any external weights taken in."""
+    """The model in float32, with any external weights taken in."""
+    return read_widened(path)[0]
+
+
+def read_widened(path: Path) -> tuple[onnx.ModelProto, bool]:
+    """The same, and whether the file is in half precision."""
     require_file(path, "model")
     if reason := _NOT_A_GRAPH.get(path.suffix.lower()):
         raise AutotuneError(f"{path} {reason.format(name=shlex.quote(str(path)))}")
@@ -54,9 +60,10 @@ def read_onnx(path: Path) -> onnx.ModelProto:
         raise AutotuneError(
             f"{path} keeps its weights in another file, which must lie beside it: {error}"
         ) from None
+    was_half = widen(model)
     if sum(len(tensor.raw_data) for tensor in model.graph.initializer) > _MOST_BYTES:
         raise too_large
-    return model
+    return model, was_half
 
 
 def _require_whole(weights: list[onnx.TensorProto]) -> None:
@@ -76,6 +83,12 @@ def declared_inputs(model: onnx.ModelProto) -> dict[str, list[int | None]]:
         for value in model.graph.input
         if value.name not in weights
     }
+
+
+def names(model: onnx.ModelProto) -> set[str]:
+    """Every name by which a start or end node may be given."""
+    nodes = {name for node in model.graph.node for name in (node.name, *node.output)}
+    return nodes.union(declared_inputs(model)) - {""}
 
 
 def metadata(model: onnx.ModelProto) -> dict[str, str]:

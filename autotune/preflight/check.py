@@ -6,14 +6,19 @@ import platform
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from autotune import values
-from autotune.compilers.dfc.installation import Dfc, DfcNotFound, find_dfc, gpus
+from autotune.alls.checks import check_script
+from autotune.alls.syntax import read_script_text
+from autotune.builder.compiler import Compiler, Installation
+from autotune.compilers.dfc.installation import DfcNotFound, find_dfc, gpus
+from autotune.compilers.registry import DFC, PREVIEW
+from autotune.config.flags import Flags
 from autotune.config.loader import load_search
 from autotune.config.schema import Device
 from autotune.device.meter import connect
@@ -21,6 +26,7 @@ from autotune.errors import AutotuneError
 from autotune.findings import Finding
 from autotune.preflight import default_space, readiness
 from autotune.preflight.resolve import resolve
+from autotune.preflight.self_test import self_test
 from autotune.sandbox.isolation import why_no_isolation
 from autotune.search.budget import new_settings
 from autotune.study.spec import StudySpec
@@ -35,27 +41,41 @@ def describe_space(spec: StudySpec) -> Finding:
     return Finding(
         "note",
         f"The space has {spec.space_size:,} variant{'s' * (spec.space_size != 1)}"
-        f"{': ' + choices if choices else ''}. Sizes are height x width.",
+        f"{': ' + choices if choices else ''}. Resolutions are height x width.",
     )
 
 
-def check_search(path: Path, flags: Mapping[str, Any]) -> Iterator[Finding]:
-    search, origin = load_search(path, flags)
-    with tempfile.TemporaryDirectory(prefix="autotune-") as scratch:
-        draft = resolve(search, origin, Path(scratch), preview=bool(flags.get("preview")))
-    spec, settings = draft.spec, new_settings(search, flags)
-    yield from [*draft.findings, describe_space(spec)]
-    findings: list[Finding] = []
-    if spec.compiler == "dfc":
-        yield _trials_bought(spec, settings)
-        try:
-            dfc = readiness.compiler_for(spec.arch, flags.get("dfc_python"), findings)
-            spec = spec.model_copy(update={"compiler_version": dfc.version})
-        except DfcNotFound as error:
-            findings.append(Finding("warning", str(error)))
-    readiness.require_sandbox(spec, settings)
-    readiness.device_for(spec, settings, findings, must_answer=True)
+def check_file(path: Path, flags: Flags, python: str | None, *, preview: bool) -> Iterator[Finding]:
+    try:
+        if path.suffix.lower() == ".alls":
+            findings = check_script(read_script_text(path), str(path), path.parent)
+        else:
+            findings = list(_check_search(path, flags, PREVIEW if preview else DFC, python))
+    except AutotuneError as error:
+        findings = [Finding("error", str(error))]
     yield from findings
+    if not any(finding.severity == "error" for finding in findings):
+        yield Finding("ok", f"{path} passes.")
+
+
+def _check_search(path: Path, flags: Flags, compiler: Compiler, python: str | None) -> Iterator[Finding]:
+    search, origin = load_search(path, flags)
+
+    def find() -> Installation:
+        try:
+            return compiler.find(search.arch, python)
+        except DfcNotFound as error:  # the search may be meant for another machine
+            return Installation("unknown", findings=[Finding("warning", str(error))])
+
+    with tempfile.TemporaryDirectory(prefix="autotune-") as scratch:
+        resolved = resolve(search, origin, Path(scratch), compiler, find)
+    spec, settings = resolved.spec, new_settings(search)
+    settings.dfc_python = resolved.installation.python
+    yield from [*resolved.findings, describe_space(spec)]
+    if compiler.makes_hef:
+        yield _trials_bought(spec, settings)
+    readiness.require_sandbox(settings)
+    yield from readiness.device_for(spec, settings, must_answer=True)[1]
 
 
 def _trials_bought(spec: StudySpec, settings: RunSettings) -> Finding:
@@ -64,27 +84,28 @@ def _trials_bought(spec: StudySpec, settings: RunSettings) -> Finding:
     counts = sorted({min(int(minutes / each), most) for each in (quick, slow)})
     return Finding(
         "note" if counts[-1] else "warning",
-        f"The budget buys roughly {' to '.join(map(str, counts))} trials, if each takes {quick} to {slow} "
-        "minutes as a small YOLO's do.",
+        f"There is time for about {' to '.join(map(str, counts))} trials, if each takes {quick} to "
+        f"{slow} minutes as a small YOLO's do.",
     )
 
 
-def check_machine(flags: Mapping[str, Any]) -> tuple[list[Finding], Dfc | None]:
+def check_machine(flags: Flags, python: str | None, *, preview: bool) -> Iterator[Finding]:
+    """Check the DFC, the hardware, the sandbox and the device, and then build a tiny model."""
     arch, findings, dfc = _arch(flags), list[Finding](), None
     try:
-        dfc = None if flags.get("preview") else _compiler(arch, flags.get("dfc_python"), findings)
+        if not preview:
+            found = find_dfc(python)
+            chip = arch or ("hailo10h" if found.release >= (5,) else "hailo8l")
+            dfc = found.for_arch(chip)
+            findings += dfc.findings
     except AutotuneError as error:
         findings.append(Finding("error", str(error)))
-    return [*findings, *_hardware(), _sandbox(flags), _device(flags.get("device"), arch, dfc)], dfc
-
-
-def _compiler(arch: str | None, python: str | None, findings: list[Finding]) -> Dfc:
-    if arch:
-        return readiness.compiler_for(arch, python, findings)
-    dfc = find_dfc(python)
-    chips = "Hailo-10H and 15" if dfc.release >= (5,) else "Hailo-8 and 8L"
-    findings.append(Finding("ok", f"DFC {dfc.version} ({dfc.python}) builds for {chips}."))
-    return dfc
+    findings += [*_hardware(), _sandbox(flags), _device(flags.device, arch, dfc)]
+    yield from findings
+    if dfc and not (flags.isolate and why_no_isolation()):
+        yield Finding("note", "Building a tiny model through every call that autotune makes...")
+        report = Path("results", f"check-{time.strftime('%Y%m%d-%H%M%S')}.txt")
+        yield from self_test(dfc, chip, findings, report, isolate=bool(flags.isolate))
 
 
 def _hardware() -> Iterator[Finding]:
@@ -100,26 +121,24 @@ def _hardware() -> Iterator[Finding]:
     yield Finding(
         "ok" if memory >= 15 else "warning", f"RAM: {memory:.0f} GB. Hailo asks for 16 and advises 32."
     )
-    yield Finding("ok" if disk >= 25 else "warning", f"Disk: {disk:.0f} GB free here. A night may use 25.")
+    yield Finding("ok" if disk >= 25 else "warning", f"Disk: {disk:.0f} GB free here. A search may use 25.")
 
 
-def _sandbox(flags: Mapping[str, Any]) -> Finding:
+def _sandbox(flags: Flags) -> Finding:
     always = "Sandbox: time and memory limits on the whole process tree."
     if reason := why_no_isolation():
-        return Finding(
-            "error" if flags.get("isolate") else "ok", f"{always} --isolate is not available: {reason}."
-        )
+        return Finding("error" if flags.isolate else "ok", f"{always} --isolate is not available: {reason}.")
     return Finding("ok", f"{always} --isolate adds file and network isolation.")
 
 
-def _arch(flags: Mapping[str, Any]) -> str | None:
+def _arch(flags: Flags) -> str | None:
     try:
-        return values.arch(flags["arch"]) if flags.get("arch") else None
+        return values.arch(flags.arch) if flags.arch else None
     except ValueError as error:
         raise AutotuneError(f"--arch: {error}") from None
 
 
-def _device(host: str | None, arch: str | None, dfc: Dfc | None) -> Finding:
+def _device(host: str | None, arch: str | None, dfc: Installation | None) -> Finding:
     if not host:
         return Finding("note", "Device: none named. --device local or --device USER@HOST checks one.")
     try:

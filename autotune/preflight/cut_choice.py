@@ -15,16 +15,16 @@ Cuts = dict[str, list[str]]
 
 
 def choose_cuts(
-    graph: Graph, asked: Cuts | None, start_nodes: list[str], origin: Origin, findings: list[Finding]
-) -> Cuts:
+    graph: Graph, asked: Cuts | None, start_nodes: list[str], origin: Origin
+) -> tuple[Cuts, list[Finding]]:
     if not asked:
         with origin.blame("model"):
-            return _proposed(graph)
+            return _proposed(graph), []
     if picked := _picked_by_name(graph, asked, origin):
-        return picked
-    cuts: Cuts = {}
+        return picked, []
+    cuts, findings = Cuts(), []
     for name, nodes in asked.items():
-        key = ("space", knobs.CUT) if name == UNNAMED_CUT else ("space", knobs.CUT, name)
+        key = ("space", knobs.END_NODES) if name == UNNAMED_CUT else ("space", knobs.END_NODES, name)
         labels = []
         for index, node in enumerate(nodes):
             with origin.blame(*key, index):
@@ -32,13 +32,15 @@ def choose_cuts(
         with origin.blame(*key):
             cut = cut_at(graph, nodes, start_nodes)
         if twin := next((other for other, theirs in cuts.items() if set(theirs) == set(labels)), None):
-            findings.append(Finding("note", f"Cut {name} is the same as {twin}, and is tried once."))
+            findings.append(Finding("note", f"end_nodes {name} is the same as {twin}, and is tried once."))
             continue
         cuts[name] = list(dict.fromkeys(labels))
         if left := sum(is_learned(graph, node) for node in cut.tail_nodes):
-            warning = f"Cut {name} leaves {left} learned layers to the host. Its FPS does not count them."
+            warning = (
+                f"end_nodes {name} leaves {left} learned layers to the host. Its FPS does not count them."
+            )
             findings.append(Finding("warning", warning))
-    return cuts
+    return cuts, findings
 
 
 def _proposed(graph: Graph) -> Cuts:
@@ -46,7 +48,7 @@ def _proposed(graph: Graph) -> Cuts:
         return cuts
     reasons = "".join(f" {reason}" for reason in support.node_warnings(graph, graph.nodes))
     raise AutotuneError(
-        f"No cut keeps every learned layer and avoids what the DFC refuses.{reasons} "
+        f"No end nodes keep every learned layer and avoid what the DFC refuses.{reasons} "
         "Name start_nodes and space.end_nodes in a search file."
     )
 
@@ -61,6 +63,6 @@ def _picked_by_name(graph: Graph, asked: Cuts, origin: Origin) -> Cuts | None:
     for index, name in enumerate(names):
         if name.lower() not in proposed:
             hint = suggestion(name, ["auto", *proposed, *nodes]) or " `autotune inspect` lists usable ones."
-            with origin.blame("space", knobs.CUT, index):
+            with origin.blame("space", knobs.END_NODES, index):
                 raise AutotuneError(f"The model has no node '{name}'.{hint}")
     return {name.lower(): proposed[name.lower()] for name in names}

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ from pydantic import ValidationError
 
 from autotune.alls.syntax import Script, parse
 from autotune.compilers.dfc.installation import gpus
+from autotune.compilers.registry import DFC
+from autotune.config.flags import Flags
 from autotune.config.loader import is_model, load_search
 from autotune.config.schema import SearchFile, Space
 from autotune.data.collection import holds_model_ready_floats, sources_in
@@ -22,11 +24,10 @@ from autotune.errors import AutotuneError
 from autotune.files import write_text
 from autotune.preflight import default_space, preprocessing, sizes
 from autotune.preflight.own_script import read_own_script
-from autotune.preflight.source_model import OnnxModel, SourceModel, can_resize, load_model
+from autotune.preflight.source_model import OnnxSource, SourceModel, can_resize, load_model
 from autotune.recipe import knobs
 
 SCHEMA_FILE = "search.schema.json"
-_USUAL = {"arch": "hailo8l", "calib": "photos"}
 _PHOTOS_SAMPLED = 32
 _AMPLE_IMAGES = 1024
 
@@ -44,35 +45,35 @@ def search_schema() -> dict[str, Any]:
     return schema
 
 
-def write_search_file(model: Path, output: Path, flags: Mapping[str, Any], *, force: bool) -> list[str]:
-    """Returns what the user must still fill in."""
+def write_search_file(model: Path, output: Path, flags: Flags, *, force: bool) -> list[str]:
+    """Write the file, and return what the user must still fill in."""
     _check_names(model, output, force=force)
-    search, origin = load_search(
-        model, {**flags, **{name: flags.get(name) or _USUAL[name] for name in _USUAL}}
-    )
-    subject = load_model(search, origin, [], preview=False)
+    usual = replace(flags, arch=flags.arch or "hailo8l", calib=flags.calib or "photos")
+    search, origin = load_search(model, usual)
+    source = load_model(search, origin)
     with origin.blame("script"):
-        script = read_own_script(search, subject.inputs[0].size, [])[0]
-    heads, spec, assumption = subject.heads(), subject.inputs[0], None
-    family = preprocessing.family_of(subject.metadata, has_yolo_head=bool(heads))
+        own = read_own_script(search)
+    script = own.script if own else None
+    heads, spec, assumption = source.heads(), source.inputs[0], None
+    family = preprocessing.family_of(source.metadata, has_yolo_head=bool(heads))
     if preprocessing.takes_photos(spec) and (family or (script and script.find("normalization"))):
         (spec, *_), assumption = preprocessing.infer_inputs(
-            subject.inputs, search.calibration, script, family, starts_inside=False
+            source.inputs, search.calibration, script, family, starts_inside=False
         )
-    data = search.calibration.data if flags.get("calib") else None
+    data = search.calibration.data if flags.calib else None
     with origin.blame("calibration", "data"):
-        fed_as_it_is = not assumption and bool(data and holds_model_ready_floats(data, subject.inputs))
+        fed_as_it_is = not assumption and bool(data and holds_model_ready_floats(data, source.inputs))
         aspect = _aspect(data) if data and spec.fit != "crop" else None
     must_ask = preprocessing.takes_photos(spec) and not assumption and not fed_as_it_is
-    cuts = list(subject.cuts.items()) if isinstance(subject, OnnxModel) else []
+    cuts = list(source.cuts.items()) if isinstance(source, OnnxSource) else []
     text = _render(
         output,
         search=search,
         spec=spec,
         assumption=assumption,
         must_ask=must_ask,
-        space=_choices(search, script or parse(""), subject),
-        sizes=subject.sizes(aspect) if can_resize(subject, raw_pixels=not fed_as_it_is) else [subject.native],
+        space=_choices(search, script or parse(""), source),
+        sizes=source.sizes(aspect) if can_resize(source, raw_pixels=not fed_as_it_is) else [source.native],
         cuts=dict(cuts[:1] if script and script.find("nms_postprocess") else cuts),
         has_head=bool(heads),
     )
@@ -81,7 +82,7 @@ def write_search_file(model: Path, output: Path, flags: Mapping[str, Any], *, fo
     if force or not output.with_name(SCHEMA_FILE).exists():
         write_text(output.with_name(SCHEMA_FILE), json.dumps(search_schema(), indent=2) + "\n")
     to_do = {
-        f"Set arch, which now says {search.arch}.": not flags.get("arch"),
+        f"Set arch, which now says {search.arch}.": not flags.arch,
         "Set calibration.data.": not data,
         "Set calibration.mean, std and channels: the model does not say what it takes.": must_ask,
     }
@@ -97,12 +98,12 @@ def _check_names(model: Path, output: Path, *, force: bool) -> None:
         raise AutotuneError(f"{output} exists. Choose another name with -o, or pass --force.")
 
 
-def _choices(search: SearchFile, script: Script, subject: SourceModel) -> dict[str, list[str]]:
-    """As YAML. A script's own value that a search file cannot state is still the baseline's."""
+def _choices(search: SearchFile, script: Script, source: SourceModel) -> dict[str, list[str]]:
+    """The default choices as YAML, without a value of the script's that a search file cannot state."""
     known = default_space.SpaceContext(
-        _AMPLE_IMAGES, subject.parameters, subject.rough_fps(), bool(gpus()), preview=False
+        _AMPLE_IMAGES, source.parameters, source.rough_fps(), bool(gpus()), DFC
     )
-    space = default_space.script_knobs(search, script, known, [])[0]
+    space = default_space.script_knobs(search, script, known)[0]
     written: dict[str, list[str]] = {knob: [] for knob in space}
     for knob, labels in space.items():
         for label in labels:
@@ -124,7 +125,9 @@ def _render(output: Path, **facts: Any) -> str:
     environment = Environment(
         loader=PackageLoader(__package__, "."), trim_blocks=True, keep_trailing_newline=True
     )
-    environment.globals.update(relative=relative, written=preprocessing.written, quoted=quoted)
+    environment.globals.update(
+        relative=relative, written=preprocessing.written, quoted=quoted, knobs=knobs.KNOBS
+    )
     return environment.get_template("search.yaml.j2").render(schema=SCHEMA_FILE, **facts)
 
 

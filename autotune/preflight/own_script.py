@@ -2,42 +2,61 @@
 
 from __future__ import annotations
 
+import copy
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
 from autotune.alls import editing, nms
 from autotune.alls.checks import check_script
-from autotune.alls.syntax import Script, parse, read_script_text
+from autotune.alls.settings import has_nms
+from autotune.alls.syntax import HEADER, Script, parse, read_script_text
 from autotune.config.schema import SearchFile
 from autotune.errors import AutotuneError
 from autotune.findings import Finding
 from autotune.model.heads import Head
-from autotune.values import Size
 
 
-def read_own_script(
-    search: SearchFile, size: Size | None, findings: list[Finding]
-) -> tuple[Script | None, nms.NmsConfig | None]:
-    if search.script is None:
-        return None, None
-    text, folder = read_script_text(search.script), search.script.parent
-    found = check_script(text, str(search.script), folder if search.nms == "auto" else None, size)
-    if errors := [finding.message for finding in found if finding.severity == "error"]:
+@dataclass(frozen=True)
+class OwnScript:
+    script: Script
+    nms_config: nms.NmsConfig | None
+    findings: list[Finding]
+    add_nms: bool = False
+
+
+def checked(text: str, source: str, folder: Path | None) -> list[Finding]:
+    """The warnings about a script. It raises if there are errors."""
+    findings = check_script(text, source, folder)
+    if errors := [finding.message for finding in findings if finding.severity == "error"]:
         raise AutotuneError("\n".join(errors))
-    findings += found
-    script = parse(text)
-    if search.nms == "off" and script.find("nms_postprocess"):
+    return findings
+
+
+def read_own_script(search: SearchFile) -> OwnScript | None:
+    if search.script is None:
+        return None
+    text, folder = read_script_text(search.script), search.script.parent
+    findings = checked(text, str(search.script), folder if search.nms == "auto" else None)
+    script = parse(re.sub(rf"(?m)^{HEADER}.*\n", "", text))  # it describes the build that was exported
+    if search.nms == "off" and has_nms(script):
         findings.append(Finding("note", "Dropped the script's nms_postprocess line, since nms is off."))
         script = editing.without(script, script.find("nms_postprocess"))
     path = nms.config_path(script, folder)
-    return script, nms.read_config(path) if path else None
+    return OwnScript(script, nms.read_config(path) if path else None, findings)
 
 
-def fit_to_head(config: nms.NmsConfig, head: Head) -> list[Finding]:
-    """A Model Zoo file has COCO's 80 classes, whatever the model was fine-tuned to."""
-    findings = []
+def fit_to_head(config: nms.NmsConfig, head: Head) -> tuple[nms.NmsConfig, list[Finding]]:
+    """An NMS file with this model's class count and anchors. Training changes both."""
+    config, changes = copy.deepcopy(config), []
     for key, actual in (("classes", head.classes), ("regression_length", head.regression_length)):
         if actual and config.get(key, actual) != actual:
-            mismatch = f"The NMS file has {key} {config[key]}, but the model's head has {actual}."
-            findings.append(
-                Finding("warning", f"{mismatch} The search uses {actual}; your file is unchanged.")
-            )
+            changes.append(f"The NMS file has {key} {config[key]}, but the model's head has {actual}.")
             config[key] = actual
-    return findings
+    anchors = {branch.stride: branch.anchors for branch in head.branches}
+    for decoder in config.get("bbox_decoders", []):
+        own = anchors.get(decoder.get("stride"), {})
+        if any(decoder.get(side, sizes) != sizes for side, sizes in own.items()):
+            changes.append(f"The NMS file's anchors at stride {decoder['stride']} are not the model's.")
+            decoder.update(own)
+    return config, [Finding("warning", f"{change} The model's value is used.") for change in changes]

@@ -1,147 +1,164 @@
-"""From a search file to a spec. What would spoil the night is refused before anything is created."""
+"""From a search file to a study's spec. Bad input is refused before anything is created."""
 
 from __future__ import annotations
 
 import os
 import re
 import shutil
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from autotune.alls import nms, settings
 from autotune.alls.retarget import scope_in
 from autotune.alls.syntax import parse
+from autotune.builder.compiler import Compiler, Installation
+from autotune.builder.spec import Source
 from autotune.compilers.dfc.installation import gpus
 from autotune.config.loader import Origin
 from autotune.config.schema import SearchFile
 from autotune.data.collection import collect, sources_in
 from autotune.data.dataset import Dataset
 from autotune.errors import AutotuneError
+from autotune.evaluation.evaluator import DATA
 from autotune.evaluation.score_command import check_score_command
 from autotune.files import file_hash, value_hash
 from autotune.findings import Finding
 from autotune.model.inputs import InputSpec
-from autotune.preflight import default_space, preprocessing, sizes
-from autotune.preflight.own_script import fit_to_head, read_own_script
-from autotune.preflight.source_model import SourceModel, TfliteSource, asked_sizes, can_resize, load_model
+from autotune.preflight import preprocessing, sizes
+from autotune.preflight.default_space import SpaceContext, script_knobs
+from autotune.preflight.own_script import OwnScript, fit_to_head, read_own_script
+from autotune.preflight.source_model import SourceModel, asked_sizes, can_resize, load_model
 from autotune.recipe import knobs
 from autotune.recipe.script import NMS_IOU, NMS_SCORE
-from autotune.study.spec import Source, StudySpec
-from autotune.tasks.base import Judge
+from autotune.render.wording import agreement_measure
+from autotune.study.spec import StudySpec
+from autotune.tasks.base import TaskSpec
+from autotune.tasks.registry import task_for
 
 _LEAST_SCORE_ON_HOST = 0.05
 _FEW_HELD_OUT = 10
 
 
 @dataclass(frozen=True)
-class Draft:
-    """A spec whose input files still lie in a temporary folder, and whose compiler is not yet known."""
-
+class Resolved:
     spec: StudySpec
-    search: SearchFile
+    installation: Installation
     findings: list[Finding]
 
 
 def fingerprint(path: Path) -> str:
-    """Of a folder, its files' names and sizes, which survive a copy to another machine."""
+    """A file's hash, or that of a folder's file names and sizes, which survive a copy to another machine."""
     if not path.is_dir():
         return file_hash(path)
     files = [file for kind in sources_in(path) for file in kind if file.is_file()]
     return value_hash([(os.fsencode(file.relative_to(path)).hex(), file.stat().st_size) for file in files])
 
 
-def resolve(search: SearchFile, origin: Origin, folder: Path, *, preview: bool, seed: int = 0) -> Draft:
-    """Copies of the inputs are written to `folder`."""
-    findings = [Finding("warning", doubt) for doubt in origin.doubts]
-    score_folder = origin.file.absolute().parent if origin.file else Path.cwd()
+def resolve(
+    search: SearchFile,
+    origin: Origin,
+    folder: Path,
+    compiler: Compiler,
+    find: Callable[[], Installation],
+    *,
+    seed: int = 0,
+    own: OwnScript | None = None,
+) -> Resolved:
+    """Check a search, and copy its inputs to `folder`. `own` takes the place of the file's script.
+
+    `find` is called last, because importing the DFC is slow.
+    """
+    score_folder = origin.folder or (origin.file.absolute().parent if origin.file else Path.cwd())
     if search.goal.score_command:
         with origin.blame("goal", "score_command"):
             check_score_command(search.goal.score_command, score_folder)
-    subject = load_model(search, origin, findings, preview=preview)
+    model = load_model(search, origin, compiler)
     with origin.blame("script"):
-        own_script, nms_config = read_own_script(search, subject.inputs[0].size, findings)
-    heads = subject.heads()
-    family = preprocessing.family_of(subject.metadata, has_yolo_head=bool(heads))
-    if nms_config and (head := heads.get(next(iter(subject.cuts)))):
-        findings += fit_to_head(nms_config, head)
-    if own_script is not None or search.nms == "off":
-        heads = {}  # no NMS is generated
+        own = own or read_own_script(search)
+    findings, nms_config = ([*own.findings], own.nms_config) if own else ([], None)
+    heads, first_cut = model.heads(), next(iter(model.cuts))
+    family = preprocessing.family_of(model.metadata, has_yolo_head=bool(heads))
+    if nms_config and first_cut in heads:
+        nms_config, changes = fit_to_head(nms_config, heads[first_cut])
+        findings += changes
+    if (own and not own.add_nms) or search.nms == "off":
+        heads = {}
 
     with origin.blame("calibration", "data"):
         inputs, assumption = preprocessing.infer_inputs(
-            subject.inputs, search.calibration, own_script, family, starts_inside=subject.starts_inside
+            model.inputs,
+            search.calibration,
+            own.script if own else None,
+            family,
+            starts_inside=model.starts_inside,
         )
-        script = own_script or parse(preprocessing.normalization_lines(inputs))
-        skipped = collect(
-            search.calibration.data, inputs, settings.images_wanted(script), folder / "data.zip"
+        script = own.script if own else parse(preprocessing.normalization_lines(inputs))
+        skipped = collect(search.calibration.data, inputs, settings.images_wanted(script), folder / DATA)
+        dataset, has_nms = Dataset(folder / DATA), settings.has_nms(script)
+        task = model.detect_task(
+            dataset, inputs, *_thresholds(nms_config or {}, has_nms=has_nms or bool(heads))
         )
-        findings += [Finding("note", assumption), *(Finding("warning", text) for text in skipped)]
-        dataset = Dataset(folder / "data.zip")
-        has_nms = bool(heads or script.find("nms_postprocess"))
-        judge = subject.judge(dataset, inputs, *_thresholds(nms_config or {}, has_nms=has_nms))
-    findings += _data_findings(dataset, inputs, judge, search)
+    findings += [Finding("note", assumption), *(Finding("warning", text) for text in skipped)]
 
-    cuts, first_cut = subject.cuts, next(iter(subject.cuts))
-    if script.find("nms_postprocess") and not search.space.end_nodes:
-        cuts = {first_cut: cuts[first_cut]}  # the script's NMS decodes only the heads
-    resolutions = _sizes(search, origin, subject, inputs, dataset, judge, findings)
+    # The script's NMS decodes only the heads.
+    cuts = {first_cut: model.cuts[first_cut]} if has_nms and not search.space.end_nodes else model.cuts
+    resolutions, of_resolutions = _resolutions(search, origin, model, inputs, dataset, task)
     with origin.blame("space"):
-        known = default_space.SpaceContext(
-            len(dataset.calibration), subject.parameters, subject.rough_fps(), bool(gpus()), preview
+        context = SpaceContext(
+            len(dataset.calibration), model.parameters, model.rough_fps(), bool(gpus()), compiler
         )
-        space, baseline = default_space.script_knobs(search, script, known, findings)
-    space |= {knobs.RESOLUTION: resolutions, knobs.CUT: list(cuts)}
-    baseline |= {
-        knobs.RESOLUTION: resolutions[0] if len(resolutions) == 1 else subject.native,
-        knobs.CUT: first_cut,
+        space, baseline, of_space = script_knobs(search, script, context)
+    first = {
+        knobs.RESOLUTION: resolutions[0] if len(resolutions) == 1 else model.native,
+        knobs.END_NODES: first_cut,
     }
 
-    def keep(path: Path, name: str) -> Source:
-        if name.endswith(".alls"):
-            shutil.copyfile(path, folder / name)
-        elif not (folder / name).exists():
-            subject.copy(path, folder / name)
-        return Source(
-            name=name,
-            sha256=file_hash(folder / name),
-            origin=str(path.absolute()),
-            fingerprint=fingerprint(path),
-        )
-
-    scope = scope_in(script, nms.layer_names(nms_config or {}))
+    installation, scope = find(), scope_in(script, nms.layer_names(nms_config or {}))
+    exports = {size: path for size, path in search.exports.items() if size != model.native}
     spec = StudySpec(
         name=search.model.stem,
         arch=search.arch,
-        compiler="preview" if preview else "dfc",
-        compiler_version="preview",
+        compiler=compiler.name,
+        compiler_version=installation.version,
         seed=seed,
         goal=search.goal,
         score_folder=str(score_folder),
-        model=keep(search.model, "model.tflite" if isinstance(subject, TfliteSource) else "model.onnx"),
+        model=_kept(search.model, folder / model.file_name, model.copy),
         exports={
-            size: keep(path, f"model-{size}.onnx")
-            for size, path in search.exports.items()
-            if size != subject.native
+            size: _kept(path, folder / f"model-{size}.onnx", model.copy) for size, path in exports.items()
         },
-        data=keep(search.calibration.data, "data.zip"),
-        script_file=keep(search.script, "base.alls") if search.script else None,
+        data=_kept(search.calibration.data, folder / DATA, lambda source, target: None),
+        script_file=_kept(search.script, folder / "base.alls", shutil.copyfile) if search.script else None,
         calibration_count=len(dataset.calibration),
         held_out_count=len(dataset.held_out),
         inputs=inputs,
-        native=subject.native,
-        start_nodes=subject.start_nodes,
-        chip_inputs=subject.chip_inputs,
-        has_front=subject.starts_inside and not script.find("normalization"),
+        native=model.native,
+        start_nodes=model.start_nodes,
+        chip_inputs=model.chip_inputs,
+        has_front=model.starts_inside and not script.find("normalization"),
         cuts=cuts,
-        heads=heads,
-        judge=judge,
+        heads={name: head for name, head in heads.items() if name in cuts},
+        task=task,
         script=script.text,
         nms_config=nms_config,
         net_name=scope or re.sub(r"[^A-Za-z0-9_]", "_", search.model.stem)[:60],
-        space=space,
-        baseline=baseline,
+        space=space | {knobs.RESOLUTION: resolutions, knobs.END_NODES: list(cuts)},
+        baseline=baseline | first,
     )
-    return Draft(spec, search, findings)
+    doubts = [Finding("warning", doubt) for doubt in origin.doubts]
+    findings = [*doubts, *model.findings, *findings, *_data_findings(spec), *of_resolutions, *of_space]
+    return Resolved(spec, installation, findings + installation.findings)
+
+
+def _kept(original: Path, copy: Path, write: Callable[[Path, Path], object]) -> Source:
+    write(original, copy)
+    return Source(
+        name=copy.name,
+        sha256=file_hash(copy),
+        origin=str(original.absolute()),
+        fingerprint=fingerprint(original),
+    )
 
 
 def _thresholds(config: nms.NmsConfig, *, has_nms: bool) -> tuple[float, float]:
@@ -150,60 +167,43 @@ def _thresholds(config: nms.NmsConfig, *, has_nms: bool) -> tuple[float, float]:
     return least_score, config.get("nms_iou_th", NMS_IOU)
 
 
-def _data_findings(
-    dataset: Dataset, inputs: list[InputSpec], judge: Judge, search: SearchFile
-) -> list[Finding]:
-    measure = "your score_command" if search.goal.score_command else judge.layout.measure
-    held_out = len(dataset.held_out)
-    findings = [
-        Finding(
-            "note",
-            f"Samples: {len(dataset.calibration)} to calibrate, {held_out} held out. Agreement is {measure}.",
+def _data_findings(spec: StudySpec) -> Iterator[Finding]:
+    counts = f"{spec.calibration_count} to calibrate, {spec.held_out_count} held out"
+    yield Finding("note", f"Samples: {counts}. Agreement is {agreement_measure(spec)}.")
+    if spec.held_out_count < _FEW_HELD_OUT:
+        few = f"Accuracy rests on only {spec.held_out_count} held-out samples."
+        yield Finding("warning", f"{few} Give a few hundred images or more.")
+    if spec.script_file and spec.inputs[0].mean and not spec.inputs[0].normalized_on_chip:
+        yield Finding(
+            "warning", "The script has no normalization, so the host must normalize the HEF's input."
         )
-    ]
-    if held_out < _FEW_HELD_OUT:
-        findings.append(
-            Finding(
-                "warning",
-                f"Accuracy rests on only {held_out} held-out samples. Give a few hundred images or more.",
-            )
-        )
-    if search.script and inputs[0].mean and not inputs[0].normalized_on_chip:
-        findings.append(
-            Finding("warning", "The script has no normalization, so the host must normalize the HEF's input.")
-        )
-    return findings
 
 
-def _sizes(
+def _resolutions(
     search: SearchFile,
     origin: Origin,
-    subject: SourceModel,
+    model: SourceModel,
     inputs: list[InputSpec],
     dataset: Dataset,
-    judge: Judge,
-    findings: list[Finding],
-) -> list[str]:
-    others = [(index, size) for index, size in asked_sizes(search) if str(size) != subject.native]
-    if not can_resize(subject, raw_pixels=bool(inputs[0].mean)):
+    task: TaskSpec,
+) -> tuple[list[str], list[Finding]]:
+    others = [(index, size) for index, size in asked_sizes(search) if str(size) != model.native]
+    if not can_resize(model, raw_pixels=bool(inputs[0].mean)):
         if others or search.exports:
             key = ("space", knobs.RESOLUTION, others[0][0]) if others else ("exports",)
             raise AutotuneError(
                 f"{origin.of(key)}Only an ONNX model with one image input, calibrated on raw pixels, can "
                 "be resized. Use native."
             )
-        return [subject.native]
+        return [model.native], []
     aspect = sizes.photo_aspect(dataset.sizes)
-    if judge.layout.kind == "unknown" and not search.goal.score_command:
-        findings.append(
-            Finding(
-                "warning",
-                "The layout of the model's outputs is unknown, so they are compared at the native size "
-                "only, and no other size is tried. Set goal.score_command to search sizes with your "
-                "own metric.",
-            )
+    if not task_for(task).compares_resolutions and not search.goal.score_command:
+        warning = (
+            "The layout of the model's outputs is unknown, so they are compared at the native resolution "
+            "only. Set goal.score_command to search resolutions with your own metric."
         )
-        return [subject.native]
-    warnings = (sizes.orientation_warning(size, aspect) for _, size in others)
-    findings += [Finding("warning", warning) for warning in warnings if warning]
-    return subject.sizes(None if inputs[0].fit == "crop" else aspect)
+        return [model.native], [Finding("warning", warning)]
+    warnings = filter(None, (sizes.orientation_warning(size, aspect) for _, size in others))
+    return model.sizes(None if inputs[0].fit == "crop" else aspect), [
+        Finding("warning", each) for each in warnings
+    ]

@@ -13,7 +13,9 @@ import numpy as np
 import onnx
 
 from autotune.builder.build import Builder
-from autotune.compilers.dfc.installation import Dfc
+from autotune.builder.compiler import Installation
+from autotune.builder.result import BuildResult
+from autotune.compilers.registry import DFC
 from autotune.config.loader import Origin
 from autotune.config.schema import Limits, SearchFile
 from autotune.errors import AutotuneError
@@ -28,34 +30,37 @@ from autotune.stages.cache import StageCache
 from autotune.stages.runner import StageRunner
 from autotune.stages.stage import StageProgress
 from autotune.study.spec import StudySpec
-from autotune.study.trial import TrialResult
 
 _QUESTION_SECONDS = 120  # no further question is started after this
 _LIMITS = {"parse": "5m", "optimize": "10m", "compile": "2m"}
 _LOG_LINES = 60
-_LINE = f"{knobs.EXTRA}question"
+_LINE = "line"  # in a change, a line to add to the script
 
 
-def _built(record: TrialResult) -> str:
-    if record.failure is None:
+def _built(result: BuildResult) -> str:
+    if result.failure is None:
         return "it builds"
-    said = record.failure.lines[-1] if record.failure.lines else record.failure.summary
+    said = result.failure.lines[-1] if result.failure.lines else result.failure.summary
     return f"it fails ({said.strip()})"
 
 
 # What is asked, the change from the plain build, and how the answer is read.
-_QUESTIONS: tuple[tuple[str, dict[str, str], Callable[[TrialResult], str]], ...] = (
+_QUESTIONS: tuple[tuple[str, dict[str, str], Callable[[BuildResult], str]], ...] = (
     (
         "Compression 2 on a small model",
-        {knobs.COMPRESSION: "2"},
+        {knobs.COMPRESSION_LEVEL: "2"},
         lambda r: f"{_built(r)}, with a 4-bit share of {r.share_4bit and round(r.share_4bit, 2)}",
     ),
     (
-        "Compiler level 2 with caps",
-        {knobs.EFFORT: "2", _LINE: "performance_param(compiler_optimization_level=2)", knobs.CAPS: "0.9"},
+        "Compiler level 2 with max_utilization",
+        {
+            knobs.COMPILER_EFFORT: "2",
+            _LINE: "performance_param(compiler_optimization_level=2)",
+            knobs.MAX_UTILIZATION: "0.9",
+        },
         _built,
     ),
-    ("max with an FPS target", {knobs.EFFORT: "max", knobs.FPS_TARGET: "100"}, _built),
+    ("max with an FPS target", {knobs.COMPILER_EFFORT: "max", knobs.FPS_TARGET: "100"}, _built),
     ("An unreachable FPS target", {knobs.FPS_TARGET: "10000000"}, _built),
     (
         "Forced contexts",
@@ -67,7 +72,7 @@ _QUESTIONS: tuple[tuple[str, dict[str, str], Callable[[TrialResult], str]], ...]
 
 
 def self_test(
-    dfc: Dfc, arch: str, earlier: list[Finding], report: Path, *, isolate: bool
+    dfc: Installation, arch: str, earlier: list[Finding], report: Path, *, isolate: bool
 ) -> Iterator[Finding]:
     lines = [
         f"autotune {version('hailo-autotune')}, Python {platform.python_version()}, {platform.platform()}",
@@ -92,13 +97,14 @@ def self_test(
     yield Finding("note", f"The report is in {report}. Attach it to any bug report.")
 
 
-def _builds(spec: StudySpec, root: Path, dfc: Dfc, limits: Limits) -> Iterator[Finding]:
+def _builds(spec: StudySpec, root: Path, dfc: Installation, limits: Limits) -> Iterator[Finding]:
     runner = StageRunner(StageCache(root), LocalExecutor(1, limits, dfc.python), limits.disk)
 
-    def build(of: StudySpec, change: dict[str, str]) -> TrialResult:
-        record = TrialResult(params={**spec.baseline, knobs.LEVEL: "0", **change}, trial=0, status="running")
-        Builder(of, runner, batch_size=1).build(record, StageProgress())
-        return record
+    def build(of: StudySpec, change: dict[str, str]) -> BuildResult:
+        settings = {knobs.OPTIMIZATION_LEVEL: "0", **change}
+        recipe = of.recipe_for({**of.baseline, **settings})[0]
+        recipe = recipe.model_copy(update={"script": recipe.script + change.get(_LINE, "")})
+        return Builder(of, DFC, runner).build(recipe, StageProgress())
 
     started, plain = time.monotonic(), build(spec, {})
     if plain.failure:
@@ -112,7 +118,7 @@ def _builds(spec: StudySpec, root: Path, dfc: Dfc, limits: Limits) -> Iterator[F
         f"Test build: parsed, optimized, emulated and compiled in {time.monotonic() - started:.0f} s. "
         f"SNR {plain.snr_db} dB, {plain.contexts} context, an estimated {plain.estimated_fps} FPS.",
     )
-    yield from (Finding("warning", f"Test build: {note}") for note in plain.notes if "under 10" not in note)
+    yield from (Finding("warning", f"Test build: {note}") for note in plain.notes)
     with_nms = build(spec.model_copy(update={"heads": {spec.base_graph[1]: tiny_head()}}), {})
     source = with_nms.snr_source or "nowhere"
     yield Finding(
@@ -131,8 +137,8 @@ def _builds(spec: StudySpec, root: Path, dfc: Dfc, limits: Limits) -> Iterator[F
         )
 
 
-def _tiny_plan(root: Path, arch: str, dfc: Dfc) -> StudySpec:
-    """Noise serves as data here, since only the calls are tested and no figure is ranked."""
+def _tiny_plan(root: Path, arch: str, dfc: Installation) -> StudySpec:
+    """Noise serves as data here, since only the calls are tested and nothing is ranked."""
     onnx.save(tiny_model(), root / "tiny.onnx")
     np.save(root / "noise.npy", np.random.default_rng(0).integers(0, 256, (80, SIDE, SIDE, 3), np.uint8))
     calibration = {"data": root / "noise.npy", "mean": 0, "std": 255}
@@ -145,5 +151,4 @@ def _tiny_plan(root: Path, arch: str, dfc: Dfc) -> StudySpec:
         }
     )
     (root / "inputs").mkdir()
-    spec = resolve(search, Origin(), root / "inputs", preview=False).spec
-    return spec.model_copy(update={"compiler_version": dfc.version})
+    return resolve(search, Origin(), root / "inputs", DFC, lambda: dfc).spec

@@ -8,11 +8,14 @@ from pathlib import Path
 import onnx
 
 from autotune import values
+from autotune.builder.compiler import Compiler
 from autotune.compilers.preview.fps import rough_fps
+from autotune.compilers.registry import DFC
 from autotune.config.loader import Origin
 from autotune.config.schema import SearchFile
 from autotune.data.dataset import Dataset
 from autotune.errors import AutotuneError, suggestion
+from autotune.evaluation.pipeline import host_step
 from autotune.findings import Finding
 from autotune.model import onnx_file, support
 from autotune.model.cuts import cut_at, start_tensors
@@ -20,20 +23,18 @@ from autotune.model.graph import WEIGHTED_OPS, fold, is_resizable_as_exported, l
 from autotune.model.heads import Head, recognize_head
 from autotune.model.inputs import InputSpec
 from autotune.model.resize import at_size, stride_of
-from autotune.model.runtime import Runner
 from autotune.model.tflite import read_tflite
 from autotune.preflight import sizes
 from autotune.preflight.cut_choice import choose_cuts
 from autotune.preflight.preprocessing import bare_inputs, takes_photos
-from autotune.preflight.task_detection import FirstLook, NothingDetected
+from autotune.preflight.task_detection import NothingDetected, check_detections, detect_layout
 from autotune.recipe import knobs
-from autotune.study.spec import NO_SIZE
-from autotune.tasks.base import Judge
-from autotune.tasks.layout import Layout, is_vector
-from autotune.values import Size
+from autotune.tasks.base import Layout, TaskSpec
+from autotune.tasks.registry import detects
+from autotune.tasks.similarity import is_vector
+from autotune.values import NO_SIZE, Size
 
 _USUAL_STRIDE = 64
-_UNKNOWN = Layout("unknown", ())
 
 
 def asked_sizes(search: SearchFile) -> list[tuple[int, Size]]:
@@ -54,11 +55,13 @@ def _require_stride_of_maps(model: onnx.ModelProto, size: Size) -> None:
         sizes.require_stride(size, stride_of(graph))
 
 
-class OnnxModel:
-    def __init__(self, search: SearchFile, origin: Origin, findings: list[Finding]) -> None:
-        self._search, self._origin, self._findings = search, origin, findings
+class OnnxSource:
+    file_name = "model.onnx"
+
+    def __init__(self, search: SearchFile, origin: Origin) -> None:
+        self._search, self._origin = search, origin
         with origin.blame("model"):
-            model = onnx_file.read_onnx(search.model)
+            model, was_half = onnx_file.read_widened(search.model)
             # A dynamic export has no size of its own, so the largest that is asked for is the reference.
             sizeless = is_resizable_as_exported(model) and not onnx_file.exported_size(model)
             largest = max((size for _, size in asked_sizes(search)), key=math.prod, default=None)
@@ -76,7 +79,11 @@ class OnnxModel:
             self.chip_inputs = start_tensors(graph, self.start_nodes)
         self.starts_inside = not set(self.chip_inputs) <= set(graph.inputs)
         self.gives_vectors = all(is_vector(graph.shapes.get(name, ())) for name in graph.outputs)
-        self.cuts = choose_cuts(graph, search.space.end_nodes, self.start_nodes, origin, findings)
+        self.cuts, self.findings = choose_cuts(graph, search.space.end_nodes, self.start_nodes, origin)
+        if was_half:
+            self.findings.append(
+                Finding("note", "The model is in half precision, and is widened to float32.")
+            )
         with origin.blame("start_nodes"):
             chip_nodes = [cut_at(graph, ends, self.start_nodes).body_nodes for ends in self.cuts.values()]
         self.parameters, self._operations = graph.cost(chip_nodes[0])
@@ -84,7 +91,7 @@ class OnnxModel:
             *support.format_warnings(graph, search.arch),
             *support.node_warnings(graph, chip_nodes[0]),
         ]
-        findings += [Finding("warning", warning) for warning in warnings]
+        self.findings += [Finding("warning", warning) for warning in warnings]
 
     def _start_label(self, name: str) -> str:
         graph = self._graph
@@ -107,16 +114,18 @@ class OnnxModel:
         values_in = sum(math.prod(spec.shape) for spec in self.inputs)
         return rough_fps(self._search.arch, self.parameters, self._operations, values_in, batch_size=1)
 
-    def judge(self, dataset: Dataset, inputs: list[InputSpec], least_score: float, iou: float) -> Judge:
-        look = FirstLook(Runner(self._graph.whole()), dataset, inputs)
-        judge = look.with_layout(Judge(_UNKNOWN, least_score, iou), self.metadata)
+    def detect_task(
+        self, dataset: Dataset, inputs: list[InputSpec], least_score: float, iou: float
+    ) -> TaskSpec:
+        model = host_step(self._graph.whole())
+        task = TaskSpec(detect_layout(model, dataset, inputs, self.metadata), least_score, iou)
         try:
-            self._findings += look.check_detections(judge) if judge.layout.detects else []
+            self.findings += check_detections(model, dataset, inputs, task) if detects(task) else []
         except NothingDetected as error:
             if not self._search.goal.score_command:  # the user's own metric needs no boxes
                 raise
-            self._findings.append(Finding("warning", str(error)))
-        return judge
+            self.findings.append(Finding("warning", str(error)))
+        return task
 
     def sizes(self, aspect: float | None) -> list[str]:
         for size, path in self._search.exports.items():
@@ -137,7 +146,7 @@ class OnnxModel:
                     sizes.require_stride(size, stride_of(graph))
                     at_size(graph, size)
         found = list(dict.fromkeys(self.native if size == "native" else size for size in asked))
-        self._findings += [
+        self.findings += [
             Finding("warning", f"The export for {size} is not tried, since resolution does not list it.")
             for size in exports
             if size not in found
@@ -153,7 +162,7 @@ class OnnxModel:
                 found.append(str(size))
             except AutotuneError as refusal:
                 refusals.append(Finding("note", str(refusal)))
-        self._findings += refusals[:1]
+        self.findings += refusals[:1]
         return list(dict.fromkeys([*found, *exports]))
 
     def _check_export(self, size: Size, path: Path) -> None:
@@ -178,8 +187,8 @@ class OnnxModel:
             for nodes in self.cuts.values():
                 cut_at(other, nodes, self.start_nodes)
         except AutotuneError as error:
-            cure = "Export both in the same way."
-            raise AutotuneError(f"{path} has other nodes than the model. {cure} {error}") from None
+            fix = "Export both in the same way."
+            raise AutotuneError(f"{path} has other nodes than the model. {fix} {error}") from None
 
     def copy(self, path: Path, target: Path) -> None:
         """With any external weights taken in."""
@@ -189,14 +198,16 @@ class OnnxModel:
 class TfliteSource:
     """Only the DFC can run or cut a TFLite model."""
 
-    def __init__(self, search: SearchFile, origin: Origin, *, preview: bool) -> None:
+    file_name = "model.tflite"
+
+    def __init__(self, search: SearchFile, origin: Origin, compiler: Compiler) -> None:
         with origin.blame("model"):
             model = read_tflite(search.model)
-            if preview:
+            if not compiler.reads_tflite:
                 raise AutotuneError(
                     "The preview runs ONNX only. Search a TFLite model with the DFC, or export it to ONNX."
                 )
-        self.metadata: dict[str, str] = {}
+        self.metadata, self.findings = dict[str, str](), list[Finding]()
         self.inputs = bare_inputs(model.inputs, nhwc=True)
         self.native = str(self.inputs[0].size or NO_SIZE)
         self.start_nodes, self.chip_inputs, self.starts_inside = list[str](), list(model.inputs), False
@@ -208,7 +219,7 @@ class TfliteSource:
                     f"A TFLite model can start only at its inputs: {', '.join(model.inputs)}."
                 )
         for name, nodes in self.cuts.items():
-            with origin.blame("space", knobs.CUT, name):
+            with origin.blame("space", knobs.END_NODES, name):
                 for node in (node for node in nodes if node not in model.tensors):
                     raise AutotuneError(f"The model has no node '{node}'.{suggestion(node, model.tensors)}")
 
@@ -218,8 +229,10 @@ class TfliteSource:
     def rough_fps(self) -> float | None:
         return None
 
-    def judge(self, dataset: Dataset, inputs: list[InputSpec], least_score: float, iou: float) -> Judge:
-        return Judge(_UNKNOWN, least_score, iou)
+    def detect_task(
+        self, dataset: Dataset, inputs: list[InputSpec], least_score: float, iou: float
+    ) -> TaskSpec:
+        return TaskSpec(Layout("unknown", ()), least_score, iou)
 
     def sizes(self, aspect: float | None) -> list[str]:
         return [self.native]
@@ -228,15 +241,15 @@ class TfliteSource:
         target.write_bytes(path.read_bytes())
 
 
-SourceModel = OnnxModel | TfliteSource
+SourceModel = OnnxSource | TfliteSource
 
 
-def load_model(search: SearchFile, origin: Origin, findings: list[Finding], *, preview: bool) -> SourceModel:
+def load_model(search: SearchFile, origin: Origin, compiler: Compiler = DFC) -> SourceModel:
     if search.model.suffix.lower() == ".tflite":
-        return TfliteSource(search, origin, preview=preview)
-    return OnnxModel(search, origin, findings)
+        return TfliteSource(search, origin, compiler)
+    return OnnxSource(search, origin)
 
 
-def can_resize(subject: SourceModel, *, raw_pixels: bool) -> bool:
-    one_photo = len(subject.inputs) == 1 and takes_photos(subject.inputs[0])
-    return isinstance(subject, OnnxModel) and one_photo and raw_pixels
+def can_resize(model: SourceModel, *, raw_pixels: bool) -> bool:
+    one_photo = len(model.inputs) == 1 and takes_photos(model.inputs[0])
+    return isinstance(model, OnnxSource) and one_photo and raw_pixels

@@ -1,4 +1,4 @@
-"""Failures grouped by cause, and what to say of a night without a winner."""
+"""Failures grouped by cause, and what to say of a search without a winner."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
+from autotune.alls import settings
 from autotune.config.schema import Goal
 from autotune.diagnosis.kinds import Change, Fix, kind_named
 from autotune.recipe import knobs
 from autotune.render import commands, wording
-from autotune.study.ranking import RankedTrial, Ranking, judge
+from autotune.stages.stage import Failure
+from autotune.study.ranking import RankedTrial, Ranking, check_trial
 from autotune.study.reader import Study
-from autotune.study.trial import Failure
 
 _MOST_RULED_OUT = 8
 _BROKEN = 0.2  # an agreement that quantization alone does not fall to
@@ -33,6 +34,10 @@ class Cause:
     @property
     def failure(self) -> Failure:
         return self.cases[self.example]
+
+    def is_screen(self, study: Study) -> bool:
+        """Whether it only ruled out resolutions, which the stop reason lists too."""
+        return all(study.trials[trial].role == "screen" for trial in self.cases)
 
     @property
     def advice(self) -> list[str]:
@@ -91,15 +96,15 @@ def no_winner_lines(study: Study, ranking: Ranking) -> list[str]:
         ]
     else:
         lines = ["No trial meets the goal: nothing built." if found else "No trial has finished."]
-    ruled_out = study.ending.ruled_out if study.ending else []
-    if listed := [cause for cause in found if cause.failure.summary not in ruled_out]:
+    ruled_out = study.stop_reason.ruled_out if study.stop_reason else []
+    if listed := [each for each in found if not (ruled_out and each.is_screen(study))]:
         lines.append("Causes:")
         lines += [f"  {each.kind} ({wording.trials(each.cases)}): {each.failure.summary}" for each in listed]
     if ruled_out:
         lines += ["Ruled out:", *(f"  {why}" for why in ruled_out[:_MOST_RULED_OUT])]
     if len(ruled_out) > _MOST_RULED_OUT:
         lines.append(f"  and {len(ruled_out) - _MOST_RULED_OUT} more.")
-    if study.ending and study.ending.limits_needed:
+    if study.stop_reason and study.stop_reason.limits_needed:
         return [*lines, "Next step: raise the limit, to try the slower variants:", commands.resume(study)]
     if nearest:
         return lines + _step_from_a_miss(study, ranking, nearest)
@@ -110,7 +115,7 @@ def _step_from_a_miss(study: Study, ranking: Ranking, nearest: RankedTrial) -> l
     goal = ranking.goal
     lacks_figure = nearest.fps is None or goal.max_latency_ms is not None
     if lacks_figure and any(row is nearest for row in ranking.unmeasured_rivals):
-        return ["Next step: measure on a device, which gives the figure that the goal needs."]
+        return ["Next step: measure on a device, which gives the value that the goal needs."]
     if nearest.result.agreement is not None and nearest.result.agreement < _BROKEN and not goal.score_command:
         return [
             "Next step: so little agreement means wrong input or decoding, not rounding. Check the script's "
@@ -118,53 +123,55 @@ def _step_from_a_miss(study: Study, ranking: Ranking, nearest: RankedTrial) -> l
             commands.command("show", study, nearest.result.trial),
         ]
     if nearest.accuracy_misses:
-        cure = "Real calibration photos, a higher optimization level or a larger size raise accuracy."
+        fix = "Real calibration photos, a higher optimization level or a larger resolution raise accuracy."
     else:
-        cure = "Smaller sizes, more compression and higher caps give fewer contexts and more speed."
+        fix = "A smaller resolution, more compression and a higher max_utilization give more speed."
     lowered = _lowered_to(goal, nearest)
-    if not judge(study.spec, lowered, nearest.result, nearest.speed).meets_goal:
+    if not check_trial(study.spec, lowered, nearest.result, nearest.speed).meets_goal:
         # No flag changes a ceiling on latency or contexts.
         accept = commands.command("export", study, "-o", "closest", "--trial", nearest.result.trial)
     else:
         accept = commands.command("rank", study, *commands.goal_flags(study, lowered))
-    return [f"Next step: widen the search. {cure} Or accept the closest:", accept]
+    return [f"Next step: widen the search. {fix} Or accept the closest:", accept]
 
 
 def _lowered_to(goal: Goal, row: RankedTrial) -> Goal:
-    """The goal with each floor that the row misses brought down to it."""
+    """The goal with each minimum that the row misses brought down to it."""
 
-    def lowered(floor: float | None, value: float | None, steps: int) -> float | None:
-        if floor is None or value is None:
+    def lowered(minimum: float | None, value: float | None, steps: int) -> float | None:
+        if minimum is None or value is None:
             return None
-        return floor if value >= floor else math.floor(value * steps) / steps
+        return minimum if value >= minimum else math.floor(value * steps) / steps
 
-    floors = {
+    minimums = {
         "min_agreement": lowered(goal.min_agreement, row.result.agreement, 1000),
         "min_snr_db": lowered(goal.min_snr_db, row.result.snr_db, 10),
         "min_fps": lowered(goal.min_fps, row.fps, 10),
     }
-    return goal.model_copy(update=floors)
+    return goal.model_copy(update=minimums)
 
 
 def _untried_fix(study: Study, cause: Cause) -> Fix:
     """The first fix that the failed trials have not already tried."""
     tried = [study.trials[trial].params for trial in cause.cases]
-    caps = [cap for params in tried for cap in knobs.caps_of(params[knobs.CAPS]).values()]
+    caps = [cap for params in tried for cap in knobs.utilization_of(params[knobs.MAX_UTILIZATION]).values()]
     was_tried: dict[Change | None, bool] = {
-        "end_at_heads": any(params[knobs.CUT] == "heads" for params in tried),
-        "no_exhaustive_effort": any(params[knobs.EFFORT] not in knobs.EXHAUSTIVE_EFFORTS for params in tried),
+        "end_at_heads": any(params[knobs.END_NODES] == "heads" for params in tried),
+        "no_exhaustive_effort": any(
+            params[knobs.COMPILER_EFFORT] not in settings.EXHAUSTIVE_EFFORTS for params in tried
+        ),
         "raise_max_utilization": max(caps, default=0) >= 0.9,
     }
     return next((fix for fix in kind_named(cause.kind).fixes if not was_tried.get(fix.change)), _LAST_RESORT)
 
 
 def _step_from_failure(study: Study, ranking: Ranking, found: list[Cause]) -> list[str]:
-    if study.ending and study.ending.reason == "fault":
-        return []  # the fault's own message holds the cure
+    if study.stop_reason and study.stop_reason.code == "fault":
+        return []  # the fault's own message holds the fix
     if _rejected(ranking):
         worked = next((m.batch_size for m in reversed(study.measurements) if m.fps), 1)
-        again = f"{commands.measure(study)} --batch-size {worked}"
-        return ["Next step: take the device's cure above, and measure again:", again]
+        again = commands.measure(study, "--batch-size", worked)
+        return ["Next step: follow the device's advice above, and measure again:", again]
     if found and found[0].kind != "below_floor":
         fix = _untried_fix(study, found[0])
         return [
@@ -172,8 +179,13 @@ def _step_from_failure(study: Study, ranking: Ranking, found: list[Cause]) -> li
             "For the log lines and all the advice:",
             commands.command("show", study, found[0].example),
         ]
-    if study.ending is None or study.ending.reason == "interrupted":
+    if study.stop_reason is None or study.stop_reason.code == "interrupted":
         return []
     if found:
-        return ["Next step: start a new study with lower floors, larger sizes or higher optimization levels."]
+        scored = [row.result.agreement for row in ranking.rows if row.result.agreement is not None]
+        lower = commands.resume(study, "--min-agreement", math.floor(max(scored, default=0) * 100) / 100)
+        return [
+            "Next step: search larger resolutions or higher optimization levels, or lower the goal:",
+            lower,
+        ]
     return ["Next step: give the search more time."]

@@ -4,55 +4,53 @@ from __future__ import annotations
 
 import shlex
 
+from autotune.config.flags import flag_for
 from autotune.config.schema import Goal
+from autotune.render.lines import Command
 from autotune.study.reader import Study
 
-COMMAND = "  autotune "  # a line that starts so is for copying, and is never wrapped
-_GOAL_FLAGS = {
-    "maximize": "--maximize",
-    "min_agreement": "--min-agreement",
-    "min_snr_db": "--min-snr",
-    "min_fps": "--min-fps",
-}
 _MORE_HOURS = 4
+
+
+def line(*words: object) -> Command:
+    return Command(f"  autotune {shlex.join(map(str, words))}")
 
 
 def command(name: str, study: Study, *words: object) -> str:
     path = str(study.path)
-    return COMMAND + shlex.join([name, f"./{path}" if path.startswith("-") else path, *map(str, words)])
+    return line(name, f"./{path}" if path.startswith("-") else path, *words)
 
 
 def goal_flags(study: Study, goal: Goal) -> list[str]:
     """What turns the study's own goal into this one."""
     flags = []
-    for name, flag in _GOAL_FLAGS.items():
-        value = getattr(goal, name)
-        if value != getattr(study.spec.goal, name):
+    for name, value in goal:
+        if (flag := flag_for(("goal", name))) and value != getattr(study.spec.goal, name):
             flags.append(f"{flag}={'none' if value is None else str(value).removesuffix('.0')}")
     return flags
 
 
-def measure(study: Study) -> str:
-    return command("measure", study, "--device", study.settings.device.host or "USER@HOST")
+def measure(study: Study, *words: object) -> str:
+    return command("measure", study, "--device", study.settings.device.host or "USER@HOST", *words)
 
 
 def export(study: Study, goal: Goal, folder: str = "winner") -> str:
     return command("export", study, "-o", folder, *goal_flags(study, goal))
 
 
-def resume(study: Study) -> str:
-    return command("resume", study, *more_budget(study))
+def resume(study: Study, *words: object) -> str:
+    return command("resume", study, *more_budget(study), *words)
 
 
 def more_budget(study: Study) -> list[str]:
     """Flags that add to whatever is used up, so that a resumed search does not end again at once."""
-    settings, reason = study.settings, study.ending.reason if study.ending else None
+    settings, reason = study.settings, study.stop_reason.code if study.stop_reason else None
     words: list[object] = []
     if reason == "trials":
         words += ["--trials", 2 * (settings.budget.trials or 1)]
     # A time of day has passed by the time that a finished search is read.
     needs_time = reason == "trials" and (settings.until or settings.seconds_left() < 3600)
-    limits = study.ending.limits_needed if study.ending else {}
+    limits = study.stop_reason.limits_needed if study.stop_reason else {}
     hours_needed = sum(limits.values())
     if reason == "time" or needs_time or settings.seconds_left() <= hours_needed * 3600:
         words += ["--hours", max(_MORE_HOURS, hours_needed)]

@@ -5,22 +5,18 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
+from autotune.render.lines import section
 from autotune.values import format_seconds
 
 if TYPE_CHECKING:
     from autotune.diagnosis.explanation import Explanation
 
-VERBATIM = "    "  # a line that starts so is quoted, and is never wrapped
 _CAUSES = {
     "graph": "the graph (end nodes, resolution)",
     "quantization": "the quantization",
     "compile": "the compile knobs",
     "environment": "the environment",
 }
-
-
-def section(title: str, lines: list[str], indent: str = "  ") -> list[str]:
-    return ["", f"{title}:", *(indent + line for line in lines)] if lines else []
 
 
 def explanation_lines(found: Explanation) -> list[str]:
@@ -49,7 +45,7 @@ def explanation_lines(found: Explanation) -> list[str]:
         *(f"{name}: {value}" for name, value in facts.items() if value is not None),
         *section("Advice", found.advice),
         *section("Warnings", found.warnings),
-        *section("Decisive log lines", found.decisive_lines, VERBATIM),
+        *section("Decisive log lines", found.decisive_lines, verbatim=True),
     ]
 
 
@@ -81,10 +77,10 @@ def _hef_lines(facts: dict[str, Any]) -> list[str]:
 def _model_lines(facts: dict[str, Any]) -> list[str]:
     lines = _stream_lines(facts)
     if facts.get("size"):
-        lines.append(f"Size: {facts['size']} (height x width); other sizes go in steps of {facts['stride']}")
+        lines.append(f"Resolution: {facts['size']} (height x width); others go in steps of {facts['stride']}")
     if facts["parameters"] is not None:
         millions = math.ceil(facts["ops"] / 1e6)
         lines.append(f"Parameters: {facts['parameters']:,}; operations a frame: {millions:,} million")
     for index, (name, nodes) in enumerate(zip(facts["cut_names"], facts["end_nodes"], strict=True)):
-        lines += section(f"Cut '{name}'{' (best)' if not index else ''} ends at", nodes, VERBATIM)
+        lines += section(f"end_nodes '{name}'{' (best)' if not index else ''} ends at", nodes, verbatim=True)
     return lines + section("Warnings", facts["warnings"])

@@ -6,13 +6,12 @@ import time
 from collections import Counter
 
 from autotune.render import commands, summary, wording
+from autotune.render.lines import Verbatim
 from autotune.study.lock import holder
 from autotune.study.progress import Progress, read_progress
 from autotune.study.ranking import Ranking
 from autotune.study.reader import Study
 from autotune.values import format_seconds
-
-DETAIL = "    "  # a line that starts so belongs to the one above, and may be cut off
 
 
 def progress_lines(progress: Progress) -> list[str]:
@@ -29,14 +28,14 @@ def progress_lines(progress: Progress) -> list[str]:
         f"Best: {progress.best or 'nothing meets the goal yet'}",
     ]
     for activity in progress.activities:
-        who = "float screen" if activity.trial is None else f"trial {activity.trial}"
+        who = "scoring in float" if activity.trial is None else f"trial {activity.trial}"
         lines.append(
             f"  {who}: {activity.stage} for {since(activity.since)}, "
             f"last sign of life {since(activity.last_life)} ago"
         )
-        lines.append(DETAIL + activity.variant)
+        lines.append(Verbatim(f"    {activity.variant}"))
         if activity.progress:
-            lines.append(f"{DETAIL}> {activity.progress}")
+            lines.append(Verbatim(f"    > {activity.progress}"))
     return lines
 
 
@@ -47,15 +46,15 @@ def status_lines(study: Study, ranking: Ranking) -> list[str]:
     )
     trials = f"Trials: {counts or 'none has finished'}."
     best = f"Best: {wording.best_so_far(ranking) or 'nothing meets the goal'}"
-    if process and study.ending:
+    if process and study.stop_reason:
         return [f"Process {process} is alive, and is measuring this study or resuming it.", trials, best]
     if process:
         alive = f"The search is alive, running as process {process}."
         return [alive, trials, *(progress_lines(progress) if progress else [best])]
-    why = study.ending.message if study.ending else "It was killed, or its machine went down."
+    why = study.stop_reason.message if study.stop_reason else "It was killed, or its machine went down."
     lines = [f"The search is not running. {why}", trials, best]
-    if cut_off := [record.trial for record in study.trials.values() if record.status == "running"]:
+    if cut_off := [result.trial for result in study.trials.values() if result.status == "running"]:
         lines.append(f"Cut off: {wording.trials(cut_off)}. Finished stages are kept.")
     if summary.is_cut_short(study):
-        lines += ["To carry on:", commands.resume(study)]
+        lines += ["To continue:", commands.resume(study)]
     return lines

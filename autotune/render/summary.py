@@ -5,16 +5,19 @@ from __future__ import annotations
 import difflib
 from collections import defaultdict
 
+from autotune.alls import settings
 from autotune.alls.syntax import parse
+from autotune.compilers.registry import COMPILERS
 from autotune.device.hailortcli import SMALLER_CHIP
 from autotune.recipe import knobs
 from autotune.render import commands, wording
 from autotune.render.advice import no_winner_lines
+from autotune.render.lines import Verbatim
 from autotune.study.ranking import RankedTrial, Ranking
 from autotune.study.reader import Study
 
 _MOST_SCRIPT_LINES = 10
-_PREVIEW = "This is a preview: nothing was compiled, and its rough FPS is often off by 1.5 times or more."
+PREVIEW_NOTE = "This is a preview: nothing was compiled, and its rough FPS is often off by 1.5 times or more."
 
 
 def answer_lines(study: Study, ranking: Ranking) -> list[str]:
@@ -30,21 +33,21 @@ def script_diff(study: Study, ranking: Ranking, row: RankedTrial) -> list[str]:
 
 
 def winner_lines(study: Study, ranking: Ranking, winner: RankedTrial) -> list[str]:
-    record = winner.result
+    result = winner.result
     title = "Provisional winner" if ranking.unmeasured_rivals else "Winner"
     lines = [
-        f"{title}: trial {record.trial}, {wording.speed(winner)}, {wording.accuracy(winner)}.",
+        f"{title}: trial {result.trial}, {wording.speed(winner)}, {wording.accuracy(winner)}.",
         _against_baseline(study, winner, ranking.baseline),
     ]
     with_max = _built_with_max_effort(ranking, winner)
     if with_max is not winner and with_max is not ranking.baseline:
         ratio = wording.gain(winner, with_max)
-        lines += [f"{ratio:.2f}x what compiler effort max gives on the same graph."] if ratio else []
+        lines += [f"{ratio:.2f}x what compiler_effort max gives on the same graph."] if ratio else []
     ties = [row for row in ranking.rows[1:] if row.meets_goal and row.speed and winner.ties_with(row)]
     if ties:
         tied = wording.trials(row.result.trial for row in ties)
         lines.append(f"Its speed is a tie with {tied}: the difference is within the spread.")
-    if changes := wording.changes(study.spec, record.params):
+    if changes := wording.changes(study.spec, result.params):
         lines.append(f"It differs in: {', '.join(changes)}.")
     if ranking.baseline and _has_nms(ranking.baseline) and not _has_nms(winner):
         lines.append(
@@ -54,18 +57,18 @@ def winner_lines(study: Study, ranking: Ranking, winner: RankedTrial) -> list[st
 
 
 def _has_nms(row: RankedTrial) -> bool:
-    return bool(parse(row.result.script).find("nms_postprocess"))
+    return settings.has_nms(parse(row.result.script))
 
 
 def _against_baseline(study: Study, winner: RankedTrial, baseline: RankedTrial | None) -> str:
-    if winner is baseline and sum(record.status == "ok" for record in study.trials.values()) == 1:
+    if winner is baseline and sum(result.status == "ok" for result in study.trials.values()) == 1:
         return "It is the baseline, and the only trial that built."
     if winner is baseline:
-        recipe = "your own recipe" if study.spec.script_file else "the default recipe"
+        recipe = "your own script" if study.spec.script_file else "the default script"
         return f"It is the baseline: no variant beat {recipe}."
     if baseline is None or baseline.status != "ok":
         why = f" ({baseline.failure.kind})" if baseline and baseline.failure else ""
-        return f"There is no gain to quote, since the baseline was not built{why}."
+        return f"There is no gain to report, since the baseline was not built{why}."
     accuracy = wording.accuracy(baseline) + ("" if baseline.meets_goal else ", and misses the goal")
     if ratio := wording.gain(winner, baseline):
         return f"{ratio:.2f}x the baseline's {baseline.fps:.1f} FPS. The baseline has {accuracy}."
@@ -76,17 +79,18 @@ def _built_with_max_effort(ranking: Ranking, winner: RankedTrial) -> RankedTrial
     """What most people would try by hand, so the gain over it matters too."""
     on_graph = (row for row in ranking.built if row.result.graph == winner.result.graph)
     return next(
-        (row for row in on_graph if row.result.params[knobs.EFFORT] in knobs.EXHAUSTIVE_EFFORTS), None
+        (row for row in on_graph if row.result.params[knobs.COMPILER_EFFORT] in settings.EXHAUSTIVE_EFFORTS),
+        None,
     )
 
 
 def caveats(study: Study, ranking: Ranking) -> list[str]:
     lines = []
-    if study.ending is None and ranking.rows:
+    if study.stop_reason is None and ranking.rows:
         lines.append("The search has not ended, so this may change.")
     lines += _accuracy_notes(ranking)
-    if study.spec.compiler == "preview":
-        return [*lines, _PREVIEW] if ranking.built else lines
+    if not COMPILERS[study.spec.compiler].makes_hef:
+        return [*lines, PREVIEW_NOTE] if ranking.built else lines
     lines += _measuring_notes(study, ranking)
     if rivals := ranking.unmeasured_rivals:
         if any(row.is_measured for row in ranking.built):
@@ -99,13 +103,13 @@ def caveats(study: Study, ranking: Ranking) -> list[str]:
 
 
 def _accuracy_notes(ranking: Ranking) -> list[str]:
-    lines, winner, floor = [], ranking.winner, ranking.goal.min_snr_db
-    if winner and floor is not None and winner.result.snr_db is None:
-        lines.append(f"Warning: the winner's SNR is unknown, so the floor of {floor:g} dB is unchecked.")
+    lines, winner, minimum = [], ranking.winner, ranking.goal.min_snr_db
+    if winner and minimum is not None and winner.result.snr_db is None:
+        lines.append(f"Warning: the winner's SNR is unknown, so the minimum of {minimum:g} dB is unchecked.")
     unscored = [row for row in ranking.built if row.result.agreement is None and row.accuracy_misses]
     if winner and unscored:
         trials = wording.trials(row.result.trial for row in unscored)
-        lines.append(f"Warning: {trials} built, but got no agreement figure; `autotune show` says why.")
+        lines.append(f"Warning: {trials} built, but got no agreement; `autotune show` says why.")
     return lines
 
 
@@ -116,14 +120,15 @@ def _measuring_notes(study: Study, ranking: Ranking) -> list[str]:
     verb = "Measured" if any(row.is_measured for row in ranking.built) else "Tried"
     lines = [f"{verb} on {last.host} ({last.chip}, HailoRT {last.runtime}) at batch size {last.batch_size}."]
     if any(SMALLER_CHIP in m.disturbances for m in study.measurements if m.setup == last.setup):
-        lines.append(f"Note: {SMALLER_CHIP}. A search with --arch {last.chip} would use the whole chip.")
+        why = wording.DISTURBANCES[SMALLER_CHIP]
+        lines.append(f"Note: {why}. A search with --arch {last.chip} would use the whole chip.")
     if any(measurement.setup != last.setup for measurement in study.measurements):
         lines.append(
             "Measurements from other devices or batch sizes are kept apart; `autotune show` lists them."
         )
     disturbed = defaultdict(list)
     for row in ranking.built:
-        for why in row.speed.disturbances if row.speed else ():
+        for why in wording.disturbances(row):
             disturbed[why].append(row.result.trial)
     return lines + [f"Warning: {wording.trials(trials)}: {why}." for why, trials in disturbed.items()]
 
@@ -133,18 +138,18 @@ def closing_lines(study: Study, ranking: Ranking, export_to: str = "winner") -> 
     winner, lines = ranking.winner, answer_lines(study, ranking)
     if winner:
         changes = [line for line in script_diff(study, ranking, winner) if line[0] in "+-"]
-        lines += [f"  {line[0]} {line[1:]}" for line in changes[:_MOST_SCRIPT_LINES]]
+        lines += [Verbatim(f"  {line[0]} {line[1:]}") for line in changes[:_MOST_SCRIPT_LINES]]
         if len(changes) > _MOST_SCRIPT_LINES:
             lines.append(f"  and {len(changes) - _MOST_SCRIPT_LINES} more script lines.")
     lines += caveats(study, ranking)
     if winner:
         lines += ["Next:", commands.export(study, ranking.goal, export_to)]
     if is_cut_short(study):
-        lines += ["To carry on:", commands.resume(study)]
-    elif study.ending and (study.ending.reason != "space" or study.ending.limits_needed):
+        lines += ["To continue:", commands.resume(study)]
+    elif study.stop_reason and (study.stop_reason.code != "space" or study.stop_reason.limits_needed):
         lines += ["To search further:", commands.resume(study)]
     return lines
 
 
 def is_cut_short(study: Study) -> bool:
-    return study.ending is None or study.ending.reason in ("interrupted", "fault")
+    return study.stop_reason is None or study.stop_reason.code in ("interrupted", "fault")

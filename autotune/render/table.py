@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from autotune.recipe import knobs
 from autotune.render import wording
+from autotune.study.goal import Verdict
 from autotune.study.ranking import RankedTrial, Ranking
 from autotune.study.reader import Study
+from autotune.tasks.detection import MAP_50_95
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -43,30 +45,39 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def json_row(study: Study, row: RankedTrial) -> dict[str, Any]:
-    record = row.result
-    return {
-        "trial": record.trial,
+    result = row.result
+    keys = {
+        **json_values(row),
+        "trial": result.trial,
         "rank": row.rank,
+        "pareto": row.pareto,
+        "params": knobs.as_written(result.params),
+        "hef": str(study.files.absolute() / result.hef) if result.hef else None,
+        "role": result.role,
+    }
+    return {key: keys[key] for key in COLUMNS}
+
+
+def json_values(row: Verdict) -> dict[str, Any]:
+    """The keys that a build has without a study."""
+    result = row.result
+    return {
         "status": row.status,
         "meets_goal": row.meets_goal,
-        "pareto": row.pareto,
-        "params": knobs.as_written(record.params),
         "fps": row.fps,
         "fps_source": row.fps_source,
-        "snr_db": record.snr_db,
-        "agreement": record.agreement,
-        "contexts": record.contexts,
-        "seconds": round(record.seconds, 3),
-        "hef": str(study.files.absolute() / record.hef) if record.hef else None,
+        "snr_db": result.snr_db,
+        "agreement": result.agreement,
+        "contexts": result.contexts,
+        "seconds": round(result.seconds, 3),
         "failure": row.failure.model_dump(include={"stage", "kind", "summary"}) if row.failure else None,
-        "role": record.role,
         "fps_spread": row.speed.spread if row.speed else None,
         "latency_ms": row.latency_ms,
-        "map_50_95": record.map_50_95,
-        "snr_source": record.snr_source,
+        "map_50_95": result.metric(MAP_50_95),
+        "snr_source": result.snr_source,
         "measured_on": row.speed.latest.host if row.speed else None,
         "batch_size": row.speed.latest.batch_size if row.speed else None,
-        "disturbed": "; ".join(row.speed.disturbances) if row.speed and row.speed.disturbances else None,
+        "disturbed": "; ".join(wording.disturbances(row)) or None,
     }
 
 
@@ -77,7 +88,11 @@ def frame(study: Study, ranking: Ranking) -> pd.DataFrame:
     table = pd.DataFrame(rows, columns=list(COLUMNS), dtype=object).astype(COLUMNS)
     for knob in study.spec.space:
         labels = [row.result.params[knob] for row in ranking.rows]
-        table[knob] = [int(label) for label in labels] if knob in (knobs.LEVEL, knobs.COMPRESSION) else labels
+        table[knob] = (
+            [int(label) for label in labels]
+            if knob in (knobs.OPTIMIZATION_LEVEL, knobs.COMPRESSION_LEVEL)
+            else labels
+        )
     return table
 
 
@@ -99,7 +114,7 @@ def _inert(cell: Any) -> Any:
 
 
 def varied_knobs(study: Study, rows: Sequence[RankedTrial]) -> list[str]:
-    """A screen tries a size alone, so its other choices mean nothing."""
+    """The knobs that differ among the rows. A screen tries only a resolution."""
     trials = [row for row in rows if row.result.role != "screen"]
     return [
         knob
@@ -108,5 +123,5 @@ def varied_knobs(study: Study, rows: Sequence[RankedTrial]) -> list[str]:
     ]
 
 
-def figure(value: float | None, digits: int) -> str:
+def number(value: float | None, digits: int) -> str:
     return "?" if value is None else f"{value:.{digits}f}"

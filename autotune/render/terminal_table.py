@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import io
 import textwrap
 from collections.abc import Sequence
 
+from rich.console import Console
+from rich.table import Column, Table
+
 from autotune.recipe import knobs
 from autotune.render import wording
-from autotune.render.table import figure, varied_knobs
+from autotune.render.table import number, varied_knobs
 from autotune.study.ranking import RankedTrial, Ranking
 from autotune.study.reader import Study
 
 Columns = list[tuple[str, list[str]]]  # headings with their cells
 
 _SOURCE_MARKS = {"device": "meas", "compiler": "est", "preview": "rough", None: ""}
-_BRIEF = {"level": "lvl", "comp": "cmp", "effort": "eff", "target": "tgt", "default": "def"}
 _MARKS = {
     "*": "Pareto front",
     "x": "misses the goal",
@@ -22,7 +25,6 @@ _MARKS = {
     "r": "repaired",
     "!": "disturbed measurement",
 }
-_LEAST_ROOM = 20  # for a variant in words, beside its figures
 
 
 def ranking_lines(study: Study, ranking: Ranking, width: int) -> list[str]:
@@ -41,20 +43,38 @@ def ranking_lines(study: Study, ranking: Ranking, width: int) -> list[str]:
 
 
 def built_lines(study: Study, ranking: Ranking, rows: Sequence[RankedTrial], width: int) -> list[str]:
-    """Tries ever tighter layouts, down to describing each variant in words."""
-    figures, varied = _figure_columns(ranking, rows), varied_knobs(study, rows)
-    named = [
-        (
-            wording.short_name(knob),
-            [wording.choice(study.spec, knob, row.result.params[knob]) for row in rows],
-        )
-        for knob in varied
+    """A column for each knob if they fit, and otherwise one that says what differs from the baseline."""
+    spec, varied, values = study.spec, varied_knobs(study, rows), _value_columns(ranking, rows)
+    console = Console(width=width, file=io.StringIO(), color_system=None, markup=False, emoji=False)
+    by_knob = [
+        (knob, [wording.choice(spec, knob, row.result.params[knob]) for row in rows]) for knob in varied
     ]
-    brief = [(_BRIEF.get(name, name), [_BRIEF.get(cell, cell) for cell in cells]) for name, cells in named]
-    layouts = (_aligned(figures + columns, gap) for columns, gap in ((named, 2), (named, 1), (brief, 1)))
-    lines = next((layout for layout in layouts if max(map(len, layout)) <= width), None)
-    legend = textwrap.wrap(_legend(figures, varied), width)
-    return (lines or _in_words(study, rows, figures, varied, width)) + legend
+    table = _table(values + [(knob.replace("_", "\n"), cells) for knob, cells in by_knob])
+    if console.measure(table, options=console.options.update_width(width + 1)).maximum > width:
+        table = _table(
+            [*values, ("against the baseline", [_differences(study, row, varied) for row in rows])]
+        )
+        table.columns[-1].justify, table.columns[-1].no_wrap, table.columns[-1].overflow = (
+            "left",
+            False,
+            "fold",
+        )
+    lines = ["".join(part.text for part in line).rstrip() for line in console.render_lines(table)]
+    return lines + textwrap.wrap(_legend(values, varied), width)
+
+
+def _table(columns: Columns) -> Table:
+    headings = (Column(heading, justify="right", no_wrap=True) for heading, _ in columns)
+    table = Table(*headings, box=None, padding=(0, 1), collapse_padding=True, pad_edge=False)
+    for cells in zip(*(cells for _, cells in columns), strict=True):
+        table.add_row(*cells)
+    return table
+
+
+def _differences(study: Study, row: RankedTrial, varied: list[str]) -> str:
+    spec, params = study.spec, row.result.params
+    changed = (knob for knob in varied if params[knob] != spec.baseline[knob])
+    return " ".join(f"{knob}={wording.choice(spec, knob, params[knob])}" for knob in changed) or "the same"
 
 
 def _marks(row: RankedTrial, baseline: RankedTrial | None) -> str:
@@ -68,44 +88,25 @@ def _marks(row: RankedTrial, baseline: RankedTrial | None) -> str:
     return "".join(mark for mark in _MARKS if applies[mark])
 
 
-def _figure_columns(ranking: Ranking, rows: Sequence[RankedTrial]) -> Columns:
+def _value_columns(ranking: Ranking, rows: Sequence[RankedTrial]) -> Columns:
     baseline = ranking.baseline
     fps_digits = 0 if all(row.fps is None or row.fps >= 1000 for row in rows) else 1
     columns = [
         ("#", [str(row.rank) for row in rows]),
         ("trial", [str(row.result.trial) for row in rows]),
         ("", [_marks(row, baseline) for row in rows]),
-        ("FPS", [figure(row.fps, fps_digits) for row in rows]),
+        ("FPS", [number(row.fps, fps_digits) for row in rows]),
         ("from", [_SOURCE_MARKS[row.fps_source] for row in rows]),
-        ("SNR", [figure(row.result.snr_db, 1) for row in rows]),
-        ("agree", [figure(row.result.agreement, 3) for row in rows]),
+        ("SNR", [number(row.result.snr_db, 1) for row in rows]),
+        ("agree", [number(row.result.agreement, 3) for row in rows]),
     ]
     if any(row.result.contexts for row in rows):
-        columns.append(("ctx", [figure(row.result.contexts, 0) for row in rows]))
+        columns.append(("ctx", [number(row.result.contexts, 0) for row in rows]))
     return columns
 
 
-def _in_words(
-    study: Study, rows: Sequence[RankedTrial], figures: Columns, varied: list[str], width: int
-) -> list[str]:
-    header, *starts = _aligned(figures, 1)
-    indent = len(header) + 2
-    beside = width - indent >= _LEAST_ROOM
-    lines = [f"{header}  against the baseline" if beside else header]
-    for start, row in zip(starts, rows, strict=True):
-        changed = [knob for knob in varied if row.result.params[knob] != study.spec.baseline[knob]]
-        words = wording.variant(study.spec, row.result.params, changed) if changed else "the same"
-        if beside:
-            lines += textwrap.wrap(
-                words, width, initial_indent=start.ljust(indent), subsequent_indent=" " * indent
-            )
-        else:
-            lines += [start, *textwrap.wrap(words, width, initial_indent="    ", subsequent_indent="    ")]
-    return lines
-
-
-def _legend(figures: Columns, varied: list[str]) -> str:
-    cells = dict(figures)
+def _legend(values: Columns, varied: list[str]) -> str:
+    cells = dict(values)
     parts = [f"{mark} {meaning}" for mark, meaning in _MARKS.items() if mark in "".join(cells[""])]
     for source, name in wording.SOURCES.items():
         if _SOURCE_MARKS[source] in cells["from"]:
@@ -116,13 +117,5 @@ def _legend(figures: Columns, varied: list[str]) -> str:
         parts.append("ctx: contexts")
     parts.append("SNR is in dB")
     if knobs.RESOLUTION in varied:
-        parts.append("size is height x width")
+        parts.append("resolution is height x width")
     return "; ".join(parts) + "."
-
-
-def _aligned(columns: Columns, gap: int) -> list[str]:
-    padded = []
-    for heading, cells in columns:
-        size = max(map(len, [heading, *cells]))
-        padded.append([cell.rjust(size) for cell in [heading, *cells]])
-    return [(" " * gap).join(cells) for cells in zip(*padded, strict=True)]

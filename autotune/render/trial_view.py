@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from autotune.recipe import knobs
 from autotune.render import wording
 from autotune.render.advice import advice_for
-from autotune.render.details import VERBATIM, section
+from autotune.render.lines import section
+from autotune.stages.stage import StageRun
 from autotune.study.ranking import RankedTrial, Ranking
 from autotune.study.reader import Study
 from autotune.study.state import Measurement
-from autotune.study.trial import StageRun, TrialResult
+from autotune.study.trial import TrialResult
 from autotune.values import format_seconds
 
 _EXTRAS = {
@@ -23,28 +24,28 @@ _EXTRAS = {
 
 
 def trial_lines(study: Study, ranking: Ranking, trial: int) -> list[str]:
-    record, row = study.record(trial), ranking.row(trial)
-    shown = [knobs.RESOLUTION] if record.role == "screen" else list(record.params)
-    lines = [f"Trial {trial} ({_origin(record)}): {wording.result(row) if row else record.status}"]
+    result, row = study.trial(trial), ranking.row(trial)
+    shown = [knobs.RESOLUTION] if result.role == "screen" else list(result.params)
+    lines = [f"Trial {trial} ({_origin(result)}): {wording.outcome(row) if row else result.status}"]
     lines += section(
         "Variant (resolution is height x width)",
-        [f"{knob}: {record.params[knob] or '(none)'}" for knob in shown],
+        [f"{knob}: {result.params[knob] or '(none)'}" for knob in shown],
     )
     if row:
-        lines += section("Result", [*_speed(row), *_accuracy(study, record), *_build(study, record)])
+        lines += section("Result", [*_speed(row), *_accuracy(study, result), *_build(study, result)])
     if row and row.failure:
         lines += section("Advice", advice_for(row.failure))
-        lines += section("Decisive log lines", row.failure.lines, VERBATIM)
-    lines += section("Notes", record.notes)
+        lines += section("Decisive log lines", row.failure.lines, verbatim=True)
+    lines += section("Notes", wording.notes(result))
     lines += section("Measurements", [_reading(m) for m in study.measurements if m.trial == trial])
-    stages = [_stage(study, run) for run in sorted(record.stages, key=lambda run: run.started)]
-    lines += section("Stages and their logs", stages, VERBATIM)
-    return lines + section("Script", record.script.splitlines(), VERBATIM)
+    stages = [_stage(study, run) for run in sorted(result.stages, key=lambda run: run.started)]
+    lines += section("Stages and their logs", stages, verbatim=True)
+    return lines + section("Script", result.script.splitlines(), verbatim=True)
 
 
-def _origin(record: TrialResult) -> str:
-    parent = "" if record.parent is None else f", of trial {record.parent}"
-    return record.role + parent + (f": {record.why}" if record.why else "")
+def _origin(result: TrialResult) -> str:
+    parent = "" if result.parent is None else f", of trial {result.parent}"
+    return result.role + parent + (f": {wording.REASONS[result.reason]}" if result.reason else "")
 
 
 def _speed(row: RankedTrial) -> Iterator[str]:
@@ -54,29 +55,28 @@ def _speed(row: RankedTrial) -> Iterator[str]:
     if speed := row.speed:
         yield f"Measured FPS: {speed.fps:.1f}, with a spread of {speed.spread:.1f} over {speed.runs} runs"
         yield from (text.format(speed.extras[name]) for name, text in _EXTRAS.items() if name in speed.extras)
-        yield from (f"Warning: {spoiler}" for spoiler in speed.disturbances)
+        yield from (f"Warning: {why}" for why in wording.disturbances(row))
         if row.result.estimated_fps:
             yield f"The compiler's estimate: {row.result.estimated_fps:.1f} FPS"
 
 
-def _accuracy(study: Study, record: TrialResult) -> Iterator[str]:
-    if record.agreement is not None:
-        yield f"Agreement: {record.agreement:.3f} ({wording.agreement_measure(study.spec)})"
-    if record.map_50_95 is not None:
-        yield f"mAP50-95 against the float model's boxes: {record.map_50_95:.3f}"
-    for output, decibels in record.snr_by_output.items():
-        yield f"SNR of {output}: {decibels:.1f} dB ({record.snr_source})"
+def _accuracy(study: Study, result: TrialResult) -> Iterator[str]:
+    for metric in result.metrics:
+        meaning = wording.metric_meaning(study.spec, metric.name)
+        yield f"{metric.name}: {metric.value:.3f} ({meaning}; {metric.source})"
+    for output, decibels in result.snr_by_output.items():
+        yield f"SNR of {output}: {decibels:.1f} dB ({result.snr_source})"
 
 
-def _build(study: Study, record: TrialResult) -> Iterator[str]:
-    if record.applied_level is not None:
-        yield f"Optimization level applied: {record.applied_level}"
-    if record.share_4bit is not None:
-        yield f"Weights in 4 bits: {record.share_4bit:.0%}"
-    if record.contexts:
-        yield f"Contexts: {record.contexts}"
-    if record.hef:
-        yield f"HEF: {study.files / record.hef}"
+def _build(study: Study, result: TrialResult) -> Iterator[str]:
+    if result.applied_level is not None:
+        yield f"Optimization level applied: {result.applied_level}"
+    if result.share_4bit is not None:
+        yield f"Weights in 4 bits: {result.share_4bit:.0%}"
+    if result.contexts:
+        yield f"Contexts: {result.contexts}"
+    if result.hef:
+        yield f"HEF: {study.files / result.hef}"
 
 
 def _stage(study: Study, run: StageRun) -> str:

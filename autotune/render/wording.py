@@ -4,22 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from autotune.builder.result import BuildResult
+from autotune.builder.spec import BuildSpec
 from autotune.config.schema import Goal
+from autotune.diagnosis.explanation import LOW_SNR_DB
+from autotune.evaluation.evaluator import OWN_SCORE
 from autotune.recipe import knobs
 from autotune.recipe.knobs import Params
+from autotune.study.goal import Verdict
 from autotune.study.ranking import RankedTrial, Ranking
 from autotune.study.spec import StudySpec
 from autotune.study.trial import REPAIR
+from autotune.tasks.base import AGREEMENT
+from autotune.tasks.registry import task_for
 
-SHORT_NAMES = {
-    knobs.RESOLUTION: "size",
-    knobs.CUT: "cut",
-    knobs.LEVEL: "level",
-    knobs.COMPRESSION: "comp",
-    knobs.CAPS: "caps",
-    knobs.EFFORT: "effort",
-    knobs.FPS_TARGET: "target",
-}
 SOURCES = {"device": "measured", "compiler": "compiler's estimate", "preview": "rough estimate"}
 _BOUNDS = {
     "min_agreement": "agreement of at least {:g}",
@@ -28,22 +26,42 @@ _BOUNDS = {
     "max_latency_ms": "latency of at most {:g} ms",
     "max_contexts": "a context count of at most {}",
 }
+REASONS = {
+    "before_baseline": "see that the graph builds before the costly baseline runs",
+    "new_graph": "the first build of its graph",
+    "raised_limit": "the limit that stopped it before was raised",
+    "lower_goal": "it was not compiled before, and now meets the goal's minimum",
+    "best_level": "give the best trial its full accuracy",
+    "exhaustive_effort": "compare with the compiler's own exhaustive search",
+    "no_placements": "drop the placement lines",
+    "next_end_nodes": "try the next end_nodes",
+    "no_noise_analysis": "switch the noise analysis off",
+    "small_batch": "use a smaller batch",
+    "pool_reduction": "reduce the pool in steps",
+    "forced_contexts": "force several contexts",
+    "lower_effort": "lower compiler_effort",
+    "higher_utilization": "raise max_utilization",
+    "16_bits": "give the weakest output 16 bits",
+}
+DISTURBANCES = {
+    "smaller_chip": "the HEF is for a Hailo-8L and runs below a Hailo-8's speed",
+    "throttling": "the chip was throttling",
+    "lowered_clock": "the chip lowered its clock",
+    "drifted": "the reference HEF drifted around this measurement",
+    "changed_pace": "the device changed speed before or during the final round; check its cooling",
+}
 _MOST_LISTED = 12
 
 
-def short_name(knob: str) -> str:
-    return SHORT_NAMES.get(knob, knob.removeprefix(knobs.EXTRA))
-
-
 def choice(spec: StudySpec, knob: str, label: str) -> str:
-    """An extra is a whole script line, so it is shown by its place in the list."""
+    """A choice in a word. An extra is whole script lines, so it is shown by its place in the list."""
     if knob.startswith(knobs.EXTRA):
         return f"#{spec.space[knob].index(label) + 1}" if label and label in spec.space[knob] else "none"
     return label
 
 
 def searched_knobs(spec: StudySpec) -> list[str]:
-    order = [*SHORT_NAMES, *spec.space]
+    order = [*knobs.GRAPH, *spec.space]
     return [
         knob
         for knob in dict.fromkeys(order)
@@ -53,14 +71,14 @@ def searched_knobs(spec: StudySpec) -> list[str]:
 
 def variant(spec: StudySpec, params: Params, among: Iterable[str] | None = None) -> str:
     shown = among or searched_knobs(spec) or [knobs.RESOLUTION]
-    words = [f"{short_name(knob)} {choice(spec, knob, params[knob])}" for knob in shown]
+    words = [f"{knob} {choice(spec, knob, params[knob])}" for knob in shown]
     return ", ".join(words + _repairs(params))
 
 
 def changes(spec: StudySpec, params: Params) -> list[str]:
     """What sets a variant apart from the baseline."""
     words = [
-        f"{short_name(knob)} {choice(spec, knob, spec.baseline[knob])} -> {choice(spec, knob, params[knob])}"
+        f"{knob} {choice(spec, knob, spec.baseline[knob])} -> {choice(spec, knob, params[knob])}"
         for knob in searched_knobs(spec)
         if params[knob] != spec.baseline[knob]
     ]
@@ -85,28 +103,42 @@ def goal(wanted: Goal) -> str:
     return f"{aim} with {', '.join(bounds)}" if bounds else aim
 
 
-def agreement_measure(spec: StudySpec) -> str:
-    return "your score_command" if spec.goal.score_command else spec.judge.layout.measure
+def metric_meaning(spec: BuildSpec, name: str) -> str:
+    return "your score_command" if name == OWN_SCORE else task_for(spec.task).metrics.get(name, name)
 
 
-def speed(row: RankedTrial) -> str:
+def agreement_measure(spec: BuildSpec) -> str:
+    return metric_meaning(spec, OWN_SCORE if spec.goal.score_command else AGREEMENT)
+
+
+def disturbances(row: Verdict) -> list[str]:
+    return [DISTURBANCES[code] for code in row.speed.disturbances] if row.speed else []
+
+
+def notes(result: BuildResult) -> list[str]:
+    low = f"An output's SNR is under {LOW_SNR_DB:g} dB, the least that Hailo advises."
+    is_low = result.snr_source != "preview" and result.snr_db is not None and result.snr_db < LOW_SNR_DB
+    return list(dict.fromkeys([*result.notes, *[low] * is_low]))
+
+
+def speed(row: Verdict) -> str:
     if row.fps is None or row.fps_source is None:
         return "FPS unknown"
     return f"{row.fps:.1f} FPS ({SOURCES[row.fps_source]})"
 
 
-def accuracy(row: RankedTrial) -> str:
+def accuracy(row: Verdict) -> str:
     agreement, snr = row.result.agreement, row.result.snr_db
     agreement_text = "unknown" if agreement is None else f"{agreement:.3f}"
     snr_text = "unknown" if snr is None else f"{snr:.1f} dB"
     return f"agreement {agreement_text}, SNR {snr_text}"
 
 
-def result(row: RankedTrial) -> str:
+def outcome(row: Verdict) -> str:
     if row.failure:
         return f"{row.status} at {row.failure.stage} ({row.failure.kind}): {row.failure.summary}"
     if row.status != "ok":
-        return "interrupted, which is not held against it"
+        return "interrupted, through no fault of its own"
     return f"{speed(row)}, {accuracy(row)}" + (f"; misses the goal: {row.misses[0]}" if row.misses else "")
 
 

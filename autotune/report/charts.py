@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from autotune.render import wording
+from autotune.stages.kinds import STAGE_KINDS
+from autotune.stages.stage import StageRun
 from autotune.study.ranking import RankedTrial, Ranking
 from autotune.study.reader import Study
-from autotune.study.trial import StageRun
 from autotune.values import format_seconds
 
 Figure = dict[str, Any]
@@ -24,7 +25,6 @@ _STAGE_COLOURS = {
     "compile": _BLUE,
     "failed": _RED,
 }
-_STAGE_GROUPS = {"data": "prepare", "ranges": "optimize", "preview": "optimize", "emulate": "score"}
 _LAYOUT = {
     "margin": {"l": 60, "r": 16, "t": 20, "b": 48},
     "legend": {"orientation": "h", "y": -0.24, "font": {"size": 11}},
@@ -32,17 +32,19 @@ _LAYOUT = {
     "font": {"family": "system-ui, sans-serif", "color": _INK},
     "hovermode": "closest",
 }
-_FAR_UNDER = 0.15  # agreement under the floor
-_LONGEST_PAUSE = 600  # seconds; a longer one lies between two sittings
+_FAR_UNDER = 0.15  # agreement under the minimum
+_LONGEST_PAUSE = 600  # seconds; a longer one lies between two runs
 
 
 def _axis(title: str, **more: Any) -> dict[str, Any]:
     return {"title": {"text": title, "standoff": 8}, "gridcolor": "#eaeef2", "zeroline": False, **more}
 
 
-def trade_off(study: Study, ranking: Ranking, figure: str, title: str, floor: float | None) -> Figure | None:
-    """FPS against one accuracy figure. Measurements are filled, and estimates hollow."""
-    rows = [row for row in ranking.built if row.fps and getattr(row.result, figure) is not None]
+def trade_off(
+    study: Study, ranking: Ranking, metric: str, title: str, minimum: float | None
+) -> Figure | None:
+    """FPS against one accuracy metric. Measurements are filled, and estimates hollow."""
+    rows = [row for row in ranking.built if row.fps and getattr(row.result, metric) is not None]
     if not rows:
         return None
     traces = [
@@ -50,7 +52,7 @@ def trade_off(study: Study, ranking: Ranking, figure: str, title: str, floor: fl
             "type": "scatter",
             "mode": "markers",
             "name": name,
-            "x": [getattr(row.result, figure) for row in some],
+            "x": [getattr(row.result, metric) for row in some],
             "y": [row.fps for row in some],
             "text": [_hover_text(study, row) for row in some],
             "hoverinfo": "text",
@@ -60,23 +62,23 @@ def trade_off(study: Study, ranking: Ranking, figure: str, title: str, floor: fl
         for name, some, marker in _series(ranking, rows)
         if some
     ]
-    floors = []
-    if floor is not None:
-        floors.append(_floor_line(x0=floor, x1=floor, yref="paper", y0=0, y1=1))
+    minimums = []
+    if minimum is not None:
+        minimums.append(_minimum_line(x0=minimum, x1=minimum, yref="paper", y0=0, y1=1))
     if (least_fps := ranking.goal.min_fps) is not None:
-        floors.append(_floor_line(y0=least_fps, y1=least_fps, xref="paper", x0=0, x1=1))
+        minimums.append(_minimum_line(y0=least_fps, y1=least_fps, xref="paper", x0=0, x1=1))
     x_axis = _axis(title)
-    if figure == "agreement" and floor is not None:
-        x_axis = _agreement_axis(title, floor, [row.result.agreement or 0 for row in rows])
-    return {"data": traces, "layout": {**_LAYOUT, "xaxis": x_axis, "yaxis": _axis("FPS"), "shapes": floors}}
+    if metric == "agreement" and minimum is not None:
+        x_axis = _agreement_axis(title, minimum, [row.result.agreement or 0 for row in rows])
+    return {"data": traces, "layout": {**_LAYOUT, "xaxis": x_axis, "yaxis": _axis("FPS"), "shapes": minimums}}
 
 
-def _agreement_axis(title: str, floor: float, values: list[float]) -> dict[str, Any]:
+def _agreement_axis(title: str, minimum: float, values: list[float]) -> dict[str, Any]:
     """One ruined trial must not squeeze all the contenders into a line."""
-    near = [value for value in values if value >= floor - _FAR_UNDER]
+    near = [value for value in values if value >= minimum - _FAR_UNDER]
     if not 0 < len(near) < len(values):
         return _axis(title)
-    least, most = min(floor, *near), max(floor, *near)
+    least, most = min(minimum, *near), max(minimum, *near)
     margin = 0.08 * (most - least) or 0.01
     hint = f"{len(values) - len(near)} far to the left: double-click to see all"
     return _axis(f"{title}<br><sub>{hint}</sub>", range=[least - margin, most + margin])
@@ -114,13 +116,20 @@ def _hover_text(study: Study, row: RankedTrial) -> str:
     return "<br>".join(html.escape(line, quote=False) for line in lines)  # Plotly reads some HTML here
 
 
-def _floor_line(**ends: Any) -> dict[str, Any]:
-    label = {"text": "floor", "font": {"color": _RED}, "textposition": "end", "textangle": 0}
+def _minimum_line(**ends: Any) -> dict[str, Any]:
+    label = {
+        "text": "minimum",
+        "font": {"color": _RED},
+        "textposition": "end",
+        "textangle": 0,
+        "yanchor": "top",
+        "xanchor": "right",
+    }
     return {"type": "line", "line": {"color": _RED, "dash": "dash", "width": 1}, "label": label, **ends}
 
 
 def timeline(study: Study) -> Figure | None:
-    runs = [(record, run) for record in study.trials.values() for run in record.stages if not run.cached]
+    runs = [(result, run) for result in study.trials.values() for run in result.stages if not run.cached]
     if not runs:
         return None
     runs.sort(key=lambda pair: pair[1].started)
@@ -128,20 +137,20 @@ def timeline(study: Study) -> Figure | None:
     span = max(start + run.seconds for start, (_, run) in zip(starts, runs, strict=True))
     unit, seconds = ("hours", 3600) if span > 7200 else ("minutes", 60) if span > 180 else ("seconds", 1)
     bars: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
-    for start, (record, run) in zip(starts, runs, strict=True):
-        failed = record.status == "failed" and run is record.stages[-1]
-        group = bars["failed" if failed else _STAGE_GROUPS.get(run.name, run.name)]
-        group["y"].append(str(record.trial))
+    for start, (result, run) in zip(starts, runs, strict=True):
+        failed = result.status == "failed" and run is result.stages[-1]
+        group = bars["failed" if failed else STAGE_KINDS[run.name].step]
+        group["y"].append(str(result.trial))
         group["base"].append(start / seconds)
         group["x"].append(run.seconds / seconds)
-        group["hovertext"].append(f"Trial {record.trial}: {run.name}, {format_seconds(run.seconds)}")
+        group["hovertext"].append(f"Trial {result.trial}: {run.name}, {format_seconds(run.seconds)}")
     shape = {"type": "bar", "orientation": "h", "width": 0.7, "hoverinfo": "text"}
     traces = [
         {**shape, "name": name, "marker": {"color": colour}, **bars[name]}
         for name, colour in _STAGE_COLOURS.items()
         if name in bars
     ]
-    order = list(dict.fromkeys(str(record.trial) for record, _ in runs))
+    order = list(dict.fromkeys(str(result.trial) for result, _ in runs))
     axes = {
         "xaxis": _axis(f"{unit} of searching", rangemode="tozero"),
         "yaxis": _axis("trial", type="category", categoryarray=order, autorange="reversed", showgrid=False),

@@ -1,4 +1,4 @@
-"""What each knob did, from pairs of trials that differ in that knob alone among the causes of a figure."""
+"""What each knob did, from pairs of trials that differ in that knob alone among the causes of a value."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from autotune.study.ranking import RankedTrial, Ranking
 from autotune.study.reader import Study
 from autotune.study.spec import StudySpec
 
-_SPEED_ONLY = (knobs.CAPS, knobs.EFFORT, knobs.FPS_TARGET)
+_SPEED_ONLY = [name for name, knob in knobs.KNOBS.items() if knob.affects == "compile"]
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def _effects_of(spec: StudySpec, knob: str, rows: list[RankedTrial]) -> Iterator
     for label in labels:
         own, reference = by_choice[label], [] if label == labels[0] else by_choice[labels[0]]
         built = [row for row in own if row.status == "ok"]
-        fps_ratio = _median_of_pairs(own, reference, {knob, knobs.LEVEL}, wording.gain)
+        fps_ratio = _median_of_pairs(own, reference, {knob, knobs.OPTIMIZATION_LEVEL}, wording.gain)
         change = _median_of_pairs(own, reference, {knob, *_SPEED_ONLY}, _agreement_change)
         yield Effect(
             knob,
@@ -54,7 +54,7 @@ def _effects_of(spec: StudySpec, knob: str, rows: list[RankedTrial]) -> Iterator
             tried=len(own),
             built=len(built),
             best=next(iter(built), None),
-            fps_ratio=None if knob == knobs.LEVEL else fps_ratio,
+            fps_ratio=None if knob == knobs.OPTIMIZATION_LEVEL else fps_ratio,
             agreement_change=None if knob in _SPEED_ONLY else change,
         )
 

@@ -10,9 +10,11 @@ from typing import Any
 
 from autotune.data.dataset import Dataset
 from autotune.errors import AutotuneError
-from autotune.evaluation.evaluator import ANSWERS, read_answers
+from autotune.evaluation.evaluator import PREDICTIONS, read_predictions
 from autotune.study.reader import Study
 from autotune.study.trial import TrialResult
+from autotune.tasks.detection import confident
+from autotune.tasks.registry import detects
 
 _PHOTOS = 4
 _LONGEST_SIDE = 520
@@ -26,15 +28,15 @@ class Comparison:
     variant: list[Any]
 
 
-def comparisons(study: Study, record: TrialResult) -> list[Comparison]:
+def comparisons(study: Study, result: TrialResult) -> list[Comparison]:
     """The photos with the most boxes, and the one on which the two differ most."""
-    judge, scored = study.spec.judge, record.stage("score") or record.stage("preview")
+    scored = result.stage("score") or result.stage("preview")
     native = study.float_scores.get(study.spec.native)
-    if not (judge.layout.detects and scored and native):
+    if not (detects(study.spec.task) and scored and native):
         return []
     try:
         original, variant = (
-            [judge.confident(found) for found in read_answers(study.files / folder / ANSWERS)]
+            [confident(found) for found in read_predictions(study.files / folder / PREDICTIONS)]
             for folder in (native.folder, scored.folder)
         )
         dataset = Dataset(study.files / "inputs" / study.spec.data.name)

@@ -1,4 +1,4 @@
-"""One HTML file that tells the story of a search, and works offline."""
+"""One HTML file that shows a search's results, and works offline."""
 
 from __future__ import annotations
 
@@ -10,11 +10,13 @@ from plotly.offline import get_plotlyjs
 from autotune.errors import AutotuneError
 from autotune.files import write_text
 from autotune.render import advice, commands, summary, table, wording
+from autotune.render.lines import Command
 from autotune.report import charts
 from autotune.report.effects import effects
 from autotune.report.gallery import comparisons
+from autotune.study.paths import DEFAULT_FILE
 from autotune.study.ranking import Ranking, rank
-from autotune.study.reader import DEFAULT_FILE, Study
+from autotune.study.reader import Study
 from autotune.values import format_seconds
 
 
@@ -37,9 +39,8 @@ def write_report(study: Study, path: Path | None = None) -> Path:
 def _render(study: Study, ranking: Ranking) -> str:
     winner, figures = ranking.winner, _figures(study, ranking)
     featured = winner or advice.closest(ranking)
-    runs = [run for record in study.trials.values() for run in record.stages]
-    ruled_out = study.ending.ruled_out if study.ending else []
-    failures = {row.failure.summary for row in ranking.rows if row.failure}
+    runs = [run for result in study.trials.values() for run in result.stages]
+    ruled_out = study.stop_reason.ruled_out if study.stop_reason else []
     caveats = summary.caveats(study, ranking)
     if winner:
         caveats += ["To get its files:", commands.export(study, ranking.goal)]
@@ -47,7 +48,10 @@ def _render(study: Study, ranking: Ranking) -> str:
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
     environment.globals.update(
-        wording=wording, figure=table.figure, duration=format_seconds, command_start=commands.COMMAND
+        wording=wording,
+        figure=table.number,
+        duration=format_seconds,
+        is_command=lambda line: isinstance(line, Command),
     )
     return environment.get_template("report.html.j2").render(
         study=study,
@@ -58,8 +62,8 @@ def _render(study: Study, ranking: Ranking) -> str:
         diff=summary.script_diff(study, ranking, winner) if winner else [],
         figures=figures,
         knobs=table.varied_knobs(study, ranking.rows),
-        causes=advice.causes(ranking),
-        ruled_out=[why for why in ruled_out if why not in failures],
+        causes=[each for each in advice.causes(ranking) if not (ruled_out and each.is_screen(study))],
+        ruled_out=ruled_out,
         effects=effects(study, ranking),
         featured=featured,
         photos=comparisons(study, featured.result) if featured else [],

@@ -1,4 +1,4 @@
-"""What a prediction is worth to a search that maximizes."""
+"""Scoring predictions for a search that maximizes: expected improvement, and the chance of success."""
 
 from dataclasses import dataclass, replace
 
@@ -66,7 +66,7 @@ def expected_hypervolume_gain(means: Array, stds: Array, results: Array, referen
 
 
 @dataclass(frozen=True)
-class Evidence:
+class Observations:
     """What the trials so far have shown: one row each, oldest first, with NaN for what is unknown."""
 
     features: Array
@@ -93,7 +93,7 @@ class Evidence:
             no_worse &= gain >= gain[:, None]
         return built[np.lexsort([no_worse.sum(axis=1), (self.violations[built] > 0).sum(axis=1)])]
 
-    def abridged(self, ranking: Indices) -> "Evidence":
+    def abridged(self, ranking: Indices) -> "Observations":
         """Keep only the best and the latest trials of a long study."""
         priority = np.arange(len(self.finished))
         priority[ranking[:_MOST_LEADING]] += len(priority)
@@ -103,21 +103,21 @@ class Evidence:
         per_trial = ("features", "finished", "gains", "violations", "seconds")
         return replace(self, **{name: getattr(self, name)[np.sort(kept)] for name in per_trial})
 
-    def worth(self, pool: Array, rng: np.random.Generator) -> Array:
+    def acquisition_score(self, pool: Array, rng: np.random.Generator) -> Array:
         """Return how much each row of `pool` is worth trying next. Only the order has a meaning."""
         if len(self.features) < _OPENING_TRIALS or self.built.sum() < 2:
-            return self._opening_worth(pool, rng)
+            return self._opening_score(pool, rng)
         with_running = np.vstack([pool, self.features[~self.finished]])
         building = self._chance_of(self.built, self.finished, with_running, rng)
         chance = building * np.minimum(building / _DOUBTFUL_CHANCE, 1) ** 4
         for violation in self.violations.T:
             chance *= self._chance_of_meeting(violation, with_running, rng)
         promising = len(pool) + np.flatnonzero(chance[len(pool) :] > 0.5)
-        worth = chance * self._improvement(with_running, promising, rng)
-        per_second: Array = worth[: len(pool)] / self._expected_seconds(pool, rng)
+        score = chance * self._improvement(with_running, promising, rng)
+        per_second: Array = score[: len(pool)] / self._expected_seconds(pool, rng)
         return per_second
 
-    def _opening_worth(self, pool: Array, rng: np.random.Generator) -> Array:
+    def _opening_score(self, pool: Array, rng: np.random.Generator) -> Array:
         """Spread out, while there is too little to model."""
         if len(self.features) == 0:
             return np.ones(len(pool))

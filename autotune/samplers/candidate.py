@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any, NoReturn
 
@@ -13,9 +13,10 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.study import Study, StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
-from autotune.samplers.acquisition import Evidence
-from autotune.samplers.candidates import Candidates, Column, Value, plain
-from autotune.samplers.gaussian_process import Array, Indices
+from autotune.samplers.acquisition import Observations
+from autotune.samplers.candidates import Value, distinct_rows, other_than, shortlist
+from autotune.samplers.gaussian_process import Array
+from autotune.samplers.space import Column, Points, plain
 
 # The whole row is written to the trial at its first suggestion, so that other trials can avoid it at once.
 _CLAIM = "candidate_sampler:params"
@@ -38,7 +39,7 @@ class CandidateSampler(optuna.samplers.BaseSampler):
     constraints, per expected second. Numeric columns are ordered; strings and pandas categories are not.
 
     - A PRUNED trial means "did not build". A FAIL teaches nothing, and its row returns only if enqueued.
-    - Floors are set with `trial.set_constraint`.
+    - Minimums are set with `trial.set_constraint`.
     - A trial's cost is its user attribute "seconds", else its duration if trials last seconds or more.
     - An enqueued trial may fix some of the columns; the sampler chooses the rest.
     - All state is in the study, so a resumed search proposes what an unbroken one would. Threads may share
@@ -59,7 +60,7 @@ class CandidateSampler(optuna.samplers.BaseSampler):
     def __init__(self, candidates: pd.DataFrame, seed: int = 0) -> None:
         if not isinstance(seed, int | np.integer) or seed < 0:
             raise ValueError(f"seed must be a whole number, zero or more, not {seed!r}.")
-        self._candidates = Candidates(candidates)
+        self._candidates = distinct_rows(candidates)
         self._seed = int(seed)
 
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
@@ -74,7 +75,7 @@ class CandidateSampler(optuna.samplers.BaseSampler):
     def sample_independent(
         self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
     ) -> Any:
-        columns = self._candidates.columns
+        columns = self._candidates.space.columns
         if param_name not in columns:
             raise ValueError(f"Parameter {param_name!r} is not a column of the candidates: {list(columns)}.")
         choices = _choices_by_value(columns[param_name], param_distribution)
@@ -93,8 +94,8 @@ class CandidateSampler(optuna.samplers.BaseSampler):
         trials = _all_trials(study)
         if len(trials) < len(self._candidates) or any(t.state == TrialState.WAITING for t in trials):
             return
-        points, located = self._candidates.locate([_setting(t) for t in trials])
-        if not self._candidates.other_than(points[located]).any():
+        points, located = self._candidates.space.locate([_setting(t) for t in trials])
+        if not other_than(self._candidates, points[located]).any():
             _stop_optimizing(study)
 
     def _claim_row(self, study: Study, trial: FrozenTrial) -> dict[str, Value]:
@@ -106,10 +107,10 @@ class CandidateSampler(optuna.samplers.BaseSampler):
     def _choose_row(self, study: Study, trial: FrozenTrial) -> int:
         candidates = self._candidates
         others = [other for other in _all_trials(study) if other.number != trial.number]
-        points, located = candidates.locate([_setting(other) for other in others])
+        points, located = candidates.space.locate([_setting(other) for other in others])
         others, points = [others[index] for index in np.flatnonzero(located)], points[located]
 
-        untried = candidates.other_than(points)
+        untried = other_than(candidates, points)
         if not untried.any():
             self._end_search(study)
         fixed = _setting(trial)
@@ -120,21 +121,21 @@ class CandidateSampler(optuna.samplers.BaseSampler):
             return int(allowed.argmax())
 
         informative = [index for index, other in enumerate(others) if other.state != TrialState.FAIL]
-        others, points = [others[index] for index in informative], points[informative]
-        evidence = self._evidence(others, points, study.directions)
+        others, points = [others[index] for index in informative], points[np.array(informative, np.intp)]
+        seen = self._observations(others, points, study.directions)
         rng = np.random.default_rng([self._seed, trial.number])
-        ranking = evidence.ranking(rng)
-        rows = candidates.shortlist(allowed, points[ranking[:_LEADERS]], rng)
-        worth = evidence.abridged(ranking).worth(candidates.features(candidates.points(rows)), rng)
-        return int(rows[worth.argmax()])
+        ranking = seen.ranking(rng)
+        rows = shortlist(candidates, allowed, points[ranking[:_LEADERS]], rng)
+        scores = seen.abridged(ranking).acquisition_score(candidates[rows].features(), rng)
+        return int(rows[scores.argmax()])
 
-    def _evidence(
-        self, trials: list[FrozenTrial], points: Indices, directions: list[StudyDirection]
-    ) -> Evidence:
-        return Evidence(
-            features=self._candidates.features(points),
-            ordered=self._candidates.ordered,
-            hints=self._candidates.hints,
+    def _observations(
+        self, trials: list[FrozenTrial], points: Points, directions: list[StudyDirection]
+    ) -> Observations:
+        return Observations(
+            features=points.features(),
+            ordered=points.space.ordered,
+            hints=points.space.hints,
             finished=np.array([trial.state.is_finished() for trial in trials], dtype=bool),
             gains=_gains(trials, directions),
             violations=_violations(trials),
@@ -145,6 +146,20 @@ class CandidateSampler(optuna.samplers.BaseSampler):
         message = f"All {len(self._candidates)} candidates have been proposed; none is left."
         # Only this exception lets `study.optimize` drop a trial that it has started and return normally.
         raise optuna.TrialPruned(message) if _stop_optimizing(study) else RuntimeError(message)
+
+
+class ScoredSampler(CandidateSampler):
+    """The same sampler, given the points that may start and a function that scores them."""
+
+    def __init__(self, candidates: Points, score: Callable[[Points], Array]) -> None:
+        self._candidates, self._score = candidates, score
+
+    # The caller has left out what was tried, and decides when the search ends.
+    before_trial = optuna.samplers.BaseSampler.before_trial
+    after_trial = optuna.samplers.BaseSampler.after_trial
+
+    def _choose_row(self, study: Study, trial: FrozenTrial) -> int:
+        return int(self._score(self._candidates).argmax())
 
 
 def _all_trials(study: Study) -> list[FrozenTrial]:

@@ -1,18 +1,18 @@
 """Gaussian-process regression with a Matern-5/2 kernel."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.linalg import solve_triangular
 
 Array = NDArray[np.float64]
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 _Floats = NDArray[np.floating[Any]]
 
-# Relative to the prior variance. It lets a point be observed twice without noise.
+# The least variance of a prediction, relative to the prior's.
 _JITTER = 1e-8
 
 # Medians of the hyperparameters' log-normal priors. Variances are relative to the joint Matern term's.
@@ -34,23 +34,19 @@ _MOST_POINTS_FITTED = 48
 
 
 def posterior(
-    x: Array, y: Array, pool: Array, *, scales: Array, amplitude: float, noise: float | Array
+    x: Array, y: Array, pool: Array, *, distances: Array, amplitude: float, noise: float
 ) -> tuple[Array, Array]:
     """Return the mean and standard deviation at each row of `pool`, given the values `y` at the rows of `x`.
 
-    The prior has mean zero, standard deviation `amplitude` and one length scale a column. `noise` is the
-    standard deviation of an observation: one for all, or one each. `x` may have no rows.
+    A column spans 0 to 1, or holds whole-number labels. `distances` says how far apart its ends, or any two
+    labels, are. The prior has mean zero and standard deviation `amplitude`. `x` may have no rows.
     """
     if len(x) == 0:
         return np.zeros(len(pool)), np.full(len(pool), float(amplitude))
-    x, pool = x / scales, pool / scales
-    variance = amplitude**2
-    covariance = variance * _matern(_squared_distances(x, x))
-    covariance[np.diag_indices(len(x))] += np.square(noise) + _JITTER * variance
-    factor = np.linalg.cholesky(covariance)
-    cross = solve_triangular(factor, variance * _matern(_squared_distances(x, pool)), lower=True)
-    mean = cross.T @ solve_triangular(factor, y, lower=True)
-    return mean, np.sqrt(np.maximum(variance - np.square(cross).sum(axis=0), _JITTER * variance))
+    scales = np.square(distances, dtype=np.float32)[None]
+    least = np.array([[max((noise / amplitude) ** 2, _LEAST_NOISE_VARIANCE)]])
+    kernels = _Kernels(scales, np.zeros_like(scales), np.zeros_like(scales), least, constant=0)
+    return _predict(kernels, np.array([amplitude**2]), x, y, pool, x[:0])
 
 
 def fitted_posterior(
@@ -65,8 +61,14 @@ def fitted_posterior(
     y = (y - centre) / spread
     fitted = rng.permutation(len(x))[:_MOST_POINTS_FITTED]
     draws, variances = _likely_draws(x[fitted], y[fitted], ordered, rng)
-    kernels = _Kernels.from_draws(draws, ordered)
+    mean, std = _predict(_Kernels.from_draws(draws, ordered), variances, x, y, pool, explored)
+    return centre + spread * mean, spread * std
 
+
+def _predict(
+    kernels: "_Kernels", variances: Array, x: Array, y: Array, pool: Array, explored: Array
+) -> tuple[Array, Array]:
+    """Return the mean and standard deviation, averaged over the kernels. Each has its overall variance."""
     seen = np.vstack([x, explored])
     factors = np.linalg.cholesky(kernels.of_observations(_Pairs(seen, seen)))
     whiteners = np.linalg.inv(factors)
@@ -76,7 +78,7 @@ def fitted_posterior(
     means = np.einsum("kn,knm->km", weights, cross[:, : len(x)]).astype(float)
     unexplained = np.maximum(kernels.variances(pool) - np.einsum("knm,knm->km", cross, cross), _JITTER)
     variance = (variances[:, None] * unexplained).mean(axis=0) + means.var(axis=0)
-    return centre + spread * means.mean(axis=0), spread * np.sqrt(variance)
+    return means.mean(axis=0), np.sqrt(variance)
 
 
 class _Pairs:
@@ -87,7 +89,10 @@ class _Pairs:
         squared = np.square(self.a[:, :, None] - self.b[:, None, :]).reshape(len(self.a), -1)
         # The cap puts all unequal labels at the same distance.
         self.squared_gaps = np.minimum(squared, 1) + np.float32(_ROUGHNESS) * (squared > 0)
-        self.correlations = _matern(self.squared_gaps)
+
+    @cached_property
+    def correlations(self) -> _Floats:
+        return _matern(self.squared_gaps)
 
 
 @dataclass(frozen=True)
@@ -101,6 +106,7 @@ class _Kernels:
     main_effects: _Floats
     slopes: _Floats
     noise: _Floats
+    constant: float = 1
 
     SHARED_PARAMETERS = 4
 
@@ -122,8 +128,8 @@ class _Kernels:
     def between(self, pairs: _Pairs) -> _Floats:
         trends = (pairs.a.T * self.slopes[:, None, :]) @ pairs.b
         joint = _matern(self.inverse_squared_scales @ pairs.squared_gaps)
-        curves = joint + self.main_effects @ pairs.correlations
-        covariances: _Floats = 1 + trends + curves.reshape(trends.shape)
+        curves = joint + self.main_effects @ pairs.correlations if self.main_effects.any() else joint
+        covariances: _Floats = self.constant + trends + curves.reshape(trends.shape)
         return covariances
 
     def of_observations(self, pairs: _Pairs) -> Array:
@@ -134,7 +140,10 @@ class _Kernels:
 
     def variances(self, x: Array) -> Array:
         variances: Array = (
-            2 + self.main_effects.sum(axis=1, keepdims=True) + self.slopes @ np.square(x - 0.5).T
+            1
+            + self.constant
+            + self.main_effects.sum(axis=1, keepdims=True)
+            + self.slopes @ np.square(x - 0.5).T
         )
         return variances
 
@@ -181,8 +190,3 @@ def _matern(squared_distance: _Floats) -> _Floats:
     reach = np.sqrt(5 * squared_distance)
     correlation: _Floats = (1 + reach + reach * reach / 3) * np.exp(-reach)
     return correlation
-
-
-def _squared_distances(a: Array, b: Array) -> Array:
-    squared: Array = np.square(a).sum(axis=1)[:, None] + np.square(b).sum(axis=1) - 2 * a @ b.T
-    return np.maximum(squared, 0)

@@ -1,114 +1,168 @@
-"""The variants that a planner chooses among, coded as arrays so that thousands cost little."""
+"""Settings coded as arrays, so that a million of them cost little to filter and to model."""
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
 
-from autotune.recipe import knobs
-from autotune.recipe.knobs import Params
 from autotune.samplers.gaussian_process import Array, Indices, Mask
-from autotune.study.spec import StudySpec
 
-_MOST_LISTED = 4000
-_SAMPLED = 2000
+
+def plain(value: Any) -> Any:
+    """Return a built-in value in place of a numpy one, and None for every spelling of "missing"."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    return None if value is pd.NA or (isinstance(value, float) and math.isnan(value)) else value
+
+
+class Feature(NamedTuple):
+    """A coordinate for each value of a column: a position from 0 to 1 if ordered, else an integer label."""
+
+    coordinates: Array
+    ordered: bool = True
+    hint: bool = False
+
+
+class Column:
+    """One knob. A value's code is its index in `values`."""
+
+    def __init__(self, name: str, values: list[Any], *, may_be_ordered: bool = False) -> None:
+        self.name, self.values = name, values
+        self._codes = {value: code for code, value in enumerate(values)}
+        ordered = may_be_ordered and not any(isinstance(value, str) for value in values)
+        labels = Feature(np.arange(len(values), dtype=float), ordered=False)
+        features = _number_features(values) if ordered else [labels]
+        self.features = [feature for feature in features if np.ptp(feature.coordinates) > 0]
+
+    def code(self, value: Any) -> int:
+        """-1 for a value that the column lacks."""
+        try:
+            code = self._codes.get(value)
+        except TypeError:  # A list or the like, which no column holds.
+            return -1
+        return self._codes.get(plain(value), -1) if code is None else code
 
 
 class Space:
-    def __init__(self, spec: StudySpec) -> None:
-        self.choices, self._baseline = spec.space, spec.baseline
-        self.cheapest_level = min(self.choices[knobs.LEVEL], key=int)
-        # The baseline may lie outside the space, so its choices are coded too, last.
-        self.labels = {
-            knob: list(dict.fromkeys([*labels, spec.baseline[knob]])) for knob, labels in self.choices.items()
-        }
-        self.column = {knob: index for index, knob in enumerate(self.choices)}
-        self.hash_weights = np.random.default_rng(0).integers(2**62, size=len(self.choices))
-        self._counts = [len(labels) for labels in self.choices.values()]
+    def __init__(self, columns: Iterable[Column]) -> None:
+        self.columns = {column.name: column for column in columns}
+        self.index = {name: index for index, name in enumerate(self.columns)}
+        features = [feature for column in self.columns.values() for feature in column.features]
+        self.ordered = np.array([feature.ordered for feature in features], dtype=bool)
+        self.hints = np.array([feature.hint for feature in features], dtype=bool)
+        # Numbering the points of the full grid would overflow with many columns.
+        self.hash_weights = np.random.default_rng(0).integers(2**62, size=len(self.columns))
 
-    def usual(self, knob: str) -> str:
-        return self.nearest(self._baseline)[knob]
+    def locate(self, settings: Sequence[Mapping[str, Any]]) -> tuple[Points, Mask]:
+        """Return each setting's point, and whether it has one: it may lack a column or a known value."""
+        codes = np.zeros((len(settings), len(self.columns)), dtype=np.intp)
+        for index, (name, column) in enumerate(self.columns.items()):
+            when_absent = 0 if len(column.values) == 1 else -1
+            codes[:, index] = [column.code(s[name]) if name in s else when_absent for s in settings]
+        return Points(self, codes), np.asarray((codes >= 0).all(axis=1))
 
-    def nearest(self, params: Params) -> dict[str, str]:
-        return {
-            knob: params[knob] if params[knob] in labels else labels[0]
-            for knob, labels in self.choices.items()
-        }
-
-    def holds(self, params: Params) -> bool:
-        return knobs.is_legal(params) and all(params[knob] in labels for knob, labels in self.choices.items())
-
-    def coded(self, variants: Iterable[Params]) -> Pool:
-        codes = [[labels.index(params[knob]) for knob, labels in self.labels.items()] for params in variants]
-        return Pool(self, np.array(codes, np.intp).reshape(-1, len(self.labels)))
-
-    def pools(self, leaders: Iterable[Params], random: np.random.Generator) -> Iterator[Pool]:
-        """Every legal variant, in parts. Of a large space a sample comes first, and is usually enough."""
-        if math.prod(self._counts) <= _MOST_LISTED:
-            yield self._legal(np.indices(self._counts).reshape(len(self._counts), -1).T)
-            return
-        near = (
-            {**self.nearest(leader), knob: label}
-            for leader in leaders
-            for knob, labels in self.choices.items()
-            for label in labels
-        )
-        sample = random.integers(self._counts, size=(_SAMPLED, len(self._counts)))
-        yield self._legal(np.vstack([self.coded(near).codes, sample]))
-        everything = itertools.product(*map(range, self._counts))
-        while part := list(itertools.islice(everything, _MOST_LISTED)):
-            yield self._legal(np.array(part))
-
-    def _legal(self, codes: Indices) -> Pool:
-        pool = Pool(self, codes)
-        unconstrained = pool.has(knobs.CAPS, ["default"]) & pool.has(knobs.FPS_TARGET, ["none"])
-        return pool[unconstrained | ~pool.has(knobs.EFFORT, knobs.EXHAUSTIVE_EFFORTS)]
+    def coded(self, settings: Iterable[Mapping[str, Any]]) -> Points:
+        """Return the points of settings that are known to lie in the space."""
+        return self.locate(list(settings))[0]
 
 
 @dataclass(frozen=True)
-class Pool:
+class Points:
     space: Space
-    codes: Indices  # a row for each variant, and a column for each knob
+    codes: NDArray[np.signedinteger[Any]]  # a row for each point, and a column for each knob
 
     def __len__(self) -> int:
         return len(self.codes)
 
-    def __getitem__(self, rows: Mask) -> Pool:
-        return Pool(self.space, self.codes[rows])
+    def __getitem__(self, rows: Mask | Indices) -> Points:
+        return Points(self.space, self.codes[rows])
 
-    def params(self, row: int) -> dict[str, str]:
-        return {
-            knob: labels[code]
-            for (knob, labels), code in zip(self.space.labels.items(), self.codes[row], strict=True)
-        }
+    def params(self, row: int) -> dict[str, Any]:
+        pairs = zip(self.space.columns.values(), self.codes[row], strict=True)
+        return {column.name: column.values[code] for column, code in pairs}
 
-    def of(self, knob: str) -> Indices:
-        return self.codes[:, self.space.column[knob]]
+    def of(self, name: str) -> NDArray[np.signedinteger[Any]]:
+        return self.codes[:, self.space.index[name]]
 
-    def values(self, knob: str, value_of: Callable[[str], object]) -> Array:
-        return np.array([value_of(label) for label in self.space.labels[knob]], float)[self.of(knob)]
+    def values(self, name: str, value_of: Callable[[Any], object]) -> Array:
+        by_code = np.array([value_of(value) for value in self.space.columns[name].values], float)
+        return by_code.take(self.of(name))
 
-    def has(self, knob: str, labels: Collection[str]) -> Mask:
-        return np.array([label in labels for label in self.space.labels[knob]])[self.of(knob)]
+    def has(self, name: str, wanted: Collection[Any]) -> Mask:
+        return self.values(name, lambda value: value in wanted) > 0
 
-    def changed(self, knob: str, codes: Indices | int) -> Pool:
+    def matching(self, params: Mapping[str, Any]) -> Mask:
+        matches = np.ones(len(self), dtype=bool)
+        for name in self.space.columns.keys() & params:
+            matches &= self.of(name) == self.space.columns[name].code(params[name])
+        return matches
+
+    def changed(self, name: str, codes: Indices | int) -> Points:
         copy = self.codes.copy()
-        copy[:, self.space.column[knob]] = codes
-        return Pool(self.space, copy)
+        copy[:, self.space.index[name]] = codes
+        return Points(self.space, copy)
 
-    def rows_in(self, other: Pool, among: Iterable[str]) -> Indices:
-        """For each variant, a row of `other` that has the same choices for these knobs, or -1."""
-        columns = [self.space.column[knob] for knob in among]
-        ours, theirs = (pool.codes[:, columns] @ self.space.hash_weights[columns] for pool in (self, other))
+    def features(self) -> Array:
+        columns = zip(self.space.columns.values(), self.codes.T, strict=True)
+        return np.column_stack([f.coordinates[codes] for column, codes in columns for f in column.features])
+
+    def _hashes(self, among: Iterable[str]) -> NDArray[np.int64]:
+        hashes = np.zeros(len(self), dtype=np.int64)
+        for name in among:
+            hashes += self.of(name).astype(np.int64) * self.space.hash_weights[self.space.index[name]]
+        return hashes
+
+    @cached_property
+    def hashes(self) -> pd.Index[int]:
+        return pd.Index(self._hashes(self.space.columns))
+
+    def rows_in(self, other: Points, among: Collection[str]) -> Indices:
+        """Return for each point a row of `other` that has the same values in these columns, or -1."""
+        ours, theirs = self._hashes(among), other._hashes(among)
         if not len(theirs):
             return np.full(len(ours), -1)
         order = theirs.argsort()
         rows = order[np.searchsorted(theirs, ours, sorter=order).clip(max=len(order) - 1)]
         return np.where(theirs[rows] == ours, rows, -1)
 
-    def matches(self, other: Pool, among: Iterable[str]) -> Mask:
+    def matches(self, other: Points, among: Collection[str]) -> Mask:
         return self.rows_in(other, among) >= 0
+
+
+def _number_features(values: list[Any]) -> list[Feature]:
+    numbers = np.array(values, dtype=float)
+    present = ~np.isnan(numbers)
+
+    def spread(known: Array) -> Array:
+        coordinates = np.full(len(numbers), 0.5)
+        coordinates[present] = _unit_range(known)
+        return coordinates
+
+    known = numbers[present]
+    if len(known) == 0:
+        return []
+    position = _unit_range(known.argsort().argsort().astype(float))
+    features = [Feature((~present).astype(float))]
+    if known.min() > 0 and known.max() < math.inf:
+        # For sizes and counts, the step from 1 to 2 usually matters more than that from 63 to 64.
+        position = (position + _unit_range(np.log(known))) / 2
+        if len(known) > 2 and (known % 1 == 0).all() and known.max() < 2**53:
+            # Hardware favours multiples of powers of two, so 64 may resemble 128 more than it does 80.
+            whole = known.astype(np.int64)
+            roundness = _unit_range(np.log2(whole & -whole))
+            if not np.allclose(roundness, _unit_range(np.log(known))):
+                features.append(Feature(spread(roundness), hint=True))
+    return [Feature(spread(position)), *features]
+
+
+def _unit_range(values: Array) -> Array:
+    return (
+        np.asarray((values - values.min()) / np.ptp(values)) if np.ptp(values) else np.full(len(values), 0.5)
+    )

@@ -1,5 +1,4 @@
-"""What a variant is worth: expected improvement, times the chance of building and of meeting the floors,
-for each expected second."""
+"""A variant's score: expected improvement, times the chance of meeting the goal, per expected second."""
 
 from __future__ import annotations
 
@@ -10,7 +9,7 @@ import numpy as np
 from autotune.recipe import knobs
 from autotune.samplers.acquisition import chance_above, expected_improvement
 from autotune.samplers.gaussian_process import Array
-from autotune.samplers.space import Pool
+from autotune.samplers.space import Points
 from autotune.search.durations import Durations
 from autotune.search.forecast import Forecast
 from autotune.search.history import History
@@ -18,7 +17,7 @@ from autotune.search.history import History
 _SLIM_CHANCE = 1e-9  # keeps hopeless variants in order among themselves
 
 
-def worth(history: History, durations: Durations, pool: Pool, upgraded: Pool | None) -> Array:
+def acquisition_score(history: History, durations: Durations, pool: Points, upgraded: Points | None) -> Array:
     """`upgraded` is the pool at the best level that can still be paid for, if a trial is left for that."""
     forecast, goal = Forecast(history), history.goal
     mean, std = forecast.log_fps(pool)
@@ -34,9 +33,9 @@ def worth(history: History, durations: Durations, pool: Pool, upgraded: Pool | N
     gain = faster if goal.maximize == "fps" else _accuracy_gain(history, forecast, pool) + 1e-6 * faster
     value = gain * (accurate + _SLIM_CHANCE) / seconds
     if upgraded is not None and goal.maximize == "fps":
-        # A cheap variant that misses the floor still finds a speed, which a better level can then claim.
+        # A cheap variant that misses the goal still finds a speed, which a better level can then claim.
         # Speed that is already forecast on a proven graph is no news: that level could claim it now.
-        news = faster - np.maximum(mean - to_beat, 0) * pool.matches(history.proven_pool, knobs.GRAPH)
+        news = faster - np.maximum(mean - to_beat, 0) * pool.matches(history.built_points, knobs.GRAPH)
         curable = np.maximum(forecast.chance_accurate(upgraded) - accurate, 0)
         value = value + news * curable / (
             seconds + durations.weights(upgraded) * chance_above(mean, std, to_beat)
@@ -47,15 +46,15 @@ def worth(history: History, durations: Durations, pool: Pool, upgraded: Pool | N
 def _log_fps_to_beat(history: History, forecast: Forecast, forecasts: Array) -> float:
     meeting = [row.result for row in history.built if row.meets_goal]
     if known := [
-        history.known_log_fps[record.trial] for record in meeting if record.trial in history.known_log_fps
+        history.known_log_fps[result.trial] for result in meeting if result.trial in history.known_log_fps
     ]:
         return max(known)
     if meeting:
-        return float(forecast.log_fps(history.space.coded(record.params for record in meeting))[0].max())
+        return float(forecast.log_fps(history.space.coded(result.params for result in meeting))[0].max())
     return float(forecasts.min())
 
 
-def _accuracy_gain(history: History, forecast: Forecast, pool: Pool) -> Array:
+def _accuracy_gain(history: History, forecast: Forecast, pool: Points) -> Array:
     leader = history.leader
     best, best_snr = (leader.result.agreement, leader.result.snr_db) if leader else (0.0, None)
     gain = (

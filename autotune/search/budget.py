@@ -1,12 +1,12 @@
-"""A study's settings from its file and flags, and the sharing of one night among several studies."""
+"""A study's settings from its file and flags, and the sharing of the time among several studies."""
 
 from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
+from autotune.config.flags import Flags
 from autotune.config.loader import override
 from autotune.config.schema import SearchFile
 from autotune.errors import AutotuneError
@@ -34,20 +34,18 @@ def next_moment(clock_time: str, now: float) -> float:
     return next(filter(reaches, itertools.count(next_minute, 60)))
 
 
-def new_settings(search: SearchFile, flags: Mapping[str, Any]) -> RunSettings:
+def new_settings(search: SearchFile) -> RunSettings:
     settings = RunSettings(budget=search.budget, limits=search.limits, device=search.device)
     _start_the_clock(settings)
-    _choose_machines(settings, flags)
     return settings
 
 
-def changed_settings(old: RunSettings, flags: Mapping[str, Any]) -> RunSettings:
+def changed_settings(old: RunSettings, flags: Flags) -> RunSettings:
     """New hours or a new end replace the old, and count from now."""
     sections = {name: override(getattr(old, name), name, flags) for name in ("budget", "limits", "device")}
     settings = old.model_copy(update=sections)
-    if flags.get("hours") is not None or flags.get("until") is not None:
+    if flags.sets_the_clock:
         _start_the_clock(settings)
-    _choose_machines(settings, flags)
     return settings
 
 
@@ -59,8 +57,7 @@ def _start_the_clock(settings: RunSettings) -> None:
     settings.until = next_moment(budget.until, time.time()) if budget.until else None
 
 
-def _choose_machines(settings: RunSettings, flags: Mapping[str, Any]) -> None:
-    jobs, scheduler = flags.get("jobs"), flags.get("scheduler")
+def choose_machines(settings: RunSettings, jobs: int | None, scheduler: str | None) -> None:
     if jobs is not None and not (isinstance(jobs, int) and 1 <= jobs <= MOST_JOBS):
         raise AutotuneError(f"--jobs must be a whole number from 1 to {MOST_JOBS}, not {jobs}.")
     if scheduler is not None:
@@ -69,16 +66,14 @@ def _choose_machines(settings: RunSettings, flags: Mapping[str, Any]) -> None:
             settings.jobs = None  # a number that suits one machine does not suit a cluster, nor the reverse
         settings.scheduler = scheduler
     settings.jobs = jobs or settings.jobs
-    if settings.device.host and settings.device.host.lower() == "none":
-        settings.device = settings.device.model_copy(update={"host": None})
 
 
 def fair_share(study: RunSettings, waiting: Sequence[RunSettings], batch: Sequence[RunSettings]) -> float:
-    """Seconds for `study`, so that all of `waiting`, which includes it, end the night with equal time.
+    """Seconds for `study`, so that all of `waiting`, which includes it, end with equal time.
 
-    The night is the longest budget in the batch, and what any member spends comes out of it.
+    The batch's time is the longest budget in the batch, and what any member spends comes out of it.
     """
     spent = sum(member.spent for member in batch)
-    night_left = max(member.model_copy(update={"spent": spent}).seconds_left() for member in batch)
-    equal_part = (night_left + sum(member.spent for member in waiting)) / len(waiting)
-    return min(night_left, equal_part - study.spent)
+    left = max(member.model_copy(update={"spent": spent}).seconds_left() for member in batch)
+    equal_part = (left + sum(member.spent for member in waiting)) / len(waiting)
+    return min(left, equal_part - study.spent)

@@ -9,14 +9,18 @@ import numpy as np
 
 from autotune.recipe import knobs
 from autotune.samplers.gaussian_process import Array, Mask
-from autotune.samplers.space import Pool
+from autotune.samplers.space import Points
 from autotune.search.history import History, is_exhaustive
-from autotune.study.trial import TrialResult
+from autotune.study.trial import OWN_TUNING, TrialResult
 
 # The knob that decides each stage's time, its typical seconds, and how those grow with the pixels.
 _STAGES = {
-    "optimize": (knobs.LEVEL, {"-100": 60, "0": 90, "1": 600, "2": 1100, "3": 5000, "4": 11000}, 0.7),
-    "compile": (knobs.EFFORT, {"0": 300, "1": 700, "2": 4000, "max": 4000}, 0.3),
+    "optimize": (
+        knobs.OPTIMIZATION_LEVEL,
+        {"-100": 60, "0": 90, "1": 600, "2": 1100, "3": 5000, "4": 11000},
+        0.7,
+    ),
+    "compile": (knobs.COMPILER_EFFORT, {"0": 300, "1": 700, "2": 4000, "max": 4000}, 0.3),
 }
 _RECENT = 100
 _PAST_A_TIMEOUT = 1.5
@@ -27,47 +31,51 @@ class Durations:
     def __init__(self, history: History) -> None:
         self._history = history
         seen: dict[str, dict[str, list[float]]] = {stage: defaultdict(list) for stage in _STAGES}
-        for record in (row.result for row in history.ended[-_RECENT:]):
-            for stage, seconds in self._times_in(record).items():
+        for result in (row.result for row in history.ended[-_RECENT:]):
+            for stage, seconds in self._times_in(result).items():
                 knob, _, exponent = _STAGES[stage]
-                seen[stage][record.params[knob]].append(
-                    seconds / history.pixel_shares[record.graph[0]] ** exponent
+                seen[stage][result.params[knob]].append(
+                    seconds / history.pixel_shares[result.graph[0]] ** exponent
                 )
         self._seconds = {
             stage: _filled_in(seen[stage], typical) for stage, (_, typical, _) in _STAGES.items()
         }
 
-    def _times_in(self, record: TrialResult) -> dict[str, float]:
-        runs, times = {run.name: run.seconds for run in record.stages}, {}
-        timed_out = record.failure.limit[0] if record.failure and record.failure.limit else None
-        if not self._history.has_own_tuning(record):
+    def _times_in(self, result: TrialResult) -> dict[str, float]:
+        runs, times = {run.name: run.seconds for run in result.stages}, {}
+        timed_out = result.failure.limit[0] if result.failure and result.failure.limit else None
+        if OWN_TUNING not in result.params:  # or its time may be that of the script's own lines
             if "emulate" in runs or "preview" in runs:
                 times["optimize"] = sum(
                     runs.get(name, 0) for name in ("optimize", "emulate", "score", "preview")
                 )
-            elif timed_out == "optimize" and "optimize" in runs and record.params[knobs.LEVEL] != "0":
+            elif (
+                timed_out == "optimize"
+                and "optimize" in runs
+                and result.params[knobs.OPTIMIZATION_LEVEL] != "0"
+            ):
                 times["optimize"] = runs["optimize"] * _PAST_A_TIMEOUT
         # Other compiles that time out are hopeless, not slow.
-        if record.hef or (timed_out == "compile" and is_exhaustive(record.params)):
-            times["compile"] = runs["compile"] * (1 if record.hef else _PAST_A_TIMEOUT)
+        if result.hef or (timed_out == "compile" and is_exhaustive(result.params)):
+            times["compile"] = runs["compile"] * (1 if result.hef else _PAST_A_TIMEOUT)
         return times
 
-    def of_stage(self, stage: str, pool: Pool) -> Array:
+    def of_stage(self, stage: str, pool: Points) -> Array:
         """A stage never yet timed counts as instant: a guess must not keep a trial from starting."""
         return self._scaled(stage, pool, self._seconds[stage])
 
-    def _scaled(self, stage: str, pool: Pool, seconds: dict[str, float]) -> Array:
+    def _scaled(self, stage: str, pool: Points, seconds: dict[str, float]) -> Array:
         knob, _, exponent = _STAGES[stage]
         shares = pool.values(knobs.RESOLUTION, self._history.pixel_shares.get)
         return pool.values(knob, lambda label: seconds.get(label, 0)) * shares**exponent
 
-    def _must_optimize(self, pool: Pool) -> Mask:
+    def _must_optimize(self, pool: Points) -> Mask:
         return ~pool.matches(self._history.optimized, self._history.quantization_knobs)
 
-    def of(self, pool: Pool) -> Array:
+    def of(self, pool: Points) -> Array:
         return self.of_stage("compile", pool) + self.of_stage("optimize", pool) * self._must_optimize(pool)
 
-    def over_limits(self, pool: Pool) -> dict[str, Array]:
+    def over_limits(self, pool: Points) -> dict[str, Array]:
         """By stage, each variant's seconds where it is expected to time out, and otherwise 0."""
         limits = self._history.study.settings.limits
         expected = {
@@ -79,7 +87,7 @@ class Durations:
             for stage, seconds in expected.items()
         }
 
-    def weights(self, pool: Pool) -> Array:
+    def weights(self, pool: Points) -> Array:
         """For comparing variants, which needs ratios even before anything has been timed."""
         optimize, compile_ = (
             self._scaled(stage, pool, self._seconds[stage] if self._seconds["compile"] else dict(typical))

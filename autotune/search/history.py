@@ -5,75 +5,72 @@ from __future__ import annotations
 import math
 import statistics
 from collections import defaultdict
-from functools import cache, cached_property
+from collections.abc import Iterator
+from functools import cached_property
 
-from autotune.alls.commands import stage_of
-from autotune.alls.settings import noise_analysis_policy, overriding_lines
+from autotune.alls import settings
+from autotune.alls.settings import noise_analysis_policy
 from autotune.alls.syntax import parse
 from autotune.diagnosis.kinds import kind_named
-from autotune.executors.process import limit_value
 from autotune.recipe import knobs
 from autotune.recipe.knobs import Params
 from autotune.recipe.repairs import NO_NOISE_ANALYSIS, NO_TUNING
-from autotune.samplers.space import Pool, Space
+from autotune.samplers.space import Points
+from autotune.search.space import SearchSpace
+from autotune.study.goal import accuracy_misses
 from autotune.study.ranking import RankedTrial, rank
 from autotune.study.reader import Study
-from autotune.study.trial import TrialResult
-
-Graph = tuple[str, str]
+from autotune.study.trial import Graph, Proposal, TrialResult
 
 
 def is_exhaustive(params: Params) -> bool:
-    return params[knobs.EFFORT] in knobs.EXHAUSTIVE_EFFORTS
-
-
-@cache
-def _affects_quantization(lines: str) -> bool:
-    return any(stage_of(statement) == "optimize" for statement in parse(lines).statements)
+    return params[knobs.COMPILER_EFFORT] in settings.EXHAUSTIVE_EFFORTS
 
 
 class History:
     def __init__(self, study: Study) -> None:
         self.study, self.spec, self.goal = study, study.spec, study.spec.goal
-        self.space, self.ranking = Space(study.spec), rank(study)
+        self.space, self.ranking = SearchSpace(study.spec), rank(study)
         self.pixel_shares = {
             size: self.spec.pixel_share(size) for size in self.space.labels[knobs.RESOLUTION]
         }
-        extras = (knob for knob in self.spec.space if knob.startswith(knobs.EXTRA))
-        self.quantization_knobs = (
-            *knobs.QUANTIZATION,
-            *(knob for knob in extras if any(map(_affects_quantization, self.spec.space[knob]))),
-        )
+        self.quantization_knobs = [knob.name for knob in self.space.knobs if knob.affects != "compile"]
         self.built = [row for row in self.ranking.rows if row.status == "ok"]
         self.built_graphs = {row.result.graph for row in self.built}
-        self.running = [record for record in study.trials.values() if record.status == "running"]
-        self.busy = {record.graph for record in self.running}
+        self.running = [result for result in study.trials.values() if result.status == "running"]
+        self.busy = {result.graph for result in self.running}
         ended = [row for row in self.ranking.rows if row.status != "interrupted" and row.result.counted]
         self.counted = len(ended) + len(self.running)
         self.ended = sorted(
-            (row for row in ended if not self._limit_was_raised(row)), key=lambda row: row.result.trial
+            (row for row in ended if not self._why_reopened(row)), key=lambda row: row.result.trial
         )
         self.attempts = [*(row.result for row in self.ended), *self.running]
 
-    def _limit_was_raised(self, row: RankedTrial) -> bool:
-        limit = row.failure.limit if row.failure else None
-        return limit is not None and limit_value(self.study.settings.limits, limit[0]) > limit[1] * 1.001
+    def _why_reopened(self, row: RankedTrial) -> str | None:
+        """The reason to try a trial again, if what ended it no longer applies."""
+        result, limit = row.result, row.failure.limit if row.failure else None
+        if limit and self.study.settings.limits.value(limit[0]) > limit[1] * 1.001:
+            return "raised_limit"
+        skipped = row.failure and row.failure.kind == "below_floor" and result.role != "screen"
+        if skipped and not accuracy_misses(self.goal, result, native=result.resolution == self.spec.native):
+            return "lower_goal"
+        return None
 
     def has_tried(self, params: Params) -> bool:
-        """With the same repairs."""
-        return any(record.params == params for record in self.attempts)
+        """Whether a trial has or had these choices and repairs."""
+        return any(result.params == params for result in self.attempts)
 
     @cached_property
-    def taken(self) -> Pool:
-        return self.space.coded([self.spec.baseline, *(record.params for record in self.attempts)])
+    def taken(self) -> Points:
+        return self.space.coded([self.spec.baseline, *(result.params for result in self.attempts)])
 
     @cached_property
-    def proven_pool(self) -> Pool:
+    def built_points(self) -> Points:
         return self.space.coded({row.result.graph: row.result.params for row in self.built}.values())
 
     @cached_property
-    def optimized(self) -> Pool:
-        return self.space.coded(record.params for record in (*self.scored, *self.running))
+    def optimized(self) -> Points:
+        return self.space.coded(result.params for result in (*self.scored, *self.running))
 
     @cached_property
     def known_log_fps(self) -> dict[int, float]:
@@ -98,20 +95,19 @@ class History:
             [winner, *unmeasured[:1]], key=lambda row: self.known_log_fps.get(row.result.trial, -math.inf)
         )
 
-    @cached_property
-    def unfinished(self) -> list[TrialResult]:
-        """Trials that were cut short by something that no longer applies."""
-        rows = (
-            row for row in self.ranking.rows if row.status == "interrupted" or self._limit_was_raised(row)
-        )
-        return [
-            row.result
-            for row in rows
-            if row.result.role != "screen" and not self.has_tried(row.result.params)
-        ]
+    def unfinished(self) -> Iterator[Proposal]:
+        """The trials that were interrupted, or ended by something that no longer applies."""
+        for row in self.ranking.rows:
+            reason = self._why_reopened(row)
+            if (reason or row.status == "interrupted") and not self.has_tried(row.result.params):
+                again = row.result.proposal()
+                if reason and again.role not in ("baseline", "probe"):
+                    again.role, again.reason = "retry", reason
+                if again.role != "screen":
+                    yield again
 
     def repair_helped(self, row: RankedTrial) -> bool:
-        """It built where its parent failed, or met the floors that its parent missed."""
+        """It built where its parent failed, or met the minimums that its parent missed."""
         parent = next((other for other in self.ended if other.result.trial == row.result.parent), None)
         if parent is None or row.status == "failed":
             return False
@@ -130,32 +126,28 @@ class History:
             if row.result.repairs and row.result.parent is not None and self.repair_helped(row)
         ]
         everywhere = [NO_NOISE_ANALYSIS] if self._noise_analysis_is_to_blame(helped) else []
-        cured: dict[Graph, list[str]] = defaultdict(everywhere.copy)
-        for record in helped:
-            left_out = (*cured[record.graph], NO_TUNING, NO_NOISE_ANALYSIS)
-            cured[record.graph] += [repair for repair in record.repairs if repair not in left_out]
-        return cured
+        fixed: dict[Graph, list[str]] = defaultdict(everywhere.copy)
+        for result in helped:
+            left_out = (*fixed[result.graph], NO_TUNING, NO_NOISE_ANALYSIS)
+            fixed[result.graph] += [repair for repair in result.repairs if repair not in left_out]
+        return fixed
 
     def _noise_analysis_is_to_blame(self, helped: list[TrialResult]) -> bool:
-        """Any second try cures a chance crash, and SNR is too much to give up for one."""
+        """Whether the noise analysis must be switched off everywhere."""
+        # Any second try gets past a chance crash, so one is not enough to give up the SNR.
         records = self.study.trials
         parents = [
             records[r.parent] for r in helped if r.parent is not None and NO_NOISE_ANALYSIS in r.repairs
         ]
-        cured = [p.failure for p in parents if p.failure and NO_NOISE_ANALYSIS not in p.repairs]
-        if any(kind_named(failure.kind).repeats for failure in cured):
+        fixed = [p.failure for p in parents if p.failure and NO_NOISE_ANALYSIS not in p.repairs]
+        if any(kind_named(failure.kind).repeats for failure in fixed):
             return True
         emulated = (parse(r.script) for r in records.values() if r.stage("emulate"))
-        return len(cured) > 1 and "enabled" not in map(noise_analysis_policy, emulated)
+        return len(fixed) > 1 and "enabled" not in map(noise_analysis_policy, emulated)
 
-    def has_own_tuning(self, record: TrialResult) -> bool:
-        """Whether it kept lines that override its level, so that its time or failure may be theirs."""
-        kept = record.is_baseline_or_its_repair and len(self.spec.space[knobs.LEVEL]) > 1
-        return kept and bool(overriding_lines(parse(self.spec.script), record.params[knobs.LEVEL]))
-
-    def is_current(self, record: TrialResult) -> bool:
-        """Whether it has its graph's cures, and so still says what later variants will do."""
-        return all(cure in record.repairs for cure in self.inherited_repairs[record.graph])
+    def is_current(self, result: TrialResult) -> bool:
+        """Whether it has its graph's repairs, and so still says what later variants will do."""
+        return all(repair in result.repairs for repair in self.inherited_repairs[result.graph])
 
     @cached_property
     def failures(self) -> list[RankedTrial]:
@@ -165,9 +157,9 @@ class History:
     def scored(self) -> list[TrialResult]:
         """One for each quantization, which alone decides accuracy. The latest come first."""
         by_quantization: dict[tuple[str, ...], TrialResult] = {}
-        for record in (row.result for row in reversed(self.ended)):
-            if (record.agreement is not None or record.snr_by_output) and self.is_current(record):
+        for result in (row.result for row in reversed(self.ended)):
+            if (result.agreement is not None or result.snr_by_output) and self.is_current(result):
                 by_quantization.setdefault(
-                    tuple(record.params[knob] for knob in self.quantization_knobs), record
+                    tuple(result.params[knob] for knob in self.quantization_knobs), result
                 )
         return list(by_quantization.values())

@@ -1,4 +1,4 @@
-"""One sitting of a search: its compiler, executor, device and clock, set up around the coordinator."""
+"""One run of a search: its compiler, executor, device and clock, set up around the search loop."""
 
 from __future__ import annotations
 
@@ -10,25 +10,35 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
+from optuna.samplers import BaseSampler, RandomSampler, TPESampler
+
 from autotune.builder.build import Builder
+from autotune.compilers.registry import COMPILERS
 from autotune.device.meter import Meter
 from autotune.errors import AutotuneError
 from autotune.executors.local import LocalExecutor
+from autotune.findings import Finding, Notify
 from autotune.measurement.scheduler import MeasurementScheduler
 from autotune.recipe import knobs
 from autotune.render import wording
 from autotune.search.budget import MOST_JOBS
 from autotune.search.loop import SearchLoop
+from autotune.search.proposer import Proposer
 from autotune.stages.cache import StageCache
 from autotune.stages.runner import StageRunner
 from autotune.stages.stage import EnvironmentFault, Executor, StageProgress
 from autotune.study.progress import Activity, Progress
-from autotune.study.ranking import judge, rank
+from autotune.study.ranking import check_trial, rank
 from autotune.study.state import RunSettings, StopReason
 from autotune.study.store import Store
 from autotune.study.trial import TrialResult
 
-STOPPED = StopReason(reason="interrupted", message="Stopped on request.")
+STOPPED = StopReason(code="interrupted", message="Stopped on request.")
+SAMPLERS: dict[str, Callable[..., BaseSampler] | None] = {
+    "auto": None,
+    "tpe": TPESampler,
+    "random": RandomSampler,
+}
 DEVICE_PATIENCE = 30.0  # seconds for which a finished search waits for its device
 _SAVE_CLOCK_EVERY = 10.0
 _MOST_KEPT_FOR_MEASURING = 0.1  # of the time
@@ -38,7 +48,7 @@ _MOST_KEPT_FOR_MEASURING = 0.1  # of the time
 class Listener:
     """How a search reaches whoever started it."""
 
-    notify: Callable[[str], None] = lambda message: None
+    notify: Notify = lambda finding: None
     show: Callable[[Progress], None] = lambda progress: None
     stop: threading.Event = field(default_factory=threading.Event)
     searching: threading.Event = field(default_factory=threading.Event)  # set once there is a study to keep
@@ -56,15 +66,23 @@ def require_scheduler(settings: RunSettings) -> None:
 
 
 class Session:
-    def __init__(self, store: Store, listener: Listener, meter: Meter | None, seconds: float) -> None:
-        """`seconds` is this study's share of a batch; its own budget holds too."""
+    def __init__(
+        self,
+        store: Store,
+        listener: Listener,
+        meter: Meter | None,
+        seconds: float,
+        sampler: BaseSampler | None,
+    ) -> None:
+        """`seconds` is this study's share of a batch's time. `sampler` is the caller's own, if any."""
         self._store, self._study, self._listener = store, store.study, listener
         settings = self._study.settings
         # Hours are counted on a clock that neither a time server nor a suspend moves.
         self._started, self._spent_before = time.monotonic(), settings.spent
         self._seconds = min(seconds, settings.seconds_left())
-        measures = settings.device.host and self._study.spec.compiler == "dfc"
-        self._measurer = MeasurementScheduler(store, listener.notify, meter) if measures else None
+        self._compiler, self._sampler = COMPILERS[self._study.spec.compiler], sampler
+        measures = settings.device.host and self._compiler.makes_hef
+        self._scheduler = MeasurementScheduler(store, listener.notify, meter) if measures else None
         self._noted: set[str] = set()
         self._best: str | None = None
         self._ranked_at: tuple[int, int] | None = None  # how many results and measurements `_best` knows
@@ -72,20 +90,20 @@ class Session:
     def run(self) -> StopReason:
         cache = StageCache(self._study.files.absolute())
         cache.discard_unfinished()
-        self._store.save_ending(None)
+        self._store.save_stop_reason(None)
         try:
-            ending = self._search(cache)
+            stop_reason = self._search(cache)
         except AutotuneError as error:
-            ending = StopReason(reason="fault", message=str(error))
+            stop_reason = StopReason(code="fault", message=str(error))
         finally:
             cache.discard_unfinished()
             self._save_clock()
         if self._listener.stop.is_set():
-            ending = STOPPED.model_copy(update={"ruled_out": ending.ruled_out})
+            stop_reason = STOPPED.model_copy(update={"ruled_out": stop_reason.ruled_out})
         cache.evict(down_to=self._study.settings.limits.disk)
         with suppress(EnvironmentFault):  # the caller still learns of it
-            self._store.save_ending(ending)
-        return ending
+            self._store.save_stop_reason(stop_reason)
+        return stop_reason
 
     def _search(self, cache: StageCache) -> StopReason:
         settings = self._study.settings
@@ -93,9 +111,9 @@ class Session:
         with ExitStack() as stack:
             executor = self._executor(stack)
             runner = StageRunner(cache, executor, settings.limits.disk)
-            coordinator = SearchLoop(
-                self._store,
-                Builder(self._study.spec, runner, settings.device.batch_size),
+            loop = SearchLoop(
+                Proposer(self._store, self._sampler or self._named_sampler(), self._listener.notify),
+                Builder(self._study.spec, self._compiler, runner, settings.device.batch_size),
                 seconds_left=self._seconds_to_build,
                 stop=self._listener.stop,
                 capacity=executor.capacity,
@@ -103,21 +121,26 @@ class Session:
             )
             helpers = stack.enter_context(ThreadPoolExecutor(2))
             stack.callback(over.set)
-            heartbeat = helpers.submit(self._keep_time, coordinator, over)
+            heartbeat = helpers.submit(self._keep_time, loop, over)
             measuring = helpers.submit(self._measure, over, search_ended)
-            ending = coordinator.run(settings.jobs or (MOST_JOBS if settings.scheduler else 1))
+            stop_reason = loop.run(settings.jobs or (MOST_JOBS if settings.scheduler else 1))
             search_ended.set()
             measuring.result()
         heartbeat.result()
-        return ending
+        return stop_reason
+
+    def _named_sampler(self) -> BaseSampler | None:
+        # With the seed of the run before, it would propose the same variants again.
+        kind, seed = SAMPLERS[self._study.settings.sampler], self._study.spec.seed + self._store.trial_count()
+        return kind and kind(seed=seed % 2**32)
 
     def _measure(self, over: threading.Event, search_ended: threading.Event) -> None:
         """A device's fault ends no search: `autotune measure` can make up for it."""
         try:
-            if self._measurer and (fault := self._measurer.follow(over, search_ended, DEVICE_PATIENCE)):
+            if self._scheduler and (fault := self._scheduler.follow(over, search_ended, DEVICE_PATIENCE)):
                 raise fault
         except AutotuneError as error:
-            self._listener.notify(str(error))
+            self._listener.notify(Finding("warning", str(error)))
 
     def _executor(self, stack: ExitStack) -> Executor:
         settings, spec = self._study.settings, self._study.spec
@@ -132,38 +155,36 @@ class Session:
         return min(left, until - time.time()) if until else left
 
     def _seconds_to_build(self) -> float:
-        if not self._measurer:
+        if not self._scheduler:
             return self._seconds_left()
-        for_measuring = min(self._measurer.seconds_to_finish(), _MOST_KEPT_FOR_MEASURING * self._seconds)
+        for_measuring = min(self._scheduler.seconds_to_finish(), _MOST_KEPT_FOR_MEASURING * self._seconds)
         return self._seconds_left() - max(0, for_measuring)
 
     def _described(self, trial: int) -> str:
-        record = self._study.trials[trial]
-        role = f"{record.role}: " if record.role != "search" else ""
+        result = self._study.trials[trial]
+        role = f"{result.role}: " if result.role != "search" else ""
         return role + wording.variant(
-            self._study.spec, record.params, [knobs.RESOLUTION] if record.role == "screen" else None
+            self._study.spec, result.params, [knobs.RESOLUTION] if result.role == "screen" else None
         )
 
-    def _announce(self, record: TrialResult) -> None:
-        spec = self._study.spec
-        self._listener.notify(
-            f"Trial {record.trial} ({self._described(record.trial)}): "
-            f"{wording.result(judge(spec, spec.goal, record))}"
-        )
-        for note in record.notes:
+    def _announce(self, result: TrialResult) -> None:
+        spec, name = self._study.spec, f"Trial {result.trial}"
+        outcome = wording.outcome(check_trial(spec, spec.goal, result))
+        self._listener.notify(Finding("note", f"{name} ({self._described(result.trial)}): {outcome}"))
+        for note in wording.notes(result):
             if note not in self._noted:
                 self._noted.add(note)
-                self._listener.notify(f"Trial {record.trial}: {note}")
+                self._listener.notify(Finding("note", f"{name}: {note}"))
 
     def _save_clock(self) -> None:
         self._study.settings.spent = self._spent_before + time.monotonic() - self._started
         with suppress(EnvironmentFault):  # a full disk is reported by the stage that needs it
             self._store.save_settings()
 
-    def _keep_time(self, coordinator: SearchLoop, over: threading.Event) -> None:
+    def _keep_time(self, loop: SearchLoop, over: threading.Event) -> None:
         saved = time.monotonic()
         while True:
-            progress = self._progress(coordinator)
+            progress = self._progress(loop)
             progress.save(self._study.path)
             self._listener.show(progress)
             if time.monotonic() - saved > _SAVE_CLOCK_EVERY:
@@ -174,17 +195,17 @@ class Session:
             if self._listener.stop.is_set() or self._seconds_left() <= 0:
                 over.set()
 
-    def _progress(self, coordinator: SearchLoop) -> Progress:
+    def _progress(self, loop: SearchLoop) -> Progress:
         study = self._study
         with self._store.lock:
-            activities = [self._activity(key, watch) for key, watch in list(coordinator.watches.items())]
+            activities = [self._activity(key, running) for key, running in list(loop.running.items())]
             ended = [
-                record for record in study.trials.values() if record.status not in ("waiting", "running")
+                result for result in study.trials.values() if result.status not in ("waiting", "running")
             ]
             news = (len(ended), len(study.measurements))
             if news != self._ranked_at:
                 self._ranked_at, self._best = news, wording.best_so_far(rank(study))
-        if self._measurer and (current := self._measurer.current):
+        if self._scheduler and (current := self._scheduler.current):
             trial, since = current
             activities.append(
                 self._activity(trial, StageProgress(stage="measure", since=since, last_life=since))
@@ -192,19 +213,19 @@ class Session:
         return Progress(
             name=study.spec.name,
             deadline=time.time() + self._seconds_left(),
-            done=sum(record.counted for record in ended),
+            done=sum(result.counted for result in ended),
             trials=study.settings.budget.trials,
             best=self._best,
             activities=activities,
         )
 
-    def _activity(self, trial_or_size: int | str, watch: StageProgress) -> Activity:
-        trial = trial_or_size if isinstance(trial_or_size, int) else None
+    def _activity(self, key: int | str, running: StageProgress) -> Activity:
+        trial = key if isinstance(key, int) else None
         return Activity(
             trial=trial,
-            variant=f"size {trial_or_size}" if trial is None else self._described(trial),
-            stage=watch.stage,
-            since=watch.since,
-            progress=watch.progress,
-            last_life=watch.last_life,
+            variant=f"resolution {key}" if trial is None else self._described(trial),
+            stage=running.stage,
+            since=running.since,
+            progress=running.detail,
+            last_life=running.last_life,
         )

@@ -11,19 +11,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from autotune.compilers.dfc.worker import REPLY
 from autotune.diagnosis.kinds import KINDS
 from autotune.files import file_hash, link_or_copy, sync
-from autotune.stages.stage import EnvironmentFault, Input, Outcome, Stage
+from autotune.stages.kinds import STAGE_KINDS
+from autotune.stages.stage import REPLY, EnvironmentFault, Input, Outcome, Stage
 
 _OUTCOME = "outcome.json"
 _ATTEMPT = "attempt-"
-_PRODUCTS = (".har", ".npy", ".npz", ".onnx", ".hef", ".auto.alls", "ranges.json")
-# In the order of eviction, the cheapest to make again first.
-_INTERMEDIATES = (
-    *("emulate-*/*.npy", "data-*/*.npy", "*/control.npz", "prepare-*/*.onnx"),
-    *("optimize-*/*.har", "parse-*/*.har"),
-)
 _LEAST_FREE = 256 << 20
 
 
@@ -39,10 +33,6 @@ class _Intermediate(NamedTuple):
     used: float
     size: int
     path: Path
-
-
-def files_of(study: Path) -> Path:
-    return study.with_name(f"{study.stem}.files")
 
 
 class StageCache:
@@ -101,7 +91,9 @@ class StageCache:
         """A failure that may not repeat keeps its logs, but under a name that is never looked up."""
         for name in (*stage.inputs, REPLY):
             (folder / name).unlink(missing_ok=True)
-        products = [file for file in folder.iterdir() if file.name.endswith(_PRODUCTS) and file.is_file()]
+        products = [
+            file for pattern in stage.kind.products for file in folder.glob(pattern) if file.is_file()
+        ]
         for product in products:
             if outcome.failure:
                 product.unlink()
@@ -137,11 +129,11 @@ class StageCache:
     def _intermediates(self) -> list[_Intermediate]:
         """In the order of eviction."""
         found = []
-        for cost, pattern in enumerate(_INTERMEDIATES):
-            for path in self._stages.glob(pattern):
+        for kind in STAGE_KINDS.values():
+            for path in (p for name in kind.evictable for p in self._stages.glob(f"{kind.name}-*/{name}")):
                 with suppress(FileNotFoundError):
                     status = path.stat()
-                    found.append(_Intermediate(cost, status.st_mtime, status.st_size, path))
+                    found.append(_Intermediate(kind.eviction_rank, status.st_mtime, status.st_size, path))
         return sorted(found)
 
     def evict(self, *, down_to: int, spare: float = math.inf) -> int:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import errno
 import threading
 from concurrent.futures import Future, wait
 
-from autotune.compilers.dfc.worker import NO_SPACE
+from autotune.diagnosis.kinds import kind_named
 from autotune.stages.cache import StageCache
 from autotune.stages.stage import EnvironmentFault, Executor, Interrupted, Outcome, Stage, StageProgress
 
@@ -15,18 +16,21 @@ class StageRunner:
         self.cache, self._executor, self._disk_limit = cache, executor, disk_limit
         self._lock = threading.Lock()
         self._running: dict[str, Future[Outcome]] = {}
+        self._given_up: dict[
+            str, Outcome
+        ] = {}  # or every variant that shares the stage would wait for it again
         self._bytes_written: dict[str, int] = {}
         self._spares: list[float] = []  # of every trial that is in a stage
 
     def outcome(
-        self, stage: Stage, watch: StageProgress, *, again: bool, spare: float
+        self, stage: Stage, progress: StageProgress, *, again: bool, spare: float
     ) -> tuple[Outcome, bool]:
         """The outcome, and whether it was shared.
 
         `again` asks for one whose products are all there. Files used since `spare` are not evicted.
         """
         with self._lock:
-            cached = self.cache.find(stage.key)
+            cached = self._given_up.get(stage.key) or self.cache.find(stage.key)
             if cached and (not again or self.cache.is_whole(cached)):
                 return cached, True
             shared = stage.key in self._running
@@ -34,17 +38,17 @@ class StageRunner:
             self._spares.append(spare)
         try:
             if shared:
-                _follow(future, stage, watch)
+                _follow(future, stage, progress)
             else:
-                self._lead(future, stage, watch)
+                self._lead(future, stage, progress)
         finally:
             with self._lock:
                 self._spares.remove(spare)
         return future.result(), shared
 
-    def _lead(self, future: Future[Outcome], stage: Stage, watch: StageProgress) -> None:
+    def _lead(self, future: Future[Outcome], stage: Stage, progress: StageProgress) -> None:
         try:
-            future.set_result(self._run(stage, watch))
+            future.set_result(self._run_with_retries(stage, progress))
         except OSError as error:
             future.set_exception(self._fault(stage, error))
         except BaseException as error:
@@ -52,19 +56,30 @@ class StageRunner:
         with self._lock:
             del self._running[stage.key]
 
-    def _run(self, stage: Stage, watch: StageProgress) -> Outcome:
-        if watch.should_stop():
+    def _run_with_retries(self, stage: Stage, progress: StageProgress) -> Outcome:
+        for _ in range(stage.kind.tries):
+            outcome = self._run(stage, progress)
+            if not outcome.failure or kind_named(outcome.failure.kind).repeats:
+                return outcome
+            if outcome.failure.limit:
+                break
+        if stage.kind.tries > 1:
+            self._given_up[stage.key] = outcome
+        return outcome
+
+    def _run(self, stage: Stage, progress: StageProgress) -> Outcome:
+        if progress.should_stop():
             raise Interrupted
-        watch.enter(stage.name)
+        progress.enter(stage.name)
         self.cache.require_room(self._bytes_written.get(stage.name, 0), spare=self._spare())
         with self.cache.workspace(stage) as folder:
-            outcome = self._executor.execute(stage, folder, watch)
+            outcome = self._executor.execute(stage, folder, progress)
             if outcome.failure:  # a full disk can pass for a crash or a stall
                 self.cache.require_room(0, spare=0)
             outcome = self.cache.keep(stage, folder, outcome)
         written = sum(size for _, size in outcome.files.values())
         self._bytes_written[stage.name] = max(written, self._bytes_written.get(stage.name, 0))
-        if stage.name != "compile":  # which adds no intermediate
+        if stage.kind.evictable:
             self.cache.evict(down_to=self._disk_limit, spare=self._spare())
         return outcome
 
@@ -75,15 +90,15 @@ class StageRunner:
 
     def _fault(self, stage: Stage, error: OSError) -> EnvironmentFault:
         """The machine is to blame, never the variant."""
-        if error.errno in NO_SPACE:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             return EnvironmentFault(f"Cannot write to {self.cache.root}: {error.strerror}. Free some space.")
         return EnvironmentFault(
             f"The {stage.name} stage cannot run in {self.cache.root}: {error}. Check that folder."
         )
 
 
-def _follow(future: Future[Outcome], stage: Stage, watch: StageProgress) -> None:
-    watch.enter(stage.name, "shared with another trial")
+def _follow(future: Future[Outcome], stage: Stage, progress: StageProgress) -> None:
+    progress.enter(stage.name, "shared with another trial")
     while not wait([future], 0.1).done:
-        if watch.should_stop():
+        if progress.should_stop():
             raise Interrupted

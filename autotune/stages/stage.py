@@ -1,4 +1,4 @@
-"""One step of a trial: what it reads, what came of it, and who may run it."""
+"""One step of a build: what it reads, what came of it, and who may run it."""
 
 from __future__ import annotations
 
@@ -7,14 +7,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
+
+from pydantic import BaseModel, ConfigDict
 
 from autotune.errors import AutotuneError
 from autotune.files import value_hash
-from autotune.study.trial import Failure, Stored
+from autotune.stages.kinds import STAGE_KINDS, StageKind
 
-DFC_STAGES = ("parse", "optimize", "emulate", "compile")
-GPU_STAGES = ("optimize", "emulate")
+REQUEST, REPLY = "request.json", "reply.json"  # in a stage's working folder
 _REVISION = 1  # raise it when a stage computes something new from the same inputs
 
 
@@ -23,7 +24,42 @@ class Interrupted(Exception):
 
 
 class EnvironmentFault(AutotuneError):
-    """Nothing can build until the machine is mended. The study stays resumable."""
+    """Nothing can build until the machine is fixed. The study stays resumable."""
+
+
+class Stored(BaseModel):
+    """A value that studies keep. A field may be added with a default; any other change needs a migration."""
+
+    model_config = ConfigDict(defer_build=True, populate_by_name=True)
+
+
+class Failure(Stored):
+    stage: str
+    kind: str
+    summary: str
+    layer: str | None = None
+    lines: list[str] = []
+    limit: tuple[str, float] | None = None  # the limit that stopped it, and its value then
+    seconds_saved: float = 0  # by the watchdog, against the hard timeout
+
+
+class StageFailed(Exception):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class StageRun(Stored):
+    name: str
+    folder: str  # relative to the study's files
+    started: float
+    seconds: float  # of the run that made it, also when it came from the cache
+    cached: bool
+
+
+class Request(Stored):
+    """A stage's settings. They are part of its key, so a changed field makes cached stages run again."""
+
+    stage: ClassVar[str]
 
 
 @dataclass(frozen=True)
@@ -40,6 +76,10 @@ class Stage:
     inputs: dict[str, Input]  # by their names in the working folder
     texts: dict[str, str] = field(default_factory=dict)  # small files to write there
     identity: tuple[Any, ...] = ()  # what else decides the result, such as the script without its comments
+
+    @property
+    def kind(self) -> StageKind:
+        return STAGE_KINDS[self.name]
 
     @cached_property
     def key(self) -> str:
@@ -61,16 +101,16 @@ class Outcome(Stored):
 
 @dataclass
 class StageProgress:
-    """A running trial's link to the coordinator: whether to go on, and where it stands."""
+    """A running trial's link to the search loop: whether to go on, and where it stands."""
 
     should_stop: Callable[[], bool] = lambda: False
     stage: str = "starting"
     since: float = field(default_factory=time.time)
-    progress: str | None = None
+    detail: str | None = None
     last_life: float = field(default_factory=time.time)
 
-    def enter(self, stage: str, progress: str | None = None) -> None:
-        self.stage, self.progress = stage, progress
+    def enter(self, stage: str, detail: str | None = None) -> None:
+        self.stage, self.detail = stage, detail
         self.since = self.last_life = time.time()
 
 
@@ -78,5 +118,5 @@ class Executor(Protocol):
     def capacity(self) -> int:
         """How many trials can make progress at once."""
 
-    def execute(self, stage: Stage, folder: Path, watch: StageProgress) -> Outcome:
+    def execute(self, stage: Stage, folder: Path, progress: StageProgress) -> Outcome:
         """Run the stage, whose inputs lie in `folder`, and leave its products and logs there."""

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from autotune.errors import AutotuneError
-from autotune.stages.cache import files_of
+from autotune.study.paths import files_of
 
 _TRIES = 20  # a reader holds the lock for an instant, to see whether it is free
 

@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from autotune.files import write_text
-from autotune.stages.cache import files_of
-from autotune.study.trial import Stored
+from autotune.stages.stage import Stored
+from autotune.study.paths import files_of
 
 
 class Activity(Stored):

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
+from autotune.config.flags import NO_FLAGS, Flags
 from autotune.config.loader import override
 from autotune.config.schema import Goal
-from autotune.recipe import knobs
-from autotune.study.goal import accuracy_misses
+from autotune.study.goal import Verdict, check_goal, context_misses
 from autotune.study.reader import Study, read_study
 from autotune.study.spec import StudySpec
 from autotune.study.speed import Speed, speeds
-from autotune.study.trial import Failure, TrialResult
+from autotune.study.trial import TrialResult
 
 NEAR_TIE = 0.005  # of an estimated FPS; a measured one has its own spread
 _SAME_AGREEMENT = 0.001
@@ -25,29 +23,10 @@ _STATUS_ORDER = ("ok", "failed", "pruned", "interrupted")
 
 
 @dataclass
-class RankedTrial:
+class RankedTrial(Verdict):
     result: TrialResult
-    status: str
-    failure: Failure | None
-    fps: float | None = None
-    fps_source: str | None = None
-    speed: Speed | None = None
-    accuracy_misses: list[str] = field(default_factory=list)
-    misses: list[str] = field(default_factory=list)
     rank: int | None = None
     pareto: bool = False
-
-    @property
-    def meets_goal(self) -> bool:
-        return self.status == "ok" and not self.misses
-
-    @property
-    def is_measured(self) -> bool:
-        return self.fps_source == "device"
-
-    @property
-    def latency_ms(self) -> float | None:
-        return self.speed.extras.get("latency_ms") if self.speed else None
 
     def ties_with(self, other: RankedTrial) -> bool:
         """Whether the two are equally fast, for all that can be told."""
@@ -80,7 +59,7 @@ class Ranking:
         """HEFs that could still win, because nobody knows how far an estimate is off."""
         unmeasured = [row for row in self.built if row.result.hef and not row.is_measured]
         rivals = [
-            row for row in unmeasured if not (row.accuracy_misses or _context_misses(self.goal, row.result))
+            row for row in unmeasured if not (row.accuracy_misses or context_misses(self.goal, row.result))
         ]
         if self.goal.maximize == "accuracy" and self.winner:
             least = (self.winner.result.agreement or 0) - _SAME_AGREEMENT
@@ -91,46 +70,25 @@ class Ranking:
         return next((row for row in self.rows if row.result.trial == trial), None)
 
 
-def judge(spec: StudySpec, goal: Goal, record: TrialResult, speed: Speed | None = None) -> RankedTrial:
-    if speed and speed.rejection:
-        failure = Failure(stage="measure", kind="device_rejected", summary=speed.rejection)
-        return RankedTrial(record, "failed", failure)
-    row = RankedTrial(record, record.status, record.failure)
-    if row.status != "ok":
-        return row
-    if speed:
-        row.fps, row.fps_source, row.speed = speed.fps, "device", speed
-    elif record.estimated_fps is not None:
-        row.fps = record.estimated_fps
-        row.fps_source = "preview" if spec.compiler == "preview" else "compiler"
-    native = record.params[knobs.RESOLUTION] == spec.native
-    row.accuracy_misses = accuracy_misses(goal, record.agreement, record.snr_db, native=native)
-    row.misses = [*row.accuracy_misses, *_miss("FPS", row.fps, goal.min_fps, "under")]
-    if spec.compiler != "preview":
-        row.misses += _miss("latency", row.latency_ms, goal.max_latency_ms, "over")
-        row.misses += _context_misses(goal, record)
-    return row
+def check_trial(spec: StudySpec, goal: Goal, result: TrialResult, speed: Speed | None = None) -> RankedTrial:
+    return RankedTrial(**vars(check_goal(spec, goal, result, result.resolution, speed)))
 
 
-def _context_misses(goal: Goal, record: TrialResult) -> list[str]:
-    return _miss("the context count", record.contexts, goal.max_contexts, "over")
-
-
-def _miss(name: str, value: float | None, bound: float | None, side: str) -> list[str]:
-    if bound is None:
-        return []
-    if value is None:
-        return [f"{name} is unknown"]
-    if value >= bound if side == "under" else value <= bound:
-        return []
-    shown = round(value, 1) if round(value, 1) != round(bound, 1) else round(value, 6)
-    return [f"{name} {shown:.10g} is {side} {bound:g}"]
+def is_screened_out(study: Study, resolution: str) -> bool:
+    """Whether the resolution fails, or is already under the goal before quantization."""
+    score, minimum = study.float_scores[resolution], study.spec.goal.min_agreement
+    smaller = resolution != study.spec.native
+    return bool(
+        score.failure or (smaller and minimum and score.agreement is not None and score.agreement < minimum)
+    )
 
 
 def rank(study: Study, goal: Goal | None = None) -> Ranking:
     goal, measured = goal or study.spec.goal, speeds(study.measurements)
-    finished = (record for record in study.trials.values() if record.status in _STATUS_ORDER)
-    rows = [judge(study.spec, goal, record, measured.get(record.trial)) for record in finished]
+    finished = (result for result in study.trials.values() if result.status in _STATUS_ORDER)
+    # A lower goal reopens a resolution, and the row that ruled it out no longer holds.
+    finished = (each for each in finished if each.role != "screen" or is_screened_out(study, each.resolution))
+    rows = [check_trial(study.spec, goal, result, measured.get(result.trial)) for result in finished]
     built = [row for row in rows if row.status == "ok"]
     ordered: list[RankedTrial] = []
     for meets in (True, False):
@@ -166,7 +124,7 @@ def _in_order(rows: list[RankedTrial], goal: Goal) -> list[RankedTrial]:
 
 
 def _by_accuracy(rows: list[RankedTrial]) -> list[RankedTrial]:
-    """SNR compares only within one size and cut, so it reorders a graph's rows among their own places."""
+    """SNR compares only within one graph, so it reorders a graph's rows among their own places."""
     groups: list[list[RankedTrial]] = []
     for row in sorted(rows, key=lambda row: -_known(row.result.agreement)):
         if not groups or not _agree_equally(groups[-1][0].result.agreement, row.result.agreement):
@@ -188,7 +146,7 @@ def _agree_equally(ours: float | None, theirs: float | None) -> bool:
 
 
 def _mark_front(rows: list[RankedTrial]) -> None:
-    """Among rows of one FPS source. A row is beaten only by one that has every figure that it has."""
+    """Among rows of one FPS source. A row is beaten only by one that has every value that it has."""
     points = np.array([[row.fps, row.result.snr_db, row.result.agreement] for row in rows], float)
     for row, point in zip(rows, points, strict=True):
         known = ~np.isnan(point)
@@ -196,7 +154,7 @@ def _mark_front(rows: list[RankedTrial]) -> None:
         row.pareto = not ((others >= own).all(axis=1) & (others > own).any(axis=1)).any()
 
 
-def read_ranking(path: str | os.PathLike[str], flags: Mapping[str, Any]) -> tuple[Study, Ranking]:
+def read_ranking(path: str | os.PathLike[str], flags: Flags = NO_FLAGS) -> tuple[Study, Ranking]:
     """A stored study, ranked under its own goal with any goal flags applied."""
     study = read_study(path)
     return study, rank(study, override(study.spec.goal, "goal", flags))

@@ -1,55 +1,24 @@
-"""Everything that decides what a study's results mean. It is fixed when the study is created."""
+"""Everything that decides what a study's results mean. Only its goal may change later."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict
-
-from autotune import values
-from autotune.config.schema import Goal
-from autotune.model.heads import Head
-from autotune.model.inputs import InputSpec
-from autotune.recipe import knobs
-from autotune.tasks.base import Judge
-
-NO_SIZE = "native"  # the resolution of a model that takes no image
+from autotune.alls import editing, settings
+from autotune.alls.commands import placements, stage_of
+from autotune.alls.syntax import Statement, parse
+from autotune.builder.spec import BuildSpec
+from autotune.recipe import knobs, repairs
+from autotune.recipe.knobs import COMPRESSION_LEVEL, END_NODES, OPTIMIZATION_LEVEL, RESOLUTION, Params
+from autotune.recipe.recipe import Recipe
+from autotune.study.trial import OWN_TUNING, graph_of, repairs_of, with_repairs
 
 
-class Source(BaseModel):
-    """The study's own copy of an input."""
-
-    name: str  # under inputs/
-    sha256: str
-    origin: str
-    fingerprint: str  # of the original, to tell when it has changed
-
-
-class StudySpec(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True, protected_namespaces=())
-
-    name: str
+class StudySpec(BuildSpec):
     arch: str
-    compiler: Literal["dfc", "preview"]
-    compiler_version: str
     seed: int
-    goal: Goal
-    score_folder: str  # where goal.score_command runs
-    model: Source
-    exports: dict[str, Source]
-    data: Source
-    script_file: Source | None
-    calibration_count: int
-    held_out_count: int
-    inputs: list[InputSpec]
-    native: str
     start_nodes: list[str]
-    chip_inputs: list[str]  # tensors
-    has_front: bool  # the host computes the chip's inputs
-    cuts: dict[str, list[str]]
-    heads: dict[str, Head]  # the cuts that get a generated NMS
-    judge: Judge
     script: str
     nms_config: dict[str, Any] | None
     net_name: str
@@ -57,28 +26,69 @@ class StudySpec(BaseModel):
     baseline: dict[str, str]
 
     @property
-    def is_tflite(self) -> bool:
-        return self.model.name.endswith(".tflite")
-
-    @property
     def base_graph(self) -> tuple[str, str]:
-        """The size and cut that the user's layer names are taken to mean."""
+        """The resolution and end nodes that the user's script is taken to be written for."""
         return self.native, next(iter(self.cuts))
 
     @property
+    def labels(self) -> dict[str, list[str]]:
+        """Each knob's choices, and then the baseline's, which may lie outside the space."""
+        return {knob: list(dict.fromkeys([*each, self.baseline[knob]])) for knob, each in self.space.items()}
+
+    @property
     def space_size(self) -> int:
-        caps, efforts, targets = (self.space[knob] for knob in (knobs.CAPS, knobs.EFFORT, knobs.FPS_TARGET))
-        exhaustive = sum(effort in knobs.EXHAUSTIVE_EFFORTS for effort in efforts)
-        together = len(caps) * len(targets) * len(efforts)
-        legal = together - exhaustive * (len(caps) * len(targets) - ("default" in caps and "none" in targets))
-        return math.prod(map(len, self.space.values())) // together * legal
+        names, legal = knobs.legal_combinations(self.space)
+        return len(legal) * math.prod(len(each) for knob, each in self.space.items() if knob not in names)
 
-    def size_of(self, resolution: str) -> values.Size | None:
-        return None if resolution == NO_SIZE else values.size(resolution)
+    def with_own_tuning(self, params: Params) -> dict[str, str]:
+        """The same, but keeping the script's lines that override the level."""
+        return {**params, OWN_TUNING: "yes"} if self._overriding(params) else dict(params)
 
-    def pixel_share(self, resolution: str) -> float:
-        """Against the native size."""
-        return math.prod(self.size_of(resolution) or ()) / math.prod(self.size_of(self.native) or ())
+    def without_tuning(self, params: Params) -> dict[str, str]:
+        """The same, but with none of the script's tuning, which is slow."""
+        rest = editing.without(parse(self.script), self._overriding(params))
+        needed = len(self.space[OPTIMIZATION_LEVEL]) > 1 and settings.is_tuned(rest)
+        return with_repairs(params, [repairs.NO_TUNING] if needed else [])
 
-    def inputs_at(self, resolution: str) -> list[InputSpec]:
-        return self.inputs if resolution == self.native else [self.inputs[0].at(self.size_of(resolution))]
+    def _overriding(self, params: Params) -> list[Statement]:
+        if OWN_TUNING in params or len(self.space[OPTIMIZATION_LEVEL]) == 1:
+            return []
+        return settings.overriding_lines(parse(self.script), params[OPTIMIZATION_LEVEL])
+
+    def recipe_for(self, params: Params) -> tuple[Recipe, list[str]]:
+        """The recipe that a trial's parameters stand for, and notes on the lines that it leaves out."""
+        script, dropped = parse(self.script), self._overriding(params)
+        notes = [
+            f"Dropped `{' '.join(script.source(line).split())}`: "
+            f"it would override {OPTIMIZATION_LEVEL} {params[OPTIMIZATION_LEVEL]}."
+            for line in dropped
+        ]
+        extra = "\n".join(lines for knob, lines in params.items() if knob.startswith(knobs.EXTRA) and lines)
+        own = {**self.baseline, **knobs.read_settings(script)}
+        requantized = (
+            dropped
+            or any(params[knob] != own[knob] for knob in (OPTIMIZATION_LEVEL, COMPRESSION_LEVEL))
+            or "optimize" in map(stage_of, parse(extra).statements)
+            or set(repairs_of(params)) - {repairs.FORCED_CONTEXTS, repairs.NO_PLACEMENTS}
+        )
+        script = editing.append(editing.without(script, dropped), extra)
+        if (placed := placements(script)) and (requantized or graph_of(params) != self.base_graph):
+            script = editing.without(script, placed)
+            notes.append(
+                f"Dropped {len(placed)} placement lines. They fit only the graph and quantization that they "
+                "were made for."
+            )
+        recipe = Recipe(
+            arch=self.arch,
+            net_name=self.net_name,
+            resolution=params[RESOLUTION],
+            start_nodes=self.start_nodes,
+            end_nodes=self.cuts[params[END_NODES]],
+            settings={knob: params[knob] for knob in knobs.SCRIPT_KNOBS if knob in params},
+            script=script.text,
+            nms_config=self.nms_config,
+            add_nms=params[END_NODES] in self.heads,
+            repairs=repairs_of(params),
+            script_end_nodes=self.cuts[self.base_graph[1]] if self.script_file or extra else None,
+        )
+        return recipe, notes

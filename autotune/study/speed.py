@@ -1,4 +1,4 @@
-"""One figure for each HEF from its measurements."""
+"""One speed for each HEF from its measurements."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from autotune.device.hailortcli import SMALLER_CHIP
 from autotune.study.state import Measurement
 
-DRIFTED = "the reference HEF drifted around this measurement"
-CHANGED_PACE = "the device changed speed before or during the final round; check its cooling"
-RUNS = 3  # behind one figure
+DRIFTED = "drifted"
+CHANGED_PACE = "changed_pace"
+RUNS = 3  # behind one value
 _NOISE = 0.05  # of the FPS; a change within this, or within twice the first measurement's spread, is noise
 
 
@@ -22,7 +22,7 @@ class Speed:
     spread: float  # between the slowest and the fastest run
     runs: int
     extras: dict[str, float]
-    disturbances: list[str]  # why the figure is not to be trusted
+    disturbances: list[str]  # codes that say why it may be wrong
     rejection: str | None
     latest: Measurement
     is_steady: bool  # within the final round
@@ -30,28 +30,28 @@ class Speed:
 
 def speeds(measurements: Sequence[Measurement], setup: tuple[str, int] | None = None) -> dict[int, Speed]:
     """By trial, for one device and batch size: by default, those last used."""
-    spoiled = {number for measurement in measurements for number in measurement.invalidates}
+    invalid = {number for measurement in measurements for number in measurement.invalidates}
     by_trial = defaultdict(list)
     for measurement in measurements:
         if measurement.setup == (setup or measurements[-1].setup) and measurement.purpose != "reference":
             by_trial[measurement.trial].append(measurement)
-    return {trial: _speed(own, spoiled) for trial, own in by_trial.items()}
+    return {trial: _speed(own, invalid) for trial, own in by_trial.items()}
 
 
-def _disturbances(measurement: Measurement, spoiled: set[int]) -> list[str]:
+def _disturbances(measurement: Measurement, invalid: set[int]) -> list[str]:
     # A HEF for the smaller chip is slow in every trial alike, so the order stands.
-    found = [text for text in measurement.disturbances if text != SMALLER_CHIP]
-    return [*found, DRIFTED] if measurement.number in spoiled else found
+    found = [code for code in measurement.disturbances if code != SMALLER_CHIP]
+    return [*found, DRIFTED] if measurement.number in invalid else found
 
 
-def _speed(own: list[Measurement], spoiled: set[int]) -> Speed:
+def _speed(own: list[Measurement], invalid: set[int]) -> Speed:
     ran = [m for m in own if m.fps]
-    fair = [m for m in ran if not _disturbances(m, spoiled)] or ran
+    fair = [m for m in ran if not _disturbances(m, invalid)] or ran
     # The last interleaved round stands alone: its contenders all ran under the same conditions.
     finals = [m for m in fair if m.purpose == "final"][-RUNS:]
     used = finals if len(finals) > 1 else fair
     runs = [fps for m in used for fps in m.fps]
-    disturbances = [text for m in used for text in _disturbances(m, spoiled)]
+    disturbances = [code for m in used for code in _disturbances(m, invalid)]
     first = next((m.fps for m in reversed(fair) if m.purpose == "first"), [])
     in_a_final = bool(first) and used is finals
     if in_a_final and _differ([*runs, statistics.median(first)], first):

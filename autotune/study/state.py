@@ -1,4 +1,4 @@
-"""What a study stores besides its spec and trials. A field may be added, but never changed."""
+"""What a study stores besides its spec and trials."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ import time
 from typing import Literal
 
 from autotune.config.schema import Budget, Device, Limits
-from autotune.study.trial import Stored
+from autotune.stages.stage import Stored
 
-FORMAT = 1
+FORMAT = 2
 
-Reason = Literal["space", "trials", "time", "interrupted", "fault"]
+Purpose = Literal["first", "reference", "final"]
+StopCode = Literal["space", "trials", "time", "interrupted", "fault"]
 
 
 class RunSettings(Stored):
@@ -23,6 +24,7 @@ class RunSettings(Stored):
     jobs: int | None = None
     dfc_python: str | None = None
     scheduler: str | None = None
+    sampler: str = "auto"
     until: float | None = None  # budget.until as a moment
     spent: float = 0  # seconds of budget.hours
 
@@ -36,7 +38,7 @@ class Measurement(Stored):
     number: int
     trial: int
     time: float
-    purpose: Literal["first", "reference", "final"]
+    purpose: Purpose
     host: str
     device: str  # tells physical devices apart
     chip: str
@@ -44,7 +46,7 @@ class Measurement(Stored):
     batch_size: int
     fps: list[float] = []
     extras: dict[str, float] = {}
-    disturbances: list[str] = []
+    disturbances: list[str] = []  # codes
     rejection: str | None = None  # why the device cannot run this HEF
     invalidates: list[int] = []  # the measurements since the last reference, if this one has drifted
 
@@ -56,7 +58,7 @@ class Measurement(Stored):
 class StopReason(Stored):
     """Why the search last stopped."""
 
-    reason: Reason
+    code: StopCode
     message: str
     ruled_out: list[str] = []
     limits_needed: dict[str, int] = {}  # in hours, for the variants that were expected to time out

@@ -1,193 +1,172 @@
-"""Writing a study through Optuna. A trial's `record` attribute is the truth; its state follows it."""
+"""Writing a study through Optuna: trials start with `ask`, and end with `tell`."""
 
 from __future__ import annotations
 
-import math
-import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-from datetime import datetime
-from pathlib import Path
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution
-from optuna.storages import BaseStorage, RDBStorage
-from optuna.study import StudyDirection
-from optuna.trial import TrialState, create_trial
-from sqlalchemy.exc import DBAPIError
+from optuna.samplers import BaseSampler, RandomSampler
+from optuna.trial import FrozenTrial, TrialState
 
-from autotune.files import replacing
+from autotune.builder.result import FloatScore
+from autotune.recipe.knobs import Params
 from autotune.stages.stage import EnvironmentFault
-from autotune.study.ranking import judge
-from autotune.study.reader import BUSY_SECONDS, STUDY_NAME, Study
-from autotune.study.state import FORMAT, Measurement, StopReason
-from autotune.study.trial import FloatScore, Proposal, Status, TrialResult
+from autotune.study import database, optuna_trials
+from autotune.study.optuna_trials import RESULT
+from autotune.study.ranking import check_trial
+from autotune.study.reader import Study
+from autotune.study.state import Measurement, StopReason
+from autotune.study.trial import Proposal, TrialResult
 
-_OBJECTIVES = ("fps", "snr_db", "agreement")
-_STATES = {
-    "waiting": TrialState.WAITING,
-    "running": TrialState.RUNNING,
-    "ok": TrialState.COMPLETE,
-    "failed": TrialState.PRUNED,
-    "pruned": TrialState.PRUNED,
-    "interrupted": TrialState.FAIL,
-}
-
-
-@contextmanager
-def _sqlite(path: Path) -> Iterator[BaseStorage]:
-    def connect() -> sqlite3.Connection:  # a URL would mangle a path with ? or %
-        return sqlite3.connect(path, timeout=BUSY_SECONDS, check_same_thread=False)
-
-    with _writing(path):
-        storage = RDBStorage("sqlite:///study.db", engine_kwargs={"creator": connect, "max_overflow": -1})
-    try:
-        yield storage
-    finally:
-        storage.remove_session()
-        storage.engine.dispose()
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (optuna.exceptions.StorageInternalError, DBAPIError) as error:
-        reason = getattr(error, "orig", None) or getattr(error.__cause__, "orig", error)
-        raise EnvironmentFault(
-            f"Cannot write to {path}: {reason}. Free some disk space, and check its permissions."
-        ) from None
+_PROPOSAL = "proposal"  # the user attribute of a trial that autotune enqueued
 
 
 def create_study(study: Study) -> None:
     # SQLite would roll the journal of a killed and deleted study back into the new one.
     study.path.with_name(f"{study.path.name}-journal").unlink(missing_ok=True)
-    with replacing(study.path) as partial, _sqlite(partial) as storage, _writing(study.path):
-        Store.create(study, storage)
+    with database.replaced(study) as optuna_study:
+        Store.create(study, optuna_study)
 
 
 @contextmanager
 def opened(study: Study) -> Iterator[Store]:
-    """The caller holds the study's lock, so a running trial is a dead one."""
-    with _sqlite(study.path.absolute()) as storage:
-        with _writing(study.path):
-            store = Store(study, storage)
-            store.settle()
-        yield store
+    """Open a study for writing. The caller holds its lock, so a trial that is running is a dead one."""
+    for number, result in study.trials.items():
+        if result.status == "running":
+            study.trials[number] = result.model_copy(update={"status": "interrupted", "counted": False})
+    database.bring_up_to_date(study)
+    with database.connected(study.path) as optuna_study:
+        yield Store(study, optuna_study)
+    with suppress(EnvironmentFault):  # the results are whole without it, and the next writer tries again
+        database.bring_up_to_date(study)
 
 
 class Store:
-    """Keeps `study` and the file in step. Threads that read `study` hold `lock`."""
+    """Keeps `study` and Optuna's in step. Threads that read `study` hold `lock`."""
 
-    def __init__(self, study: Study, storage: BaseStorage) -> None:
-        self.study, self._storage = study, storage
+    def __init__(self, study: Study, optuna_study: optuna.Study) -> None:
+        self.study, self._optuna = study, optuna_study
         self.lock = threading.RLock()
-        self._id = storage.get_study_id_from_name(STUDY_NAME)
-        # Asked once, since Optuna loads every trial for it.
-        self._next_number = storage.get_n_trials(self._id)
-        spec = study.spec
-        labels = {
-            knob: list(dict.fromkeys([*choices, spec.baseline[knob]])) for knob, choices in spec.space.items()
-        }
-        self._distributions: dict[str, BaseDistribution] = {
-            knob: CategoricalDistribution(choices) for knob, choices in labels.items()
-        }
+        self._knobs = optuna_trials.knob_distributions(study.spec)
+        self._open: dict[int, optuna.Trial] = {}
 
     @classmethod
-    def create(cls, study: Study, storage: BaseStorage) -> Store:
-        verbosity = optuna.logging.get_verbosity()
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
-        number = storage.create_new_study([StudyDirection.MAXIMIZE] * len(_OBJECTIVES), STUDY_NAME)
-        optuna.logging.set_verbosity(verbosity)
-        storage.set_study_system_attr(number, "study:metric_names", list(_OBJECTIVES))
-        store = cls(study, storage)
-        store._set("format", FORMAT)
-        store._set("plan", study.spec.model_dump(mode="json"))
-        store.save_settings()
-        # The baseline is trial 0 even when its probe runs before it.
-        store.add(Proposal(params=study.spec.baseline, role="baseline"), "waiting", 0)
-        return store
+    def create(cls, study: Study, optuna_study: optuna.Study) -> Store:
+        params = study.spec.with_own_tuning(study.spec.baseline)
+        study.trials[0] = baseline = TrialResult(params=params, role="baseline", trial=0, status="waiting")
+        fixed = optuna_trials.parameters(study.spec, params)[0]
+        optuna_study.enqueue_trial(fixed, {RESULT: baseline.model_dump(mode="json")})
+        return cls(study, optuna_study)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        with self.lock, database.writing(self.study.path):
+            yield
 
     def _set(self, key: str, value: Any) -> None:
-        with self.lock, _writing(self.study.path):
-            self._storage.set_study_user_attr(self._id, key, value)
+        with self._writing():
+            self._optuna.set_user_attr(key, value)
+
+    def save_spec(self) -> None:
+        self._set("spec", self.study.spec.model_dump(mode="json"))
 
     def save_settings(self) -> None:
         self._set("settings", self.study.settings.model_dump(mode="json"))
 
-    def save_float_score(self, size: str, screen: FloatScore) -> None:
+    def save_float_score(self, resolution: str, score: FloatScore) -> None:
         with self.lock:
-            self.study.float_scores[size] = screen
+            self.study.float_scores[resolution] = score
             self._set(
-                "screens", {size: screen.model_dump() for size, screen in self.study.float_scores.items()}
+                "float_scores", {key: each.model_dump() for key, each in self.study.float_scores.items()}
             )
 
-    def save_ending(self, ending: StopReason | None) -> None:
-        self.study.ending = ending
-        self._set("ending", ending and ending.model_dump())
+    def save_stop_reason(self, stop_reason: StopReason | None) -> None:
+        self.study.stop_reason = stop_reason
+        self._set("stop_reason", stop_reason and stop_reason.model_dump())
 
     def add_measurement(self, measurement: Measurement) -> None:
         with self.lock:
             self._set(f"measurement.{measurement.number}", measurement.model_dump())
             self.study.measurements.append(measurement)
 
-    def add(self, variant: Proposal, status: Status, now: float) -> TrialResult:
-        """Start a trial, and return a copy of its record for the caller to fill in."""
-        with self.lock, _writing(self.study.path):
-            records = self.study.trials
-            reserved = variant.role == "baseline" and 0 in records and records[0].status == "waiting"
-            number = 0 if reserved else self._next_number
-            record = TrialResult(
-                **variant.model_dump(include=set(Proposal.model_fields)),
-                trial=number,
-                status=status,
-                started=now,
-            )
-            if reserved:
-                self._storage.set_trial_user_attr(self._trial_id(0), "record", record.model_dump(mode="json"))
-                self._storage.set_trial_state_values(self._trial_id(0), TrialState.RUNNING)
-            else:
-                template = create_trial(
-                    state=_STATES[status],
-                    params={knob: variant.params[knob] for knob in self._distributions},
-                    distributions=self._distributions,
-                    user_attrs={"record": record.model_dump(mode="json")},
-                )
-                template.datetime_start = None if status == "waiting" else datetime.now()
-                self._storage.create_new_trial(self._id, template)
-                self._next_number += 1
-            records[number] = record
-            return record.model_copy(deep=True)
+    def trial_count(self) -> int:
+        """It includes the proposals that were refused, which have no result."""
+        with self._writing():
+            return len(self._optuna.get_trials(deepcopy=False))
 
-    def finish(self, record: TrialResult) -> None:
-        with self.lock, _writing(self.study.path):
-            trial_id = self._trial_id(record.trial)
-            self._storage.set_trial_user_attr(trial_id, "record", record.model_dump(mode="json"))
-            self.study.trials[record.trial] = record
-            values = self._publish_figures(trial_id, record) if record.status == "ok" else None
-            self._storage.set_trial_state_values(trial_id, _STATES[record.status], values)
+    def baseline(self) -> optuna.Trial | None:
+        """Trial 0, until it starts. It leaves the queue at once, so that its probe can run before it."""
+        if self.study.trials[0].status == "waiting" and 0 not in self._open:
+            self._open[0] = self.ask(RandomSampler())
+        return self._open[0] if self.study.trials[0].status == "waiting" else None
 
-    def _publish_figures(self, trial_id: int, record: TrialResult) -> list[float]:
-        """Set the goal as an Optuna constraint, and return the objectives. A missing one counts as worst."""
-        row = judge(self.study.spec, self.study.spec.goal, record)
-        # The storage has no call for constraints, so a throwaway trial shows how Optuna keeps them.
-        example = create_trial(value=0, constraints={"goal": float(len(row.misses))})
-        for key, value in example.system_attrs.items():
-            self._storage.set_trial_system_attr(trial_id, key, value)
-        return [-math.inf if value is None else value for value in (row.fps, record.snr_db, record.agreement)]
+    def enqueue(self, proposal: Proposal) -> None:
+        with self._writing():
+            fixed = optuna_trials.parameters(self.study.spec, proposal.params)[0]
+            self._optuna.enqueue_trial(fixed, {_PROPOSAL: proposal.model_dump()})
 
-    def settle(self) -> None:
-        """End the trials that a crash left open, some of them between their record and their state."""
-        unfinished = self._storage.get_all_trials(
-            self._id, deepcopy=False, states=(TrialState.RUNNING, TrialState.WAITING)
-        )
-        for record in (self.study.trials.get(trial.number) for trial in unfinished):
-            if record and record.status == "running":
-                self.finish(record.model_copy(update={"status": "interrupted", "counted": False}))
-            elif record and record.status != "waiting":
-                self.finish(record)
+    def next_enqueued(self) -> tuple[FrozenTrial, Proposal | None] | None:
+        """The trial that `ask` will return, if one waits. A trial of the user's has no proposal."""
+        self.baseline()
+        with self._writing():
+            for trial in self._optuna.get_trials(deepcopy=False, states=(TrialState.WAITING,)):
+                stored = trial.user_attrs.get(_PROPOSAL)
+                return trial, Proposal.model_validate(stored) if stored else None
+        return None
 
-    def _trial_id(self, number: int) -> int:
-        return self._storage.get_trial_id_from_study_id_trial_number(self._id, number)
+    def fix(self, waiting: FrozenTrial, params: Params) -> None:
+        """Set a waiting trial's parameters in the spelling of the space, which the user's may lack."""
+        fixed, distributions = optuna_trials.parameters(self.study.spec, params)
+        with self._writing():
+            for name, value in fixed.items():
+                internal = distributions[name].to_internal_repr(value)
+                self._optuna._storage.set_trial_param(waiting._trial_id, name, internal, distributions[name])
+
+    def ask(self, sampler: BaseSampler, *, with_params: bool = True) -> optuna.Trial:
+        with self._writing():
+            self._optuna.sampler = sampler
+            return self._optuna.ask(self._knobs if with_params else None)
+
+    def refuse(self, trial: optuna.Trial, why: str) -> None:
+        """End a trial that may not start. It has no result, and does not count."""
+        with self._writing():
+            trial.set_user_attr("refused", why)
+            self._tell(trial, TrialState.PRUNED)
+
+    def start(self, trial: optuna.Trial, proposal: Proposal, now: float) -> TrialResult:
+        result = TrialResult(**dict(proposal), trial=trial.number, status="running", started=now)
+        with self._writing():
+            for name, place in optuna_trials.parameters(self.study.spec, proposal.params)[0].items():
+                if name not in self._knobs:
+                    trial.suggest_int(name, place, place)
+            trial.set_user_attr(RESULT, result.model_dump(mode="json"))
+            self._open[trial.number], self.study.trials[trial.number] = trial, result
+        return result
+
+    def finish(self, result: TrialResult) -> None:
+        """The result is written first. If a crash follows, the next writer ends the trial by it."""
+        row = check_trial(self.study.spec, self.study.spec.goal, result)
+        with self._writing():
+            trial = self._open.pop(result.trial)
+            for key, value in optuna_trials.user_attrs(result, row).items():
+                trial.set_user_attr(key, value)
+            self.study.trials[result.trial] = result
+            for key, violation in optuna_trials.constraints(row).items():
+                trial.set_constraint(key, violation)
+            self._tell(trial, optuna_trials.STATES[result.status], optuna_trials.values(row))
+
+    def add_finished(self, result: TrialResult) -> TrialResult:
+        """Store a trial that a rule ended before it could be proposed."""
+        with self._writing():
+            result = result.model_copy(update={"trial": self.trial_count()})
+            self._optuna.add_trial(optuna_trials.frozen(self.study.spec, result))
+            self.study.trials[result.trial] = result
+        return result
+
+    def _tell(self, trial: optuna.Trial, state: TrialState, values: list[float] | None = None) -> None:
+        # A sampler that has nothing left calls study.stop(), which raises after the trial is stored.
+        with suppress(RuntimeError):
+            self._optuna.tell(trial, values, state)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autotune.model.runtime import Array
+from autotune.tasks.base import Array
 
 _MOST_CANDIDATES = 3000
 _MOST_DETECTIONS = 300

@@ -5,7 +5,7 @@ from autotune.alls.checks import check_script
 from autotune.errors import AutotuneError
 from autotune.values import Size
 
-CAPS = "resources_param(max_utilization=0.8) "
+MAX_UTILIZATION = "resources_param(max_utilization=0.8) "
 
 
 @pytest.mark.parametrize(
@@ -35,8 +35,8 @@ CAPS = "resources_param(max_utilization=0.8) "
         ("performance_param(fps=max)", "error", "must be a number"),
         ("performance_param(compiler_optimization_level=MAX)", "error", "Did you mean 'max'?"),
         ("model_optimization_flavor(optimization_level=5)", "error", "cannot be '5'"),
-        (CAPS + "performance_param(optimization_level=max)", "error", "fail in compile()"),
-        (CAPS + "performance_param(compiler_optimization_level=2)", "warning", "probably fail"),
+        (MAX_UTILIZATION + "performance_param(optimization_level=max)", "error", "fail in compile()"),
+        (MAX_UTILIZATION + "performance_param(compiler_optimization_level=2)", "warning", "probably fail"),
     ],
 )
 def test_mistakes(text, severity, message):

@@ -10,7 +10,13 @@ from autotune.alls.checks import check_script
 from autotune.alls.syntax import parse
 from autotune.recipe import knobs
 
-KNOBS = (knobs.LEVEL, knobs.COMPRESSION, knobs.CAPS, knobs.EFFORT, knobs.FPS_TARGET)
+KNOBS = (
+    knobs.OPTIMIZATION_LEVEL,
+    knobs.COMPRESSION_LEVEL,
+    knobs.MAX_UTILIZATION,
+    knobs.COMPILER_EFFORT,
+    knobs.FPS_TARGET,
+)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +76,7 @@ model_optimization_flavor(batch_size=2)
 )
 def test_lines_that_override_a_level(line, levels):
     script = parse(f"post_quantization_optimization({line})")
-    assert "".join(level for level in knobs.LEVELS if settings.overriding_lines(script, level)) == levels
+    assert "".join(level for level in settings.LEVELS if settings.overriding_lines(script, level)) == levels
 
 
 def test_what_a_script_needs():
@@ -95,7 +101,12 @@ LINES = [
 ]
 GAPS = st.sampled_from(["", " ", "\t", "\n", "\r\n", " # note\n"])
 SCRIPTS = st.lists(st.sampled_from(LINES), max_size=5).map("~".join)
-CHOICES = (knobs.LEVELS, knobs.COMPRESSIONS, ("default", "0.8", "control=0.9,memory=0.7"), knobs.EFFORTS)
+CHOICES = (
+    settings.LEVELS,
+    settings.COMPRESSIONS,
+    ("default", "0.8", "control=0.9,memory=0.7"),
+    settings.EFFORTS,
+)
 PARAMS = st.fixed_dictionaries(
     dict(zip(KNOBS, map(st.sampled_from, (*CHOICES, ("none", "60"))), strict=True))
 )

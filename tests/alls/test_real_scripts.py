@@ -11,7 +11,13 @@ from autotune.recipe import knobs
 from tests.shared import DATA, index, needs_data
 
 pytestmark = needs_data
-KNOBS = (knobs.LEVEL, knobs.COMPRESSION, knobs.CAPS, knobs.EFFORT, knobs.FPS_TARGET)
+KNOBS = (
+    knobs.OPTIMIZATION_LEVEL,
+    knobs.COMPRESSION_LEVEL,
+    knobs.MAX_UTILIZATION,
+    knobs.COMPILER_EFFORT,
+    knobs.FPS_TARGET,
+)
 VARIANTS = [("0", "0", "default", "max", "none"), ("2", "3", "0.85", "0", "120")]
 SEARCHED = {settings.FLAVOR, "resources_param", "performance_param", "context_switch_param"}
 
@@ -66,7 +72,7 @@ def test_a_variant_changes_only_the_searched_settings(scripts, values):
 
 def test_the_baseline_keeps_every_compile_line(scripts):
     for path, script in scripts.items():
-        params = {knobs.LEVEL: "2", knobs.COMPRESSION: "0", **settings.knobs_in(script)}
+        params = {knobs.OPTIMIZATION_LEVEL: "2", knobs.COMPRESSION_LEVEL: "0", **settings.knobs_in(script)}
         baseline = settings.with_knobs(script, params)
         assert essence(baseline, "compile") == essence(script, "compile"), path
         assert settings.with_knobs(baseline, params).text == baseline.text, path

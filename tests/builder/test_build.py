@@ -10,7 +10,7 @@ import pytest
 from autotune.sandbox.isolation import why_no_isolation
 from tests import graphs
 
-CAPS = ["default", 0.7, 0.8, 0.9, 1.0]
+MAX_UTILIZATION = ["default", 0.7, 0.8, 0.9, 1.0]
 
 
 def by_caps(project):
@@ -19,7 +19,7 @@ def by_caps(project):
 
 def test_ten_compile_variants_cost_one_optimization_and_record_what_happened(project):
     project.write_search(
-        space={"max_utilization": CAPS, "compiler_effort": [0, 1], "compression_level": 2},
+        space={"max_utilization": MAX_UTILIZATION, "compiler_effort": [0, 1], "compression_level": 2},
         goal={"min_agreement": 0.5},
     )
 
@@ -50,7 +50,9 @@ def test_each_way_of_dying_costs_one_trial_and_leaves_no_process(project):
             for caps, kind in deaths.items()
         ]
     )
-    project.write_search(space={"max_utilization": CAPS}, limits={"compile": "8s", "memory": "500MB"})
+    project.write_search(
+        space={"max_utilization": MAX_UTILIZATION}, limits={"compile": "8s", "memory": "500MB"}
+    )
 
     assert project.run().code == 0
 
@@ -192,7 +194,7 @@ def test_a_crashing_noise_analysis_is_switched_off_unless_the_user_asked_for_it(
 
 def test_a_chance_crash_does_not_switch_snr_off_for_later_trials(project):
     project.dfc.configure(faults=[{"stage": "optimize", "kind": "segfault", "times": 1}])
-    project.write_search(space={"max_utilization": CAPS[:2]}, goal={"min_agreement": 0.5})
+    project.write_search(space={"max_utilization": MAX_UTILIZATION[:2]}, goal={"min_agreement": 0.5})
 
     assert project.run().code == 0
 
@@ -206,7 +208,7 @@ def test_a_chance_crash_does_not_switch_snr_off_for_later_trials(project):
 def test_a_noise_analysis_that_keeps_crashing_is_given_up(project):
     fault = {"stage": "optimize", "kind": "segfault", "script_has": "checker_cfg, policy=enabled"}
     project.dfc.configure(faults=[fault])
-    project.write_search(space={"max_utilization": CAPS[:3]}, goal={"min_agreement": 0.5})
+    project.write_search(space={"max_utilization": MAX_UTILIZATION[:3]}, goal={"min_agreement": 0.5})
 
     assert project.run().code == 0
 

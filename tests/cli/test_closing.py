@@ -7,7 +7,7 @@ from tests.studies import ENDED, built, make_study, save
 def test_a_batchs_summary_says_how_to_try_the_variants_that_a_limit_held_back(tmp_path, capsys):
     held_back = ENDED.model_copy(update={"limits_needed": {"optimize": 5}})
     done = save(make_study(built()), tmp_path / "small" / "study.db")
-    slow = save(make_study(built(), ending=held_back), tmp_path / "large" / "study.db")
+    slow = save(make_study(built(), stop_reason=held_back), tmp_path / "large" / "study.db")
 
     close(Night(Listener(), [Search(study.path, study) for study in (done, slow)], tmp_path))
 

@@ -237,8 +237,14 @@ def test_stored_settings_survive_an_override(load):
 
 def test_caps_labels_read_back():
     caps = {"control": 0.9, "memory": 0.8}
-    written = knobs.as_written({knobs.CAPS: knobs.caps_label(caps), knobs.LEVEL: "-100", "extra.rows": ""})
-    assert written == {knobs.CAPS: caps, knobs.LEVEL: -100, "extra": {"rows": ""}}
+    written = knobs.as_written(
+        {
+            knobs.MAX_UTILIZATION: knobs.utilization_label(caps),
+            knobs.OPTIMIZATION_LEVEL: "-100",
+            "extra.rows": "",
+        }
+    )
+    assert written == {knobs.MAX_UTILIZATION: caps, knobs.OPTIMIZATION_LEVEL: -100, "extra": {"rows": ""}}
 
 
 def reads_or_names_the_file(load, text):

@@ -124,9 +124,9 @@ def test_a_silent_worker_gets_no_stage_and_only_unfit_ones_stop_the_search(monke
     # A fit worker that has left may come back, so the stage waits until the search ends.
     pool._workers["c"] = worker_pool.Worker("c", False, state="busy")
     pool._update({"a": {}, "b": {}})
-    watch = StageProgress(lambda: watch.progress == "waiting for a worker")
+    progress = StageProgress(lambda: progress.detail == "waiting for a worker")
     with pytest.raises(Interrupted):
-        pool.take(stage, watch)
+        pool.take(stage, progress)
 
 
 def test_files_travel_in_chunks_and_a_worker_keeps_a_finished_stage(tmp_path, monkeypatch):

@@ -7,9 +7,8 @@ import pytest
 
 from autotune.config.schema import Limits
 from autotune.executors import local
-from autotune.executors.process import StageLost
-from autotune.stages.stage import EnvironmentFault, Interrupted, Outcome, Stage, StageProgress
-from autotune.study.trial import Failure
+from autotune.executors.monitor import StageLost
+from autotune.stages.stage import EnvironmentFault, Failure, Interrupted, Outcome, Stage, StageProgress
 from tests.night.support import small_project
 from tests.project import wait_for
 
@@ -21,7 +20,7 @@ def submit(tmp_path, monkeypatch):
     """Starts a stage on three jobs and two GPUs. Each try of it runs until the test gives it a result."""
     jobs, over = {}, threading.Event()
 
-    def run_stage(stage, folder, limits, watch, python, gpu):
+    def run_stage(stage, folder, limits, progress, python, gpu):
         job = jobs[folder]
         assert list(folder.iterdir()) == []
         (folder / "console.log").touch()
@@ -35,10 +34,10 @@ def submit(tmp_path, monkeypatch):
         folder = tmp_path / str(len(jobs))
         folder.mkdir()
         job = jobs[folder] = SimpleNamespace(
-            tries=[], results=Queue(), watch=StageProgress(over.is_set), stop=over.set
+            tries=[], results=Queue(), progress=StageProgress(over.is_set), stop=over.set
         )
-        job.future = pool.submit(executor.execute, Stage(name, {}, {}), folder, job.watch)
-        wait_for(lambda: job.tries or job.watch.progress)
+        job.future = pool.submit(executor.execute, Stage(name, {}, {}), folder, job.progress)
+        wait_for(lambda: job.tries or job.progress.detail)
         return job
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
@@ -55,7 +54,7 @@ def submit(tmp_path, monkeypatch):
 def test_each_gpu_takes_one_optimization_and_compiles_take_none(submit):
     first, second, third, compiling, fourth = map(submit, ["optimize"] * 3 + ["compile"] * 2)
     assert [job.tries for job in (first, second, third, compiling, fourth)] == [["0"], ["1"], [], ["-1"], []]
-    assert (third.watch.progress, fourth.watch.progress) == ("waiting for a GPU", "waiting for its turn")
+    assert (third.progress.detail, fourth.progress.detail) == ("waiting for a GPU", "waiting for its turn")
 
     second.results.put(Outcome())
     compiling.results.put(Outcome())
@@ -68,7 +67,7 @@ def test_a_stage_waits_for_memory_and_can_be_stopped_meanwhile(submit):
     measured.future.result()
 
     running, waiting = submit("compile"), submit("compile")
-    assert (running.tries, waiting.watch.progress) == (["-1"], "waiting for memory")
+    assert (running.tries, waiting.progress.detail) == (["-1"], "waiting for memory")
     waiting.stop()
     assert isinstance(waiting.future.exception(), Interrupted)
 
@@ -76,7 +75,7 @@ def test_a_stage_waits_for_memory_and_can_be_stopped_meanwhile(submit):
 def test_a_memory_kill_in_company_is_tried_once_more_alone(submit):
     victim, neighbour = submit("compile"), submit("compile")
     victim.results.put(KILLED)
-    wait_for(lambda: victim.watch.progress)
+    wait_for(lambda: victim.progress.detail)
     latecomer = submit("parse")
     assert (len(victim.tries), latecomer.tries) == (1, [])
 

@@ -29,10 +29,10 @@ def batch(tmp_path, monkeypatch):
                 total = need() if callable(need) else need * HOUR
                 settings.spent = min(total, settings.spent + self.seconds)
                 self.store.save_settings()
-                self.store.save_ending(
-                    StopReason(reason="space" if settings.spent == total else "time", message="")
+                self.store.save_stop_reason(
+                    StopReason(code="space" if settings.spent == total else "time", message="")
                 )
-                return self.store.study.ending
+                return self.store.study.stop_reason
 
         monkeypatch.setattr(batch_module, "Session", Sitting)
         monkeypatch.setattr(batch_module, "write_report", lambda study: None)
@@ -60,7 +60,7 @@ def test_a_batch_outlives_a_bug_and_a_disk_fault_in_its_searches(batch, tmp_path
 
     assert shares == [("a", 4), ("b", 6), ("c", 12)]
     assert (result.code, "ZeroDivisionError" in result.err, "Summary" in result.out) == (2, True, True)
-    assert [read_study(tmp_path / "out" / name).ending.reason for name in "abc"] == [
+    assert [read_study(tmp_path / "out" / name).stop_reason.code for name in "abc"] == [
         "fault",
         "fault",
         "space",
@@ -72,7 +72,7 @@ def test_a_stop_ends_the_whole_batch_and_no_member_looks_crashed(batch, tmp_path
 
     assert (result.code, shares) == (130, [("a", 6)])
     assert "autotune resume out" in result.out
-    assert read_study(tmp_path / "out" / "b").ending.reason == "interrupted"
+    assert read_study(tmp_path / "out" / "b").stop_reason.code == "interrupted"
 
 
 def test_a_real_batch_leaves_out_a_broken_file_and_resumes(tmp_path):

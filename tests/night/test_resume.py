@@ -36,11 +36,11 @@ def test_a_copied_study_takes_more_trials_more_time_and_a_higher_limit(project, 
     project.dfc.configure(faults=[{"stage": "compile", "kind": "hang"}])
     assert project.cli("resume", study.parent, "--trials", 2, "--limit", "compile=1s").code == 0
     timed_out = read_study(study).trials[1]
-    assert (timed_out.failure.kind, read_study(study).ending.reason) == ("timeout", "trials")
+    assert (timed_out.failure.kind, read_study(study).stop_reason.code) == ("timeout", "trials")
 
     project.dfc.configure()
     project.cli("resume", study, "--trials", 3, "--limit", "compile=1h", "--hours", 1e-9)
-    assert (statuses(study), read_study(study).ending.reason) == (["ok", "failed"], "time")
+    assert (statuses(study), read_study(study).stop_reason.code) == (["ok", "failed"], "time")
 
     assert project.cli("resume", study, "--hours", 1).code == 0
     retry = read_study(study).trials[2]
@@ -57,7 +57,7 @@ def test_the_hours_hold_against_a_running_stage(project, study):
 
     assert project.cli("resume", study, "--trials", 3, "--hours", seconds / 3600).code == 0
 
-    assert read_study(study).ending.reason == "time"
+    assert read_study(study).stop_reason.code == "time"
     assert set(statuses(study)[1:]) <= {"interrupted"}
 
 

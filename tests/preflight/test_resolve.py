@@ -23,7 +23,7 @@ def test_a_yolo_needs_nothing_but_photos(draft):
         True,
     )
     assert "from its Ultralytics metadata" in said
-    assert (spec.calibration_count, spec.held_out_count, spec.judge.layout.kind) == (32, 8, "yolov8")
+    assert (spec.calibration_count, spec.held_out_count, spec.task.layout.kind) == (32, 8, "yolov8")
     assert list(spec.heads) == ["heads"]
     assert (spec.baseline["resolution"], spec.baseline["end_nodes"]) == ("64x64", "heads")
 
@@ -33,7 +33,7 @@ def test_a_yolo_without_metadata_is_known_by_its_head(draft):
     del model.metadata_props[:]
     spec, said = draft("nms: off", model=model)
     assert "from its YOLO head" in said
-    assert (spec.judge.layout.kind, spec.heads) == ("yolov5", {})
+    assert (spec.task.layout.kind, spec.heads) == ("yolov5", {})
 
 
 def test_the_script_decides_preprocessing_nms_and_the_baseline(draft):
@@ -75,7 +75,7 @@ def test_doubtful_preprocessing_is_refused(draft, calibration, script, said):
 def test_grey_and_nhwc_classifiers_keep_to_squares(draft, options, shape):
     spec, _ = draft(model=graphs.classifier((48, 48), **options), calibration=UNIT)
     assert (spec.inputs[0].shape, spec.inputs[0].channels_first) == (shape, "channels" in options)
-    assert (spec.judge.layout.kind, spec.space["resolution"]) == ("vector", ["48x48", "40x40", "32x32"])
+    assert (spec.task.layout.kind, spec.space["resolution"]) == ("vector", ["48x48", "40x40", "32x32"])
 
 
 def test_colour_statistics_pass_over_a_depth_input(draft, user):
@@ -123,7 +123,7 @@ def test_the_layout_comes_from_a_photo_with_boxes(draft, user):
             user.folder / "dark" / f"{index}.png"
         )
     spec, _ = draft("space: {end_nodes: boxes}", model=model, calibration="{data: dark, mean: 99, std: 1}")
-    assert spec.judge.layout.kind == "top_k"
+    assert spec.task.layout.kind == "top_k"
 
 
 def test_an_unknown_layout_keeps_its_size_unless_the_user_scores_it(draft):
@@ -226,4 +226,4 @@ def test_real_detectors_are_recognized_and_find_faces(draft, user, name, statist
         (user.folder / "scenes" / scene.name).symlink_to(scene)
     lines = f"space: {{resolution: {'256x320' if 'dynamic' in name else 'native'}, end_nodes: heads}}"
     spec, _ = draft(lines, name=DATA / "models" / name, calibration=f"{{data: scenes, {statistics}}}")
-    assert spec.judge.layout.kind == kind
+    assert spec.task.layout.kind == kind

@@ -3,7 +3,13 @@ import pytest
 from autotune.alls.checks import check_script
 from autotune.model.heads import Branch, Head
 from autotune.recipe import repairs
-from autotune.recipe.knobs import CAPS, COMPRESSION, CUT, LEVEL, RESOLUTION
+from autotune.recipe.knobs import (
+    COMPRESSION_LEVEL,
+    END_NODES,
+    MAX_UTILIZATION,
+    OPTIMIZATION_LEVEL,
+    RESOLUTION,
+)
 from autotune.recipe.script import write_script
 from autotune.study.trial import Proposal
 from tests.simulation.compiler import simulated_study
@@ -47,7 +53,7 @@ def test_the_baseline_is_the_users_script_with_its_levels_written_out():
 
 
 def test_a_variant_drops_a_line_that_would_override_its_level_and_says_so():
-    overridden, at_home = recipe(**{LEVEL: "1"}), recipe(**{LEVEL: "2"})
+    overridden, at_home = recipe(**{OPTIMIZATION_LEVEL: "1"}), recipe(**{OPTIMIZATION_LEVEL: "2"})
 
     assert "finetune" not in overridden.script.text
     assert any("would override optimization level 1" in note for note in overridden.notes)
@@ -60,10 +66,10 @@ def test_a_variant_drops_a_line_that_would_override_its_level_and_says_so():
 @pytest.mark.parametrize(
     ("change", "kept"),
     [
-        ({CAPS: "0.9"}, True),
-        ({COMPRESSION: "1"}, False),
+        ({MAX_UTILIZATION: "0.9"}, True),
+        ({COMPRESSION_LEVEL: "1"}, False),
         ({RESOLUTION: "320x320"}, False),
-        ({CUT: "activated"}, False),
+        ({END_NODES: "activated"}, False),
     ],
 )
 def test_placements_go_when_the_graph_or_quantization_changes(change, kept):
@@ -74,7 +80,7 @@ def test_placements_go_when_the_graph_or_quantization_changes(change, kept):
 
 
 def test_placements_go_with_the_tuning_that_they_were_made_under():
-    assert "context_0" not in recipe(**{CAPS: "0.9"}).script.text
+    assert "context_0" not in recipe(**{MAX_UTILIZATION: "0.9"}).script.text
 
 
 def test_layer_names_follow_their_onnx_nodes():
@@ -114,7 +120,7 @@ def test_nms_is_generated_with_this_parses_layers_and_asks_for_snr_at_level_0():
 
 
 def test_compile_lines_never_reach_the_optimizer():
-    text = recipe(role="baseline", **{CAPS: "0.9"}).for_optimizing().text
+    text = recipe(role="baseline", **{MAX_UTILIZATION: "0.9"}).for_optimizing().text
 
     assert "normalization" in text
     assert not any(command in text for command in ("resources_param", "allocator_param", "context("))
@@ -130,7 +136,7 @@ def test_compile_lines_never_reach_the_optimizer():
     ],
 )
 def test_repairs_write_real_commands(repair, wanted):
-    text = recipe(repair=repair, **{LEVEL: "2"}).script.text
+    text = recipe(repair=repair, **{OPTIMIZATION_LEVEL: "2"}).script.text
 
     assert wanted in text
     assert check_script(text, "repaired", None) == []

@@ -54,7 +54,7 @@ def test_the_winner_comes_with_its_gain_cost_changes_and_next_command():
         (make_study(built(), measurements=[measured(0, 9, disturbances=["hot"])]), "Warning: trial 0: hot."),
         (make_study(built(script="nms_postprocess(engine=cpu)"), built(200)), "leaves decoding and NMS"),
         (make_study(built(), compiler="preview"), "nothing was compiled"),
-        (make_study(built(), ending=None), "The search has not ended"),
+        (make_study(built(), stop_reason=None), "The search has not ended"),
     ],
 )
 def test_what_qualifies_a_win_is_said(study, expected):
@@ -75,8 +75,10 @@ def test_a_hef_for_the_smaller_chip_draws_one_note_and_no_warning():
 
 
 def test_a_night_in_which_nothing_builds_ends_with_causes_and_one_step():
-    ending = StopReason(reason="space", message="", ruled_out=[f"Family {at}." for at in range(10)])
-    text = closing(make_study(failed("compiler_crash", "It crashed."), failed(), failed(), ending=ending))
+    stop_reason = StopReason(code="space", message="", ruled_out=[f"Family {at}." for at in range(10)])
+    text = closing(
+        make_study(failed("compiler_crash", "It crashed."), failed(), failed(), stop_reason=stop_reason)
+    )
     assert text.index("no_valid_partition (trials 1, 2)") < text.index(
         "compiler_crash (trial 0): It crashed."
     )
@@ -145,7 +147,7 @@ def test_a_goal_that_needs_a_device_leads_to_measuring():
 )
 def test_the_resume_command_brings_what_is_used_up(reason, until, flags):
     study = make_study(
-        built(), budget={"hours": 8, "trials": 10}, ending=StopReason(reason=reason, message="")
+        built(), budget={"hours": 8, "trials": 10}, stop_reason=StopReason(code=reason, message="")
     )
     study.settings.until = until and time.time() + until
     assert closing(study).endswith(f"  autotune resume study.db{flags}")

@@ -5,9 +5,9 @@ import pytest
 from autotune.errors import AutotuneError
 from autotune.report import charts
 from autotune.report.html import write_report
+from autotune.stages.stage import StageRun
 from autotune.study.ranking import rank
 from autotune.study.state import StopReason
-from autotune.study.trial import StageRun
 from tests.studies import built, failed, make_study, measured
 
 MARKUP = '</script></pre><img id="planted" src=x onerror="window.planted=1">{{7*7}}'
@@ -55,7 +55,7 @@ def page(visit):
         name=MARKUP,
         space={"end_nodes": ["heads", MARKUP]},
         goal={"min_fps": 5},
-        ending=StopReason(reason="space", message=MARKUP, ruled_out=[MARKUP]),
+        stop_reason=StopReason(code="space", message=MARKUP, ruled_out=[MARKUP]),
     )
     return visit(study)
 
@@ -102,7 +102,7 @@ def test_a_night_in_which_nothing_builds_has_a_report(visit):
 
 @pytest.mark.parametrize("trials", [(), (built(None, None, None),), (built(status="interrupted"), built())])
 def test_a_report_can_be_written_whatever_is_missing(trials, tmp_path):
-    page = write_report(make_study(*trials, ending=None), tmp_path / "new" / "r.html").read_text()
+    page = write_report(make_study(*trials, stop_reason=None), tmp_path / "new" / "r.html").read_text()
     assert "<h1>best on hailo8l</h1>" in page
     assert ">None<" not in page
 

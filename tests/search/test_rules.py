@@ -4,14 +4,22 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
+from autotune.search.planner import Planner
 
 from autotune.recipe import knobs
-from autotune.recipe.knobs import CAPS, COMPRESSION, CUT, EFFORT, FPS_TARGET, LEVEL, RESOLUTION
+from autotune.recipe.knobs import (
+    COMPILER_EFFORT,
+    COMPRESSION_LEVEL,
+    END_NODES,
+    FPS_TARGET,
+    MAX_UTILIZATION,
+    OPTIMIZATION_LEVEL,
+    RESOLUTION,
+)
 from autotune.recipe.script import write_script
 from autotune.render.summary import closing_lines
-from autotune.search.planner import Planner
+from autotune.stages.stage import Failure
 from autotune.study.ranking import rank
-from autotune.study.trial import Failure
 from tests.simulation.compiler import HOUR, KINDS, SPACE, Kind, Model, simulated_study
 from tests.simulation.night import Night
 
@@ -41,12 +49,12 @@ def failing(night, stage, kind, when, **details):
 
 
 def test_a_small_space_is_used_up_with_no_repeat_and_nothing_illegal():
-    night = night_of(varying={knob: SPACE[knob] for knob in (CAPS, EFFORT, FPS_TARGET)})
+    night = night_of(varying={knob: SPACE[knob] for knob in (MAX_UTILIZATION, COMPILER_EFFORT, FPS_TARGET)})
 
-    ending = night.run(hours=1000)
+    stop_reason = night.run(hours=1000)
 
     tried = [tuple(record.params.values()) for record in night.trials]
-    assert ending.reason == "space"
+    assert stop_reason.code == "space"
     assert len(tried) == len(set(tried)) == night.study.spec.space_size == 17
     assert all(knobs.is_legal(record.params) for record in night.trials)
 
@@ -70,7 +78,7 @@ def test_twelve_trials_vary_every_knob_and_try_max(seed):
 
     assert len(night.trials) == 12
     assert [knob for knob in SPACE if len({record.params[knob] for record in night.trials}) == 1] == []
-    assert any(record.params[EFFORT] == "max" for record in night.trials)
+    assert any(record.params[COMPILER_EFFORT] == "max" for record in night.trials)
 
 
 def test_a_resumed_search_proposes_what_an_unbroken_one_would():
@@ -94,19 +102,23 @@ def test_a_size_that_misses_in_float_is_never_built_and_is_no_trial():
 
 
 def test_every_graph_is_first_built_cheaply_and_the_baseline_waits_for_that():
-    night = night_of(KINDS["hard to quantize, no GPU"], baseline={LEVEL: "2", EFFORT: "max"})
+    night = night_of(
+        KINDS["hard to quantize, no GPU"], baseline={OPTIMIZATION_LEVEL: "2", COMPILER_EFFORT: "max"}
+    )
 
     night.run()
 
     first_builds = {record.graph: record for record in reversed(night.trials)}
     assert len(first_builds) > 1
-    assert {(r.params[LEVEL], r.params[EFFORT] == "max") for r in first_builds.values()} == {("0", False)}
+    assert {
+        (r.params[OPTIMIZATION_LEVEL], r.params[COMPILER_EFFORT] == "max") for r in first_builds.values()
+    } == {("0", False)}
     assert [(record.role, record.trial) for record in night.trials[:2]][1] == ("baseline", 0)
 
 
 def test_a_baseline_with_its_own_tuning_is_probed_without_it():
     script = "post_quantization_optimization(finetune, policy=enabled)\n"
-    night = night_of(varying={LEVEL: ["0", "2"]}, script=script)
+    night = night_of(varying={OPTIMIZATION_LEVEL: ["0", "2"]}, script=script)
 
     night.run()
 
@@ -117,36 +129,45 @@ def test_a_baseline_with_its_own_tuning_is_probed_without_it():
 
 
 def test_an_infeasible_layer_bans_its_graph_and_spares_the_baseline_its_cost():
-    varying = {LEVEL: ["0", "2"], CAPS: SPACE[CAPS], CUT: ["outputs", "heads"]}
-    night = night_of(replace(EASY, last_cut_fails="layer_infeasible"), varying=varying, baseline={LEVEL: "2"})
+    varying = {
+        OPTIMIZATION_LEVEL: ["0", "2"],
+        MAX_UTILIZATION: SPACE[MAX_UTILIZATION],
+        END_NODES: ["outputs", "heads"],
+    }
+    night = night_of(
+        replace(EASY, last_cut_fails="layer_infeasible"), varying=varying, baseline={OPTIMIZATION_LEVEL: "2"}
+    )
 
-    ending = night.run(hours=100)
+    stop_reason = night.run(hours=100)
 
-    assert [record.role for record in night.trials if record.params[CUT] == "outputs"] == ["probe"]
+    assert [record.role for record in night.trials if record.params[END_NODES] == "outputs"] == ["probe"]
     assert night.study.trials[0].status == "pruned"
-    assert any("layer_infeasible" in why for why in ending.ruled_out)
-    assert rank(night.study).winner.result.params[CUT] == "heads"
+    assert any("layer_infeasible" in why for why in stop_reason.ruled_out)
+    assert rank(night.study).winner.result.params[END_NODES] == "heads"
 
 
 def test_a_timeout_or_a_crash_bans_nothing_else():
     for kind in ("timeout", "compiler_crash"):
-        night = night_of(varying={CAPS: SPACE[CAPS]})
-        failing(night, "compile", kind, lambda record: record.params[CAPS] == "0.9").run(hours=100)
+        night = night_of(varying={MAX_UTILIZATION: SPACE[MAX_UTILIZATION]})
+        failing(night, "compile", kind, lambda record: record.params[MAX_UTILIZATION] == "0.9").run(hours=100)
 
         assert Counter(record.status for record in night.trials) == {"ok": 3, "failed": 1}
 
 
 def test_a_failed_quantization_is_not_tried_with_other_compile_knobs():
-    night = night_of(varying={COMPRESSION: ["0", "2"], CAPS: SPACE[CAPS]})
+    night = night_of(varying={COMPRESSION_LEVEL: ["0", "2"], MAX_UTILIZATION: SPACE[MAX_UTILIZATION]})
 
-    failing(night, "optimize", "quant_nan", lambda record: record.params[COMPRESSION] == "2").run(hours=100)
+    failing(night, "optimize", "quant_nan", lambda record: record.params[COMPRESSION_LEVEL] == "2").run(
+        hours=100
+    )
 
-    assert Counter(record.params[COMPRESSION] for record in night.trials) == {"0": 4, "2": 1}
+    assert Counter(record.params[COMPRESSION_LEVEL] for record in night.trials) == {"0": 4, "2": 1}
 
 
 def test_knobs_that_the_compiler_ignores_stop_varying():
     night = night_of(
-        replace(EASY, contexts=3), varying={FPS_TARGET: ["none", "60", "120"], COMPRESSION: ["0", "1", "2"]}
+        replace(EASY, contexts=3),
+        varying={FPS_TARGET: ["none", "60", "120"], COMPRESSION_LEVEL: ["0", "1", "2"]},
     )
     build = night.builder.build
 
@@ -155,31 +176,33 @@ def test_knobs_that_the_compiler_ignores_stop_varying():
         record.share_4bit = 0.0
 
     night.builder.build = without_compressing
-    ending = night.run(hours=100)
+    stop_reason = night.run(hours=100)
 
     assert len(night.trials) == 2
-    assert len(ending.ruled_out) == 2
+    assert len(stop_reason.ruled_out) == 2
 
 
 def test_a_compile_is_skipped_only_at_the_best_level():
     kind = replace(EASY, level_0_loss=0.9)
-    night = night_of(kind, varying={LEVEL: ["0", "2"], CAPS: SPACE[CAPS]})
+    night = night_of(kind, varying={OPTIMIZATION_LEVEL: ["0", "2"], MAX_UTILIZATION: SPACE[MAX_UTILIZATION]})
 
     night.run(hours=100)
 
-    assert {(record.params[LEVEL], record.status) for record in night.trials} == {
+    assert {(record.params[OPTIMIZATION_LEVEL], record.status) for record in night.trials} == {
         ("0", "ok"),
         ("2", "pruned"),
     }
-    assert sum(record.params[LEVEL] == "2" for record in night.trials) == 1
+    assert sum(record.params[OPTIMIZATION_LEVEL] == "2" for record in night.trials) == 1
 
 
 def test_a_partition_timeout_is_repaired_by_forced_contexts_and_then_by_effort_0():
-    night = night_of(varying={EFFORT: ["1", "0"]})
+    night = night_of(varying={COMPILER_EFFORT: ["1", "0"]})
 
-    failing(night, "compile", "mapping_timeout", lambda record: record.params[EFFORT] == "1").run(hours=100)
+    failing(night, "compile", "mapping_timeout", lambda record: record.params[COMPILER_EFFORT] == "1").run(
+        hours=100
+    )
 
-    steps = [(record.role, record.params[EFFORT], record.repairs) for record in night.trials]
+    steps = [(record.role, record.params[COMPILER_EFFORT], record.repairs) for record in night.trials]
     assert steps == [
         ("baseline", "1", []),
         ("repair", "1", ["forced_contexts"]),
@@ -192,7 +215,7 @@ def test_a_repair_never_overrides_a_fixed_knob():
 
     failing(night, "compile", "mapping_timeout", lambda record: True).run(hours=100)
 
-    assert [record.params[EFFORT] for record in night.trials] == ["1", "1"]
+    assert [record.params[COMPILER_EFFORT] for record in night.trials] == ["1", "1"]
 
 
 @pytest.mark.parametrize(
@@ -203,7 +226,7 @@ def test_a_repair_never_overrides_a_fixed_knob():
     ],
 )
 def test_a_repair_that_works_is_inherited(kind, layer, repair):
-    night = night_of(varying={CAPS: SPACE[CAPS]})
+    night = night_of(varying={MAX_UTILIZATION: SPACE[MAX_UTILIZATION]})
 
     failing(night, "optimize", kind, lambda record: repair not in record.repairs, layer=layer).run(hours=100)
 
@@ -211,13 +234,13 @@ def test_a_repair_that_works_is_inherited(kind, layer, repair):
 
 
 def test_a_parse_failure_moves_to_the_next_cut_and_bans_that_cut_at_every_size():
-    night = night_of(varying={CUT: ["heads", "activated"], RESOLUTION: ["640x640", "480x640"]})
+    night = night_of(varying={END_NODES: ["heads", "activated"], RESOLUTION: ["640x640", "480x640"]})
 
-    failing(night, "parse", "parse_unsupported_op", lambda record: record.params[CUT] == "heads").run(
+    failing(night, "parse", "parse_unsupported_op", lambda record: record.params[END_NODES] == "heads").run(
         hours=100
     )
 
-    assert [(record.role, record.params[CUT]) for record in night.trials] == [
+    assert [(record.role, record.params[END_NODES]) for record in night.trials] == [
         ("baseline", "heads"),
         ("repair", "activated"),
         ("search", "activated"),
@@ -229,7 +252,7 @@ def test_too_many_tensors_between_contexts_raises_the_caps():
 
     night.run()
 
-    assert [(record.status, record.params[CAPS]) for record in night.trials] == [
+    assert [(record.status, record.params[MAX_UTILIZATION]) for record in night.trials] == [
         ("failed", "default"),
         ("ok", "0.9"),
     ]
@@ -239,11 +262,11 @@ def test_too_many_tensors_between_contexts_raises_the_caps():
 def test_the_night_ends_on_time_with_the_winner_at_full_accuracy(seed):
     night = night_of(KINDS["nano YOLO"], seed=seed)
 
-    ending = night.run(hours=8)
+    stop_reason = night.run(hours=8)
 
-    assert ending.reason == "time"
+    assert stop_reason.code == "time"
     assert 7 * HOUR < night.builder.now < 8.25 * HOUR  # a simulated stage is not cut short at the deadline
-    assert rank(night.study).winner.result.params[LEVEL] == "2"
+    assert rank(night.study).winner.result.params[OPTIMIZATION_LEVEL] == "2"
 
 
 def test_maximizing_accuracy_keeps_the_fps_floor():
@@ -254,16 +277,18 @@ def test_maximizing_accuracy_keeps_the_fps_floor():
 
     ranking = rank(night.study)
     assert ranking.baseline.fps < 230 <= ranking.winner.fps
-    assert ranking.winner.result.params[LEVEL] == "2"
+    assert ranking.winner.result.params[OPTIMIZATION_LEVEL] == "2"
 
 
 def test_running_trials_are_not_proposed_again():
-    night = night_of(varying={CAPS: SPACE[CAPS]})
+    night = night_of(varying={MAX_UTILIZATION: SPACE[MAX_UTILIZATION]})
 
     for _ in range(4):
         night.store.add(Planner(night.study, HOUR).next_variant(), "running", 0)
 
-    assert sorted(record.params[CAPS] for record in night.study.trials.values()) == sorted(SPACE[CAPS])
+    assert sorted(record.params[MAX_UTILIZATION] for record in night.study.trials.values()) == sorted(
+        SPACE[MAX_UTILIZATION]
+    )
     assert Planner(night.study, HOUR).next_variant() is None
 
 
@@ -278,16 +303,19 @@ def test_a_bug_is_raised_and_blames_no_variant():
 
 
 def test_a_miss_at_the_best_level_spares_a_level_that_passed():
-    night = night_of(varying={LEVEL: ["0", "2"], CAPS: SPACE[CAPS]})
-    night.builder.model.agreement = lambda params: 0.99 if params[LEVEL] == "0" else 0.9
+    night = night_of(varying={OPTIMIZATION_LEVEL: ["0", "2"], MAX_UTILIZATION: SPACE[MAX_UTILIZATION]})
+    night.builder.model.agreement = lambda params: 0.99 if params[OPTIMIZATION_LEVEL] == "0" else 0.9
 
     night.run(hours=100)
 
-    assert Counter((r.params[LEVEL], r.status) for r in night.trials) == {("0", "ok"): 4, ("2", "pruned"): 1}
+    assert Counter((r.params[OPTIMIZATION_LEVEL], r.status) for r in night.trials) == {
+        ("0", "ok"): 4,
+        ("2", "pruned"): 1,
+    }
 
 
 def test_the_baseline_is_still_tried_after_a_probe_that_only_crashed():
-    night = night_of(varying={LEVEL: ["0", "2"]}, baseline={LEVEL: "2"})
+    night = night_of(varying={OPTIMIZATION_LEVEL: ["0", "2"]}, baseline={OPTIMIZATION_LEVEL: "2"})
 
     failing(night, "compile", "compiler_crash", lambda record: record.role == "probe").run(hours=100)
 
@@ -300,7 +328,8 @@ def test_the_baseline_is_still_tried_after_a_probe_that_only_crashed():
 def test_a_repair_that_builds_is_not_given_up_for_missing_the_floor():
     sizes = SPACE[RESOLUTION][:4]
     night = night_of(
-        replace(EASY, level_0_loss=0.5, float_loss=0), varying={LEVEL: ["0", "1"], RESOLUTION: sizes}
+        replace(EASY, level_0_loss=0.5, float_loss=0),
+        varying={OPTIMIZATION_LEVEL: ["0", "1"], RESOLUTION: sizes},
     )
     failing(night, "optimize", "quant_shift_delta", lambda record: not record.repairs, layer="avgpool1")
 
@@ -311,7 +340,8 @@ def test_a_repair_that_builds_is_not_given_up_for_missing_the_floor():
 
 def test_a_repair_of_the_baseline_keeps_its_tuning():
     night = night_of(
-        varying={LEVEL: ["0", "2"]}, script="post_quantization_optimization(finetune, policy=enabled)"
+        varying={OPTIMIZATION_LEVEL: ["0", "2"]},
+        script="post_quantization_optimization(finetune, policy=enabled)",
     )
 
     failing(night, "optimize", "gpu_out_of_memory", lambda record: record.role == "baseline").run(hours=100)
@@ -321,19 +351,22 @@ def test_a_repair_of_the_baseline_keeps_its_tuning():
 
 
 def test_max_is_not_started_when_it_would_outlast_its_limit():
-    night = night_of(replace(EASY, compile_seconds=HOUR), varying={EFFORT: ["1", "max"], CAPS: SPACE[CAPS]})
+    night = night_of(
+        replace(EASY, compile_seconds=HOUR),
+        varying={COMPILER_EFFORT: ["1", "max"], MAX_UTILIZATION: SPACE[MAX_UTILIZATION]},
+    )
 
     night.run(hours=100)
 
-    assert {record.params[EFFORT] for record in night.trials} == {"1"}
+    assert {record.params[COMPILER_EFFORT] for record in night.trials} == {"1"}
 
 
 def test_a_line_that_the_compiler_keeps_refusing_ends_the_search():
     night = night_of()
 
-    ending = failing(night, "script", "script_syntax", lambda record: True).run(hours=100)
+    stop_reason = failing(night, "script", "script_syntax", lambda record: True).run(hours=100)
 
-    assert (len(night.trials), ending.reason) == (2, "space")
+    assert (len(night.trials), stop_reason.code) == (2, "space")
 
 
 def test_side_by_side_trials_probe_different_graphs():
@@ -346,17 +379,17 @@ def test_side_by_side_trials_probe_different_graphs():
 
 
 def test_variants_expected_to_time_out_are_named_with_the_limit_that_lets_them_run():
-    night = night_of(varying={LEVEL: ["0", "2"]})
+    night = night_of(varying={OPTIMIZATION_LEVEL: ["0", "2"]})
     limits = night.study.settings.limits
     night.study.settings.limits = limits.model_copy(update={"optimize": HOUR / 4})
 
-    night.study.ending = ending = night.run(hours=1000)
+    night.study.stop_reason = stop_reason = night.run(hours=1000)
 
-    assert {record.params[LEVEL] for record in night.trials} == {"0"}
-    assert "limits.optimize" in ending.ruled_out[0]
-    hours = ending.limits_needed["optimize"]
+    assert {record.params[OPTIMIZATION_LEVEL] for record in night.trials} == {"0"}
+    assert "limits.optimize" in stop_reason.ruled_out[0]
+    hours = stop_reason.limits_needed["optimize"]
     assert f"--limit optimize={hours}h" in closing_lines(night.study, rank(night.study))[-1]
 
     night.study.settings.limits = limits.model_copy(update={"optimize": hours * HOUR})
     assert night.run(hours=1000).limits_needed == {}
-    assert night.trials[-1].params[LEVEL] == "2"
+    assert night.trials[-1].params[OPTIMIZATION_LEVEL] == "2"

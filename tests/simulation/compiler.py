@@ -11,25 +11,36 @@ import random
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from autotune.tasks.layout import Layout
+
+from autotune.builder.result import FloatScore
+from autotune.builder.spec import Source
 from autotune.config.schema import Budget, Device, Goal, Limits
 from autotune.recipe import knobs
-from autotune.recipe.knobs import CAPS, COMPRESSION, CUT, EFFORT, FPS_TARGET, LEVEL, RESOLUTION
+from autotune.recipe.knobs import (
+    COMPILER_EFFORT,
+    COMPRESSION_LEVEL,
+    END_NODES,
+    FPS_TARGET,
+    MAX_UTILIZATION,
+    OPTIMIZATION_LEVEL,
+    RESOLUTION,
+)
+from autotune.stages.stage import Failure, StageRun
 from autotune.study.reader import Study
-from autotune.study.spec import Source, StudySpec
+from autotune.study.spec import StudySpec
 from autotune.study.state import RunSettings
-from autotune.study.trial import Failure, FloatScore, StageRun
 from autotune.tasks.base import Judge
-from autotune.tasks.layout import Layout
 
 MINUTE, HOUR = 60, 3600
 SPACE = {
-    LEVEL: ["0", "1", "2"],
-    COMPRESSION: ["0", "1", "2"],
-    CAPS: ["default", "0.8", "0.9", "1.0"],
-    EFFORT: ["1", "0", "max"],
+    OPTIMIZATION_LEVEL: ["0", "1", "2"],
+    COMPRESSION_LEVEL: ["0", "1", "2"],
+    MAX_UTILIZATION: ["default", "0.8", "0.9", "1.0"],
+    COMPILER_EFFORT: ["1", "0", "max"],
     FPS_TARGET: ["none", "120"],
     RESOLUTION: ["640x640", "480x640", "512x512", "384x512", "416x416", "320x416", "320x320", "256x320"],
-    CUT: ["heads", "activated", "outputs"],
+    END_NODES: ["heads", "activated", "outputs"],
 }
 SEVERAL_CONTEXTS = {"default": 165.4, "0.8": 182.4, "0.9": 201.6, "1.0": 195.3}  # a YOLO on a Hailo-8L
 ONE_CONTEXT = {"default": 5059, "0.8": 5130, "0.9": 7212, "1.0": 8569}  # YOLOv8n-cls on a Hailo-8L
@@ -85,11 +96,11 @@ class Model:
         return 1 - loss - 0.004 * self._draw(size).random() * (size != "640x640")
 
     def agreement(self, params):
-        level, compression = params[LEVEL], int(params[COMPRESSION])
+        level, compression = params[OPTIMIZATION_LEVEL], int(params[COMPRESSION_LEVEL])
         by_level = {"0": 1, "1": 0.65, "2": 0.3}[level] * self._scatter(0.2, "level", level)
         by_compression = ((1.6 if level == "2" else 2.3) * self._scatter(0.2, "compression")) ** compression
         by_cut = {"heads": 1, "activated": 1.2, "outputs": 8 if self.kind.last_cut_fails else 1.5}[
-            params[CUT]
+            params[END_NODES]
         ]
         own = self._scatter(0.15, *(params[knob] for knob in knobs.QUANTIZATION))
         loss = self.kind.level_0_loss * self._scatter(0.3, "loss") * by_level * by_compression * by_cut * own
@@ -97,18 +108,20 @@ class Model:
 
     def fps(self, params):
         """max is a sweep over the caps."""
-        if params[EFFORT] == "max":
-            swept = ({**params, EFFORT: "1", CAPS: caps} for caps in SPACE[CAPS])
+        if params[COMPILER_EFFORT] == "max":
+            swept = (
+                {**params, COMPILER_EFFORT: "1", MAX_UTILIZATION: caps} for caps in SPACE[MAX_UTILIZATION]
+            )
             return max(map(self.fps, swept))
-        caps, graph = params[CAPS], (params[RESOLUTION], params[CUT])
+        caps, graph = params[MAX_UTILIZATION], (params[RESOLUTION], params[END_NODES])
         fps = self.kind.by_cap[caps] * self._scatter(0.05, "caps", caps) * self._scatter(0.03, graph, caps)
         fps *= self._share(params) ** -self._draw("exponent").uniform(0.3, 1.2)
         fps *= (1 + self._draw("compression gain").uniform(0, 0.08) * (self.kind.contexts > 1)) ** int(
-            params[COMPRESSION]
+            params[COMPRESSION_LEVEL]
         )
-        fps *= self._draw("effort").uniform(0.7, 0.95) if params[EFFORT] == "0" else 1
-        fps *= {"heads": 1, "activated": 0.99, "outputs": 0.9}[params[CUT]] * self._scatter(
-            0.02, "cut", params[CUT]
+        fps *= self._draw("effort").uniform(0.7, 0.95) if params[COMPILER_EFFORT] == "0" else 1
+        fps *= {"heads": 1, "activated": 0.99, "outputs": 0.9}[params[END_NODES]] * self._scatter(
+            0.02, "cut", params[END_NODES]
         )
         return (
             min(fps, 1.05 * float(params[FPS_TARGET]))
@@ -117,23 +130,23 @@ class Model:
         )
 
     def optimize_seconds(self, params):
-        return (self.kind.optimize_seconds[params[LEVEL]] + EMULATE) * self._share(params) ** 0.7
+        return (self.kind.optimize_seconds[params[OPTIMIZATION_LEVEL]] + EMULATE) * self._share(params) ** 0.7
 
     def parses(self, params):
-        return params[CUT] != "outputs" or self.kind.last_cut_fails != "parse_unsupported_op"
+        return params[END_NODES] != "outputs" or self.kind.last_cut_fails != "parse_unsupported_op"
 
     def compile(self, params):
         """Its seconds, and its kind of failure or None."""
-        kind, effort = self.kind, params[EFFORT]
-        about = [params[knob] for knob in (*knobs.GRAPH, COMPRESSION, CAPS, EFFORT)]
+        kind, effort = self.kind, params[COMPILER_EFFORT]
+        about = [params[knob] for knob in (*knobs.GRAPH, COMPRESSION_LEVEL, MAX_UTILIZATION, COMPILER_EFFORT)]
         seconds = kind.compile_seconds * {"0": 0.45, "1": 1, "max": 6}[effort] * self._share(params) ** 0.3
         seconds *= self._scatter(0.25, "time", about)
-        if params[CUT] == "outputs" and kind.last_cut_fails:
+        if params[END_NODES] == "outputs" and kind.last_cut_fails:
             return 10, "no_valid_partition" if effort == "max" else "layer_infeasible"
-        if effort != "max" and float(params[CAPS].replace("default", "0.6")) < kind.least_cap:
+        if effort != "max" and float(params[MAX_UTILIZATION].replace("default", "0.6")) < kind.least_cap:
             return seconds, "context_io_overflow"
         hopeless = (
-            self._draw("hopeless", params[RESOLUTION], params[CUT], params[CAPS]).random()
+            self._draw("hopeless", params[RESOLUTION], params[END_NODES], params[MAX_UTILIZATION]).random()
             < kind.hopeless_share
         )
         cured = "forced_contexts" in params.get("repair", "") and self._draw("cure", about).random() < 0.5
@@ -176,7 +189,7 @@ class SimulatedBuilder:
             return self._fail(record, "failed", "parse", "parse_unsupported_op")
         self._stage(record, "optimize", knobs.QUANTIZATION, model.optimize_seconds(params))
         self._stage(record, "emulate", knobs.QUANTIZATION, 0)
-        record.agreement, record.share_4bit = model.agreement(params), int(params[COMPRESSION]) / 5
+        record.agreement, record.share_4bit = model.agreement(params), int(params[COMPRESSION_LEVEL]) / 5
         if record.skip_compile_if_inaccurate and record.agreement < self.study.spec.goal.min_agreement:
             return self._fail(record, "pruned", "score", "below_floor")
         (seconds, kind), limit = model.compile(params), None
@@ -216,7 +229,7 @@ def simulated_study(*, space=None, baseline=None, goal=None, script="", seed=0, 
         start_nodes=[],
         chip_inputs=[],
         has_front=False,
-        cuts={cut: [] for cut in space[CUT]},
+        cuts={cut: [] for cut in space[END_NODES]},
         heads={},
         judge=Judge(Layout("yolov8", ()), 0.2, 0.7),
         script=script,

@@ -2,10 +2,10 @@
 
 import threading
 
+from autotune.search.planner import Planner
 from optuna.storages import InMemoryStorage
 
 from autotune.search.loop import SearchLoop
-from autotune.search.planner import Planner
 from autotune.study.store import Store
 from tests.simulation.compiler import HOUR, SimulatedBuilder
 

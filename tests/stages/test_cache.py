@@ -11,8 +11,7 @@ import pytest
 from autotune.stages import cache as cache_module
 from autotune.stages.cache import Evicted, StageCache
 from autotune.stages.runner import StageRunner
-from autotune.stages.stage import EnvironmentFault, Outcome, Stage, StageProgress
-from autotune.study.trial import Failure
+from autotune.stages.stage import EnvironmentFault, Failure, Outcome, Stage, StageProgress
 from tests.project import wait_for
 
 PRODUCTS = {"data": "data.npy", "parse": "parsed.har", "optimize": "optimized.har", "compile": "model.hef"}
@@ -27,15 +26,15 @@ class Machine:
         self.cache, self.runs, self.during = StageCache(root), [], lambda stage: None
         self.runner = StageRunner(self.cache, self, disk_limit)
 
-    def execute(self, stage, folder, watch):
+    def execute(self, stage, folder, progress):
         self.runs.append(stage.name)
         (folder / PRODUCTS[stage.name]).write_bytes(bytes([len(self.runs)]) * SIZE)
         (folder / "console.log").write_text("words")
         return Outcome(failure=self.during(stage))
 
-    def get(self, name, inputs=None, *, watch=None, again=False, spare=math.inf, **request):
+    def get(self, name, inputs=None, *, progress=None, again=False, spare=math.inf, **request):
         stage = Stage(name, request, inputs or {})
-        return self.runner.outcome(stage, watch or StageProgress(), again=again, spare=spare)[0]
+        return self.runner.outcome(stage, progress or StageProgress(), again=again, spare=spare)[0]
 
     def products(self):
         return sorted(
@@ -47,8 +46,8 @@ def test_trials_that_need_one_stage_share_one_run(tmp_path):
     machine, watches, release = Machine(tmp_path), [StageProgress(), StageProgress()], threading.Event()
     machine.during = lambda stage: release.wait(60) and None
     with ThreadPoolExecutor(2) as pool:
-        futures = [pool.submit(machine.get, "optimize", watch=watch) for watch in watches]
-        wait_for(lambda: any(watch.progress == "shared with another trial" for watch in watches))
+        futures = [pool.submit(machine.get, "optimize", progress=progress) for progress in watches]
+        wait_for(lambda: any(progress.detail == "shared with another trial" for progress in watches))
         release.set()
 
     assert futures[0].result() == futures[1].result() == machine.get("optimize")

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
+from autotune.tasks.layout import Layout, recognize_layout
 
 from autotune.tasks import boxes
 from autotune.tasks.base import Judge
-from autotune.tasks.layout import Layout, recognize_layout
 from autotune.values import Size
 
 SIZE, WHOLE, LETTERBOXED = Size(100, 200), (0, 0, 200, 100), (50, 0, 100, 100)

@@ -15,10 +15,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from autotune.compilers.dfc.worker import REPLY, REQUEST
+from autotune.builder.compiler import Installation
 from autotune.errors import AutotuneError
 from autotune.files import similar_path
+from autotune.findings import Finding
 from autotune.sandbox.process import CONSOLE_LOG, memory_bytes, run_sandboxed
+from autotune.stages.stage import REPLY, REQUEST
 from autotune.values import ARCHS_OF_DFC_3
 
 WORKER = Path(__file__).with_name("worker.py")
@@ -31,7 +33,7 @@ class DfcNotFound(AutotuneError):
 
 
 @dataclass(frozen=True)
-class Dfc:
+class FoundDfc:
     python: str
     version: str
     sees_gpu: bool | None = None
@@ -40,12 +42,8 @@ class Dfc:
     def release(self) -> tuple[int, ...]:
         return tuple(int(part) for part in re.findall(r"\d+", self.version)[:2])
 
-    @property
-    def is_known(self) -> bool:
-        return (3, 27) <= self.release < (6,)
-
-    def require_arch(self, arch: str) -> None:
-        """Releases up to 3.31 also built for the later chips."""
+    def for_arch(self, arch: str) -> Installation:
+        """Check that it builds for this chip. Releases up to 3.31 also built for the later chips."""
         wants_3 = arch in ARCHS_OF_DFC_3
         if (wants_3 and self.release >= (5,)) or (not wants_3 and (3, 32) <= self.release < (5,)):
             raise AutotuneError(
@@ -53,9 +51,17 @@ class Dfc:
                 f"{'3.x' if wants_3 else '5.x'}. Install that in an environment of its own, and pass "
                 "--dfc-python."
             )
+        findings = [Finding("ok", f"DFC {self.version} ({self.python}) builds for {arch}.")]
+        if self.sees_gpu is False and gpus():
+            slow = "The DFC cannot use this machine's GPU, so levels 1 and 2 will run slowly on the CPU."
+            findings.append(Finding("warning", f"{slow} Install the CUDA and cuDNN releases that it needs."))
+        if not (3, 27) <= self.release < (6,):
+            untried = f"autotune is written for DFC 3.27 to 5.x. Run `autotune check` to test {self.version}."
+            findings.append(Finding("warning", untried))
+        return Installation(self.version, self.python, findings)
 
 
-def find_dfc(python: str | os.PathLike[str] | None = None) -> Dfc:
+def find_dfc(python: str | os.PathLike[str] | None = None) -> FoundDfc:
     interpreter = _named_interpreter(os.fspath(python)) if python else _interpreter_in_reach()
     with tempfile.TemporaryDirectory(prefix="autotune-") as scratch:  # the import writes logs where it runs
         folder = Path(scratch)
@@ -66,7 +72,7 @@ def find_dfc(python: str | os.PathLike[str] | None = None) -> Dfc:
         )
         with suppress(FileNotFoundError):
             reply = json.loads((folder / REPLY).read_text())
-            return Dfc(interpreter, reply["version"], reply.get("sees_gpu"))
+            return FoundDfc(interpreter, reply["version"], reply.get("sees_gpu"))
         lines = (folder / CONSOLE_LOG).read_text(errors="replace").strip().splitlines()
     raise AutotuneError(
         f"{interpreter} cannot import hailo_sdk_client "

@@ -21,8 +21,9 @@ from autotune.executors.dask import remote
 from autotune.executors.dask.pool import ANSWER_SECONDS, Worker, Workers
 from autotune.executors.local import LocalExecutor
 from autotune.files import file_hash
+from autotune.findings import Notify
 from autotune.stages.cache import empty_workspace
-from autotune.stages.stage import DFC_STAGES, EnvironmentFault, Interrupted, Outcome, Stage, StageProgress
+from autotune.stages.stage import EnvironmentFault, Interrupted, Outcome, Stage, StageProgress
 from autotune.study.spec import StudySpec
 from autotune.study.state import RunSettings
 
@@ -56,10 +57,9 @@ def connect(address: str) -> Client:
 
 
 class ClusterExecutor:
-    def __init__(self, settings: RunSettings, spec: StudySpec, notify: Callable[[str], None]) -> None:
+    def __init__(self, settings: RunSettings, spec: StudySpec, notify: Notify) -> None:
         self._limits = settings.limits
-        # The user's score command exists on this machine only.
-        self._remote_stages = DFC_STAGES if spec.goal.score_command else (*DFC_STAGES, "preview")
+        self._has_score_command = bool(spec.goal.score_command)  # which exists on this machine only
         self._local = LocalExecutor(os.cpu_count() or 1, settings.limits, None)
         self._client = connect(str(settings.scheduler))
         self._workers, self._closed = Workers(self._client, settings, spec, notify), threading.Event()
@@ -78,15 +78,17 @@ class ClusterExecutor:
     def capacity(self) -> int:
         return max(1, self._workers.count())
 
-    def execute(self, stage: Stage, folder: Path, watch: StageProgress) -> Outcome:
-        if stage.name not in self._remote_stages:
-            return self._local.execute(stage, folder, watch)
+    def execute(self, stage: Stage, folder: Path, progress: StageProgress) -> Outcome:
+        if not stage.kind.runs_on_workers or (self._has_score_command and not stage.kind.needs_dfc):
+            return self._local.execute(stage, folder, progress)
         losses = 0
         while losses < _MOST_LOSSES:
             empty_workspace(stage, folder)
-            worker = self._workers.take(stage, watch)
+            worker = self._workers.take(stage, progress)
             try:
-                return _RemoteRun(self._client, self._workers, worker, watch).run(stage, folder, self._limits)
+                return _RemoteRun(self._client, self._workers, worker, progress).run(
+                    stage, folder, self._limits
+                )
             except _WorkerLost:
                 losses += 1
                 self._workers.recheck(worker)
@@ -102,11 +104,11 @@ class ClusterExecutor:
 class _RemoteRun:
     """Sends one stage to one worker, runs it there, and fetches its files."""
 
-    def __init__(self, client: Client, workers: Workers, worker: Worker, watch: StageProgress) -> None:
-        self._client, self._workers, self._worker, self._watch = client, workers, worker, watch
+    def __init__(self, client: Client, workers: Workers, worker: Worker, progress: StageProgress) -> None:
+        self._client, self._workers, self._worker, self._progress = client, workers, worker, progress
 
     def run(self, stage: Stage, folder: Path, limits: Limits) -> Outcome:
-        self._watch.enter(stage.name, f"sending files to {self._worker.address}")
+        self._progress.enter(stage.name, f"sending files to {self._worker.address}")
         inputs = {file.sha256: folder / name for name, file in stage.inputs.items()}
         for content in self._call(remote.missing, list(inputs)):
             self._send(inputs[content], content)
@@ -136,8 +138,8 @@ class _RemoteRun:
             while not done.wait(_POLL_SECONDS):
                 self._check()
                 if time.monotonic() - renewed > _RENEW_SECONDS:
-                    self._watch.progress, silence = self._call(remote.renew, token)
-                    self._watch.last_life, renewed = time.time() - silence, time.monotonic()
+                    self._progress.detail, silence = self._call(remote.renew, token)
+                    self._progress.last_life, renewed = time.time() - silence, time.monotonic()
             return self._through_dask(lambda: task.result(ANSWER_SECONDS))
         finally:
             task.release()  # which stops the stage, if it is still running
@@ -182,7 +184,7 @@ class _RemoteRun:
 
     def _check(self) -> None:
         self._workers.require_scheduler()
-        if self._watch.should_stop():
+        if self._progress.should_stop():
             raise Interrupted
         if self._worker.state == "gone":
             raise _WorkerLost

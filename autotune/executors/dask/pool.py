@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from distributed import Client, Future
 
 from autotune.executors.dask import remote
-from autotune.stages.stage import GPU_STAGES, EnvironmentFault, Interrupted, Stage, StageProgress
+from autotune.findings import Finding, Notify
+from autotune.stages.stage import EnvironmentFault, Interrupted, Stage, StageProgress
 from autotune.study.spec import StudySpec
 from autotune.study.state import RunSettings
 
@@ -36,9 +36,7 @@ class Worker:
 
 
 class Workers:
-    def __init__(
-        self, client: Client, settings: RunSettings, spec: StudySpec, notify: Callable[[str], None]
-    ) -> None:
+    def __init__(self, client: Client, settings: RunSettings, spec: StudySpec, notify: Notify) -> None:
         self._client, self._settings, self._spec, self._notify = client, settings, spec, notify
         self._workers: dict[str, Worker] = {}
         self._changed = threading.Condition()
@@ -60,7 +58,12 @@ class Workers:
                 self._fault = f"The Dask scheduler at {address} stopped answering. Start it again."
                 return
             if had_workers and not present:
-                self._notify(f"Waiting for a worker. Start one with: dask worker {self._settings.scheduler}")
+                self._notify(
+                    Finding(
+                        "note",
+                        f"Waiting for a worker. Start one with: dask worker {self._settings.scheduler}",
+                    )
+                )
             had_workers = bool(present)
             closed.wait(_POLL_SECONDS)
 
@@ -76,7 +79,7 @@ class Workers:
                 worker = self._workers.pop(address)
                 self._lost_a_fit_one |= worker.state != "unfit"
                 worker.state = "gone"
-                self._notify(f"Worker {address} has left.")
+                self._notify(Finding("note", f"Worker {address} has left."))
             for address in present.keys() - self._workers.keys():
                 declared = {name.lower() for name, count in present[address]["resources"].items() if count}
                 self._workers[address] = Worker(address, has_gpu="gpu" in declared)
@@ -102,7 +105,7 @@ class Workers:
         with self._changed:
             worker.python, worker.holds, worker.state = answer.python, answer.holds, "idle"
             self._changed.notify_all()
-        self._notify(f"Worker {worker.address} is ready.")
+        self._notify(Finding("note", f"Worker {worker.address} is ready."))
 
     def _problem_in(self, answer: remote.Introduction) -> str | None:
         if answer.release != remote.release():
@@ -116,7 +119,7 @@ class Workers:
 
     def leave_out(self, worker: Worker, problem: str) -> None:
         self._set_state(worker, "unfit")
-        self._notify(f"Warning: worker {worker.address} is left out: {problem}")
+        self._notify(Finding("warning", f"Worker {worker.address} is left out: {problem}"))
 
     def recheck(self, worker: Worker) -> None:
         """Give a silent worker no stage until it answers again. The scheduler still lists it for minutes."""
@@ -133,12 +136,12 @@ class Workers:
                 worker.state = state
             self._changed.notify_all()
 
-    def take(self, stage: Stage, watch: StageProgress) -> Worker:
+    def take(self, stage: Stage, progress: StageProgress) -> Worker:
         waiting_since = time.monotonic()
         with self._changed:
             while True:
                 self.require_scheduler()
-                if watch.should_stop():
+                if progress.should_stop():
                     raise Interrupted
                 fit = [worker for worker in self._workers.values() if worker.state != "unfit"]
                 if worker := _choose(fit, stage):
@@ -150,7 +153,7 @@ class Workers:
                     raise EnvironmentFault(
                         "No Dask worker can run this study's stages. Fix one: the warnings above say how."
                     )
-                watch.progress = "waiting for a worker"
+                progress.detail = "waiting for a worker"
                 self._changed.wait(_POLL_SECONDS)
 
     def require_scheduler(self) -> None:
@@ -161,6 +164,6 @@ class Workers:
 def _choose(fit: list[Worker], stage: Stage) -> Worker | None:
     """Choose the best idle worker. A stage that can use a GPU waits for one, if any worker has one."""
     with_gpu = [worker for worker in fit if worker.has_gpu]
-    suitable = with_gpu if with_gpu and stage.name in GPU_STAGES else fit
+    suitable = with_gpu if with_gpu and stage.kind.uses_gpu else fit
     idle = (worker for worker in suitable if worker.state == "idle")
     return max(idle, key=lambda worker: worker.preference(stage), default=None)

@@ -15,13 +15,13 @@ from distributed import Status, get_worker
 from pydantic import BaseModel
 
 from autotune.compilers.dfc import installation
-from autotune.compilers.dfc.worker import REPLY
 from autotune.config.schema import Limits
 from autotune.errors import AutotuneError
-from autotune.executors.process import StageLost, run_stage
+from autotune.executors.monitor import StageLost
+from autotune.executors.process import run_stage
 from autotune.files import file_hash, link_or_copy, write_text
 from autotune.stages.cache import StageCache
-from autotune.stages.stage import GPU_STAGES, Interrupted, Outcome, Stage, StageProgress
+from autotune.stages.stage import REPLY, Interrupted, Outcome, Stage, StageProgress
 
 DFC_VARIABLE = "AUTOTUNE_DFC_PYTHON"
 CHUNK_BYTES = 8 << 20
@@ -49,7 +49,7 @@ class Answer(BaseModel):
 class _Job:
     token: str
     worker: Any
-    watch: StageProgress = field(default_factory=StageProgress)
+    progress: StageProgress = field(default_factory=StageProgress)
     renewed: float = field(default_factory=time.monotonic)
 
     def is_abandoned(self) -> bool:
@@ -117,13 +117,13 @@ def renew(token: str) -> tuple[str | None, float]:
     if not (job := _jobs.get(token)):
         return None, 0
     job.renewed = time.monotonic()
-    return job.watch.progress, time.time() - job.watch.last_life
+    return job.progress.detail, time.time() - job.progress.last_life
 
 
 def run(token: str, stage: Stage, limits: dict[str, Any], python: str | None) -> Answer:
     """Run a stage. Failures are returned, never raised, so that Dask retries nothing."""
     job = _jobs[token] = _Job(token, get_worker())
-    job.watch.should_stop = job.is_abandoned
+    job.progress.should_stop = job.is_abandoned
     try:
         store = _store(job.worker)
         return _earlier_answer(store, stage) or _run(job, store, stage, Limits.model_validate(limits), python)
@@ -155,9 +155,9 @@ def _run(job: _Job, store: Path, stage: Stage, limits: Limits, python: str | Non
             os.utime(store / file.sha256)
         _evict(store, limits.disk, keep={file.sha256 for file in stage.inputs.values()})
         cache.require_room(0, spare=0)
-        gpus = installation.gpus() if stage.name in GPU_STAGES else []
+        gpus = installation.gpus() if stage.kind.uses_gpu else []
         outcome = run_stage(
-            stage, folder, limits, job.watch, python, gpus[0] if gpus else installation.NO_GPU
+            stage, folder, limits, job.progress, python, gpus[0] if gpus else installation.NO_GPU
         )
         if outcome.failure:  # a full disk can pass for a crash or a stall
             cache.require_room(0, spare=0)

@@ -1,75 +1,22 @@
-"""What a model's outputs mean, judged from their shapes and values on a real sample."""
+"""Recognizing a detector from the shapes and values of its outputs on a real sample."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from autotune.model.runtime import Array, Tensors
+from autotune.tasks.base import Array, Layout, Tensors
 
 YUNET_STRIDES = (8, 16, 32)
-_DETECTORS = ("yolov8", "yolov5", "top_k", "boxes_and_scores", "yunet")
-
-
-@dataclass(frozen=True)
-class Layout:
-    kind: str  # one of _DETECTORS, or vector, dense or unknown
-    outputs: tuple[str, ...]  # those that hold the answer; boxes come before scores
-    classes: int = 0
-    fractions: bool = False  # boxes are in fractions of the input, not pixels
-    centred: bool = True  # boxes are a centre and a size, not two corners
-    background: bool = False  # class 0 is no object
-    channels_first: bool = True  # of a map; of a yolov8 table, that each box is a column
-
-    @property
-    def detects(self) -> bool:
-        return self.kind in _DETECTORS
-
-    @property
-    def measure(self) -> str:
-        if self.detects:
-            return "AP50 against the float model's boxes"
-        subject = {"dense": " of resampled maps", "unknown": " of raw outputs"}.get(self.kind, "")
-        return f"mean-removed cosine{subject}"
-
-
-def is_vector(shape: tuple[int, ...]) -> bool:
-    return sum(side > 1 for side in shape) <= 1
-
-
-def is_blank(outputs: Tensors) -> bool:
-    return not any(array.any() for array in outputs.values())
-
-
-def recognize_layout(outputs: Tensors, input_shape: tuple[int, ...], metadata: Mapping[str, str]) -> Layout:
-    """`input_shape` is one sample's, with the channels of an image last."""
-    names = tuple(outputs)
-    if len(input_shape) == 3 and (detector := _detector(outputs, metadata)):
-        return detector
-    if all(array.size and is_vector(array.shape) for array in outputs.values()):
-        return Layout("vector", names)
-    for channels_first, axes in ((True, slice(-2, None)), (False, slice(1, 3))):
-        if all(
-            array.ndim in (3, 4) and _is_map(array.shape[axes], input_shape) for array in outputs.values()
-        ):
-            return Layout("dense", names, channels_first=channels_first)
-    return Layout("unknown", names)
-
-
-def _is_map(sides: tuple[int, ...], image: tuple[int, ...]) -> bool:
-    return len(image) == 3 and min(sides) >= 4 and abs(sides[0] * image[1] / image[0] - sides[1]) <= 1
 
 
 def _are_chances(values: Array) -> bool:
     return bool(values.size and values.min() >= -1e-4 and values.max() <= 1 + 1e-4)
 
 
-def _detector(outputs: Tensors, metadata: Mapping[str, str]) -> Layout | None:
+def box_layout(outputs: Tensors, metadata: Mapping[str, str]) -> Layout | None:
     yunet = tuple(f"{part}_{stride}" for stride in YUNET_STRIDES for part in ("bbox", "cls", "obj"))
     if set(yunet) <= set(outputs):
         return Layout("yunet", yunet, 1)

@@ -1,0 +1,53 @@
+"""Measuring the HEFs of a study that is not searching."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from autotune.api.signals import stopping_on_signals
+from autotune.compilers.registry import COMPILERS
+from autotune.config.flags import Flags
+from autotune.errors import AutotuneError
+from autotune.findings import Finding
+from autotune.measurement.scheduler import MeasurementScheduler
+from autotune.preflight import readiness
+from autotune.report.html import write_report
+from autotune.search.budget import changed_settings
+from autotune.search.session import DEVICE_PATIENCE, Listener
+from autotune.study.lock import locked
+from autotune.study.reader import Study, read_study
+from autotune.study.store import opened
+
+
+def measure(path: Path, flags: Flags, listener: Listener) -> Study:
+    study = read_study(path)
+    if not COMPILERS[study.spec.compiler].makes_hef:
+        raise AutotuneError(f"{study.path} is a preview, so it has no HEF to measure. Search with the DFC.")
+    with locked(study.path), stopping_on_signals(listener):
+        study = read_study(path)
+        study.settings = changed_settings(study.settings, flags)
+        if not study.settings.device.host:
+            raise AutotuneError(
+                "Name the device with --device: local, or an SSH destination such as pi@raspberrypi."
+            )
+        hefs = [study.files / result.hef for result in study.trials.values() if result.hef]
+        if not any(hef.is_file() for hef in hefs):
+            raise AutotuneError(
+                f"The HEFs are missing. Copy {study.files.name} along with {study.path.name}."
+                if hefs
+                else f"{study.path} has no HEF to measure."
+            )
+        meter = readiness.device_for(study.spec, study.settings, must_answer=True)[0]
+        listener.searching.set()
+        device, before = study.settings.device, len(study.measurements)
+        listener.notify(Finding("note", f"Measuring on {device.host} at batch size {device.batch_size}."))
+        with opened(study) as store:
+            scheduler = MeasurementScheduler(store, listener.notify, meter)
+            fault = scheduler.follow(listener.stop, listener.searching, DEVICE_PATIENCE)
+            # A device or batch size that gave no value must not become the next resume's.
+            if any(measurement.fps for measurement in study.measurements[before:]):
+                store.save_settings()
+        if fault:
+            raise fault
+    write_report(study)
+    return study

@@ -1,0 +1,210 @@
+"""`autotune build`: one recipe on one model, with no study."""
+
+from __future__ import annotations
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from autotune.alls.syntax import parse
+from autotune.api.signals import stopping_on_signals
+from autotune.builder.build import Builder
+from autotune.builder.result import BuildResult
+from autotune.compilers.registry import DFC, PREVIEW
+from autotune.config.flags import Flags
+from autotune.config.loader import Origin, is_model, override, validate
+from autotune.config.schema import SearchFile
+from autotune.device.faults import DeviceError
+from autotune.device.meter import Meter, connect
+from autotune.errors import AutotuneError, Key, NoWinner, suggestion
+from autotune.executors.local import LocalExecutor
+from autotune.exporter.build import Build
+from autotune.exporter.folder import remove_earlier_export, require_room, staging_beside, write_export
+from autotune.exporter.recipe_file import RecipeFile, read_recipe_file
+from autotune.findings import Finding
+from autotune.measurement.scheduler import new_measurement
+from autotune.model import onnx_file
+from autotune.model.graph import is_resizable_as_exported
+from autotune.preflight import readiness
+from autotune.preflight.own_script import OwnScript, checked
+from autotune.preflight.resolve import resolve
+from autotune.recipe import knobs
+from autotune.recipe.recipe import Recipe
+from autotune.render import advice, summary, table, wording
+from autotune.render.lines import section
+from autotune.search.budget import new_settings
+from autotune.search.session import Listener
+from autotune.stages.cache import StageCache
+from autotune.stages.runner import StageRunner
+from autotune.stages.stage import StageProgress
+from autotune.study.goal import Verdict, check_goal
+from autotune.study.spec import StudySpec
+from autotune.study.speed import RUNS, Speed, speeds
+
+_CUT = "recipe"
+_LOGS = "failed-build"  # in the output folder
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildOptions:
+    flags: Flags
+    dfc_python: str | None = None
+    preview: bool = False
+    force: bool = False
+
+
+def build_recipe(
+    source: Path, model: Path, output: Path, options: BuildOptions, listener: Listener
+) -> list[str]:
+    """Write the export, and return what the user should know. Raises NoWinner if it misses the goal."""
+    file, origin = read_recipe_file(source, options.flags)
+    recipe, compiler = file.recipe(origin), PREVIEW if options.preview else DFC
+    search, origin = _as_search(file, recipe, origin, model, options.flags)
+    with origin.blame("script"):
+        own = OwnScript(
+            parse(recipe.script), recipe.nms_config, checked(recipe.script, "line", None), recipe.add_nms
+        )
+    require_room(output, force=options.force)
+    with stopping_on_signals(listener), staging_beside(output, ".build-") as files:
+        (files / "inputs").mkdir()
+        resolved = resolve(
+            search,
+            origin,
+            files / "inputs",
+            compiler,
+            lambda: compiler.find(recipe.arch, options.dfc_python),
+            own=own,
+        )
+        spec, settings = _checked(resolved.spec, file, recipe, origin), new_settings(search)
+        settings.dfc_python = resolved.installation.python
+        readiness.require_sandbox(settings)
+        meter, of_device = readiness.device_for(spec, settings, must_answer=True)
+        for finding in (*resolved.findings, *of_device, Finding("note", f"Building {model}.")):
+            listener.notify(finding)
+        update = {
+            "nms_config": spec.nms_config,
+            "end_nodes": spec.cuts[_CUT],
+            "resolution": spec.space[knobs.RESOLUTION][0],
+        }
+        recipe = recipe.model_copy(update=update)
+        executor = LocalExecutor(1, settings.limits, settings.dfc_python)
+        runner = StageRunner(StageCache(files), executor, settings.limits.disk)
+        result = Builder(spec, compiler, runner, settings.device.batch_size).build(recipe, StageProgress())
+        if result.failure:
+            raise NoWinner(*_failure_lines(result, files, output))
+        speed = None
+        if result.hef and settings.device.host:
+            meter = meter or connect(settings.device, spec.arch, spec.compiler_version, listener.stop)
+            speed = _measured(meter, files / result.hef, listener)
+        verdict = check_goal(spec, spec.goal, result, recipe.resolution, speed)
+        results = {**table.json_values(verdict), "params": knobs.as_written(recipe.settings)}
+        shutil.rmtree(output / _LOGS, ignore_errors=True)
+        lines = write_export(
+            Build(f"A build of {spec.name}", spec, files, recipe, spec.goal, verdict, results),
+            output,
+            force=True,
+        )
+    return _closing_lines(spec, verdict, lines)
+
+
+def _as_search(
+    file: RecipeFile, recipe: Recipe, origin: Origin, model: Path, flags: Flags
+) -> tuple[SearchFile, Origin]:
+    """The recipe as a search with one variant, so that its inputs get the same checks."""
+    if not is_model(model):
+        raise AutotuneError(f"{model} is no .onnx or .tflite file. The order is: autotune build RECIPE MODEL")
+    if flags.calib is None:
+        raise AutotuneError("Name the calibration data with --calib: a folder of photos, an .npy or an .npz.")
+    resolutions = [recipe.resolution]
+    if model.suffix.lower() != ".tflite":
+        onnx_model = onnx_file.read_onnx(model)
+        _require_nodes(recipe, onnx_file.names(onnx_model), origin, model)
+        if is_resizable_as_exported(onnx_model) and not onnx_file.exported_size(onnx_model):
+            resolutions.append(file.native_resolution)
+    raw = {
+        "model": model,
+        "arch": recipe.arch,
+        "calibration": {"data": flags.calib, **file.preprocessing.model_dump()},
+        "start_nodes": recipe.start_nodes or None,
+        "space": {
+            **{name: [choice] for name, choice in knobs.as_written(recipe.settings).items()},
+            knobs.RESOLUTION: resolutions,
+        },
+        "goal": file.goal.model_dump(),
+    }
+    search = validate(SearchFile, raw, origin, (), Path.cwd())
+    sections = {name: override(getattr(search, name), name, flags) for name in ("limits", "device")}
+    space = search.space.model_copy(update={knobs.END_NODES: {_CUT: recipe.end_nodes}})
+    places: dict[Key, Key] = {("space", name): ("settings", name) for name in recipe.settings}
+    places.update({("space", name): (name,) for name in knobs.GRAPH})
+    places["calibration",] = ("preprocessing",)
+    labels = {key: origin.of(place).removesuffix(": ") for key, place in places.items()}
+    labels.update({("calibration", "data"): "--calib", ("model",): str(model)})
+    return search.model_copy(update={"space": space, **sections}), Origin(
+        origin.file, origin.lines, {**labels, **origin.flags}, folder=file.score_folder
+    )
+
+
+def _require_nodes(recipe: Recipe, names: set[str], origin: Origin, model: Path) -> None:
+    convs = (layer for layer in (recipe.layers or {}).values() if layer.type == "conv" and layer.nodes)
+    lost = [layer.nodes[0] for layer in convs if names.isdisjoint(layer.nodes)]
+    lost += [node for node in (*recipe.start_nodes, *recipe.end_nodes) if node not in names]
+    if lost := list(dict.fromkeys(lost)):
+        raise AutotuneError(
+            f"{model} lacks nodes that {origin.file} names: {', '.join(lost)}.{suggestion(lost[0], names)} "
+            "Export the model in the same way as before, or correct the names in the recipe."
+        )
+
+
+def _checked(spec: StudySpec, file: RecipeFile, recipe: Recipe, origin: Origin) -> StudySpec:
+    if recipe.resolution not in ("native", spec.space[knobs.RESOLUTION][0]):
+        raise AutotuneError(
+            f"{origin.of(('resolution',))}This model's outputs cannot be compared at {recipe.resolution}. "
+            f"Export it at that resolution, or write {spec.native}."
+        )
+    if file.add_nms and not spec.heads:
+        raise AutotuneError(
+            f"{origin.of(('add_nms',))}The end nodes of this model are no YOLO head that the DFC can decode. "
+            "Write false, or search this model with `autotune run`."
+        )
+    return spec
+
+
+def _measured(meter: Meter, hef: Path, listener: Listener) -> Speed:
+    measurement = new_measurement(meter, 0, 0, "first")
+    try:
+        reading = meter.measure(hef, listener.stop, runs=RUNS, extras=True)
+        measurement = measurement.model_copy(update=vars(reading))
+    except DeviceError as error:  # the HEF is still exported, and does not meet the goal
+        measurement.rejection = str(error)
+    return speeds([measurement])[0]
+
+
+def _failure_lines(result: BuildResult, files: Path, output: Path) -> list[str]:
+    """Keep the failed stage's logs, and say what went wrong. An older export must not pass for this build."""
+    assert result.failure
+    remove_earlier_export(output)
+    shutil.rmtree(output / _LOGS, ignore_errors=True)
+    shutil.copytree(files / result.stages[-1].folder, output / _LOGS)
+    return [
+        f"The build failed at {result.failure.stage} ({result.failure.kind}): {result.failure.summary}",
+        *section("Advice", advice.advice_for(result.failure)),
+        *section("Decisive log lines", result.failure.lines, verbatim=True),
+        *section("Logs", [str(output / _LOGS)], verbatim=True),
+    ]
+
+
+def _closing_lines(spec: StudySpec, verdict: Verdict, written: list[str]) -> list[str]:
+    lines = [
+        *wording.notes(verdict.result),
+        *written,
+        *([] if verdict.result.hef else [summary.PREVIEW_NOTE]),
+        "",
+    ]
+    lines += [f"Warning: {why}." for why in wording.disturbances(verdict)]
+    if verdict.failure:
+        raise NoWinner(*lines, f"The HEF could not be measured. {verdict.failure.summary}")
+    lines.append(f"Result: {wording.speed(verdict)}, {wording.accuracy(verdict)}.")
+    if verdict.misses:
+        raise NoWinner(*lines, f"It misses the recipe's goal: {' and '.join(verdict.misses)}.")
+    return [*lines, "It meets the recipe's goal."]

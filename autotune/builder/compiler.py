@@ -1,0 +1,41 @@
+"""What a compiler must offer. `autotune.compilers.registry` lists those that exist."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from autotune.builder.job import Job
+from autotune.builder.result import Compiled, Quantized
+from autotune.findings import Finding
+from autotune.recipe.knobs import Knob
+from autotune.recipe.recipe import Recipe
+from autotune.recipe.script import ModelScript
+
+
+@dataclass(frozen=True)
+class Installation:
+    version: str
+    python: str | None = None  # the interpreter of its stages, if that is not autotune's own
+    findings: list[Finding] = field(default_factory=list)
+
+
+class Compiler(Protocol):
+    """Each step runs its stages through the job's chain, and raises StageFailed if one fails."""
+
+    name: str
+    makes_hef: bool
+    reads_tflite: bool
+    fps_source: str
+
+    def responds_to(self, knob: Knob) -> bool:
+        """Whether the knob changes its results. A search holds the others at the baseline's choice."""
+
+    def find(self, arch: str, python: str | None) -> Installation: ...
+
+    def write_script(self, job: Job, recipe: Recipe) -> ModelScript: ...
+
+    def quantize(self, job: Job, recipe: Recipe, script: ModelScript) -> Quantized:
+        """Quantize the model, and score it."""
+
+    def compile(self, job: Job, recipe: Recipe, script: ModelScript) -> Compiled: ...

@@ -1,0 +1,38 @@
+"""The prepare stage: the whole model at one resolution, and its score before quantization."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+
+import onnx
+
+from autotune.evaluation.evaluator import MODEL, Evaluator, Scored, Scoring
+from autotune.evaluation.pipeline import host_step
+from autotune.model import onnx_file
+from autotune.model.graph import HIGHEST_IR_VERSION, fold, label
+from autotune.model.resize import at_size
+
+SOURCE = "source.onnx"
+
+
+class Prepare(Scoring):
+    stage = "prepare"
+
+    def run(self) -> Scored:
+        source, size = onnx_file.read_onnx(Path(SOURCE)), self.inputs[0].size
+        graph = fold(source, size)
+        resized = at_size(graph, size) if size else graph
+        static = all(None not in shape for shape in onnx_file.declared_inputs(source).values())
+        named = all(node.name for node in source.graph.node)
+        if static and named and resized is graph and source.ir_version <= HIGHEST_IR_VERSION:
+            shutil.copyfile(SOURCE, MODEL)  # the user's layer names come from this very file
+        else:
+            model = resized.whole()
+            for node in model.graph.node:
+                node.name = label(node)  # so that end nodes do not depend on what the DFC calls unnamed ones
+            for entry in model.metadata_props:
+                entry.value = str(list(size)) if size and entry.key == "imgsz" else entry.value
+            onnx.save(model, MODEL)
+        evaluator = Evaluator(self)
+        return evaluator.score(evaluator.pipeline(host_step(resized.whole())))

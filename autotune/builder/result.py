@@ -1,0 +1,71 @@
+"""What a build gives. A value that is not known is None, never zero."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from autotune.evaluation.evaluator import Scored, agreement_in
+from autotune.stages.stage import Failure, StageRun, Stored
+from autotune.tasks.base import Metric
+
+Status = Literal["waiting", "running", "ok", "failed", "pruned", "interrupted"]
+
+
+class Quantized(Stored):
+    applied_level: int | None = None
+    share_4bit: float | None = None
+    metrics: list[Metric] = []
+    snr_by_output: dict[str, float] = {}
+    snr_source: str | None = None
+    weakest_layer: str | None = None
+    activations: dict[str, str] = {}  # that the script adds, by ONNX tensor
+    notes: list[str] = []
+
+    @staticmethod
+    def scored(reply: Scored, source: str) -> Quantized:
+        return Quantized(
+            metrics=[Metric(name, value, source) for name, value in reply.metrics.items()],
+            snr_by_output=reply.snr_db,
+            snr_source=source if reply.snr_db else None,
+            activations=reply.activations,
+            notes=reply.notes,
+        )
+
+    def metric(self, name: str) -> float | None:
+        return next((metric.value for metric in self.metrics if metric.name == name), None)
+
+    @property
+    def agreement(self) -> float | None:
+        return agreement_in({metric.name: metric.value for metric in self.metrics})
+
+    @property
+    def snr_db(self) -> float | None:
+        """The SNR of the worst output."""
+        return min(self.snr_by_output.values(), default=None)
+
+
+class Compiled(Stored):
+    contexts: int | None = None
+    estimated_fps: float | None = None
+    hef: str | None = None  # relative to the study's files
+    notes: list[str] = []
+
+
+class BuildResult(Quantized, Compiled):
+    status: Status
+    failure: Failure | None = None
+    seconds: float = 0
+    stages: list[StageRun] = []
+    script: str = ""
+    nms_config: dict[str, Any] | None = None
+
+    def stage(self, name: str) -> StageRun | None:
+        return next((run for run in reversed(self.stages) if run.name == name), None)
+
+
+class FloatScore(Stored):
+    """The agreement at one resolution before any quantization."""
+
+    agreement: float | None = None
+    failure: Failure | None = None
+    folder: str = ""  # of the stage that holds the float predictions

@@ -1,0 +1,66 @@
+"""What a build needs besides its recipe: the model, the data and the compiler."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from autotune import values
+from autotune.config.schema import Goal
+from autotune.model.heads import Head
+from autotune.model.inputs import InputSpec
+from autotune.stages.stage import Input
+from autotune.tasks.base import TaskSpec
+
+
+class Source(BaseModel):
+    """autotune's own copy of a user's file."""
+
+    name: str  # under inputs/
+    sha256: str
+    origin: str
+    fingerprint: str  # of the original, to tell when it has changed
+
+    @property
+    def input(self) -> Input:
+        return Input(f"inputs/{self.name}", self.sha256)
+
+
+class BuildSpec(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True, protected_namespaces=())
+
+    name: str
+    compiler: str
+    compiler_version: str
+    goal: Goal
+    score_folder: str  # where goal.score_command runs
+    model: Source
+    exports: dict[str, Source]  # by resolution
+    data: Source
+    script_file: Source | None
+    calibration_count: int
+    held_out_count: int
+    inputs: list[InputSpec]
+    native: str  # the model's own resolution
+    chip_inputs: list[str]  # tensors
+    has_front: bool  # the host computes the chip's inputs
+    cuts: dict[str, list[str]]  # end nodes, by the name that a search gives them
+    heads: dict[str, Head]  # the cuts that get a generated NMS
+    task: TaskSpec
+
+    @property
+    def is_tflite(self) -> bool:
+        return Path(self.model.name).suffix == ".tflite"
+
+    def head_at(self, end_nodes: list[str]) -> Head | None:
+        return next((head for name, head in self.heads.items() if self.cuts[name] == end_nodes), None)
+
+    def pixel_share(self, resolution: str) -> float:
+        """The number of pixels, as a share of the native resolution's."""
+        ours, native = (math.prod(values.size_or_none(each) or ()) for each in (resolution, self.native))
+        return ours / native
+
+    def inputs_at(self, resolution: str) -> list[InputSpec]:
+        return self.inputs if resolution == self.native else [self.inputs[0].at(values.size(resolution))]

@@ -1,0 +1,37 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from autotune.cli import options, printing
+from autotune.config.flags import Flags
+
+
+def build(
+    recipe: Annotated[Path, Argument(metavar="RECIPE", help="An export's folder, or its recipe.yaml.")],
+    model: Annotated[Path, Argument(metavar="MODEL", help="An ONNX or float TFLite file.")],
+    output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="The folder to write.")],
+    calib: options.Calib = None,
+    arch: options.Arch = None,
+    preview: options.Preview = False,
+    dfc_python: options.DfcPython = None,
+    device: options.Device = None,
+    batch_size: options.BatchSize = None,
+    limit: options.Limit = None,
+    force: options.Force = False,
+) -> None:
+    """Build an exported recipe on a retrained model, with no search."""
+    from autotune.api.single_build import BuildOptions, build_recipe
+    from autotune.cli.live import plain_listener
+
+    flags = Flags(
+        calib=calib and calib.expanduser(),
+        arch=arch,
+        device=device,
+        batch_size=batch_size,
+        limits=options.limits(limit),
+    )
+    chosen = BuildOptions(flags=flags, dfc_python=dfc_python, preview=preview, force=force)
+    printing.say(
+        build_recipe(recipe.expanduser(), model.expanduser(), output.expanduser(), chosen, plain_listener())
+    )

@@ -1,0 +1,38 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit
+
+from autotune.cli import options, printing
+from autotune.config.flags import Flags
+from autotune.files import require_file
+
+
+def check(
+    files: Annotated[
+        list[Path] | None, Argument(metavar="[SEARCH.yaml | SCRIPT.alls]...", help="With none, the machine.")
+    ] = None,
+    calib: options.Calib = None,
+    arch: options.Arch = None,
+    script: options.Script = None,
+    resolution: options.Resolution = None,
+    preview: options.Preview = False,
+    dfc_python: options.DfcPython = None,
+    device: options.Device = None,
+    isolate: options.Isolate = None,
+) -> None:
+    """Find mistakes in seconds, before a long search."""
+    flags = Flags(
+        calib=calib, arch=arch, script=script, resolution=resolution, device=device, isolate=isolate
+    )
+    paths, faulty = [path.expanduser() for path in files or ()], False
+    for path in paths:
+        require_file(path, "file")
+    from autotune.preflight.check import check_file, check_machine
+
+    checks = [check_file(path, flags, dfc_python, preview=preview) for path in paths]
+    for findings in checks or [check_machine(flags, dfc_python, preview=preview)]:
+        for finding in findings:
+            printing.say([f"{finding.severity}: {finding.message}"], wrap=False)
+            faulty |= finding.severity == "error"
+    raise Exit(int(faulty))

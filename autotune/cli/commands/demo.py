@@ -1,0 +1,42 @@
+import time
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from autotune.api.options import RunOptions
+from autotune.cli import options, printing
+from autotune.config.flags import Flags
+
+
+def demo(
+    study: Annotated[Path | None, Option(metavar="PATH", help="The new study's file.")] = None,
+    preview: options.Preview = False,
+    dfc_python: options.DfcPython = None,
+    trials: options.Trials = None,
+) -> None:
+    """Run a small, complete search on a trained ResNet-18."""
+    from autotune.api.study_paths import RESULTS
+    from autotune.cli.closing import search
+    from autotune.compilers.dfc.installation import DfcNotFound, find_dfc
+    from autotune.demo.resnet import MODEL, write_demo
+    from autotune.render import commands
+
+    dfc = None
+    try:
+        dfc = None if preview else find_dfc(dfc_python)
+    except DfcNotFound:
+        printing.say(["No Dataflow Compiler was found, so the demo uses the preview."])
+    folder = RESULTS / f"demo-{time.strftime('%Y%m%d-%H%M%S')}"
+    printing.say([f"Fetching {MODEL}, and writing the demo's inputs to {folder}"])
+    arch = "hailo10h" if dfc and dfc.release >= (5,) else "hailo8l"
+    file = write_demo(folder, arch, trials=4 if dfc else 8)
+    chosen = RunOptions(
+        flags=Flags(trials=trials), dfc_python=dfc_python, study=study or folder, preview=not dfc
+    )
+    code = search(lambda batch: batch.start([file], chosen))
+    own = commands.line(
+        "run", "best.onnx", "--calib", "photos/", "--arch", arch, *([] if dfc else ["--preview"])
+    )
+    printing.say(["To search your own model:", own])
+    raise Exit(code)

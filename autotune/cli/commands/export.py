@@ -1,0 +1,27 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from autotune.cli import options, printing
+from autotune.config.flags import Flags
+
+
+def export(
+    study: options.StudyPath,
+    output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="The folder to write.")] = Path(
+        "winner"
+    ),
+    trial: Annotated[int | None, Option(metavar="N", help="This trial, in place of the winner.")] = None,
+    force: options.Force = False,
+    maximize: options.Maximize = None,
+    min_fps: options.MinFps = None,
+    min_snr: options.MinSnr = None,
+    min_agreement: options.MinAgreement = None,
+) -> None:
+    """Write the winner: its HEF, script, model and recipe."""
+    from autotune.exporter.trial import export_trial
+    from autotune.study.ranking import read_ranking
+
+    flags = Flags(maximize=maximize, min_fps=min_fps, min_snr=min_snr, min_agreement=min_agreement)
+    printing.say(export_trial(*read_ranking(study, flags), output.expanduser(), trial=trial, force=force))

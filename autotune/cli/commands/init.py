@@ -1,0 +1,29 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from autotune.cli import options, printing
+from autotune.config.flags import Flags
+
+
+def init(
+    model: Annotated[Path, Argument(metavar="MODEL", help="An ONNX or float TFLite file.")],
+    output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="The file to write.")] = Path(
+        "search.yaml"
+    ),
+    calib: options.Calib = None,
+    arch: options.Arch = None,
+    script: options.Script = None,
+    resolution: options.Resolution = None,
+    device: options.Device = None,
+    force: options.Force = False,
+) -> None:
+    """Write a commented search file, fitted to the model."""
+    from autotune.preflight.init import write_search_file
+    from autotune.render import commands
+
+    flags = Flags(calib=calib, arch=arch, script=script, resolution=resolution, device=device)
+    to_do = write_search_file(model, output.expanduser(), flags, force=force)
+    then = [commands.line(name, output) for name in ("check", "run")]
+    printing.say([f"Wrote {output}.", *to_do, "Then:", *then])

@@ -1,0 +1,19 @@
+from typer import Exit
+
+from autotune.cli import exits, options
+from autotune.config.flags import Flags
+
+
+def measure(
+    study: options.StudyPath, device: options.Device = None, batch_size: options.BatchSize = None
+) -> None:
+    """Measure a study's HEFs on a device. No compiler is needed."""
+    from autotune.api import measuring
+    from autotune.cli.commands.rank import print_ranking
+    from autotune.cli.live import following
+    from autotune.study.ranking import rank
+
+    with following() as listener:
+        measured = measuring.measure(study, Flags(device=device, batch_size=batch_size), listener)
+    print_ranking(measured, ranking := rank(measured))
+    raise Exit(exits.INTERRUPTED if listener.stop.is_set() else 0 if ranking.built else exits.NO_WINNER)

@@ -1,0 +1,48 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit
+
+from autotune.api.options import ResumeOptions
+from autotune.cli import options
+from autotune.config.flags import Flags
+
+
+def resume(
+    studies: Annotated[list[Path], Argument(metavar="STUDY...", help="A study, or a batch's folder.")],
+    dfc_python: options.DfcPython = None,
+    device: options.Device = None,
+    batch_size: options.BatchSize = None,
+    trials: options.Trials = None,
+    hours: options.Hours = None,
+    until: options.Until = None,
+    limit: options.Limit = None,
+    isolate: options.Isolate = None,
+    jobs: options.Jobs = None,
+    scheduler: options.Scheduler = None,
+    sampler: options.Sampler = None,
+    maximize: options.Maximize = None,
+    min_fps: options.MinFps = None,
+    min_snr: options.MinSnr = None,
+    min_agreement: options.MinAgreement = None,
+) -> None:
+    """Continue after a stop or a crash. Earlier flags are remembered."""
+    from autotune.cli.closing import search
+
+    flags = Flags(
+        device=device,
+        batch_size=batch_size,
+        trials=trials,
+        hours=hours,
+        until=until,
+        limits=options.limits(limit),
+        isolate=isolate,
+        maximize=maximize,
+        min_fps=min_fps,
+        min_snr=min_snr,
+        min_agreement=min_agreement,
+    )
+    chosen = ResumeOptions(
+        flags=flags, dfc_python=dfc_python, jobs=jobs, scheduler=scheduler, sampler=sampler
+    )
+    raise Exit(search(lambda batch: batch.resume(studies, chosen)))

@@ -1,0 +1,73 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from autotune.api.options import RunOptions
+from autotune.cli import options
+from autotune.config.flags import Flags
+
+
+def run(
+    searches: Annotated[
+        list[Path], Argument(metavar="SEARCH.yaml... | MODEL", help="Several files share the time.")
+    ],
+    calib: options.Calib = None,
+    arch: options.Arch = None,
+    script: options.Script = None,
+    resolution: options.Resolution = None,
+    study: Annotated[
+        Path | None, Option(metavar="PATH", help="The new study's file; for a batch, its folder.")
+    ] = None,
+    reuse: Annotated[
+        Path | None, Option(metavar="STUDY", help="An earlier study whose stages to reuse.")
+    ] = None,
+    preview: options.Preview = False,
+    dfc_python: options.DfcPython = None,
+    device: options.Device = None,
+    batch_size: options.BatchSize = None,
+    trials: options.Trials = None,
+    hours: options.Hours = None,
+    until: options.Until = None,
+    limit: options.Limit = None,
+    isolate: options.Isolate = None,
+    jobs: options.Jobs = None,
+    seed: Annotated[int, Option(metavar="N", help="Seeds the choice of variants.")] = 0,
+    scheduler: options.Scheduler = None,
+    sampler: options.Sampler = None,
+    maximize: options.Maximize = None,
+    min_fps: options.MinFps = None,
+    min_snr: options.MinSnr = None,
+    min_agreement: options.MinAgreement = None,
+) -> None:
+    """Start a search. Flags override the file."""
+    from autotune.cli.closing import search
+
+    chosen = RunOptions(
+        flags=Flags(
+            calib=calib,
+            arch=arch,
+            script=script,
+            resolution=resolution,
+            device=device,
+            batch_size=batch_size,
+            trials=trials,
+            hours=hours,
+            until=until,
+            limits=options.limits(limit),
+            isolate=isolate,
+            maximize=maximize,
+            min_fps=min_fps,
+            min_snr=min_snr,
+            min_agreement=min_agreement,
+        ),
+        dfc_python=dfc_python,
+        jobs=jobs,
+        scheduler=scheduler,
+        sampler=sampler,
+        study=study,
+        reuse=reuse,
+        preview=preview,
+        seed=seed,
+    )
+    raise Exit(search(lambda batch: batch.start(searches, chosen)))

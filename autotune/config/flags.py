@@ -1,0 +1,67 @@
+"""The flags that override a search file. Values stay as typed, for the file's own checks to judge."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from autotune.errors import AutotuneError, Key
+
+AnyPath = str | os.PathLike[str]
+Typed = str | float | None
+
+
+def _sets(*key: str) -> Any:
+    return field(default=None, metadata={"key": key})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags:
+    calib: AnyPath | None = _sets("calibration", "data")
+    arch: str | None = _sets("arch")
+    script: AnyPath | None = _sets("script")
+    resolution: str | Sequence[str] | None = _sets("space", "resolution")
+    device: str | None = _sets("device", "host")
+    batch_size: Typed = _sets("device", "batch_size")
+    trials: Typed = _sets("budget", "trials")
+    hours: Typed = _sets("budget", "hours")
+    until: str | None = _sets("budget", "until")
+    maximize: str | None = _sets("goal", "maximize")
+    min_fps: Typed = _sets("goal", "min_fps")
+    min_snr: Typed = _sets("goal", "min_snr_db")
+    min_agreement: Typed = _sets("goal", "min_agreement")
+    isolate: bool | None = _sets("limits", "isolate")
+    limits: Mapping[str, str] | None = None
+
+    @property
+    def sets_the_clock(self) -> bool:
+        return self.hours is not None or self.until is not None
+
+    def given(self) -> Iterator[tuple[Key, str, object]]:
+        """The search file's key, the flag and the value, for each flag that was given."""
+        for name, key in _KEYS.items():
+            value = getattr(self, name)
+            if value == "":  # an unset shell variable, which as a path would mean the working folder
+                raise AutotuneError(f"{flag_for(key)} is empty. Give it a value, or leave it out.")
+            if value is None:
+                continue
+            if name in ("calib", "script"):
+                value = os.path.abspath(os.path.expanduser(value))
+            elif name == "resolution":
+                listed = [value] if isinstance(value, str) else value
+                value = [size for sizes in listed for size in str(sizes).split(",")]
+            yield key, str(flag_for(key)), value
+        for name, limit in (self.limits or {}).items():
+            if limit == "":
+                raise AutotuneError("--limit takes NAME=VALUE, such as --limit compile=4h.")
+            yield ("limits", name.strip()), "--limit", str(limit)
+
+
+_KEYS: dict[str, Key] = {each.name: each.metadata["key"] for each in fields(Flags) if each.metadata}
+NO_FLAGS = Flags()
+
+
+def flag_for(key: Key) -> str | None:
+    return next((f"--{name.replace('_', '-')}" for name, target in _KEYS.items() if target == key), None)

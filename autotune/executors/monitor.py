@@ -1,0 +1,144 @@
+"""Following one stage's logs while it runs, and reading its outcome when it ends."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from autotune.compilers.dfc.stages import LogFacts
+from autotune.compilers.dfc.worker import EXIT_BUG, EXIT_NO_SPACE
+from autotune.config.schema import Limits
+from autotune.diagnosis.explanation import Explanation
+from autotune.diagnosis.kinds import KINDS
+from autotune.diagnosis.watchdog import Watchdog
+from autotune.sandbox.process import CONSOLE_LOG, Exit
+from autotune.stages.stage import (
+    REPLY,
+    REQUEST,
+    EnvironmentFault,
+    Failure,
+    Interrupted,
+    Outcome,
+    Stage,
+    StageProgress,
+)
+from autotune.values import format_seconds
+
+_NEARLY_FULL = 32 << 20
+
+
+class StageLost(Exception):
+    """Something outside ended the sandbox, so the stage is worth another try."""
+
+
+class StageMonitor:
+    def __init__(
+        self,
+        stage: Stage,
+        folder: Path,
+        limits: Limits,
+        progress: StageProgress,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        """Writes the stage's request and its small files to `folder`."""
+        self._stage, self._folder, self._limits, self._progress = stage, folder, limits, progress
+        self._clock, self._watchdog = clock, Watchdog(folder, limits.stall, clock())
+        self._stall: str | None = None
+        for name, text in {
+            **stage.texts,
+            REQUEST: json.dumps({"stage": stage.name, **stage.request}),
+        }.items():
+            (folder / name).write_bytes(text.encode(errors="replace"))
+
+    def keep_going(self, cpu_seconds: float) -> bool:
+        now, watchdog = self._clock(), self._watchdog
+        reason = watchdog.reason_to_stop(now, cpu_seconds)
+        self._progress.detail = watchdog.progress
+        self._progress.last_life = time.time() - (now - watchdog.last_life)
+        self._stall = reason if self._stage.kind.needs_dfc else None
+        return not self._stall and not self._progress.should_stop()
+
+    def outcome(self, ended: Exit) -> Outcome:
+        reply = _reply(self._folder)
+        logs = self._watchdog.explanations(self._clock(), failed=reply is None)
+        for scratch in self._folder.glob("*.scratch"):
+            scratch.unlink()
+        outcome = Outcome(seconds=ended.seconds, peak_bytes=ended.peak_bytes)
+        if reply is not None:
+            if "refusal" in reply:
+                raise EnvironmentFault(reply["refusal"])
+            outcome.reply = {**reply, "log": _facts(logs)}
+        elif self._progress.should_stop():
+            raise Interrupted
+        elif stopped := _stopped_by_a_limit(self._stage, ended, self._stall, self._limits):
+            outcome.failure = stopped.model_copy(update={"lines": logs[0].decisive_lines})
+        else:
+            outcome.failure = _failure(self._stage, self._folder, ended, logs)
+        return outcome
+
+
+def _reply(folder: Path) -> dict[str, Any] | None:
+    """A worker writes its reply last, once its products are whole."""
+    with suppress(FileNotFoundError, ValueError):
+        return dict(json.loads((folder / REPLY).read_text()))
+    return None
+
+
+def _facts(logs: list[Explanation]) -> dict[str, Any]:
+    """The first log that states a fact decides it."""
+    stated = ((name, getattr(log, name)) for log in reversed(logs) for name in LogFacts.model_fields)
+    return {name: value for name, value in stated if value not in (None, [], {})}
+
+
+def _stopped_by_a_limit(stage: Stage, ended: Exit, stall: str | None, limits: Limits) -> Failure | None:
+    name, saved = str(stage.kind.limit), 0.0
+    if stall:
+        saved = limits.value(name) - ended.seconds
+        kind, name, what = "stalled", "stall", f"was stopped by the watchdog: {stall}"
+    elif ended.ending == "timeout":
+        kind, what = "timeout", f"was stopped at limits.{name}, {format_seconds(limits.value(name))}"
+    elif ended.ending == "memory":
+        kind, name = "killed_silently", "memory"
+        what = f"was killed for using more than limits.memory, {limits.memory}"
+    else:
+        return None
+    summary, limit = f"The {stage.name} stage {what}.", (name, limits.value(name))
+    return Failure(stage=stage.kind.step, kind=kind, summary=summary, limit=limit, seconds_saved=saved)
+
+
+def _failure(stage: Stage, folder: Path, ended: Exit, logs: list[Explanation]) -> Failure:
+    log = next((log for log in logs if log.kind != "unknown"), logs[0])
+    kind, summary = log.kind, log.summary
+    if ended.code == EXIT_NO_SPACE or shutil.disk_usage(folder).free < _NEARLY_FULL:
+        raise EnvironmentFault(
+            f"The disk of {folder.parent.parent} is full. Free some space; `autotune clean` helps."
+        )
+    if ended.ending in ("lost", "stopped") or kind == "interrupted":
+        raise StageLost
+    if ended.ending == "unstartable":
+        raise EnvironmentFault(f"{_last_words(folder)}. Check the DFC's environment, or pass --dfc-python.")
+    if KINDS[kind].depends_on == "environment":
+        raise EnvironmentFault("\n  ".join([summary, *KINDS[kind].advice]))
+    if ended.code == EXIT_BUG:
+        raise RuntimeError(
+            f"A bug in autotune stopped the {stage.name} stage. No trial is "
+            f"blamed.\n{_last_words(folder, 40)}"
+        )
+    number = -(ended.code or 0)
+    if kind == "unknown" and number in set(signal.Signals):
+        kind = "killed_silently" if number == signal.SIGKILL else "compiler_crash"
+        summary = f"{KINDS[kind].summary} ({signal.Signals(number).name})."
+    reported = "script" if log.stage == "script" else stage.kind.step
+    return Failure(
+        stage=reported, kind=kind, summary=summary, layer=log.failing_layer, lines=log.decisive_lines
+    )
+
+
+def _last_words(folder: Path, lines: int = 1) -> str:
+    return "\n".join((folder / CONSOLE_LOG).read_text(errors="replace").strip().splitlines()[-lines:])

@@ -1,0 +1,123 @@
+"""An export's recipe.yaml: writing it, and reading it for `autotune build`."""
+
+from __future__ import annotations
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import yaml
+from jinja2 import Environment, PackageLoader
+from pydantic import BeforeValidator, Field, create_model
+
+from autotune import values
+from autotune.alls import nms
+from autotune.alls.retarget import Layer
+from autotune.alls.syntax import without_invisibles
+from autotune.config.flags import Flags
+from autotune.config.loader import Origin, validate
+from autotune.config.schema import Goal, Names, Preprocessing, Section, UserPath
+from autotune.config.yaml_reader import read_yaml
+from autotune.errors import AutotuneError
+from autotune.exporter.build import Build
+from autotune.recipe import knobs
+from autotune.recipe.recipe import Recipe
+from autotune.recipe.repairs import parse_repair
+
+RECIPE_FILE = "recipe.yaml"
+_FORMAT = 1
+_CHOICES: dict[str, Any] = {
+    name: (Annotated[str | None, BeforeValidator(knob.parse)], None)
+    for name, knob in knobs.SCRIPT_KNOBS.items()
+}
+_Settings: Any = create_model("Settings", __base__=Section, **_CHOICES)
+_Resolution = Annotated[str, BeforeValidator(knobs.KNOBS[knobs.RESOLUTION].parse)]
+
+
+class _NamedLayer(Section):
+    name: str
+    type: str | None = None
+    nodes: list[str] = []
+    inputs: list[str] = []
+
+
+class RecipeFile(Section):
+    recipe_format: int
+    arch: Annotated[str, BeforeValidator(values.arch)]
+    resolution: _Resolution
+    native_resolution: _Resolution
+    net_name: str = Field(pattern=r"^\w+$")
+    start_nodes: Names = []
+    end_nodes: Names = []
+    preprocessing: Preprocessing = Preprocessing()
+    settings: _Settings = _Settings()
+    repairs: list[Annotated[str, BeforeValidator(parse_repair)]] = []
+    add_nms: bool = False
+    script: Annotated[str, BeforeValidator(lambda text: without_invisibles(str(text)))] = ""
+    nms_config: str | None = None
+    layers: list[_NamedLayer] | None = None
+    script_end_nodes: Names | None = None
+    goal: Goal = Goal()
+    score_folder: UserPath | None = None
+
+    def recipe(self, origin: Origin) -> Recipe:
+        with origin.blame("nms_config"):
+            config = nms.parse_config(self.nms_config, "its JSON") if self.nms_config else None
+        layers = {each.name: Layer(each.type, each.nodes, each.inputs) for each in self.layers or ()}
+        settings, named = self.settings.model_dump(exclude_none=True), None if self.layers is None else layers
+        return Recipe.model_validate(
+            {**dict(self), "settings": settings, "nms_config": config, "layers": named}
+        )
+
+
+def read_recipe_file(given: Path, flags: Flags) -> tuple[RecipeFile, Origin]:
+    path = given / RECIPE_FILE if given.is_dir() else given
+    if given.is_dir() and not path.exists():
+        raise AutotuneError(f"{given} holds no {RECIPE_FILE}. `autotune export STUDY` writes one.")
+    raw, lines = read_yaml(path, "recipe")
+    if not isinstance(raw, dict) or "recipe_format" not in raw:
+        raise AutotuneError(f"{path} is not a recipe. Name a folder that `autotune export` wrote.")
+    if raw["recipe_format"] != str(_FORMAT):
+        raise AutotuneError(
+            f"{path} has format {raw['recipe_format']}, from a newer autotune. Upgrade autotune."
+        )
+    origin = Origin(path, lines, {("arch",): "--arch"} if flags.arch else {})
+    raw |= {"arch": flags.arch} if flags.arch else {}
+    return validate(RecipeFile, raw, origin, (), path.absolute().parent), origin
+
+
+def write_recipe_file(build: Build, path: Path, final_folder: Path) -> None:
+    recipe, settings = build.portable_recipe(), {}
+    for name, choice in recipe.settings.items():
+        written = knobs.as_written({name: choice})[name]
+        with suppress(ValueError):  # a choice that only a script can state is in the script
+            settings[name] = (knobs.KNOBS[name].parse(written), written)[1]
+    first = next((spec for spec in build.spec.inputs if spec.mean), build.spec.inputs[0])
+    environment = Environment(
+        loader=PackageLoader(__package__, "."), trim_blocks=True, keep_trailing_newline=True
+    )
+    text = environment.get_template("recipe.yaml.j2").render(
+        format=_FORMAT,
+        title=" ".join(build.title.split()),
+        recipe=recipe,
+        native=build.spec.native,
+        first=first,
+        settings=settings,
+        knobs=knobs.KNOBS,
+        nms_config=recipe.nms_config and json.dumps(recipe.nms_config, indent=2),
+        goal=build.goal,
+        score_folder=os.path.relpath(Path(build.spec.score_folder).resolve(), final_folder.resolve()),
+        flow=lambda value: yaml.safe_dump([value], default_flow_style=True, width=1e9, allow_unicode=True)[
+            1:-2
+        ],
+        block=_block,
+    )
+    path.write_bytes(text.encode(errors="replace"))
+
+
+def _block(text: str) -> str:
+    """The text as a YAML block. PyYAML writes one only if no line ends in a space."""
+    lines = "".join(f"{line.rstrip()}\n" for line in text.expandtabs(4).splitlines())
+    return yaml.safe_dump(lines, default_style="|", allow_unicode=True).removesuffix("...\n").rstrip("\n")

@@ -1,0 +1,50 @@
+"""Exporting one trial of a study."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from autotune.errors import AutotuneError, NoWinner
+from autotune.exporter.build import Build
+from autotune.exporter.folder import write_export
+from autotune.render import advice, summary, table, wording
+from autotune.study.ranking import RankedTrial, Ranking
+from autotune.study.reader import Study
+
+
+def export_trial(
+    study: Study, ranking: Ranking, folder: Path, *, trial: int | None, force: bool
+) -> list[str]:
+    """Export `trial`, or else the winner, and return what the user should know."""
+    row = _chosen(study, ranking, trial)
+    results = {key: value for key, value in table.json_row(study, row).items() if key != "hef"}
+    results |= {"winner": row is ranking.winner, "provisional": bool(ranking.unmeasured_rivals)}
+    title, recipe = (
+        f"Trial {row.result.trial} of {study.spec.name}",
+        study.spec.recipe_for(row.result.params)[0],
+    )
+    lines = write_export(
+        Build(title, study.spec, study.files, recipe, ranking.goal, row, results), folder, force=force
+    )
+    if row is ranking.winner:
+        heading = summary.winner_lines(study, ranking, row)[0]
+    else:
+        heading = f"Trial {row.result.trial} is not the winner: {wording.outcome(row).rstrip('.')}."
+    return [heading, *lines, *(summary.caveats(study, ranking) if row.result.hef else [])]
+
+
+def _chosen(study: Study, ranking: Ranking, trial: int | None) -> RankedTrial:
+    if trial is None:
+        if ranking.winner:
+            return ranking.winner
+        lines = advice.no_winner_lines(study, ranking) + summary.caveats(study, ranking)
+        if ranking.built:
+            lines.append("To export a trial that built although it misses the goal, name it with --trial.")
+        raise NoWinner(*lines)
+    result, row = study.trial(trial), ranking.row(trial)
+    if row is None or result.status != "ok":
+        raise AutotuneError(
+            f"Trial {trial} did not build ({result.status}), so there is nothing to export. `autotune "
+            "rank` lists those that did."
+        )
+    return row

@@ -1,0 +1,29 @@
+"""The recipe: everything that defines a build, except the model's weights and the data."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from autotune.alls.retarget import Layer
+
+
+class Recipe(BaseModel):
+    """It does not say why it was chosen, so equal recipes give equal builds."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    arch: str
+    net_name: str
+    resolution: str
+    start_nodes: list[str]
+    end_nodes: list[str]
+    settings: dict[str, str]  # a choice for each script knob
+    script: str  # the lines that the settings and repairs are applied to
+    nms_config: dict[str, Any] | None = None  # the file that the script names
+    add_nms: bool = False  # generate NMS for the model's head
+    repairs: list[str] = []
+    # The DFC numbers layers as it parses, so `conv42` needs one of these two to keep its meaning.
+    layers: dict[str, Layer] | None = None  # the ONNX nodes of each layer that is named
+    script_end_nodes: list[str] | None = None  # the names are those of this cut, at the native resolution

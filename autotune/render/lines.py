@@ -1,0 +1,18 @@
+"""Lines of text that need a layout of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+class Verbatim(str):
+    """A quotation or a path, which is never wrapped."""
+
+
+class Command(Verbatim):
+    """A command for the user to copy."""
+
+
+def section(title: str, lines: Iterable[str], *, verbatim: bool = False) -> list[str]:
+    body = [Verbatim(f"    {line}") if verbatim else f"  {line}" for line in lines]
+    return ["", f"{title}:", *body] if body else []

@@ -1,0 +1,159 @@
+"""The variants that the trials so far rule out."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from autotune.diagnosis.kinds import kind_named
+from autotune.recipe import knobs
+from autotune.recipe.knobs import (
+    COMPRESSION_LEVEL,
+    END_NODES,
+    FPS_TARGET,
+    OPTIMIZATION_LEVEL,
+    RESOLUTION,
+)
+from autotune.samplers.gaussian_process import Mask
+from autotune.samplers.space import Points
+from autotune.search.history import History
+from autotune.study.goal import rounded_down
+from autotune.study.ranking import is_screened_out
+from autotune.study.trial import OWN_TUNING, TrialResult
+
+_STRIKES = 3  # a crash may not repeat, so it takes this many to rule out a graph that has never built
+
+
+@dataclass(frozen=True)
+class Ban:
+    family: Mapping[str, Collection[str]]  # variants with one of these choices for each of these knobs
+    why: str
+
+    def covers(self, pool: Points) -> Mask:
+        return np.asarray(np.all([pool.has(knob, labels) for knob, labels in self.family.items()], axis=0))
+
+
+def _like(result: TrialResult, names: Iterable[str]) -> dict[str, Collection[str]]:
+    return {knob: (result.params[knob],) for knob in names}
+
+
+def _graph_words(result: TrialResult) -> str:
+    return "at resolution {} with end_nodes {}".format(*result.graph)
+
+
+def resolutions_that_miss_in_float(history: History) -> Iterator[Ban]:
+    for resolution, score in history.study.float_scores.items():
+        if is_screened_out(history.study, resolution):
+            why = (
+                score.failure.summary
+                if score.failure
+                else (
+                    f"agreement is {rounded_down(score.agreement or 0, 3)} before quantization, "
+                    f"under {history.goal.min_agreement:g}."
+                )
+            )
+            yield Ban({RESOLUTION: (resolution,)}, f"Resolution {resolution}: {why}")
+
+
+def families_of_failures(history: History) -> Iterator[Ban]:
+    """A timeout or a single crash in compiling bans nothing: it only lowers the odds of its neighbours."""
+    strikes = Counter[tuple[object, ...]]()
+    for result, failure in (
+        (row.result, row.failure) for row in history.failures if row.status == "failed" and row.failure
+    ):
+        kind, cut = kind_named(failure.kind), result.params[END_NODES]
+        why = f"trial {result.trial} failed with {failure.kind}."
+        strikes[result.graph, failure.kind] += 1
+        certain = kind.repeats or strikes[result.graph, failure.kind] >= _STRIKES
+        if (
+            failure.stage == "parse"
+            and kind.repeats
+            and all(cut != built for _, built in history.built_graphs)
+        ):
+            yield Ban(_like(result, [END_NODES]), f"end_nodes {cut}: {why}")
+        elif failure.stage == "parse" or (
+            kind.depends_on == "graph" and certain and result.graph not in history.built_graphs
+        ):
+            yield Ban(_like(result, knobs.GRAPH), f"Everything {_graph_words(result)}: {why}")
+        elif result.stage("compile"):
+            if kind.repeats:
+                yield Ban(
+                    _like(result, set(history.spec.space) - {OPTIMIZATION_LEVEL}),
+                    f"The same compile at other levels: {why}",
+                )
+        elif OWN_TUNING not in result.params and (
+            certain or failure.limit or strikes[result.graph, failure.kind] > 1
+        ):
+            level, compression = result.params[OPTIMIZATION_LEVEL], result.params[COMPRESSION_LEVEL]
+            levels = f"Level {level} with compression {compression}"
+            yield Ban(_like(result, history.quantization_knobs), f"{levels} {_graph_words(result)}: {why}")
+
+
+def scripts_that_are_refused(history: History) -> Iterator[Ban]:
+    """Refused twice, under different knobs, and never accepted: the fault is in the user's own lines."""
+    extras = [knob for knob in history.spec.space if knob.startswith(knobs.EXTRA)]
+    refused: dict[tuple[str, ...], list[TrialResult]] = {}
+    for row in history.failures:
+        if row.failure and row.failure.kind == "script_syntax":
+            refused.setdefault(tuple(row.result.params[knob] for knob in extras), []).append(row.result)
+    for row in history.built:
+        refused.pop(tuple(row.result.params[knob] for knob in extras), None)
+    for first, *again in refused.values():
+        if again:
+            why = f"Every variant with the lines of trial {first.trial}: the compiler refuses one of them."
+            yield Ban({**_like(first, extras), END_NODES: history.space.labels[END_NODES]}, why)
+
+
+def misses_beyond_repair(history: History) -> Iterator[Ban]:
+    """Levels are alternative methods, so a miss says nothing of the others once any of them has passed."""
+    choices = history.space.choices
+    accurate = history.space.coded(row.result.params for row in history.built if not row.accuracy_misses)
+    for result in (row.result for row in history.failures if row.status == "pruned"):
+        level, compression = result.params[OPTIMIZATION_LEVEL], result.params[COMPRESSION_LEVEL]
+        exact = _like(result, history.quantization_knobs)
+        wide = exact | {
+            OPTIMIZATION_LEVEL: [other for other in choices[OPTIMIZATION_LEVEL] if int(other) <= int(level)],
+            COMPRESSION_LEVEL: [
+                other for other in choices[COMPRESSION_LEVEL] if int(other) >= int(compression)
+            ],
+        }
+        why = f"{_graph_words(result)}: trial {result.trial} missed the goal at level {level}."
+        ban = Ban(wide, f"Compression {compression} and up {why}")
+        yield (
+            Ban(exact, f"Level {level} with compression {compression} {why}")
+            if ban.covers(accurate).any()
+            else ban
+        )
+
+
+def knobs_that_the_compiler_ignores(history: History) -> Iterator[Ban]:
+    choices, built = history.space.choices, [row.result for row in history.built]
+    targets = set(choices[FPS_TARGET]) - {
+        "none" if "none" in choices[FPS_TARGET] else history.space.usual(FPS_TARGET)
+    }
+    single = {result.graph for result in built if result.contexts == 1}
+    several = {
+        result.graph: result for result in built if (result.contexts or 0) > 1 and result.graph not in single
+    }
+    for result in several.values() if targets else ():
+        why = f"FPS targets {_graph_words(result)}: the compiler ignores them on several contexts."
+        yield Ban({**_like(result, knobs.GRAPH), FPS_TARGET: targets}, why)
+    if {result.share_4bit for result in history.scored if result.params[COMPRESSION_LEVEL] != "0"} - {
+        None
+    } == {0}:
+        compressed = sorted(choices[COMPRESSION_LEVEL], key=int)[1:]
+        yield Ban({COMPRESSION_LEVEL: compressed}, "Compression: the compiler left every weight at 8 bits.")
+
+
+def find_bans(history: History) -> list[Ban]:
+    rules = (
+        resolutions_that_miss_in_float,
+        families_of_failures,
+        scripts_that_are_refused,
+        misses_beyond_repair,
+        knobs_that_the_compiler_ignores,
+    )
+    return [ban for rule in rules for ban in rule(history)]

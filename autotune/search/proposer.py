@@ -1,0 +1,126 @@
+"""Starting the next trial: an enqueued one, then one that a rule forces, then the sampler's choice."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import optuna
+from optuna.samplers import BaseSampler, RandomSampler
+from optuna.trial import FrozenTrial
+
+from autotune.errors import AutotuneError
+from autotune.findings import Finding, Notify
+from autotune.recipe import knobs
+from autotune.recipe.knobs import OPTIMIZATION_LEVEL
+from autotune.samplers.space import Points
+from autotune.search.allowed import allowed_variants, check_variants, why_forbidden
+from autotune.search.default_sampler import default_sampler, is_cheap, preferred
+from autotune.search.forced_trials import final_trials, forced_trials
+from autotune.search.state import SearchState
+from autotune.study.optuna_trials import read_enqueued
+from autotune.study.store import Store
+from autotune.study.trial import Proposal, with_repairs
+
+_MOST_REFUSALS = 25  # in a row; then the default sampler chooses that trial
+
+Asked = tuple[optuna.Trial, Proposal]
+
+
+@dataclass(frozen=True)
+class Proposer:
+    store: Store
+    sampler: BaseSampler | None = None  # None is the default
+    notify: Notify = lambda finding: None
+
+    def next_trial(self, state: SearchState) -> Asked | None:
+        """None when nothing can start now."""
+        if asked := self._from_queue(state):
+            return asked
+        # What the user enqueued is run even when the study has its number of trials.
+        due = (each for each in forced_trials(state) if state.trials_left > 0 or each.role == "enqueued")
+        if forced := next((each for each in due if state.fits(state.space.coded([each.params]))[0]), None):
+            return self._forced(state, forced)
+        if state.trials_left <= (1 if state.baseline_is_due and state.history.running else 0):
+            return None
+        finals = final_trials(state)
+        reserved = float(state.durations.of(state.space.coded(each.params for each in finals)).sum())
+        allowed = allowed_variants(state, reserved).variants
+        if finals and (state.is_down_to(len(finals)) or not len(allowed)):
+            return self._forced(state, _with_inherited_repairs(state, finals[0]))
+        return self._sampled(state, allowed, reserved) if len(allowed) else None
+
+    def _forced(self, state: SearchState, proposal: Proposal) -> Asked | None:
+        if proposal.role == "baseline" and (baseline := self.store.baseline()):
+            return baseline, proposal
+        self.store.enqueue(_with_skip_rule(state, proposal))
+        return self._from_queue(state)
+
+    def _from_queue(self, state: SearchState) -> Asked | None:
+        while waiting := self.store.next_enqueued():
+            trial, proposal = waiting
+            if proposal:
+                return self.store.ask(RandomSampler()), proposal
+            try:
+                fixed, candidates = _completions(state, trial)
+            except ValueError as error:
+                self.store.refuse(self.store.ask(RandomSampler(), with_params=False), str(error))
+                self.notify(Finding("warning", f"The enqueued trial {trial.number} is not run. {error}"))
+                continue
+            self.store.fix(trial, fixed)
+            asked = self.store.ask(default_sampler(state, candidates))
+            return asked, Proposal(params=_knobs_of(state, asked) | fixed, role="enqueued")
+        return None
+
+    def _sampled(self, state: SearchState, allowed: Points, reserved: float) -> Asked | None:
+        for _ in range(_MOST_REFUSALS):
+            if self.sampler is None:
+                break
+            try:
+                trial = self.store.ask(self.sampler)
+            except (ValueError, RuntimeError, ImportError) as error:
+                raise AutotuneError(f"The sampler failed: {error}. Resume with another one.") from error
+            if not (why := why_forbidden(state, trial.params, reserved)):
+                return trial, _chosen(state, trial)
+            self.store.refuse(trial, why)
+        if not len(candidates := preferred(state, allowed)):
+            return None
+        trial = self.store.ask(default_sampler(state, candidates))
+        return trial, _chosen(state, trial)
+
+
+def _knobs_of(state: SearchState, trial: optuna.Trial) -> dict[str, str]:
+    params = trial.params
+    return {knob: params[knob] for knob in state.space.choices}
+
+
+def _completions(state: SearchState, enqueued: FrozenTrial) -> tuple[dict[str, str], Points]:
+    """What the user fixed, and the variants that have it. A ban only steers the knobs that are left open."""
+    fixed = read_enqueued(state.history.spec, enqueued)
+    points = next(state.space.parts([], state.random(), fixed))
+    if not len(points):
+        raise ValueError(knobs.conflict(fixed) or "No variant with these choices can be built.")
+    return fixed, next(filter(len, (check_variants(state, points).variants, points)))
+
+
+def _chosen(state: SearchState, trial: optuna.Trial) -> Proposal:
+    proposal = Proposal(params=_knobs_of(state, trial))
+    is_first = (
+        proposal.graph not in state.history.built_graphs and len(state.space.choices[OPTIMIZATION_LEVEL]) > 1
+    )
+    if is_first and is_cheap(state, state.space.coded([proposal.params]))[0]:
+        proposal = Proposal(
+            params=state.history.spec.without_tuning(proposal.params), role="probe", reason="new_graph"
+        )
+    return _with_skip_rule(state, _with_inherited_repairs(state, proposal))
+
+
+def _with_inherited_repairs(state: SearchState, proposal: Proposal) -> Proposal:
+    params = with_repairs(proposal.params, state.history.inherited_repairs[proposal.graph])
+    return proposal.model_copy(update={"params": params})
+
+
+def _with_skip_rule(state: SearchState, proposal: Proposal) -> Proposal:
+    """An inaccurate variant is still compiled while a better level could keep its speed."""
+    at_best = int(proposal.params[OPTIMIZATION_LEVEL]) >= int(state.best_level(proposal.params))
+    skips = at_best and proposal.role not in ("baseline", "probe", "enqueued")
+    return proposal.model_copy(update={"skip_compile_if_inaccurate": skips})

@@ -1,0 +1,98 @@
+"""Which repair to try after a failure. It stays inside the space, so a fixed knob is never changed."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from autotune.alls import settings
+from autotune.alls.commands import placements
+from autotune.alls.syntax import parse
+from autotune.diagnosis.explanation import LOW_SNR_DB
+from autotune.recipe import repairs
+from autotune.recipe.knobs import COMPILER_EFFORT, END_NODES, MAX_UTILIZATION, Params, mean_utilization
+from autotune.search.history import History, is_exhaustive
+from autotune.stages.stage import Failure
+from autotune.study.ranking import RankedTrial
+from autotune.study.trial import OWN_TUNING, Proposal, TrialResult, with_repairs
+
+_TRIES_OF_A_REPAIR = 2
+_BEST_UTILIZATION = 0.9
+_TIMEOUTS = ("mapping_timeout", "stalled", "timeout")
+
+
+@dataclass(frozen=True)
+class _Change:
+    """New choices for some knobs, or else the script repair that `reason` names."""
+
+    reason: str
+    choices: Params = field(default_factory=dict)
+    layer: str | None = None
+
+
+def _after_failure(history: History, result: TrialResult, failure: Failure) -> _Change | None:
+    choices, kind, script = history.space.choices, failure.kind, parse(result.script)
+    if kind in ("compiler_crash", "script_invalid_reference", "unknown") and placements(script):
+        return _Change(repairs.NO_PLACEMENTS)
+    if failure.stage == "parse":
+        unparsed = (row for row in history.failures if row.failure and row.failure.stage == "parse")
+        failed = {row.result.params[END_NODES] for row in unparsed}
+        cut = next((cut for cut in choices[END_NODES] if cut not in failed), None)
+        return _Change("next_end_nodes", {END_NODES: cut}) if cut and not history.built_graphs else None
+    unexplained = kind in ("compiler_crash", "unknown", "script_syntax") and not result.stage("emulate")
+    if (
+        unexplained
+        and settings.noise_analysis_policy(script) == "enabled"
+        and settings.noise_analysis_policy(parse(history.spec.script)) is None
+    ):
+        return _Change(repairs.NO_NOISE_ANALYSIS)
+    if kind == "gpu_out_of_memory":
+        return _Change(repairs.SMALL_BATCH)
+    if kind == "quant_shift_delta" and failure.layer and "pool" in failure.layer:
+        return _Change(repairs.POOL_REDUCTION, layer=failure.layer.rpartition("/")[2])
+    if failure.stage != "compile" or (result.graph in history.built_graphs and result.role != "baseline"):
+        return None  # where the graph builds with other settings, this failure is cheaper to avoid
+    if is_exhaustive(result.params):
+        return None
+    if kind in _TIMEOUTS and script.setting("context_switch_param", "mode") in (None, "allowed"):
+        return _Change(repairs.FORCED_CONTEXTS)
+    if kind in _TIMEOUTS:
+        return _Change("lower_effort", {COMPILER_EFFORT: "0"})
+    own = mean_utilization(result.params[MAX_UTILIZATION])
+    higher = [label for label in choices[MAX_UTILIZATION] if mean_utilization(label) > own]
+    if kind in ("context_io_overflow", "no_valid_partition") and higher:
+        best = min(higher, key=lambda label: abs(mean_utilization(label) - _BEST_UTILIZATION))
+        return _Change("higher_utilization", {MAX_UTILIZATION: best})
+    return None
+
+
+def _after_weak_output(history: History, row: RankedTrial) -> _Change | None:
+    result, leader = row.result, history.leader
+    weak = result.snr_db is not None and result.snr_db < max(LOW_SNR_DB, history.goal.min_snr_db or 0)
+    contends = (
+        leader is None or leader is row or (result.estimated_fps or 0) > (leader.result.estimated_fps or 0)
+    )
+    if weak and contends and result.weakest_layer:
+        return _Change(repairs.SIXTEEN_BITS, layer=result.weakest_layer)
+    return None
+
+
+def repairs_to_try(history: History) -> Iterator[Proposal]:
+    repaired = {result.parent for result in history.attempts}
+    tried = [row for row in history.ended if row.result.role == "repair"]
+    in_vain = Counter(row.result.reason for row in tried if not history.repair_helped(row))
+    for row in history.ended:
+        result = row.result
+        if result.trial in repaired or not history.is_current(result):
+            continue
+        failure = row.failure if row.status == "failed" else None
+        change = _after_failure(history, result, failure) if failure else _after_weak_output(history, row)
+        if change and (in_vain[change.reason] < _TRIES_OF_A_REPAIR or END_NODES in change.choices):
+            added = [] if change.choices else [repairs.with_layer(change.reason, change.layer)]
+            params = with_repairs(
+                {**history.space.nearest(result.params), **change.choices}, result.repairs + added
+            )
+            params = history.spec.with_own_tuning(params) if OWN_TUNING in result.params else params
+            if history.space.holds(params) and not history.has_tried(params):
+                yield Proposal(params=params, role="repair", reason=change.reason, parent=result.trial)

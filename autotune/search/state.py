@@ -1,0 +1,57 @@
+"""Where a search stands. It follows from the study alone, so a resumed search goes on unchanged."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from autotune.recipe.knobs import OPTIMIZATION_LEVEL, Params
+from autotune.samplers.gaussian_process import Mask
+from autotune.samplers.space import Points
+from autotune.search.bans import find_bans
+from autotune.search.durations import Durations
+from autotune.search.history import History
+from autotune.study.reader import Study
+
+MARGIN = 1.2  # on a duration that must fit in the time left
+_FEWEST_TRIALS_TO_FINISH = 6  # a shorter search has none to spare
+
+
+class SearchState:
+    def __init__(self, study: Study, seconds_left: float) -> None:
+        self.history = history = History(study)
+        self.space, self.seconds_left = history.space, seconds_left
+        self.durations, self.bans = Durations(history), find_bans(history)
+        self._trials = study.settings.budget.trials or math.inf
+        self.trials_left = self._trials - history.counted
+        self.baseline_is_due = not any(result.role == "baseline" for result in history.attempts)
+
+    def random(self) -> np.random.Generator:
+        return np.random.default_rng([self.history.spec.seed, self.history.counted])
+
+    def is_down_to(self, trials: int) -> bool:
+        """Whether a search of a set length has come to its last few trials."""
+        return self._trials >= _FEWEST_TRIALS_TO_FINISH and self.trials_left <= trials
+
+    def is_banned(self, params: Params) -> bool:
+        return any(ban.covers(self.space.coded([params]))[0] for ban in self.bans)
+
+    def fits(self, points: Points, reserved: float = 0) -> Mask:
+        """Which variants can finish in time, with `reserved` seconds of other trials still to follow."""
+        return (self.durations.of(points) + reserved) * MARGIN ** (1 + bool(reserved)) < self.seconds_left
+
+    def at_best_level(self, points: Points) -> Points:
+        """The same variants at the highest level that the limits and the time left allow."""
+        limit = min(self.history.study.settings.limits.optimize, self.seconds_left / MARGIN)
+        levels = sorted(self.space.choices[OPTIMIZATION_LEVEL], key=int)
+        cheapest, *others = map(self.space.columns[OPTIMIZATION_LEVEL].code, levels)
+        best = np.full(len(points), cheapest)
+        for level in others:
+            best[self.durations.of_stage("optimize", points.changed(OPTIMIZATION_LEVEL, level)) < limit] = (
+                level
+            )
+        return points.changed(OPTIMIZATION_LEVEL, best)
+
+    def best_level(self, params: Params) -> str:
+        return str(self.at_best_level(self.space.coded([params])).params(0)[OPTIMIZATION_LEVEL])

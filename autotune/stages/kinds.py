@@ -1,0 +1,56 @@
+"""The table of stage kinds. The cache, the executors and the report all read it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class StageKind:
+    name: str
+    request: str | None  # `module:Class`, whose run() does the work; None is for the DFC's worker
+    step: str  # what users see it as, in a failure and in the report
+    products: tuple[str, ...]  # patterns of the files that it makes
+    evictable: tuple[str, ...] = ()  # the products that may be deleted, since they can be made again
+    eviction_rank: int = 0  # the lowest goes first
+    limit: Literal["parse", "optimize", "compile"] = (
+        "optimize"  # which, like most stages, grows with the data
+    )
+    uses_gpu: bool = False
+    runs_on_workers: bool = True  # of a cluster
+    tries: int = 3  # within one build, for a failure that may not repeat
+
+    @property
+    def needs_dfc(self) -> bool:
+        return self.request is None
+
+
+_TABLE = (
+    StageKind(
+        "prepare",
+        "autotune.builder.prepare:Prepare",
+        "prepare",
+        products=("model.onnx", "*.npz"),
+        evictable=("control.npz", "model.onnx"),
+        eviction_rank=2,
+        runs_on_workers=False,
+    ),
+    StageKind(
+        "data", "autotune.builder.data:Data", "prepare", ("*.npy",), ("*.npy",), 1, runs_on_workers=False
+    ),
+    StageKind("parse", None, "parse", ("*.har",), ("*.har",), 4, limit="parse"),
+    StageKind("optimize", None, "optimize", ("*.har",), ("*.har",), 3, uses_gpu=True, tries=1),
+    StageKind("emulate", None, "score", ("*.npy",), ("*.npy",), 0, uses_gpu=True),
+    StageKind("score", "autotune.compilers.dfc.scoring:Score", "score", ("*.npz",), runs_on_workers=False),
+    StageKind("compile", None, "compile", ("*.hef", "*.auto.alls"), limit="compile", tries=1),
+    StageKind(
+        "ranges",
+        "autotune.compilers.preview.stages:Ranges",
+        "optimize",
+        ("ranges.json",),
+        runs_on_workers=False,
+    ),
+    StageKind("preview", "autotune.compilers.preview.stages:Preview", "optimize", ("*.npz",)),
+)
+STAGE_KINDS = {kind.name: kind for kind in _TABLE}
