@@ -1,4 +1,4 @@
-"""A simulated compiler on a virtual clock. Its durations, cap responses and failures follow public logs.
+"""How a simulated compiler responds. Its durations, speeds and failures follow public logs.
 
 Each seed draws another model of a kind, with every effect scattered.
 """
@@ -11,11 +11,11 @@ import random
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from autotune.tasks.layout import Layout
 
 from autotune.builder.result import FloatScore
 from autotune.builder.spec import Source
 from autotune.config.schema import Budget, Device, Goal, Limits
+from autotune.model.inputs import InputSpec
 from autotune.recipe import knobs
 from autotune.recipe.knobs import (
     COMPILER_EFFORT,
@@ -30,7 +30,7 @@ from autotune.stages.stage import Failure, StageRun
 from autotune.study.reader import Study
 from autotune.study.spec import StudySpec
 from autotune.study.state import RunSettings
-from autotune.tasks.base import Judge
+from autotune.tasks.base import Layout, TaskSpec
 
 MINUTE, HOUR = 60, 3600
 SPACE = {
@@ -72,7 +72,7 @@ KINDS = {
     "partitions that time out": Kind(15 * MINUTE, hopeless_share=0.5),
     "hard to quantize, no GPU": Kind(8 * MINUTE, ON_CPU, level_0_loss=0.08),
     "large YOLOv10": Kind(31 * MINUTE, contexts=8, last_cut_fails="parse_unsupported_op", hopeless_share=0.1),
-    # No log shows this. It is here because the planner expects the opposite.
+    # No log shows this. It is here because the forecast expects the opposite.
     "slower at higher caps": Kind(by_cap={"default": 200, "0.8": 185, "0.9": 160, "1.0": 140}),
 }
 
@@ -102,7 +102,7 @@ class Model:
         by_cut = {"heads": 1, "activated": 1.2, "outputs": 8 if self.kind.last_cut_fails else 1.5}[
             params[END_NODES]
         ]
-        own = self._scatter(0.15, *(params[knob] for knob in knobs.QUANTIZATION))
+        own = self._scatter(0.15, *(params[knob] for knob in (*knobs.GRAPH, COMPRESSION_LEVEL, OPTIMIZATION_LEVEL)))
         loss = self.kind.level_0_loss * self._scatter(0.3, "loss") * by_level * by_compression * by_cut * own
         return max(0, self.float_agreement(params[RESOLUTION]) - loss)
 
@@ -157,59 +157,15 @@ class Model:
     def best_fps(self, floor):
         variants = (dict(zip(SPACE, labels, strict=True)) for labels in itertools.product(*SPACE.values()))
         accurate = (
-            v for v in variants if knobs.is_legal(v) and self.parses(v) and self.agreement(v) >= floor
+            v for v in variants if not knobs.conflict(v) and self.parses(v) and self.agreement(v) >= floor
         )
         usable = (v for v in accurate if (compiled := self.compile(v))[1] is None and compiled[0] < 2 * HOUR)
         return max(map(self.fps, usable), default=None)
 
 
-class SimulatedBuilder:
-    """Stands where the stage chain does, with its cache, its limits and its rule on skipping a compile."""
-
-    def __init__(self, model, study, *, cache=True, watchdog=True):
-        self.model, self.study, self.cache, self.watchdog = model, study, cache, watchdog
-        self.now, self.done = 0.0, set()
-
-    def screen(self, resolution, watch):
-        self.now += SCREEN
-        return FloatScore(agreement=self.model.float_agreement(resolution))
-
-    def _stage(self, record, name, about, seconds):
-        key = (name, *(record.params[knob] for knob in about))
-        cached = self.cache and key in self.done and name != "compile"
-        record.stages.append(StageRun(name=name, folder="", started=self.now, seconds=seconds, cached=cached))
-        self.now += 0 if cached else seconds
-        self.done.add(key)
-
-    def build(self, record, watch):
-        model, params, limits = self.model, record.params, self.study.settings.limits
-        record.script = "context_switch_param(mode=enabled)" if "forced_contexts" in record.repairs else ""
-        self._stage(record, "parse", knobs.GRAPH, PARSE)
-        if not model.parses(params):
-            return self._fail(record, "failed", "parse", "parse_unsupported_op")
-        self._stage(record, "optimize", knobs.QUANTIZATION, model.optimize_seconds(params))
-        self._stage(record, "emulate", knobs.QUANTIZATION, 0)
-        record.agreement, record.share_4bit = model.agreement(params), int(params[COMPRESSION_LEVEL]) / 5
-        if record.skip_compile_if_inaccurate and record.agreement < self.study.spec.goal.min_agreement:
-            return self._fail(record, "pruned", "score", "below_floor")
-        (seconds, kind), limit = model.compile(params), None
-        if kind == "mapping_timeout" and self.watchdog:
-            seconds, kind, limit = 1.25 * limits.stall, "stalled", ("stall", limits.stall)
-        elif seconds > limits.compile:
-            seconds, kind, limit = limits.compile, "timeout", ("compile", limits.compile)
-        self._stage(record, "compile", (), seconds)
-        if kind:
-            return self._fail(record, "failed", "compile", kind, limit)
-        record.status, record.hef = "ok", "simulated"
-        record.estimated_fps, record.contexts = model.fps(params), model.kind.contexts
-
-    def _fail(self, record, status, stage, kind, limit=None):
-        record.status, record.failure = status, Failure(stage=stage, kind=kind, summary=kind, limit=limit)
-
-
 def simulated_study(*, space=None, baseline=None, goal=None, script="", seed=0, trials=None):
     space = {**SPACE, **(space or {})}
-    nothing = Source(name="", sha256="", origin="", fingerprint="")
+    nothing = Source(name="source", sha256="", origin="", fingerprint="")
     spec = StudySpec(
         name="simulated",
         arch="hailo8l",
@@ -224,14 +180,14 @@ def simulated_study(*, space=None, baseline=None, goal=None, script="", seed=0, 
         script_file=nothing if script else None,
         calibration_count=1024,
         held_out_count=128,
-        inputs=[],
+        inputs=[InputSpec("images", (640, 640, 3), channels_first=True)],
         native="640x640",
         start_nodes=[],
-        chip_inputs=[],
+        chip_inputs=[InputSpec("images", (640, 640, 3), channels_first=True)],
         has_front=False,
-        cuts={cut: [] for cut in space[END_NODES]},
+        cuts={cut: [cut] for cut in space[END_NODES]},
         heads={},
-        judge=Judge(Layout("yolov8", ()), 0.2, 0.7),
+        task=TaskSpec(Layout("yolov8", ()), 0.2, 0.7),
         script=script,
         nms_config=None,
         net_name="net",

@@ -1,7 +1,7 @@
 """A simulation: the compiler time needed to come within 5% of the best FPS that meets the goal.
 
-The real coordinator runs against the plain loop that a user would write: Optuna's default TPE, a full build
-for each trial, and one timeout. Run it from the checkout: python -m scripts.benchmark_night
+The real search runs against the plain loop that a user would write: Optuna's default TPE, a full build
+for each trial, and one timeout. Run it from the checkout: python -m scripts.benchmark_search
 """
 
 import argparse
@@ -9,58 +9,35 @@ import statistics
 
 import numpy as np
 import optuna
-from autotune.search.planner import Planner
 
 from autotune.recipe.knobs import COMPILER_EFFORT, FPS_TARGET, MAX_UTILIZATION, OPTIMIZATION_LEVEL
 from autotune.study.trial import Proposal
 from tests.simulation.compiler import HOUR, KINDS, ON_GPU, PARSE, SPACE, Model, simulated_study
-from tests.simulation.night import Night
+from tests.simulation.search import Search
 
 FLOOR, CLOSE = 0.95, 0.95
 MOST_HOURS = 100  # a run that gets no closer counts as this
 PLAIN_TIMEOUT = 2 * HOUR
 
 
-class WithoutRules(Planner):
-    def find_bans(self):
-        return []
-
-    def obligations(self):
-        if self._baseline_is_due:
-            yield Proposal(params=self.history.spec.baseline, role="baseline")
-
-    def may_go_first(self, pool):
-        return np.ones(len(pool), bool)
-
-    def next_variant(self):
-        variant = super().next_variant()
-        return variant and variant.model_copy(update={"skip_compile_if_inaccurate": False})
-
-
-class WithoutSampler(Planner):
-    def worth(self, pool, random):
-        return random.random(len(pool))
-
-
 ARMS = {
-    "autotune": {},
-    "no cache": {"cache": False},
-    "no rules": {"planner": WithoutRules},
-    "no watchdog": {"watchdog": False},
-    "no sampler": {"planner": WithoutSampler},
+    "autotune": lambda seed: {},
+    "no watchdog": lambda seed: {"watchdog": False},
+    "--sampler tpe": lambda seed: {"sampler": optuna.samplers.TPESampler(seed=seed)},
+    "--sampler random": lambda seed: {"sampler": optuna.samplers.RandomSampler(seed=seed)},
 }
 
 
 def autotune_hours(model, target, switches):
-    def is_close(record):
-        return record.status == "ok" and record.agreement >= FLOOR and record.estimated_fps >= target
+    def is_close(result):
+        return result.status == "ok" and result.agreement >= FLOOR and result.estimated_fps >= target
 
     baseline = {
         OPTIMIZATION_LEVEL: "2" if model.kind.optimize_seconds is ON_GPU else "0"
     }  # what the DFC would choose
-    night = Night(model, simulated_study(baseline=baseline, seed=model.seed), **switches)
-    night.run(MOST_HOURS, until=is_close)
-    return min(night.builder.now / HOUR, MOST_HOURS) if any(map(is_close, night.trials)) else MOST_HOURS
+    search = Search(model, simulated_study(baseline=baseline, seed=model.seed), **switches(model.seed))
+    search.run(MOST_HOURS, until=is_close)
+    return min(search.executor.now / HOUR, MOST_HOURS) if any(map(is_close, search.trials)) else MOST_HOURS
 
 
 def plain_hours(model, target):

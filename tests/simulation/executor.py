@@ -1,0 +1,118 @@
+"""An executor that plays every stage on a virtual clock. The cache, the watchdog and the rules are real."""
+
+import json
+
+from autotune.alls.syntax import parse
+from autotune.diagnosis.watchdog import CORE_LOG
+from autotune.executors.monitor import StageMonitor
+from autotune.recipe import knobs
+from autotune.sandbox.process import CONSOLE_LOG, Exit
+from autotune.stages.stage import REPLY
+from tests.simulation.compiler import PARSE, SCREEN
+
+_ITERATION_SECONDS = 750
+_LOGS = {
+    "parse_unsupported_op": "UnsupportedOperationError in op TopK_0: TopK operation is unsupported",
+    "script_syntax": "BackendScriptParserException: Parsing failed at:\n>!<no_such_command()",
+    "quant_nan": "BackendValueError: Unsupported NaN values were found in params ['net/conv1/kernel:0']",
+    "quant_shift_delta": "AccelerasNumerizationError: Shift delta in net/avgpool1/avgpool_op is larger than 2",
+    "gpu_out_of_memory": "AccelerasResourceError: GPU memory has been exhausted.",
+    "layer_infeasible": "[error] Mapping Failed\nNo successful assignments: concat1 errors:\n\tAgent infeasible",
+    "no_valid_partition": "[error] Mapping Failed\nNo valid partition found",
+    "context_io_overflow": "No successful assignments: context net_context_1 shmifo in capacity exceeded",
+    "mapping_timeout": "Resolver didn't find possible solution.\nWatchdog expired after 1h 0m 0s",
+    "compiler_crash": "BackendAllocatorException: Compilation failed with unexpected crash",
+    "unknown": "Traceback (most recent call last):\nRuntimeError: something new",
+}
+_SIGNS_OF_REPAIRS = {
+    "forced_contexts": "mode=enabled",
+    "small_batch": "batch_size=2",
+    "pool_reduction": "global_avgpool_reduction",
+    "no_noise_analysis": "checker_cfg, policy=disabled",
+}
+
+
+class SimulatedExecutor:
+    def __init__(self, model, study, *, watchdog=True):
+        self.model, self.study, self.watchdog = model, study, watchdog
+        self.now, self.ran, self.faults, self.compresses = 0.0, [], [], True
+
+    def capacity(self):
+        return 1
+
+    def fail(self, stage, kind, when):
+        """Fail this stage wherever `when` holds of the knobs, which include `repair` and `script`."""
+        self.faults.append((stage, kind, when))
+
+    def execute(self, stage, folder, progress):
+        params, limits, started = _params(stage, folder), self.study.settings.limits, self.now
+        self.ran.append((stage.name, params))
+        monitor = StageMonitor(stage, folder, limits, progress, lambda: self.now)
+        seconds, kind, reply, products = getattr(self, f"_{stage.name}")(params)
+        kind = next((k for name, k, when in self.faults if name == stage.name and when(params)), kind)
+        seconds = float("inf") if kind == "timeout" else seconds
+        limit = limits.value(stage.kind.limit)
+        end, ending = started + min(seconds, limit), "timeout" if seconds > limit else "exited"
+        if kind == "mapping_timeout" and self.watchdog and not self._search_in_vain(folder, monitor, end):
+            end, ending = self.now, "stopped"
+        self.now = end
+        if kind and ending == "exited":
+            (folder / CONSOLE_LOG).write_text(f"{_LOGS[kind]}\n")
+        elif ending == "exited":
+            (folder / CONSOLE_LOG).write_text(reply.pop("log", ""))
+            for name in products:
+                (folder / name).write_text(json.dumps(params))
+            (folder / REPLY).write_text(json.dumps(reply))
+        return monitor.outcome(Exit(ending, int(bool(kind)), end - started, 0))
+
+    def _search_in_vain(self, folder, monitor, end):
+        """Log failing partitions until `end`. Returns False if the watchdog stops that."""
+        line = "Finding the best partition to contexts..."
+        while self.now < end:
+            with (folder / CORE_LOG).open("a") as log:
+                log.write(f"{line}\n")
+            if not monitor.keep_going(self.now):
+                return False
+            self.now, line = self.now + _ITERATION_SECONDS, "Iteration failed on: too many resources"
+        return True
+
+    def _prepare(self, params):
+        metrics = {"agreement": self.model.float_agreement(params[knobs.RESOLUTION])}
+        return SCREEN, None, {"metrics": metrics}, ["model.onnx", "answers.npz"]
+
+    def _data(self, params):
+        return 0, None, {}, ["calibration.0.npy", "held_out.0.npy"]
+
+    def _parse(self, params):
+        kind = None if self.model.parses(params) else "parse_unsupported_op"
+        return PARSE, kind, {"layers": {}, "outputs": []}, ["parsed.har"]
+
+    def _optimize(self, params):
+        reply = {"share_4bit": int(params[knobs.COMPRESSION_LEVEL]) / 5 * self.compresses, "snr_db": {}}
+        return self.model.optimize_seconds(params), None, reply, ["optimized.har"]
+
+    def _emulate(self, params):
+        return 0, None, {"outputs": 1}, ["quantized.0.npy"]
+
+    def _score(self, params):
+        return 0, None, {"metrics": {"agreement": self.model.agreement(params)}}, []
+
+    def _compile(self, params):
+        seconds, kind = self.model.compile(params)
+        reply = {"contexts": self.model.kind.contexts, "log": f"Resolver passed with {self.model.fps(params)} FPS"}
+        return seconds, kind, reply, ["model.hef"]
+
+
+def _params(stage, folder):
+    """What a real compiler would know: only its input files, its request and its script."""
+    params = {}
+    for name in ("model.onnx", "parsed.har", "optimized.har", "quantized.0.npy"):
+        params |= json.loads((folder / name).read_text()) if name in stage.inputs else {}
+    if stage.name in ("prepare", "data"):
+        params[knobs.RESOLUTION] = "{}x{}".format(*stage.request["inputs"][0]["shape"])
+    if stage.name == "parse":
+        params[knobs.END_NODES] = stage.request["end_nodes"][0]
+    if script := stage.texts.get("model.alls"):
+        repairs = "+".join(name for name, sign in _SIGNS_OF_REPAIRS.items() if sign in script)
+        params |= {**knobs.read_settings(parse(script)), "script": script, "repair": repairs}
+    return params

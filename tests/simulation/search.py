@@ -1,0 +1,58 @@
+"""The real search loop, Optuna study, builder and stage cache, on the simulated executor."""
+
+import tempfile
+import threading
+from pathlib import Path
+
+from autotune.builder.build import Builder
+from autotune.compilers.registry import DFC
+from autotune.search.loop import SearchLoop
+from autotune.search.proposer import Proposer
+from autotune.search.state import SearchState
+from autotune.stages.cache import StageCache
+from autotune.stages.runner import StageRunner
+from autotune.study.database import new_optuna_study
+from autotune.study.store import Store
+from tests.simulation.compiler import HOUR
+from tests.simulation.executor import SimulatedExecutor
+
+_IN_MEMORY = "/dev/shm" if Path("/dev/shm").is_dir() else None  # the cache syncs every stage
+
+
+class Search:
+    def __init__(self, model, study, *, store=None, sampler=None, watchdog=True):
+        self.study, self.said = study, []
+        self.optuna = None if store else new_optuna_study(study, None)
+        self.store = store or Store.create(study, self.optuna)
+        self.proposer = Proposer(self.store, sampler, self.said.append)
+        self.executor = SimulatedExecutor(model, study, watchdog=watchdog)
+        self._folder = tempfile.TemporaryDirectory(dir=_IN_MEMORY)
+        self.cache = StageCache(Path(self._folder.name))
+        (self.cache.root / "inputs").mkdir()
+        (self.cache.root / "inputs" / study.spec.model.name).touch()
+
+    def builder(self):
+        return Builder(self.study.spec, DFC, StageRunner(self.cache, self.executor, 1 << 40))
+
+    def run(self, hours=8, until=lambda result: False):
+        stop, end = threading.Event(), self.executor.now + hours * HOUR
+        loop = SearchLoop(
+            self.proposer,
+            self.builder(),
+            seconds_left=lambda: end - self.executor.now,
+            stop=stop,
+            on_result=lambda result: until(result) and stop.set(),
+            clock=lambda: self.executor.now,
+        )
+        return loop.run(lanes=1)
+
+    def start_one(self):
+        """Start the next trial and leave it running, as a parallel search does."""
+        asked = self.proposer.next_trial(SearchState(self.study, HOUR))
+        return asked and self.store.start(*asked, 0)
+
+    @property
+    def trials(self):
+        """Those that ran, in order."""
+        ran = (result for result in self.study.trials.values() if result.stages)
+        return sorted(ran, key=lambda result: result.started)
