@@ -1,1 +1,1 @@
-"""Reading compiler logs: verdicts, cures and the watchdog."""
+"""Reading compiler logs: what happened, how to fix it, and when to stop a compile."""

@@ -1,13 +1,20 @@
-"""What a log means: a verdict, a sentence and advice."""
+"""What a log means: the outcome, its cause and advice."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from autotune.diagnosis.kinds import KINDS
-from autotune.diagnosis.reader import LogReader, Run
+from autotune.device.faults import fault_in
+from autotune.diagnosis.causes import NOISE_ANALYSIS, kind_of, meaning_of
+from autotune.diagnosis.kinds import KINDS, Kind
+from autotune.diagnosis.patterns import REFINEMENTS
+from autotune.diagnosis.reader import LogReader
+from autotune.diagnosis.run import Run
 
 LOW_SNR_DB = 10.0
+_QUOTED_IN_SUMMARY = ("unknown", "environment")
+# In the noise analysis, these kinds are failures of that step. The others have a fix of their own.
+_FIXED_BY_SKIPPING = ("unknown", "killed_silently", "gpu_out_of_memory", "no_verdict")
 
 
 @dataclass(frozen=True)
@@ -32,22 +39,30 @@ class Explanation:
     warnings: list[str]
     progress: str | None
     watchdog_stop_s: float | None
+    cause: str | None = None  # with `kind`, the key to `causes.fixes_for`
+    step: str | None = None  # "noise_analysis" if the run failed or stopped there
 
 
 def explain(reader: LogReader, *, known_to_have_failed: bool = False) -> Explanation:
-    run = reader.run
-    outcome, name = _verdict(run, known_to_have_failed)
-    kind, evidence = KINDS.get(name), run.evidence
-    layer = evidence.layers.get(name) or (run.suspect if name == "no_valid_partition" else None)
-    lines = evidence.lines.get(evidence.kind) or (reader.last_lines if outcome == "failure" else [])
-    fired = run.stall.fired_at
+    """`known_to_have_failed` is for a stage of a search, whose exit status is known."""
+    run, evidence = reader.run, reader.run.evidence
+    outcome, name, cause = _verdict(run, known_to_have_failed)
+    layer, lines = _layer(run, name), _decisive_lines(reader, name) if outcome == "failure" else []
+    lines = lines or evidence.lines.get(evidence.cause, [])
+    subject = evidence.raised.message if name == "unknown" else layer or ""
+    cause = next((new for old, form, new in REFINEMENTS if old == cause and form.search(subject)), cause)
+    name = kind_of(cause) if cause else name
+    step = NOISE_ANALYSIS if outcome != "success" and _ended_in_noise_analysis(run) else None
+    if step and name in _FIXED_BY_SKIPPING:
+        cause = NOISE_ANALYSIS
+    meaning, fired = meaning_of(name, cause), run.stall.fired_at
     return Explanation(
         outcome=outcome,
-        stage=(kind.stage if kind else None) or run.stage,
+        stage=meaning.stage or run.stage or ("optimize" if step else None),
         kind=name,
-        summary=_success_summary(run) if outcome == "success" else _summary(run, name, layer, lines),
-        advice=kind.advice if kind and outcome != "success" else [],
-        depends_on=kind.depends_on if kind and outcome == "failure" else None,
+        summary=_success_summary(run) if outcome == "success" else _summary(run, name, meaning, layer, lines),
+        advice=meaning.advice if outcome != "success" else [],
+        depends_on=meaning.depends_on if outcome == "failure" else None,
         failing_layer=layer,
         resources={n: {"needed": need, "available": has} for n, (need, has) in evidence.resources.items()},
         decisive_lines=list(lines),
@@ -60,21 +75,59 @@ def explain(reader: LogReader, *, known_to_have_failed: bool = False) -> Explana
         warnings=_warnings(run),
         progress=run.progress,
         watchdog_stop_s=None if fired is None or run.started is None else fired - run.started,
+        cause=cause,
+        step=step,
     )
 
 
-def _verdict(run: Run, failed: bool) -> tuple[str, str]:
+def _verdict(run: Run, failed: bool) -> tuple[str, str, str | None]:
+    """The outcome, the kind and the cause."""
     if run.succeeded and not failed:
         if run.swept_caps:
-            return "success", "success_max"
+            return "success", "success_max", None
         if run.contexts is None:
-            return "success", "unknown"
-        return "success", "success_single_context" if run.contexts == 1 else "success_multi_context"
-    if run.evidence.kind == "interrupted" and not failed:
-        return "incomplete", "interrupted"
+            return "success", "unknown", None
+        return "success", "success_single_context" if run.contexts == 1 else "success_multi_context", None
+    if run.evidence.cause == "interrupted" and not failed:
+        return "incomplete", "interrupted", "interrupted"
     if run.evidence.lines or failed:
-        return "failure", run.evidence.kind or "unknown"
-    return "incomplete", "killed_silently" if run.inside_bar else "no_verdict"
+        cause = _cause(run, uses_device=not failed)
+        return "failure", kind_of(cause or "unknown"), cause
+    return "incomplete", "killed_silently" if run.inside_bar else "no_verdict", None
+
+
+def _cause(run: Run, *, uses_device: bool) -> str | None:
+    cause, raised = run.evidence.cause, run.evidence.raised
+    place = raised.place if raised.message else None
+    if cause not in (None, "device_error"):
+        return cause
+    # A compiler can print HailoRT errors and go on, so they count only if it has no error of its own.
+    compiler_failed = (place or "").startswith("in_") or run.evidence.final
+    if uses_device and "device_error" in (cause, place) and not compiler_failed:
+        fault = fault_in("\n".join([*run.evidence.lines.get("device_error", []), raised.message]), 1)
+        return f"device_{fault.name}" if fault and (fault.expression or fault.codes) else "device_error"
+    if place not in (None, "unknown", "device_error"):
+        return place
+    stage = "script" if run.loading_script else run.stage or ("compile" if run.evidence.final else None)
+    return f"in_{stage}" if stage else None
+
+
+def _ended_in_noise_analysis(run: Run) -> bool:
+    place = run.evidence.raised.place
+    moved_on = place in ("in_parse", "in_script", "in_emulate", "in_compile", "outside_compiler")
+    return place == NOISE_ANALYSIS or (run.in_noise_analysis and not moved_on)
+
+
+def _layer(run: Run, kind: str) -> str | None:
+    named = (layer for cause, layer in run.evidence.layers.items() if cause and kind_of(cause) == kind)
+    return next(named, run.suspect if kind == "no_valid_partition" else None)
+
+
+def _decisive_lines(reader: LogReader, kind: str) -> list[str]:
+    evidence = reader.run.evidence
+    named = [found for cause, found in evidence.lines.items() if cause and kind_of(cause) == kind]
+    own = [evidence.raised.message] if evidence.raised.message else reader.last_lines
+    return [line for found in named for line in found][:6] or own
 
 
 def _success_summary(run: Run) -> str:
@@ -83,13 +136,13 @@ def _success_summary(run: Run) -> str:
     return f"The network compiled{contexts}{estimate}."
 
 
-def _summary(run: Run, name: str, layer: str | None, lines: list[str]) -> str:
-    sentence = KINDS[name].summary
+def _summary(run: Run, name: str, meaning: Kind, layer: str | None, lines: list[str]) -> str:
+    sentence = meaning.summary
     if name == "no_verdict" and run.saved_hef:
-        return "This client log says that a HEF was saved, but the compiler's verdict is not in it."
+        return "This client log says that a HEF was saved, but not whether the compile succeeded."
     if name == "killed_silently" and not lines:
         return "The log stops inside a progress bar: the run is still going, or was killed, often for memory."
-    if name in ("unknown", "environment") and lines:
+    if (name in _QUOTED_IN_SUMMARY or meaning is KINDS["device_error"]) and lines:
         return f"{sentence}: {lines[-1]}"
     needs = [f"{n} needs {need} of {has}" for n, (need, has) in list(run.evidence.resources.items())[:3]]
     details = "; ".join(filter(None, [layer, *needs]))

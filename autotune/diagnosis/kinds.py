@@ -1,11 +1,12 @@
-"""Each kind of failure: what it depends on, and how to fix it."""
+"""Each kind of failure: what it depends on, and its usual fixes."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Literal
 
-Dependence = Literal["graph", "quantization", "compile", "environment"]
+# With "environment" no variant can build, so a search stops. With "machine" another try may work.
+Dependence = Literal["graph", "quantization", "compile", "machine", "environment"]
 # The changes that a search can make by itself, so that advice can leave out those it has tried.
 Change = Literal["end_at_heads", "no_exhaustive_effort", "raise_max_utilization"]
 
@@ -13,7 +14,7 @@ Change = Literal["end_at_heads", "no_exhaustive_effort", "raise_max_utilization"
 @dataclass(frozen=True)
 class Fix:
     text: str
-    confirmed: bool = False  # a public log shows the error gone after this change
+    confirmed: bool = False  # a public report shows the same error gone after this change
     change: Change | None = None
 
     def __str__(self) -> str:
@@ -23,11 +24,11 @@ class Fix:
 @dataclass(frozen=True)
 class Kind:
     stage: str | None
-    depends_on: Dependence
+    depends_on: Dependence | None
     summary: str
-    fixes: tuple[Fix, ...]
+    fixes: tuple[Fix, ...]  # a pattern whose evidence needs other fixes names a cause instead
     cannot_help: str | None = None
-    repeats: bool = True  # the same inputs fail the same way, so the failure may be cached
+    repeats: bool = False  # the same inputs must fail again, so the failure may be cached
 
     @property
     def advice(self) -> list[str]:
@@ -35,75 +36,61 @@ class Kind:
         return [*lines, f"Cannot help: {self.cannot_help}."] if self.cannot_help else lines
 
 
-_HEAD_CONVS = "end the graph at the head convolutions. `autotune inspect MODEL` lists them."
-_COMPILE_KNOBS = "caps, compiler effort and the FPS target"
-_ALL_SCRIPT_KNOBS = f"optimization level, compression, {_COMPILE_KNOBS}"
-_FORCE_CONTEXTS = "context_switch_param(mode=enabled) with allocator_param(timeout=3h)."
-_EFFORT_0 = "performance_param(compiler_optimization_level=0)."
+HEAD_CONVS = "end the graph at the head convolutions. `autotune inspect MODEL` lists them."
+HIGHER_UTILIZATION = "a higher max_utilization: resources_param(max_utilization=0.9)."
+FORCE_CONTEXTS = "context_switch_param(mode=enabled) with allocator_param(timeout=3h)."
+EFFORT_0 = "compiler_effort 0: performance_param(compiler_optimization_level=0)."
+USE_CPU = 'run on the CPU: set CUDA_VISIBLE_DEVICES="".'
+SEARCH_FORUM = Fix("search the Hailo community forum for the quoted lines.")
+_COMPILE_KNOBS = "max_utilization, compiler_effort and fps_target"
+_SCRIPT_KNOBS = f"optimization_level, compression_level, {_COMPILE_KNOBS}"
 
 KINDS: dict[str, Kind] = {
     "parse_unsupported_op": Kind(
         "parse",
         "graph",
-        "The parser met an operation that it cannot translate",
+        "The parser found an operation that it cannot translate",
         (
-            Fix(
-                f"cut before it or split the model there; for a detector, {_HEAD_CONVS}",
-                confirmed=True,
-                change="end_at_heads",
-            ),
-            Fix(
-                "the parser's own suggestion parses, but for a YOLO it usually fails later, at the last concat."
-            ),
+            Fix(f"cut the model before that operation. For a detector, {HEAD_CONVS}", True, "end_at_heads"),
+            Fix("use the end nodes that the parser suggests. For a YOLO they usually fail later."),
         ),
-        cannot_help="anything in the model script, which is loaded after parsing",
+        "anything in the model script, which is loaded after parsing",
+        repeats=True,
     ),
     "script_syntax": Kind(
         "script",
         "quantization",
         "The model script has a line that the compiler cannot read",
-        (
-            Fix(
-                "mend or remove the line marked >!<. `autotune check SCRIPT.alls` names the mistake.",
-                confirmed=True,
-            ),
-        ),
-        cannot_help=_ALL_SCRIPT_KNOBS,
+        (Fix("correct or remove that line. `autotune check SCRIPT.alls` finds most mistakes."),),
+        _SCRIPT_KNOBS,
+        repeats=True,
     ),
     "script_invalid_reference": Kind(
         "script",
         "quantization",
-        "The model script uses a layer name that clashes or does not exist",
-        (Fix("give new layers unused names, and remove lines that were written for another graph."),),
-        cannot_help=_ALL_SCRIPT_KNOBS,
+        "The model script uses a layer name that does not fit this network",
+        (Fix("use the layer names of this parse, and remove lines that were written for another graph."),),
+        _SCRIPT_KNOBS,
+        repeats=True,
     ),
     "script_conflict": Kind(
         "script",
         "compile",
-        "The script combines maximum compiler effort with resource caps",
-        (
-            Fix(
-                "remove either resources_param or performance_param(compiler_optimization_level=max).",
-                confirmed=True,
-            ),
-        ),
-        cannot_help="optimization level, compression, resolution and end nodes",
+        "The script sets both compiler_effort max and max_utilization",
+        (Fix("remove either resources_param or performance_param(compiler_optimization_level=max).", True),),
+        "optimization_level, compression_level, resolution and end_nodes",
+        repeats=True,
     ),
     "nms_config": Kind(
         "script",
         "graph",
         "The NMS settings do not match the network's outputs",
         (
-            Fix(
-                f"write the NMS file with this parse's layer names, and {_HEAD_CONVS}",
-                confirmed=True,
-                change="end_at_heads",
-            ),
-            Fix(
-                "check the NMS file's classes and meta_arch, or remove nms_postprocess and decode on the host."
-            ),
+            Fix(f"put this parse's layer names in the NMS file, and {HEAD_CONVS}", change="end_at_heads"),
+            Fix("check classes and meta_arch, or remove nms_postprocess and decode on the host."),
         ),
-        cannot_help=_ALL_SCRIPT_KNOBS,
+        _SCRIPT_KNOBS,
+        repeats=True,
     ),
     "calibration_shape": Kind(
         "optimize",
@@ -111,11 +98,12 @@ KINDS: dict[str, Kind] = {
         "The calibration data does not have the shape of the network's input",
         (
             Fix(
-                "pass images as (N, height, width, channels), even for an NCHW model, at the input's size.",
-                confirmed=True,
+                "pass data as (N, height, width, channels), even for an NCHW model, at the input's size.",
+                True,
             ),
         ),
-        cannot_help=_ALL_SCRIPT_KNOBS,
+        _SCRIPT_KNOBS,
+        repeats=True,
     ),
     "quant_negative_slope": Kind(
         "optimize",
@@ -123,22 +111,18 @@ KINDS: dict[str, Kind] = {
         "A layer's range cannot be quantized to 8 bits",
         (
             Fix("calibrate on real images, with the right normalization."),
-            Fix("raise that layer alone: quantization_param(LAYER, precision_mode=a16_w16)."),
+            Fix("give only that layer 16 bits: quantization_param(LAYER, precision_mode=a16_w16)."),
         ),
-        cannot_help=_COMPILE_KNOBS,
+        _COMPILE_KNOBS,
+        repeats=True,
     ),
     "quant_shift_delta": Kind(
         "optimize",
         "graph",
-        "A layer's sum overflows, as a global average pool over a large map does",
-        (
-            Fix(
-                "for a pool, a smaller input with pre_quantization_optimization(global_avgpool_reduction, "
-                "layers=LAYER, division_factors=[4, 4]).",
-                confirmed=True,
-            ),
-        ),
-        cannot_help=f"{_COMPILE_KNOBS}; a higher resolution makes it worse",
+        "A sum inside a layer is too large for the chip",
+        (Fix("use a lower resolution, or end_nodes before that layer."),),
+        _COMPILE_KNOBS,
+        repeats=True,
     ),
     "quant_nan": Kind(
         "optimize",
@@ -148,188 +132,185 @@ KINDS: dict[str, Kind] = {
             Fix("calibrate on real images."),
             Fix("turn fine-tuning off: post_quantization_optimization(finetune, policy=disabled)."),
         ),
-        cannot_help=_COMPILE_KNOBS,
+        _COMPILE_KNOBS,
     ),
     "quant_unsupported_precision": Kind(
         "optimize",
         "quantization",
         "A layer does not support the precision that the script asks for",
-        (Fix("raise single layers to a16_w16, not a wildcard such as {*}."),),
-        cannot_help=_COMPILE_KNOBS,
+        (Fix("set a16_w16 on single layers, not on a wildcard such as {*}."),),
+        _COMPILE_KNOBS,
+        repeats=True,
+    ),
+    "optimizer_error": Kind(
+        "optimize",
+        "quantization",
+        "The optimizer cannot handle a part of this network",
+        (Fix("use another optimization_level, or other end_nodes."),),
+        _COMPILE_KNOBS,
     ),
     "gpu_out_of_memory": Kind(
         "optimize",
         "quantization",
         "The GPU ran out of memory",
         (
-            Fix(
-                "a smaller batch: post_quantization_optimization(finetune, policy=enabled, batch_size=2).",
-                confirmed=True,
-            ),
-            Fix("free the GPU of other processes, or use a lower optimization level."),
+            Fix("stop other programs that use the GPU, or use a lower optimization_level."),
+            Fix("a smaller batch_size in the step that failed."),
         ),
-        cannot_help=_COMPILE_KNOBS,
-        repeats=False,
+        _COMPILE_KNOBS,
+    ),
+    "gpu_unusable": Kind(
+        "environment",
+        "machine",
+        "The machine has a GPU, but TensorFlow cannot use it",
+        (Fix(USE_CPU), Fix("install the CUDA and cuDNN versions that this DFC needs.")),
+        _COMPILE_KNOBS,
     ),
     "killed_silently": Kind(
         None,
         "compile",
-        "The compiler ended without a message, as it does when it is killed for memory",
+        "The compiler was killed or could not get memory. The usual reason is too little RAM",
         (Fix("give it more RAM or a higher limits.memory, and run fewer jobs at once."),),
-        repeats=False,
     ),
     "layer_infeasible": Kind(
         "compile",
         "graph",
         "One layer does not fit on the chip, however the rest is arranged",
         (
-            Fix(f"for a concat, {_HEAD_CONVS}", confirmed=True, change="end_at_heads"),
-            Fix("a lower input resolution, or another tensor layout.", confirmed=True),
+            Fix("a lower resolution, or another tensor layout.", True),
+            Fix(f"cut the model before that layer. For a detector, {HEAD_CONVS}", change="end_at_heads"),
         ),
-        cannot_help=_ALL_SCRIPT_KNOBS,
+        _SCRIPT_KNOBS,
+        repeats=True,
     ),
     "no_valid_partition": Kind(
         "compile",
         "compile",
         "The compiler found no way to split the network into contexts",
         (
-            Fix(
-                f"when it fails within seconds under max, {_HEAD_CONVS}",
-                confirmed=True,
-                change="end_at_heads",
-            ),
-            Fix("compile once without max, which hides the layer at fault.", change="no_exhaustive_effort"),
-            Fix("higher caps: resources_param(max_utilization=0.9).", change="raise_max_utilization"),
+            Fix(f"if it fails within seconds with compiler_effort max, {HEAD_CONVS}", True, "end_at_heads"),
+            Fix("compile once without max, which hides the failing layer.", change="no_exhaustive_effort"),
+            Fix(HIGHER_UTILIZATION, change="raise_max_utilization"),
         ),
+        repeats=True,
     ),
     "unsupported_layer_mapping": Kind(
         "compile",
         "graph",
-        "A layer has a form that this chip cannot map",
-        (Fix("other end nodes, a model without that layer (YOLOv8-seg for YOLO11-seg), or another chip."),),
-        cannot_help="precision modes and the FPS target, whatever the headline says",
+        "A layer has a form that this chip cannot run",
+        (Fix("other end_nodes, a model without that layer, or another chip."),),
+        "precision modes and fps_target, even if the message mentions FPS",
+        repeats=True,
     ),
     "single_context_overflow": Kind(
         "compile",
         "compile",
         "The network does not fit in one context, and the script forbids more",
-        (Fix("allow several: context_switch_param(mode=allowed)."),),
-        cannot_help="the optimization level and the FPS target",
+        (Fix("allow several contexts: context_switch_param(mode=allowed)."),),
+        "optimization_level and fps_target",
+        repeats=True,
     ),
     "context_io_overflow": Kind(
         "compile",
         "compile",
-        "Too many tensors cross a boundary between contexts",
-        (
-            Fix(
-                "higher caps: resources_param(max_utilization=0.9).",
-                confirmed=True,
-                change="raise_max_utilization",
-            ),
-            Fix(_EFFORT_0, confirmed=True),
-        ),
-        cannot_help="lower caps and the optimization level",
+        "Too many tensors pass from one context to another",
+        (Fix(HIGHER_UTILIZATION, True, "raise_max_utilization"), Fix(EFFORT_0, True)),
+        "a lower max_utilization, and optimization_level",
     ),
     "mapping_timeout": Kind(
         "compile",
         "compile",
         "The compiler ran out of time while placing the network",
-        (Fix(_FORCE_CONTEXTS, confirmed=True), Fix(_EFFORT_0), Fix("a lower resolution.")),
-        cannot_help="a longer timeout alone, in any known case",
-        repeats=False,
+        (Fix(FORCE_CONTEXTS), Fix(EFFORT_0), Fix("a lower resolution.")),
+        "a longer timeout alone, in the known cases",
     ),
     "compiler_crash": Kind(
         "compile",
         "graph",
         "The compiler crashed",
         (
-            Fix("change the graph, for example through other end nodes.", confirmed=True),
+            Fix("change the graph, for example with other end_nodes."),
             Fix("remove placement lines that were generated for another graph."),
             Fix("check that the DFC can write to etc/hailo in its own environment."),
         ),
-        cannot_help="caps, compiler effort and timeouts, in the known cases",
-        repeats=False,
+        "max_utilization, compiler_effort and timeouts, in the known cases",
+    ),
+    "log_race": Kind(
+        "compile",
+        "machine",
+        "Two compiles wrote to the same log file at the same time",
+        (
+            Fix("run it again."),
+            Fix("give each parallel compile its own VIRTUAL_ENV and CONDA_PREFIX folder.", True),
+        ),
+        "every knob",
     ),
     "wrong_input_state": Kind(
         "environment",
         "environment",
-        "A stage was given a model that had not been through the stage before",
-        (
-            Fix(
-                "parse, then optimize, then compile, giving each the HAR that the last one saved.",
-                confirmed=True,
-            ),
-        ),
-        cannot_help="every knob",
-        repeats=False,
+        "A stage got a model that had not passed the stage before it",
+        (Fix("parse, then optimize, then compile. Give each stage the HAR that the last one saved.", True),),
+        "every knob",
     ),
     "environment": Kind(
         "environment",
         "environment",
-        "The compiler's installation or machine is at fault",
+        "The compiler's installation or the machine has a problem",
         (
-            Fix("Hailo-8 and 8L need DFC 3.x; Hailo-10H and 15 need 5.x.", confirmed=True),
-            Fix(
-                "for a missing symbol, library or module, install the DFC afresh in an environment of its own."
-            ),
-            Fix("for a write error, free disk space, and make the environment's etc/hailo writable."),
-            Fix("set USER, and allow local sockets. `autotune check` tests the whole set-up."),
+            Fix("run `autotune check`, which tests the whole installation."),
+            Fix("install the DFC again, in a virtual environment of its own."),
         ),
-        cannot_help="every knob",
-        repeats=False,
+        "every knob",
+    ),
+    "device_error": Kind(
+        "device",
+        "environment",
+        "HailoRT reported an error",
+        (Fix("check that `hailortcli fw-control identify` works, and read hailort.log."), SEARCH_FORUM),
     ),
     "interrupted": Kind(
         None,
         "environment",
         "The run was stopped before it finished",
-        (Fix("run it again: this says nothing about the script."),),
-        repeats=False,
+        (Fix("run it again. This says nothing about the script."),),
     ),
     "no_verdict": Kind(
         None,
         "environment",
-        "The log ends without a verdict",
+        "The log does not say how the run ended",
         (Fix("if the run has ended, explain its console output or hailo_sdk.core.log."),),
-        repeats=False,
     ),
-    "unknown": Kind(
-        None,
-        "compile",
-        "The run failed in a way that autotune does not know",
-        (Fix("search the Hailo community forum for the quoted lines."),),
-        repeats=False,
-    ),
-    # Kinds that come from the process or the device, never from a log.
+    "unknown": Kind(None, "compile", "The run failed in a way that autotune does not know", (SEARCH_FORUM,)),
+    # Kinds that a search gives to a trial. No compiler log names them.
     "timeout": Kind(
         None,
         "compile",
         "The stage was stopped at its time limit",
-        (Fix("raise the limit: `autotune resume STUDY --limit compile=4h`."), Fix(_FORCE_CONTEXTS)),
-        repeats=False,
+        (Fix("raise the limit that stopped it."), Fix(f"for a slow compile, {FORCE_CONTEXTS}")),
     ),
     "stalled": Kind(
         "compile",
         "compile",
-        "The watchdog stopped a compile that was getting nowhere",
+        "The watchdog stopped a compile that made no progress",
         (
-            Fix(_FORCE_CONTEXTS),
-            Fix(_EFFORT_0),
-            Fix("allow longer: `autotune resume STUDY --limit stall=1h`."),
+            Fix(FORCE_CONTEXTS),
+            Fix(EFFORT_0),
+            Fix("allow more time: `autotune resume STUDY --limit stall=1h`."),
         ),
-        repeats=False,
     ),
     "below_floor": Kind(
         "score",
         "quantization",
-        "The accuracy is under the goal's floor",
-        (Fix("a larger size, less compression or a higher level; or lower the floor in a new study."),),
-        cannot_help=_COMPILE_KNOBS,
+        "The accuracy is below the goal's minimum",
+        (Fix("a higher resolution or optimization_level, a lower compression_level, or a lower minimum."),),
+        _COMPILE_KNOBS,
+        repeats=True,
     ),
     "device_rejected": Kind(
         "measure",
         "compile",
         "The device could not run the HEF",
-        (Fix("take the cure in the device's message, then run `autotune measure` again."),),
+        (Fix("apply the fix in the device's message, then run `autotune measure` again."),),
     ),
 }
 

@@ -2,16 +2,17 @@
 
 Signals:
     start     a stage begins
-    again     a command begins, so a failure before it was another run's
-    fact      only the named groups matter
-    routine   looks alarming, but good runs print it too
-    progress  the compiler moved on, so earlier clues were not fatal
+    again     a command begins, so a failure before it belongs to another run
+    fact      only the named groups matter, and later patterns may match too
+    routine   looks like an error, but good runs print it too
+    progress  the compiler went on, so earlier clues were not fatal
+    bar       a progress bar, which proves nothing: it is drawn again after an error
     search, failing, neutral, valid    the search for a partition into contexts; each is also progress
-    clue      names a kind of failure, which stands unless progress follows
+    clue      names a cause of failure, which holds unless progress follows
     verdict   the run has failed, whatever follows
     success   the compile has succeeded
 
-When several kinds are named, the one listed first wins.
+When a log names several causes, the one listed first wins.
 """
 
 from __future__ import annotations
@@ -23,8 +24,8 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Pattern:
     signal: str
-    name: str | None  # a kind of failure, or for `start` and `progress` a stage
-    cue: str  # plain text that the line must hold: far cheaper than the expression
+    name: str | None  # a cause or kind of failure, or for `start` and `progress` a stage
+    cue: str  # plain text that the line must contain: much faster than the expression
     expression: re.Pattern[str]
 
 
@@ -34,6 +35,7 @@ def _row(signal: str, name: str | None, cue: str, expression: str = "") -> Patte
 
 _NUMBER = r"\d[\d.,]{0,20}"
 _NEEDS = r"\(available: (?P<available>\d{1,9}), required: (?P<required>\d{1,9})\)"
+_FATAL = r"^(?!\[warning\]|W )"
 
 PATTERNS = (
     _row("start", "parse", "Translation started on"),
@@ -43,7 +45,7 @@ PATTERNS = (
     _row("start", "compile", "To achieve optimal performance, set"),
     _row("again", None, "Current Time: "),
     _row("again", None, "usage: hailo"),
-    _row("again", None, "Loading model script commands"),
+    _row("again", None, "Loading model script commands", r"(?P<script>)"),
     _row("success", None, "Successful Compilation"),
     _row("success", None, "Builder successful"),
     _row("fact", "compile", "Saved HEF to", r"Saved HEF to:? *(?P<hef>.*)"),
@@ -69,7 +71,7 @@ PATTERNS = (
     _row("routine", None, "CUDA_ERROR_NOT_INITIALIZED"),
     _row("routine", None, "GPU memory has been exhausted", r"^\[warning\]|Layer Noise Analysis"),
     _row("routine", None, "Failed dump best-effort"),
-    _row("routine", None, "  raise ", r"^raise "),
+    _row("routine", None, "raise ", r"^raise [\w.]+(?:\(|$| from )"),
     _row(
         "routine",
         None,
@@ -77,7 +79,7 @@ PATTERNS = (
         r"for (?P<suspect>[^\s,]+), most .{0,300}Agent infeasible",
     ),
     _row("routine", None, "No successful assignment for"),
-    # Figures and steps.
+    # Values and steps.
     _row("fact", None, " SNR:", r"(?<!\S)(?P<output>\S+) SNR:\s*(?P<snr>[-+\w.,]{1,24})\s*dB"),
     _row(
         "fact", None, "Reducing optimization level", r"level to (?P<level>\d)(?P<uncompressed>.*compression)?"
@@ -95,7 +97,10 @@ PATTERNS = (
     _row("fact", None, "REQUIRED_FPS is not", r"(?P<warning>REQUIRED_FPS.*)"),
     _row("fact", None, "end node names should be used", r"should be used: *(?P<head_nodes>.+)"),
     _row(
-        "fact", None, "end node names: ", r"(?:using these|recommendations for) end node names: (?P<nodes>.+)"
+        "fact",
+        None,
+        "end node names: ",
+        r"(?:using these|recommendations for) end node names: (?P<nodes>\[.*?\]|.+)",
     ),
     _row("progress", "compile", "Resolver passed", rf"with (?P<fps>{_NUMBER}) FPS"),
     _row(
@@ -108,59 +113,81 @@ PATTERNS = (
     _row("progress", "compile", "Using Multi-context flow", r"(?P<several>)"),
     _row("progress", "compile", "Context:", r"Context:\d+/(?P<last_context>\d{1,4}) Iteration"),
     _row(
-        "progress", "compile", "context_", r"(?:^|_)context_(?P<context>\d{1,4})(?: utilization| \(|\.\.\.$)"
+        "progress",
+        "compile",
+        "context_",
+        r"(?:^|_|^Compiling )context_(?P<context>\d{1,4})(?: utilization| \(|\.\.\.$)",
     ),
     _row("progress", "compile", "Successful Mapping"),
     _row("progress", "compile", "Building HEF"),
     _row("progress", "compile", "Building optimization options"),
     _row("progress", "compile", "Running Auto-Merger"),
     _row("progress", "compile", "Validating layers feasibility"),
-    _row("progress", "optimize", "Model Optimization is done"),
-    _row("progress", "optimize", "Model Optimization Algorithm"),
+    _row("progress", "optimize", "Starting Layer Noise Analysis", r"(?P<analysis>)"),
+    _row("progress", "optimize", "Layer Noise Analysis", r"Analysis (?P<step>is done|skipped)"),
+    _row("progress", "optimize", "Model Optimization is done", r"(?P<step>)"),
+    _row("progress", "optimize", "Model Optimization Algorithm", r"(?P<step>)"),
+    _row("progress", None, "Starting ", r"^Starting (?P<step>[A-Z][\w -]{1,60})$"),
+    _row("progress", None, "Saved HAR to", r"(?P<step>)"),
+    _row("progress", "parse", "retry parsing on a simplified model"),
     _row("progress", "optimize", " entries for "),
     _row("progress", "parse", "Translation completed on"),
-    _row("progress", None, "%|", r"(?P<bar>^[^|]{0,60} \d{1,2}%)\|"),
-    _row("progress", None, "100%|"),
-    # Stopped, or a fault of the machine.
+    # Stopped, or a problem of the machine.
     _row("verdict", "interrupted", "Interrupted by user"),
     _row("verdict", "interrupted", "KeyboardInterrupt"),
-    _row("clue", "environment", "No space left on device"),
-    _row("clue", "environment", "Disk quota exceeded"),
-    _row("clue", "environment", "invalid choice: 'hailo"),
-    _row("clue", "environment", "symbol lookup error"),
-    _row("clue", "environment", "error while loading shared libraries"),
-    _row("clue", "environment", "not NoneType", r"expected str, bytes or os\.PathLike"),
-    _row("clue", "environment", "Couldn't launch Hailo tool"),
-    _row("clue", "environment", "KeyError: 'USER'"),
+    _row("clue", "disk_full", "No space left on device"),
+    _row("clue", "disk_full", "Disk quota exceeded"),
+    _row("clue", "wrong_dfc_for_chip", "invalid choice: 'hailo", r"choice: 'hailo(?:8[lr]?|1\d[a-z]\d?)'"),
+    _row("clue", "zoo_without_networks", "(choose from )", r"model_name"),
+    _row("clue", "wrong_arguments", ": error: ", r"^hailo(?:mz)?(?: [\w-]+){0,3}: error: "),
+    _row("clue", "broken_library", "symbol lookup error"),
+    _row("clue", "broken_library", "error while loading shared libraries"),
+    _row("clue", "unsupported_machine", "Illegal instruction"),
+    _row("clue", "unsupported_machine", "not a supported wheel on this platform"),
+    _row("clue", "no_sockets", "Couldn't launch Hailo tool"),
+    _row("clue", "no_user", "KeyError: 'USER'"),
+    _row("clue", "log_folder_unwritable", "etc/hailo", r"Permission denied|Read-only file system"),
+    _row("clue", "no_permission", "Permission denied", r"Error|what\(\)|Failed opening"),
+    _row("clue", "no_permission", "Read-only file system"),
+    _row("clue", "log_race", "rotating_file_sink: failed renaming"),
+    _row("clue", "no_hailort", "No module named 'hailo_platform"),
+    _row("clue", "no_hailort", "libhailort", r"cannot open shared object"),
+    _row("clue", "import_failed", "Error: ", r"^(?:ModuleNotFound|Import)Error: "),
     _row("clue", "environment", "spdlog_ex"),
-    _row("clue", "environment", "Permission denied", r"Error|what\(\)|Failed opening"),
-    _row("clue", "environment", "Read-only file system"),
-    _row("clue", "environment", "Error: ", r"^(?:ModuleNotFound|Import)Error: "),
+    _row("clue", "environment", "not NoneType", r"expected str, bytes or os\.PathLike"),
     _row("clue", "environment", "bwrap: ", r"^bwrap: "),
+    _row("clue", "environment", "command not found", r"\bhailo(?:mz)?: command not found"),
     _row("clue", "wrong_input_state", "must be a valid HAR file"),
     _row("clue", "wrong_input_state", "Model requires quantized weights"),
     # Parse, script and optimize.
+    _row("clue", "unknown_node_name", "MisspellNodeError"),
+    _row("clue", "unknown_node_name", "Unable to find ", r"find (?:end|start) node name"),
     _row("clue", "parse_unsupported_op", "Error in op ", r"Error in op (?P<layer>\S+?):(?: |$)"),
     _row("clue", "parse_unsupported_op", "Parsing failed. The errors found in the graph"),
+    _row("clue", "parse_unsupported_op", "Parsing failed with recommendations"),
     _row("clue", "parse_unsupported_op", "ParsingWithRecommendation"),
-    _row("clue", "parse_unsupported_op", "UnsupportedModelError"),
-    _row("clue", "parse_unsupported_op", "MisspellNodeError"),
+    _row("clue", "unsupported_model", "UnsupportedModelError"),
+    _row("clue", "nms_layers_not_found", "Cannot infer bbox conv"),
+    _row("clue", "nms_layers_not_found", "expected conv but found"),
+    _row("clue", "nms_file_missing", "Post-process config file isn't found"),
+    _row("clue", "nms_engine", "cannot be run on chip"),
+    _row("clue", "nms_no_decoders", "KeyError: 'bbox_decoders'"),
     _row("clue", "nms_config", "doesn't have one output layer", r"layer (?P<layer>\S+) doesn't"),
     _row("clue", "nms_config", "NMSConfigPostprocessException"),
-    _row("clue", "nms_config", "Cannot infer bbox conv"),
-    _row("clue", "nms_config", "expected conv but found"),
-    _row("clue", "nms_config", "Post-process config file isn't found"),
+    _row("clue", "nms_config", "UnsupportedMetaArchError"),
     _row("clue", "nms_config", "doesn't exist in the HN", r"named (?P<layer>\S*) ?doesn't"),
-    _row("clue", "script_invalid_reference", "exist in the model", r"names \['(?P<layer>[^']+)'"),
+    _row("clue", "name_in_use", "exist in the model", r"names \['(?P<layer>[^']+)'"),
     _row("clue", "script_invalid_reference", "not exist in the HN"),
+    _row("clue", "marked_line", ">!<"),
     _row("clue", "script_syntax", "BackendScriptParserException"),
     _row("clue", "script_syntax", "Model script parsing failed"),
-    _row("clue", "script_syntax", ">!<"),
     _row("clue", "script_conflict", "Performance Flow requires automatic resource"),
+    _row("clue", "inner_shapes", "does not match HN shapes", r"(?:.* for layer (?P<layer>\S+))?"),
     _row("clue", "calibration_shape", "BadInputsShape", r"(?:.* for layer (?P<layer>\S+))?"),
     _row(
         "clue", "quant_negative_slope", "NegativeSlopeExponentNonFixable", r"(?:.* in layer (?P<layer>\S+))?"
     ),
+    _row("clue", "pool_overflow", "Shift delta in", r"in (?P<layer>\S+?(?=/avgpool_op)|\S*avgpool\d*(?!\S))"),
     _row("clue", "quant_shift_delta", "Shift delta in", r"in (?P<layer>\S+?)(?:/\w+_op)?(?: |$)"),
     _row("clue", "quant_shift_delta", "does not support shift delta", r"(?:.*?[Ll]ayer (?P<layer>\S+))?"),
     _row("clue", "quant_nan", "Unsupported NaN values", r"(?:.*?\['(?P<layer>[^']+)/[^/']+')?"),
@@ -172,26 +199,32 @@ PATTERNS = (
     ),
     _row("clue", "quant_unsupported_precision", "AccelerasUnsupportedError"),
     _row("clue", "quant_unsupported_precision", "Unsupported value [PrecisionMode"),
+    _row("clue", "keras_class", "Could not locate class"),
+    _row("clue", "finetune_memory", "GPU memory has been exhausted", r"(?i)fine.?tun"),
     _row("clue", "gpu_out_of_memory", "GPU memory has been exhausted"),
     _row("clue", "gpu_out_of_memory", "AccelerasResourceError"),
     _row("clue", "gpu_out_of_memory", "ResourceExhaustedError"),
+    _row("clue", "no_cudnn", "No DNN in stream executor", _FATAL),
+    _row("clue", "gpu_unusable", "GPU availability check subprocess failed", _FATAL),
+    _row("clue", "killed_silently", "Killed", r"(?:^|\]|\d )Killed(?:$|  )"),
     _row("clue", "killed_silently", "MemoryError", r"^[\w.]*MemoryError"),
     _row("clue", "killed_silently", "std::bad_alloc"),
     # Compile.
+    _row("clue", "failed_assertion", "Assertion", r"Assertion [`'].{0,1000}failed|^compiler: .*Assertion"),
     _row("verdict", "compiler_crash", "unexpected crash"),
-    _row("clue", "compiler_crash", "Assertion", r"Assertion [`'].{0,1000}failed|^compiler: .*Assertion"),
     _row("clue", "compiler_crash", "map::at"),
+    _row("clue", "placement_timeout", "Resolver didn't find possible solution"),
     _row("verdict", "mapping_timeout", "Failed (Timeout"),
-    _row("clue", "mapping_timeout", "Resolver didn't find possible solution"),
     _row("clue", "mapping_timeout", "Watchdog expired after"),
     _row("clue", "single_context_overflow", "could not fit in single context"),
     _row("clue", "context_io_overflow", "shmifo", rf"shmifo \w+ capacity exceeded(?: {_NEEDS})?"),
     _row("clue", "context_io_overflow", "PrePostAgent Agent infeasible"),
+    _row("clue", "attention_matmul", "More than one output is not", r"for layer (?P<layer>\S*matmul\S*)"),
     _row("clue", "unsupported_layer_mapping", "More than one output is not", r"for layer (?P<layer>\S+)"),
     _row("clue", "unsupported_layer_mapping", "Reshape is needed for layers", r"layers: (?P<layer>[^\s,]+)"),
     _row("clue", "unsupported_layer_mapping", "microcode exceeded size", r"size for (?P<layer>\S+)"),
     _row("clue", "no_valid_partition", "No valid partition found"),
-    _row("clue", "no_valid_partition", "could not find a valid partition"),
+    _row("clue", "every_partition_failed", "could not find a valid partition"),
     _row(
         "clue", "layer_infeasible", "No successful assignments", r"(?:.*assignments: (?P<layer>\S+) errors)?"
     ),
@@ -204,14 +237,32 @@ PATTERNS = (
     _row("fact", None, " errors:", r"^(?P<culprit>\S+) errors:$"),
     _row("fact", None, "(available: ", _NEEDS),
     _row("fact", None, "Failed to save enough resources", r"manner\): (?P<usage>.+)"),
-    # Wrappers that say no more than that the run failed.
+    # The device. `device.faults` knows these messages.
+    _row("clue", "device_error", "[HailoRT", r"\[HailoRT(?: CLI)?\] \[(?:error|critical)\]"),
+    _row(
+        "clue", "device_error", "HAILO_", r"(?:failed with|status)[ =:]{1,3}(?:status=)?HAILO_[A-Z_]+\(\d+\)"
+    ),
+    _row("clue", "device_error", "is not compatible with device"),
+    _row("clue", "device_error", "hailortcli: ", r"hailortcli: (?:command )?not found"),
+    _row("clue", "open_question", "(y/n)", r"\(y/n\)\W*[nN]?$"),
+    # Lines that say only that the run failed.
     _row("verdict", None, "Mapping Failed"),
     _row("verdict", None, "Allocation Failed"),
     _row("verdict", None, "Builder fail with status"),
     _row("verdict", None, "Failed to produce compiled graph"),
     _row("verdict", None, "Compilation failed"),
-    _row("clue", None, "Exception", r"^(?:\[error\] )?[\w.]*Exception(?::|$)"),
-    _row("clue", None, "Error", r"^(?:\[error\] )?[\w.]*Error(?::|$)"),
+    _row("clue", None, "[error]", r"^\[error\] \S"),
+    _row("clue", None, "<Hailo Model Zoo ERROR>"),
     _row("clue", None, "Segmentation fault"),
     _row("clue", None, "core dumped"),
+    _row("bar", None, "%|", r"^(?P<bar>(?P<analysis>Full Quant Analysis)?[^|]{0,60} \d{1,2}%)\|"),
+    _row("bar", None, "100%|"),
+)
+
+# What a message or a layer name means depends on the rest: (cause so far, expression, more exact cause).
+REFINEMENTS = (
+    ("in_parse", re.compile(r"channels.{0,10} is not in list"), "layout_lost"),
+    ("in_parse", re.compile(r"' is not in list"), "export_not_understood"),
+    ("in_optimize", re.compile(r"KeyError: '\S*input_layer\d+'"), "calibration_keys"),
+    ("layer_infeasible", re.compile(r"^(?:\S+/)?concat\d"), "concat_too_large"),
 )

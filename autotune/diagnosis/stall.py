@@ -1,4 +1,4 @@
-"""Telling a hopeless search for a partition from a slow one."""
+"""Tells a search for a partition that cannot succeed from one that is only slow."""
 
 from __future__ import annotations
 

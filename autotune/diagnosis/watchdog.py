@@ -1,4 +1,4 @@
-"""Following a live stage's logs, and stopping a compile that is hopeless."""
+"""Following a live stage's logs, and stopping a compile that makes no progress."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ class Watchdog:
                     self._feed(name, log, offset, now)
                     return
         stall = self.readers[name].run.stall
-        if stall.since is not None:  # lines were lost, so the evidence starts afresh
+        if stall.since is not None:  # lines were lost, so the evidence starts again
             stall.observe("neutral", now)
 
     def _feed(self, name: str, log: BinaryIO, offset: int, now: float) -> int:

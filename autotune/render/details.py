@@ -12,9 +12,10 @@ if TYPE_CHECKING:
 
 VERBATIM = "    "  # a line that starts so is quoted, and is never wrapped
 _CAUSES = {
-    "graph": "the graph (end nodes, resolution)",
-    "quantization": "the quantization",
-    "compile": "the compile knobs",
+    "graph": "the graph (end_nodes, resolution)",
+    "quantization": "the quantization (model script, calibration data, optimization_level, compression_level)",
+    "compile": "the compile knobs (max_utilization, compiler_effort, fps_target)",
+    "machine": "the state of the machine, not the model",
     "environment": "the environment",
 }
 
@@ -28,6 +29,7 @@ def explanation_lines(found: Explanation) -> list[str]:
     facts = {
         "Outcome": f"{found.outcome} ({found.kind})",
         "Stage": found.stage,
+        "Step": found.step and found.step.replace("_", " "),
         "Layer": found.failing_layer,
         "Depends on": _CAUSES.get(found.depends_on or ""),
         "Contexts": found.contexts,

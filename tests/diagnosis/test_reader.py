@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from autotune.alls.checks import check_script
 from autotune.alls.commands import COMMANDS
+from autotune.diagnosis.causes import CAUSES
 from autotune.diagnosis.explanation import explain
 from autotune.diagnosis.kinds import KINDS
 from autotune.diagnosis.lines import LineSplitter, number_of
@@ -128,7 +129,7 @@ def test_any_bytes_in_any_chunks_give_one_result(data, shares, failed):
 
 
 def test_every_pattern_names_a_known_kind():
-    assert {p.name for p in PATTERNS if p.signal in ("clue", "verdict")} <= {*KINDS, None}
+    assert {p.name for p in PATTERNS if p.signal in ("clue", "verdict")} <= {*KINDS, *CAUSES, None}
 
 
 @pytest.mark.parametrize("name", KINDS)

@@ -1,0 +1,310 @@
+"""The causes within a kind of failure. A fix, and whether it is confirmed, belongs to one cause.
+
+The codes are stored with failures, so never rename one. A kind's name is the code of its usual cause.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from autotune.device.faults import FAULTS
+from autotune.diagnosis.kinds import (
+    EFFORT_0,
+    FORCE_CONTEXTS,
+    HEAD_CONVS,
+    HIGHER_UTILIZATION,
+    KINDS,
+    SEARCH_FORUM,
+    USE_CPU,
+    Dependence,
+    Fix,
+    Kind,
+    kind_named,
+)
+
+NOISE_ANALYSIS = "noise_analysis"
+
+
+@dataclass(frozen=True)
+class Cause:
+    kind: str
+    meaning: Kind  # the kind, with this cause's own summary and fixes
+
+
+def _cause(kind: str, summary: str, *fixes: Fix | str) -> Cause:
+    """A fix that is given as plain text is unconfirmed."""
+    own = tuple(Fix(fix) if isinstance(fix, str) else fix for fix in fixes)
+    return Cause(kind, replace(KINDS[kind], summary=summary or KINDS[kind].summary, fixes=own))
+
+
+def _unknown(stage: str | None, depends_on: Dependence | None, summary: str, *fixes: str) -> Cause:
+    return Cause("unknown", Kind(stage, depends_on, summary, (*map(Fix, fixes), SEARCH_FORUM)))
+
+
+_EXPORT_AGAIN = "export the model again with fixed shapes, batch size 1 and opset 15 to 17."
+_REINSTALL = "install the DFC again, in a virtual environment of its own."
+
+CAUSES: dict[str, Cause] = {
+    # Parse.
+    "unknown_node_name": _cause(
+        "parse_unsupported_op",
+        "A start or end node name is not in the model",
+        Fix(
+            "give node names, not tensor names (..._output_0). `autotune inspect MODEL` lists end nodes.",
+            True,
+        ),
+    ),
+    "unsupported_model": _cause(
+        "parse_unsupported_op",
+        "The parser does not support a part of this model",
+        Fix("set end_nodes before the layer in the message, or replace that layer.", change="end_at_heads"),
+        _EXPORT_AGAIN,
+    ),
+    "layout_lost": _cause(
+        "parse_unsupported_op",
+        "The parser lost track of a tensor's layout, as it does when a Reshape turns a sequence into a map",
+        "set end_nodes before that Reshape, or change the model so that it does not need one.",
+    ),
+    "export_not_understood": _cause(
+        "parse_unsupported_op",
+        "The parser cannot follow a tensor of this ONNX export",
+        "export the model again with opset 16, or use a newer DFC. One user then got past this error.",
+    ),
+    # The model script and its NMS file.
+    "marked_line": _cause(
+        "script_syntax",
+        "",
+        Fix("correct or remove the line marked >!<. `autotune check SCRIPT.alls` finds most mistakes.", True),
+    ),
+    "name_in_use": _cause(
+        "script_invalid_reference",
+        "The model script gives a new layer a name that the network already has",
+        "choose another name on the left of the = sign.",
+    ),
+    "nms_file_missing": _cause(
+        "nms_config",
+        "The NMS file that the script names is missing",
+        Fix(
+            "put the file at that path. For a Model Zoo file, install the Zoo from git with pip install -e.",
+            True,
+        ),
+        "correct the path in nms_postprocess. A relative path starts at the script's folder.",
+    ),
+    "nms_engine": _cause(
+        "nms_config",
+        "This type of NMS cannot run on the chip",
+        Fix("write engine=cpu in nms_postprocess.", True),
+    ),
+    "nms_no_decoders": _cause(
+        "nms_config",
+        "The NMS file has no bbox_decoders",
+        Fix("add bbox_decoders: one entry for each scale, with stride, reg_layer and cls_layer.", True),
+    ),
+    "nms_layers_not_found": _cause(
+        "nms_config",
+        "The compiler cannot find the head convolutions that NMS needs",
+        Fix(f"put this parse's layer names in the NMS file, and {HEAD_CONVS}", True, "end_at_heads"),
+        "remove nms_postprocess and decode on the host.",
+    ),
+    # Optimize.
+    "calibration_keys": _cause(
+        "calibration_shape",
+        "The calibration data has no entry for one of the network's inputs",
+        Fix("use the parsed input names, NET/input_layerN, as keys of the dict, not the ONNX names.", True),
+    ),
+    "inner_shapes": _cause(
+        "calibration_shape",
+        "A layer got a shape that it does not expect, often because calibration data lacks a dimension",
+        Fix("give the calibration data four dimensions, such as (N, 1, length, features).", True),
+        "if the data is right, replace that layer. One user's was a GroupNorm.",
+    ),
+    "pool_overflow": _cause(
+        "quant_shift_delta",
+        "An average pool adds up too many values",
+        Fix(
+            "a lower resolution, with pre_quantization_optimization(global_avgpool_reduction, layers=LAYER, "
+            "division_factors=[4, 4]). The factors must divide the pool's height and width.",
+            True,
+        ),
+    ),
+    "keras_class": _cause(
+        "optimizer_error",
+        "Keras cannot copy one of the DFC's own layers, as happens in the LayerNorm decomposition",
+        Fix(
+            "register the acceleras classes with keras.saving.register_keras_serializable, "
+            "and add model_optimization_config(globals, multiproc_policy=disabled).",
+            True,
+        ),
+    ),
+    "finetune_memory": _cause(
+        "gpu_out_of_memory",
+        "The GPU ran out of memory during fine-tuning",
+        Fix("a smaller batch: post_quantization_optimization(finetune, policy=enabled, batch_size=2).", True),
+        KINDS["gpu_out_of_memory"].fixes[0],
+    ),
+    "no_cudnn": _cause(
+        "gpu_unusable",
+        "TensorFlow sees the GPU but cannot start cuDNN: the libraries are wrong, or the GPU is full",
+        Fix(f"install tensorflow[and-cuda] in the DFC's own TensorFlow version, or {USE_CPU}", True),
+    ),
+    # Compile.
+    "concat_too_large": _cause(
+        "layer_infeasible",
+        "",
+        Fix(f"cut the model before this concat. For a detector, {HEAD_CONVS}", True, "end_at_heads"),
+        Fix("a lower resolution.", True),
+    ),
+    "every_partition_failed": _cause(
+        "no_valid_partition",
+        "",
+        Fix(HIGHER_UTILIZATION, change="raise_max_utilization"),
+        "a lower resolution, or other end_nodes.",
+    ),
+    "attention_matmul": _cause(
+        "unsupported_layer_mapping",
+        "",
+        "other end_nodes, a model without attention (YOLOv8-seg for YOLO11-seg), or a Hailo-10H.",
+    ),
+    "placement_timeout": _cause(
+        "mapping_timeout", "", Fix(FORCE_CONTEXTS, True), EFFORT_0, "a lower resolution."
+    ),
+    "failed_assertion": _cause(
+        "compiler_crash",
+        "",
+        Fix("change the graph, for example with other end_nodes or another backbone.", True),
+        KINDS["compiler_crash"].fixes[1],
+    ),
+    # The installation and the machine.
+    "disk_full": _cause("environment", "The disk is full", "free space in the working folder and in TMPDIR."),
+    "log_folder_unwritable": _cause(
+        "environment",
+        "The compiler cannot write its log inside its own environment",
+        Fix("make $VIRTUAL_ENV/etc/hailo/dfc writable.", True),
+    ),
+    "no_permission": _cause(
+        "environment",
+        "A file cannot be read or written",
+        "make that path readable and writable for this user.",
+    ),
+    "wrong_dfc_for_chip": _cause(
+        "environment",
+        "This DFC does not support that chip",
+        Fix("use DFC 3.x for Hailo-8 and 8L, and 5.x for Hailo-10H and 15.", True),
+    ),
+    "zoo_without_networks": _cause(
+        "environment", "The Model Zoo knows no networks", "install the Model Zoo again, with its cfg folder."
+    ),
+    "wrong_arguments": _cause(
+        "environment", "The command refused its arguments", "correct them. The command's --help lists them."
+    ),
+    "no_hailort": _cause(
+        "environment",
+        "HailoRT is not installed in this environment",
+        "install HailoRT and its Python wheel, which provides hailo_platform.",
+    ),
+    "import_failed": _cause(
+        "environment",
+        "A Python package is missing, or has the wrong version",
+        "activate the DFC's environment, and install the version of that package that the DFC requires.",
+        _REINSTALL,
+    ),
+    "broken_library": _cause(
+        "environment", "A system library is missing, or has the wrong version", _REINSTALL
+    ),
+    "unsupported_machine": _cause(
+        "environment",
+        "This program does not run on this machine",
+        "the DFC needs Linux on x86-64 with AVX. Python 3.10 suits every version.",
+    ),
+    "no_sockets": _cause("environment", "The compiler could not start its own tool", "allow local sockets."),
+    "no_user": _cause("environment", "The variable USER is not set", "set USER to any name."),
+    # Errors that no pattern knows, by where they were raised.
+    "in_parse": _unknown(
+        "parse",
+        "graph",
+        "The parser failed",
+        "try other end_nodes. `autotune inspect MODEL` lists them, and the operations that may fail.",
+        _EXPORT_AGAIN,
+    ),
+    "in_script": _unknown(
+        "script",
+        "quantization",
+        "The compiler could not apply the model script",
+        "check the script and its NMS file against this network. Start with `autotune check SCRIPT.alls`.",
+    ),
+    "in_optimize": _unknown(
+        "optimize",
+        "quantization",
+        "The optimizer failed",
+        "check the calibration data, then try optimization_level 0 with compression_level 0.",
+        "if the message names a layer, set end_nodes before it.",
+    ),
+    NOISE_ANALYSIS: _unknown(
+        "optimize",
+        "quantization",
+        "The layer noise analysis failed",
+        "skip the noise analysis, which only measures SNR: "
+        "model_optimization_config(checker_cfg, policy=disabled).",
+    ),
+    "in_emulate": _unknown(
+        "emulate",
+        "quantization",
+        "The emulator failed",
+        "give it data shaped like the calibration data, and a model that has passed the stage it emulates.",
+    ),
+    "in_compile": _unknown(
+        "compile",
+        "compile",
+        "The compile failed",
+        "try another compiler_effort or max_utilization, then other end_nodes.",
+    ),
+    "in_zoo": _unknown(
+        None,
+        None,
+        "The Model Zoo failed",
+        "check the arguments of hailomz, the network's YAML and the paths in both.",
+    ),
+    "outside_compiler": _unknown(
+        None, None, "The error was raised outside the compiler", "look at the last file in the traceback."
+    ),
+    "open_question": _unknown(
+        "parse",
+        "graph",
+        "The parser stopped at a yes/no question",
+        "answer it in a terminal, or give the end nodes yourself. The Python API asks no questions.",
+    ),
+    **{
+        f"device_{name}": Cause(
+            "device_error",
+            Kind(
+                "device",
+                "compile" if fault.blame == "hef" else "environment",
+                f"The device failed: {fault.cause}",
+                (Fix(fault.cure),),
+            ),
+        )
+        for name, fault in FAULTS.items()
+    },
+}
+
+
+def kind_of(cause: str) -> str:
+    return CAUSES[cause].kind if cause in CAUSES else cause
+
+
+def meaning_of(kind: str, cause: str | None) -> Kind:
+    """The kind, made specific by its cause. A cause of another kind, or of a newer release, is ignored."""
+    general, known = kind_named(kind), CAUSES.get(cause or "")
+    if known and known.kind == kind:
+        return known.meaning
+    if known and cause == NOISE_ANALYSIS:  # this step can fail in any way, and skipping it avoids them all
+        return replace(general, fixes=(known.meaning.fixes[0], *general.fixes))
+    return general
+
+
+def fixes_for(kind: str, cause: str | None) -> tuple[Fix, ...]:
+    return meaning_of(kind, cause).fixes
+
+
+def advice_for(kind: str, cause: str | None) -> list[str]:
+    return meaning_of(kind, cause).advice

@@ -1,0 +1,109 @@
+"""Following Python tracebacks: where an error was raised, and its own message."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+HEADER = "Traceback (most recent call last)"
+_LONGEST_MESSAGE = 600
+_FRAMES = (
+    re.compile(r'File "(?P<path>[^"]{1,500})", line \d+(?:, in (?P<function>\S+))?'),
+    # A notebook's two forms.
+    re.compile(r"File (?P<path>\S{1,500}\.py):\d+(?:, in (?:\w+\.)*(?P<function>[\w<>]+))?"),
+    re.compile(r"\[?(?P<path>/\S{1,500}?\.py)(?:\]\(\S*)? in (?P<function>[\w<>]+)"),
+)
+_NUMBERED_SOURCE = re.compile(r"(?:-+> *)?\d+(?: |$)")
+_RAISED = re.compile(r"(?:\w+\.)*[A-Z][a-zA-Z]\w*(?::|$)")  # after a frame, any class name will do
+_ERROR = re.compile(r"(?:\[error\] )?(?:[\w.]*(?:Error|Exception)|hailo_\w+\.[\w.]*\.[A-Z]\w+)(?::|$)")
+_LOGGED = re.compile(r"\[(?:info|debug|warning|error|HailoRT)|<Hailo |%\||\d\d:\d\d:\d\d")
+_GOES_ON = re.compile(r":$|Exception encountered when calling [^:]{1,200}$|Failed \(\w+ time: [^)]*\)$")
+
+# Matched against "path:function" of each frame, and the start of each error. The first row wins, because
+# stages call each other's code: optimize() applies the script, and the emulator runs the optimizer's layers.
+_PLACES = tuple(
+    (place, re.compile(expression))
+    for place, expression in (
+        ("noise_analysis", r"noise_analysis\w*\.py|/lat_utils/|hailo_sdk_client/.*:_?analyze_noise$"),
+        ("in_parse", r"\bmodel_translator[/.]|hailo_sdk_client/.*:(?:translate|_?parse)_(?:onnx|tf)_model"),
+        ("in_script", r"/script_parser/|/core_postprocess/|:load_model_script|:_apply_model_modification"),
+        ("in_emulate", r"hailo_sdk_client/(?:emulator/|.*:_?infer(?:_emulator|_context)?$)"),
+        ("in_compile", r"hailo_sdk_client/(?:allocator/|.*:_?compile$)"),
+        ("in_optimize", r"hailo_sdk_client/.*:_?(?:optimize\w*|\w*quantiz\w+)$"),
+        ("in_optimize", r"hailo_model_optimization(?:/.*:(?!<module>)|\.)"),
+        ("device_error", r"hailo_platform(?:/.*:(?!<module>)|\.)|^HailoRT\w*Exception"),
+        ("in_script", r"^[\w.]*(?:ScriptParser|NMSConfig)\w*(?:Error|Exception)"),
+        ("in_optimize", r"^Acceleras\w+|^BackendQuantization"),
+        (
+            "in_parse",
+            r"^Unsupported\w+(?:Layer|Operation)Error|^UnexpectedNodeError|hailo_sdk_client/.*fuser",
+        ),
+        (
+            "in_compile",
+            r"^[\w.]*BackendAllocator|^(?:Mapping Failed|Builder fail|Failed to produce compiled)",
+        ),
+        ("import_failed", r"/(?:hailo_sdk_\w+|hailo_model_optimization|tensorflow)/(?!.*main).*:<module>$"),
+        ("unknown", r"\bhailo_sdk_\w+[/.]"),
+        ("in_zoo", r"/hailo_model_zoo/"),
+        ("unknown", r"-packages/"),  # a library: the frames that called it may have been cut off
+        ("outside_compiler", r"\.py:"),
+    )
+)
+
+
+@dataclass
+class Raised:
+    """The last error of a log. In a chain of tracebacks, the frames of all of them count."""
+
+    message: str = ""
+    _row: int = len(_PLACES)
+    _inside: bool = False  # between a header or frame, and its error
+    _indent: int | None = None  # of the last frame
+    _after_frame: bool = False
+    _goes_on: bool = False
+
+    @property
+    def place(self) -> str | None:
+        """A cause's code."""
+        return _PLACES[self._row][0] if self._row < len(_PLACES) else None
+
+    @property
+    def wants_next_line(self) -> bool:
+        return self._inside or self._goes_on
+
+    def is_code(self, line: str, text: str) -> bool:
+        """Whether the line is a frame or quoted source, and so no message. `text` is without its prefix."""
+        indent, after_frame, self._after_frame = line.find(text[:20]), self._after_frame, False
+        if frame := next(filter(None, (form.match(text) for form in _FRAMES)), None):
+            path = frame["path"].replace("\\", "/")
+            self._locate(f"/{path}:{frame['function'] or ''}")
+            self._inside, self._indent, self._after_frame, self._goes_on = True, indent, True, False
+            return True
+        if HEADER in text:
+            self._inside, self._indent, self._goes_on = True, None, False
+            return True
+        if not self._inside or _RAISED.match(text) or _LOGGED.search(line[: indent + 80]):
+            return False
+        deeper = self._indent is not None and indent > self._indent
+        return after_frame or deeper or bool(_NUMBERED_SOURCE.match(text))
+
+    def is_error(self, line: str, text: str) -> bool:
+        """Whether the line starts an error. Call it for each line that is not code."""
+        if _ERROR.match(text) or (self._inside and _RAISED.match(text)):
+            self.note(text)
+            return True
+        if _LOGGED.search(line[:100]):
+            self._inside &= "%|" in line  # a bar can be drawn in the middle of a traceback
+        elif self._goes_on:
+            self.note(f"{self.message} {text}")
+        self._goes_on &= self.message.endswith(text)
+        return False
+
+    def note(self, text: str) -> None:
+        self.message, self._inside = text.removeprefix("[error] ")[:_LONGEST_MESSAGE], False
+        self._goes_on = len(text) < _LONGEST_MESSAGE and bool(_GOES_ON.search(text))
+        self._locate(self.message.partition(":")[0])
+
+    def _locate(self, where: str) -> None:
+        rows = enumerate(_PLACES[: self._row])
+        self._row = next((row for row, (_, expression) in rows if expression.search(where)), self._row)
