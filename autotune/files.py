@@ -30,6 +30,12 @@ def require_file(path: Path, what: str) -> None:
         raise AutotuneError(f"The {what} {path} does not exist.{similar_path(path)}")
     if not os.access(path, os.R_OK):
         raise AutotuneError(f"The {what} {path} cannot be read. Check its permissions.")
+    # Only a small regular file is opened: reading from a pipe would use up its data.
+    small = os.path.isfile(path) and os.path.getsize(path) < 1024
+    if small and path.read_bytes().startswith(b"version https://git-lfs.github.com/spec/"):
+        raise AutotuneError(
+            f"{path} is a Git LFS pointer, not the {what} itself. Run `git lfs pull` in its repository."
+        )
 
 
 def similar_path(path: Path) -> str:

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import difflib
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from autotune.alls import nms, settings
+from autotune.alls import settings
 from autotune.alls.commands import CAP_KEYWORDS, COMMANDS, MADE_UP
+from autotune.alls.nms_checks import check_nms_command
 from autotune.alls.syntax import Script, ScriptSyntaxError, Statement, parse, position
-from autotune.errors import AutotuneError, nearest, suggestion
+from autotune.errors import suggestion
 from autotune.findings import Finding, Severity
 from autotune.recipe import knobs
 from autotune.values import Size
 
 _Fault = tuple[Severity, int, str]
 _MOST_FINDINGS = 100
+_TYPO_LIKENESS = 0.85  # high, because real names share long parts such as _param and _optimization
 _POSITIVE = ("fps", "batch_size", "calibset_size", "dataset_size", "learning_rate")
 _CHOICES = {
     (settings.FLAVOR, "optimization_level"): ("-100", *knobs.LEVELS),
@@ -28,7 +31,7 @@ _CHOICES = {
     ("nms_postprocess", "engine"): ("cpu", "nn_core", "auto"),
     (settings.TUNING, "policy"): ("enabled", "disabled", "allowed"),
 }
-# Newer compilers add to these, so another value draws only a warning. None is the last positional one.
+# Newer compilers add to these, so another value gets only a warning. None is the last positional one.
 _USUAL_VALUES: dict[tuple[str, str | None], str] = {
     ("change_output_activation", None): "sigmoid linear tanh relu",
     ("input_conversion", None): "bgr_to_rgb yuv_to_rgb nv12_to_rgb yuy2_to_rgb nv12_to_hailo_yuv "
@@ -47,7 +50,9 @@ def check_script(text: str, source: str, folder: Path | None, size: Size | None 
     except ScriptSyntaxError as error:
         return [Finding("error", str(error))]
     warned = set()  # a generated script repeats a newer compiler's argument thousands of times
-    for fault in (fault for statement in script.statements for fault in _check_statement(statement)):
+    unknown = {s.command: s for s in reversed(script.statements) if s.command not in COMMANDS}  # each once
+    statements = [s for s in script.statements if unknown.get(s.command, s) is s]
+    for fault in (fault for statement in statements for fault in _check_statement(statement)):
         if fault[2] not in warned:
             faults.append(fault)
         if fault[0] == "warning":
@@ -55,8 +60,8 @@ def check_script(text: str, source: str, folder: Path | None, size: Size | None 
         if len(faults) > _MOST_FINDINGS * 10:
             break
     faults += _check_conflicts(script)
-    if folder is not None:
-        faults += _check_nms(script, folder, size)
+    at = next((statement.start for statement in script.find("nms_postprocess")), 0)
+    faults += [(found.severity, at, found.message) for found in check_nms_command(script, folder, size)]
     faults.sort(key=lambda fault: fault[0] != "error")  # the cut below must drop warnings first
     return [
         Finding(severity, f"{source}:{':'.join(map(str, position(text, offset)))}: {message}")
@@ -74,21 +79,38 @@ def _hint(word: str, valid: tuple[str, ...]) -> str:
     return suggestion(word, valid)
 
 
+def _is_typo(word: str, valid: Iterable[str]) -> bool:
+    """Any other unknown word may belong to a newer compiler."""
+    return bool(difflib.get_close_matches(word.lower()[:200], list(valid), n=1, cutoff=_TYPO_LIKENESS))
+
+
+def _unknown_command(name: str) -> tuple[Severity, str]:
+    if (name, "") in MADE_UP:
+        return "error", f"There is no command '{name}'. {MADE_UP[name, '']}"
+    if homes := [command for command, known in COMMANDS.items() if name in known.features]:
+        return "error", f"There is no command '{name}'. Use {homes[0]}({name}, ...)."
+    hint = suggestion(name, COMMANDS)
+    if _is_typo(name, COMMANDS):
+        return "error", f"There is no command '{name}'.{hint}"
+    return "warning", f"autotune does not know the command '{name}', and passes it on unchecked.{hint}"
+
+
 def _check_statement(statement: Statement) -> Iterator[_Fault]:
     name, at, feature = statement.command, statement.name.start, statement.feature
     if name not in COMMANDS:
-        cure = f" {MADE_UP[name, '']}" if (name, "") in MADE_UP else suggestion(name, COMMANDS)
-        yield "error", at, f"There is no command '{name}'.{cure or ' Remove the line.'}"
+        severity, message = _unknown_command(name)
+        yield severity, at, message
         return
     command = COMMANDS[name]
     if command.assigned and not statement.targets:
         yield "error", at, f"{name} needs a name on its left: write `my_{name} = {name}(...)`."
     if command.features and feature not in command.features:
         homes = [other for other, known in COMMANDS.items() if feature in known.features]
-        cure = f" Use {homes[0]}({feature}, ...)." if homes else _hint(feature, tuple(command.features))
-        # A near miss is a typo. Anything else may be a feature of a newer compiler.
-        certain = bool(homes) or bool(nearest(feature, command.features)) or not feature
-        yield "error" if certain else "warning", at, f"{name} has no feature '{feature}'.{cure}"
+        fix = f" Use {homes[0]}({feature}, ...)." if homes else _hint(feature, tuple(command.features))
+        if homes or _is_typo(feature, command.features) or not feature:
+            yield "error", at, f"{name} has no feature '{feature}'.{fix}"
+        else:
+            yield "warning", at, f"'{feature}' is not a known feature of {name}.{fix}"
         return
     if name == settings.TUNING and feature == "finetune" and not statement.get("policy"):
         yield "error", at, "finetune is rejected without a policy. Add policy=enabled."
@@ -104,7 +126,7 @@ def _check_arguments(statement: Statement, known: list[str]) -> Iterator[_Fault]
         keyword, value, at = argument.keyword, argument.value.text, argument.start
         if keyword is None:
             if seen and re.fullmatch(r"\d+", value):
-                yield "error", at, f"Stray value '{value}'. Decimals need a point, as in 0.75."
+                yield "error", at, f"Unexpected value '{value}'. Decimals need a point, as in 0.75."
             continue
         if keyword in seen:
             yield "error", at, f"{keyword} is given twice. Keep one of the two."
@@ -152,8 +174,8 @@ def in_unit_range(mean: list[float], std: list[float]) -> bool:
 def _check_normalization(statement: Statement) -> Iterator[_Fault]:
     found = settings.normalizations(Script("", (statement,)))
     if not found or len(found[0][0]) != len(found[0][1]) or 0 in found[0][1]:
-        cure = "two lists of numbers, one mean and one non-zero std per channel, with decimal points"
-        yield "error", statement.name.start, f"normalization takes {cure}."
+        fix = "two lists of numbers, one mean and one non-zero std per channel, with decimal points"
+        yield "error", statement.name.start, f"normalization takes {fix}."
     elif in_unit_range(*found[0][:2]):
         yield "warning", statement.name.start, "These look like 0-1 units. For photos, multiply each by 255."
 
@@ -171,17 +193,3 @@ def _check_conflicts(script: Script) -> Iterator[_Fault]:
             f"{'fail' if certain else 'probably fail'} in compile(), after optimizing. Remove one of the two."
         )
         yield "error" if certain else "warning", script.find("resources_param")[0].start, message
-
-
-def _check_nms(script: Script, folder: Path, size: Size | None) -> Iterator[_Fault]:
-    at = next((statement.start for statement in script.find("nms_postprocess")), 0)
-    try:
-        if (path := nms.config_path(script, folder)) is None:
-            return
-        dims = nms.read_config(path).get("image_dims")
-    except AutotuneError as error:
-        yield "error", at, str(error)
-        return
-    if size and dims and tuple(dims) != size:
-        cure = f"Set it to [{size.height}, {size.width}], or boxes come out wrongly scaled."
-        yield "error", at, f"image_dims in {path.name} is {dims}, but the model's input is {size}. {cure}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from autotune.alls.nms import COMMAND_KEYS
 from autotune.alls.syntax import Script, Statement, Value
 
 
@@ -41,8 +42,11 @@ COMMANDS: dict[str, Command] = {
     "resize": Command("optimize", "resize_shapes", assigned=True),
     "logits_layer": Command("optimize", assigned=True),
     "change_output_activation": Command("optimize"),
-    "nms_postprocess": Command("optimize", "config_path meta_arch engine bbox_decoding_only classes"),
+    "nms_postprocess": Command(
+        "optimize", "config_path meta_arch engine bbox_decoding_only " + " ".join(COMMAND_KEYS)
+    ),
     "transpose": Command("optimize"),
+    "set_input_mask_to_softmax": Command("optimize"),
     "set_seed": Command("optimize", "seed"),
     "model_optimization_flavor": Command("optimize", "optimization_level compression_level batch_size"),
     "model_optimization_config": Command(
@@ -73,6 +77,7 @@ COMMANDS: dict[str, Command] = {
             "matmul_equalization": "matmul_bias",
             "layer_norm_decomposition": "bit_decomposition_mode equalization eq_consumer",
             "layer_decomposition": "",
+            "dead_layers_removal": "",
             "decompose_conv_factor": "",
             "se_optimization": "method mode count tile_height",
         },

@@ -1,4 +1,4 @@
-"""The JSON file that `nms_postprocess` names."""
+"""The NMS settings: in the JSON file that `nms_postprocess` names, and in the command itself."""
 
 from __future__ import annotations
 
@@ -7,12 +7,15 @@ import os
 from pathlib import Path
 from typing import Any
 
+from autotune.alls import editing
 from autotune.alls.syntax import Script, Statement, Value
 from autotune.errors import AutotuneError
 from autotune.files import read_text
 
 FILE_NAME = "nms_config.json"
 LAYER_KEYS = ("reg_layer", "cls_layer", "objectness_layer", "encoded_layer", "combined_layer")
+COMMAND_KEYS = ("nms_scores_th", "nms_iou_th", "image_dims", "classes")
+MOST_BYTES = 1 << 20
 _LONGEST_PATH = 4096
 _NUMBER_KEYS = ("nms_scores_th", "nms_iou_th", "max_proposals_per_class", "classes")
 _WHOLE_KEYS = ("classes", "image_dims", "max_proposals_per_class", "regression_length", "stride")
@@ -42,17 +45,51 @@ def read_config(path: Path) -> NmsConfig:
             mapping[name] = _whole(value) if name in _WHOLE_KEYS else value
         return mapping
 
-    text = read_text(path, "NMS file", most_bytes=1 << 20)
+    text = read_text(path, "NMS file", most_bytes=MOST_BYTES)
     try:
         config = json.loads(text.replace("\u00a0", " "), object_pairs_hook=unique)
     except json.JSONDecodeError as error:
-        cure = "JSON needs straight double quotes and decimal points, and has no comments or trailing commas."
-        raise AutotuneError(f"{path}:{error.lineno}:{error.colno}: {error.msg}. {cure}") from None
+        fix = "JSON needs straight double quotes and decimal points, and has no comments or trailing commas."
+        raise AutotuneError(f"{path}:{error.lineno}:{error.colno}: {error.msg}. {fix}") from None
     except (RecursionError, ValueError):
         raise AutotuneError(f"{path} is too deeply nested or too large for an NMS file.") from None
     if problem := _shape_problem(config):
         raise AutotuneError(f"{path}: {problem}")
     return dict(config)
+
+
+def settings_in(script: Script, config: NmsConfig | None) -> NmsConfig:
+    """The file's settings and the command's. Where both have one, the command's counts."""
+    written = {
+        key: _whole(_value_of(value)) if key in _WHOLE_KEYS else _value_of(value)
+        for statement in script.find("nms_postprocess")
+        for key in COMMAND_KEYS
+        if (value := statement.get(key))
+    }
+    if problem := _shape_problem(written):
+        raise AutotuneError(f"In nms_postprocess, {problem}")
+    return {**(config or {}), **written}
+
+
+def with_setting(
+    script: Script, config: NmsConfig | None, key: str, value: Any
+) -> tuple[Script, NmsConfig | None]:
+    """Change a setting wherever it is written. A new one goes in the file, if there is a file."""
+    in_command = script.setting("nms_postprocess", key) is not None
+    if in_command:
+        script = editing.set_argument(script, "nms_postprocess", key, json.dumps(value))
+    if config is not None and (key in config or not in_command):
+        config = {**config, key: list(value) if isinstance(value, tuple) else value}
+    return script, config
+
+
+def _value_of(value: Value) -> Any:
+    if value.kind == "list":
+        return [_value_of(item) for item in value.items]
+    try:
+        return float(value.text) if value.kind == "word" else value.text
+    except ValueError:
+        return value.text
 
 
 def _whole(value: Any) -> Any:

@@ -65,12 +65,15 @@ def check(
 
 def _file_findings(path: Path, flags: dict[str, Any]) -> Iterator["Finding"]:
     from autotune.alls.checks import check_script
+    from autotune.alls.nms_checks import check_nms_file, is_nms_file
     from autotune.alls.syntax import read_script_text
     from autotune.findings import Finding
 
     try:
         if path.suffix.lower() == ".alls":
             findings = check_script(read_script_text(path), str(path), path.parent)
+        elif is_nms_file(path):
+            findings = check_nms_file(path)
         else:
             from autotune.preflight.check import check_search
 

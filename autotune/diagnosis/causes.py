@@ -112,11 +112,21 @@ CAUSES: dict[str, Cause] = {
         "The calibration data has no entry for one of the network's inputs",
         Fix("use the parsed input names, NET/input_layerN, as keys of the dict, not the ONNX names.", True),
     ),
+    "calibration_type": _cause(
+        "calibration_shape",
+        "The compiler does not recognize the type of the calibration data",
+        Fix("pass one numpy array of shape (N, height, width, channels), not a list of arrays.", True),
+    ),
+    "calibration_rank": _cause(
+        "calibration_shape",
+        "A layer got a shape with too few dimensions, probably from the calibration data",
+        Fix("give the calibration data four dimensions, such as (N, 1, length, features).", True),
+    ),
     "inner_shapes": _cause(
         "calibration_shape",
-        "A layer got a shape that it does not expect, often because calibration data lacks a dimension",
-        Fix("give the calibration data four dimensions, such as (N, 1, length, features).", True),
-        "if the data is right, replace that layer. One user's was a GroupNorm.",
+        "A layer got a shape that differs from the parsed one",
+        "check the shape of the calibration data. If it is right, replace the Reshape or GroupNorm before "
+        "that layer.",
     ),
     "pool_overflow": _cause(
         "quant_shift_delta",
@@ -153,6 +163,18 @@ CAUSES: dict[str, Cause] = {
         "",
         Fix(f"cut the model before this concat. For a detector, {HEAD_CONVS}", True, "end_at_heads"),
         Fix("a lower resolution.", True),
+    ),
+    "layer_too_large": _cause(
+        "layer_infeasible",
+        "",
+        Fix("a lower resolution, or another tensor layout.", True),
+        KINDS["layer_infeasible"].fixes[1],
+    ),
+    "kernel_refused": _cause(
+        "layer_infeasible",
+        "The chip cannot run one layer in its present form",
+        Fix(f"cut the model before that layer. For a detector, {HEAD_CONVS}", change="end_at_heads"),
+        "if the message mentions 16 bits, use 8 bits for that layer.",
     ),
     "every_partition_failed": _cause(
         "no_valid_partition",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 from autotune.device.faults import fault_in
@@ -62,7 +63,7 @@ def explain(reader: LogReader, *, known_to_have_failed: bool = False) -> Explana
         kind=name,
         summary=_success_summary(run) if outcome == "success" else _summary(run, name, meaning, layer, lines),
         advice=meaning.advice if outcome != "success" else [],
-        depends_on=meaning.depends_on if outcome == "failure" else None,
+        depends_on=meaning.depends_on if outcome == "failure" and cause else None,
         failing_layer=layer,
         resources={n: {"needed": need, "available": has} for n, (need, has) in evidence.resources.items()},
         decisive_lines=list(lines),
@@ -90,7 +91,7 @@ def _verdict(run: Run, failed: bool) -> tuple[str, str, str | None]:
         return "success", "success_single_context" if run.contexts == 1 else "success_multi_context", None
     if run.evidence.cause == "interrupted" and not failed:
         return "incomplete", "interrupted", "interrupted"
-    if run.evidence.lines or failed:
+    if run.evidence.lines or run.evidence.raised.place or failed:  # a traceback may be cut short
         cause = _cause(run, uses_device=not failed)
         return "failure", kind_of(cause or "unknown"), cause
     return "incomplete", "killed_silently" if run.inside_bar else "no_verdict", None
@@ -98,17 +99,23 @@ def _verdict(run: Run, failed: bool) -> tuple[str, str, str | None]:
 
 def _cause(run: Run, *, uses_device: bool) -> str | None:
     cause, raised = run.evidence.cause, run.evidence.raised
-    place = raised.place if raised.message else None
+    place = raised.place
     if cause not in (None, "device_error"):
         return cause
     # A compiler can print HailoRT errors and go on, so they count only if it has no error of its own.
     compiler_failed = (place or "").startswith("in_") or run.evidence.final
     if uses_device and "device_error" in (cause, place) and not compiler_failed:
-        fault = fault_in("\n".join([*run.evidence.lines.get("device_error", []), raised.message]), 1)
+        number = re.search(r"libhailort failed with error: (\d{1,3})", raised.message)
+        status = int(number[1]) if number else 1
+        fault = fault_in("\n".join([*run.evidence.lines.get("device_error", []), raised.message]), status)
         return f"device_{fault.name}" if fault and (fault.expression or fault.codes) else "device_error"
     if place not in (None, "unknown", "device_error"):
         return place
-    stage = "script" if run.loading_script else run.stage or ("compile" if run.evidence.final else None)
+    stage = (
+        "script"
+        if run.loading_script and raised.message
+        else run.stage or ("compile" if run.evidence.final else None)
+    )
     return f"in_{stage}" if stage else None
 
 

@@ -177,7 +177,7 @@ KINDS: dict[str, Kind] = {
         "graph",
         "One layer does not fit on the chip, however the rest is arranged",
         (
-            Fix("a lower resolution, or another tensor layout.", True),
+            Fix("a lower resolution, or another tensor layout."),
             Fix(f"cut the model before that layer. For a detector, {HEAD_CONVS}", change="end_at_heads"),
         ),
         _SCRIPT_KNOBS,

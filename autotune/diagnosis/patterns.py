@@ -182,6 +182,13 @@ PATTERNS = (
     _row("clue", "script_syntax", "BackendScriptParserException"),
     _row("clue", "script_syntax", "Model script parsing failed"),
     _row("clue", "script_conflict", "Performance Flow requires automatic resource"),
+    _row("clue", "calibration_type", "Couldn't detect CalibrationDataType"),
+    _row(
+        "clue",
+        "calibration_rank",
+        "Inference input shapes",
+        r"shapes \[(?:\[[^]]*\], ?){0,9}\[-1, ?\d+, ?\d+\]",
+    ),
     _row("clue", "inner_shapes", "does not match HN shapes", r"(?:.* for layer (?P<layer>\S+))?"),
     _row("clue", "calibration_shape", "BadInputsShape", r"(?:.* for layer (?P<layer>\S+))?"),
     _row(
@@ -226,14 +233,19 @@ PATTERNS = (
     _row("clue", "no_valid_partition", "No valid partition found"),
     _row("clue", "every_partition_failed", "could not find a valid partition"),
     _row(
-        "clue", "layer_infeasible", "No successful assignments", r"(?:.*assignments: (?P<layer>\S+) errors)?"
+        "clue",
+        "layer_too_large",
+        "Agent infeasible",
+        rf"(?P<resource>[A-Z][\w ]{{1,30}}) capacity exceeded {_NEEDS}",
     ),
+    _row("clue", "kernel_refused", "failed on kernel validation", r"^(?P<layer>\S+) failed on kernel"),
     _row(
         "clue",
         "layer_infeasible",
-        "Agent infeasible",
-        rf"(?:.*?(?P<resource>[A-Z][\w ]{{1,30}}) capacity exceeded {_NEEDS})?",
+        "No successful assignments",
+        r"(?:.*assignments: (?P<layer>\S+)(?: errors|$))?",
     ),
+    _row("clue", "layer_infeasible", "Agent infeasible"),
     _row("fact", None, " errors:", r"^(?P<culprit>\S+) errors:$"),
     _row("fact", None, "(available: ", _NEEDS),
     _row("fact", None, "Failed to save enough resources", r"manner\): (?P<usage>.+)"),
@@ -259,10 +271,16 @@ PATTERNS = (
     _row("bar", None, "100%|"),
 )
 
+_CONCAT = re.compile(r"^(?:\S+/)?concat\d")
+_CUDA = re.compile(r"(?i)\b(?:cudnn|cublas|DNN library|libdevice|ptxas)")
 # What a message or a layer name means depends on the rest: (cause so far, expression, more exact cause).
 REFINEMENTS = (
     ("in_parse", re.compile(r"channels.{0,10} is not in list"), "layout_lost"),
     ("in_parse", re.compile(r"' is not in list"), "export_not_understood"),
     ("in_optimize", re.compile(r"KeyError: '\S*input_layer\d+'"), "calibration_keys"),
-    ("layer_infeasible", re.compile(r"^(?:\S+/)?concat\d"), "concat_too_large"),
+    ("in_optimize", _CUDA, "gpu_unusable"),
+    ("noise_analysis", _CUDA, "gpu_unusable"),
+    ("in_emulate", _CUDA, "gpu_unusable"),
+    ("layer_infeasible", _CONCAT, "concat_too_large"),
+    ("layer_too_large", _CONCAT, "concat_too_large"),
 )

@@ -11,7 +11,7 @@ from autotune.diagnosis.lines import LineSplitter, is_binary, seconds_of, split_
 from autotune.diagnosis.patterns import PATTERNS, Pattern
 from autotune.diagnosis.run import Evidence, Run
 from autotune.diagnosis.stall import DEFAULT_STALL_SECONDS, StallWatch
-from autotune.diagnosis.tracebacks import HEADER, Raised
+from autotune.diagnosis.tracebacks import HEADER, Raised, lines_in
 from autotune.errors import AutotuneError
 from autotune.files import require_file
 
@@ -25,6 +25,8 @@ _FIRST_STEPS_OF_COMPILING = (
     "Applying selected partition",
 )
 _MAY_BE_HARMLESS = ("", "environment", "device_error", "unknown")
+# These can look like text.
+_OTHER_FILES = {".onnx": ("a model", "inspect"), ".hef": ("a HEF", "inspect"), ".alls": ("a script", "check")}
 _CUES = ("Error", "Exception", "hailo_", "File ", ".py", HEADER)  # of lines that may be part of a traceback
 _UNKNOWN_ERROR = Pattern("clue", None, "", re.compile(""))
 
@@ -44,7 +46,8 @@ class LogReader:
         lines = text.split("\n")
         for line in lines if cues or self.run.evidence.raised.wants_next_line else ():
             if self.run.evidence.raised.wants_next_line or [cue for cue in cues if cue in line]:
-                self._read(line, [pattern for pattern in patterns if pattern.cue in line], now)
+                for part in lines_in(line):
+                    self._read(part, [pattern for pattern in patterns if pattern.cue in part], now)
         messages = filter(None, (split_prefix(line)[1][:300] for line in reversed(lines) if line))
         self.last_lines = [*self.last_lines, *reversed(list(islice(messages, 5)))][-5:]
 
@@ -123,7 +126,7 @@ class LogReader:
             self.run = Run(StallWatch(self.run.stall.limit))
             self.run.evidence.raised = Raised() if repeated else raised
         evidence = self.run.evidence
-        if pattern.name is None and not evidence.raised.message:
+        if pattern.name is None and (not evidence.raised.message or message.startswith("Builder fail")):
             evidence.raised.note(message)
         evidence.closed |= pattern.cue == "Failed to produce compiled graph"
         evidence.final |= pattern.signal == "verdict"
@@ -143,10 +146,8 @@ def read_log(path: Path) -> LogReader:
             raise AutotuneError(
                 f"{path} is a database, not a compiler log. For a study, use `autotune show`."
             )
-        if path.suffix.lower() == ".onnx":  # its list of nodes looks like text
-            raise AutotuneError(
-                f"{path} is a model, not a compiler log. For a model, use `autotune inspect`."
-            )
+        if other := _OTHER_FILES.get(path.suffix.lower()):
+            raise AutotuneError(f"{path} is {other[0]}, not a compiler log. Use `autotune {other[1]}`.")
         if is_binary(block):
             raise AutotuneError(
                 f"{path} is not text, so it is not a compiler log. If it is an archive, unpack it."

@@ -9,17 +9,19 @@ HEADER = "Traceback (most recent call last)"
 _LONGEST_MESSAGE = 600
 _FRAMES = (
     re.compile(r'File "(?P<path>[^"]{1,500})", line \d+(?:, in (?P<function>\S+))?'),
+    re.compile(r"│ (?P<path>\S{1,500}\.py):\d+ in (?P<function>[\w<>]+)"),  # drawn in a box
     # A notebook's two forms.
     re.compile(r"File (?P<path>\S{1,500}\.py):\d+(?:, in (?:\w+\.)*(?P<function>[\w<>]+))?"),
     re.compile(r"\[?(?P<path>/\S{1,500}?\.py)(?:\]\(\S*)? in (?P<function>[\w<>]+)"),
 )
-_NUMBERED_SOURCE = re.compile(r"(?:-+> *)?\d+(?: |$)")
-_RAISED = re.compile(r"(?:\w+\.)*[A-Z][a-zA-Z]\w*(?::|$)")  # after a frame, any class name will do
+_NUMBERED_SOURCE = re.compile(r"│|(?:-+> *)?\d+(?: |$)")
+_RAISED = re.compile(r"(?:\w+\.)*(?!Node:)[A-Z]+[a-z]\w*(?::|$)")  # after a frame, any class name will do
 _ERROR = re.compile(r"(?:\[error\] )?(?:[\w.]*(?:Error|Exception)|hailo_\w+\.[\w.]*\.[A-Z]\w+)(?::|$)")
 _LOGGED = re.compile(r"\[(?:info|debug|warning|error|HailoRT)|<Hailo |%\||\d\d:\d\d:\d\d")
+_LOST_BREAK = re.compile(r'(?<=\S) {2,}(?=File "|Traceback \(|[\w.]{1,200}(?:Error|Exception): )')
 _GOES_ON = re.compile(r":$|Exception encountered when calling [^:]{1,200}$|Failed \(\w+ time: [^)]*\)$")
 
-# Matched against "path:function" of each frame, and the start of each error. The first row wins, because
+# Matched against "path:function" of each frame, and each error's text. The first row wins, because
 # stages call each other's code: optimize() applies the script, and the emulator runs the optimizer's layers.
 _PLACES = tuple(
     (place, re.compile(expression))
@@ -43,12 +45,18 @@ _PLACES = tuple(
             r"^[\w.]*BackendAllocator|^(?:Mapping Failed|Builder fail|Failed to produce compiled)",
         ),
         ("import_failed", r"/(?:hailo_sdk_\w+|hailo_model_optimization|tensorflow)/(?!.*main).*:<module>$"),
+        ("in_script", r"^[\w.]+: .*\bNMS"),
         ("unknown", r"\bhailo_sdk_\w+[/.]"),
         ("in_zoo", r"/hailo_model_zoo/"),
         ("unknown", r"-packages/"),  # a library: the frames that called it may have been cut off
         ("outside_compiler", r"\.py:"),
     )
 )
+
+
+def lines_in(line: str) -> list[str]:
+    """A pasted traceback may have spaces where its line breaks were."""
+    return _LOST_BREAK.split(line) if line.count('File "') + line.count(HEADER) > 1 else [line]
 
 
 @dataclass
@@ -82,6 +90,10 @@ class Raised:
         if HEADER in text:
             self._inside, self._indent, self._goes_on = True, None, False
             return True
+        if self._inside and text.startswith("Node: "):  # TensorFlow gives its reason after these frames
+            self.message = self.message.partition(" Detected at node")[0]
+            self._inside, self._goes_on = False, True
+            return True
         if not self._inside or _RAISED.match(text) or _LOGGED.search(line[: indent + 80]):
             return False
         deeper = self._indent is not None and indent > self._indent
@@ -100,9 +112,11 @@ class Raised:
         return False
 
     def note(self, text: str) -> None:
-        self.message, self._inside = text.removeprefix("[error] ")[:_LONGEST_MESSAGE], False
+        self._inside = False
+        if not (self.message and text.endswith("Compilation failed")):  # which says less than any message
+            self.message = text.removeprefix("[error] ")[:_LONGEST_MESSAGE]
         self._goes_on = len(text) < _LONGEST_MESSAGE and bool(_GOES_ON.search(text))
-        self._locate(self.message.partition(":")[0])
+        self._locate(re.sub(r"\S*/\S*", "", self.message))  # a path in a message is not a frame
 
     def _locate(self, where: str) -> None:
         rows = enumerate(_PLACES[: self._row])

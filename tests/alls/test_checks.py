@@ -17,7 +17,12 @@ CAPS = "resources_param(max_utilization=0.8) "
         ("quantization_param(conv1, precision_mode=mixed)", "error", "mix_precision_search"),
         ("model_optimization_config(bias_correction)", "error", "Use post_quantization_optimization("),
         ("model_optimization_config(calibraton)", "error", "Did you mean 'calibration'?"),
-        ("pre_quantization_optimization(zzz)", "warning", "no feature 'zzz'"),
+        ("pre_quantization_optimization(zzz)", "warning", "not a known feature"),
+        ("pre_quantization_optimization(matmul_decomposition)", "warning", "not a known feature"),
+        ("a_newer_command(conv1, mode=on)", "warning", "does not know the command"),
+        ("logger_param(level=1)", "warning", "does not know the command"),
+        ("Quantization_Params(conv1)", "error", "Did you mean 'quantization_param'?"),
+        ("finetune(policy=enabled)", "error", "Use post_quantization_optimization(finetune"),
         ("allocator_param(timeot=5h)", "warning", "Did you mean 'timeout'?"),
         ("post_quantization_optimization(finetune)", "error", "policy=enabled"),
         ("normalization([0], [255])", "error", "needs a name on its left"),
@@ -60,7 +65,9 @@ def test_the_nms_file_is_found_and_its_size_compared(tmp_path, monkeypatch, argu
     text = f"nms_postprocess({argument})"
     assert "does not exist" in check_script(text, "s", tmp_path)[0].message
     (tmp_path / "é 1").mkdir()
-    (tmp_path / "é 1/nms.json").write_bytes('{\r\n\t"image_dims": [320, 640]}'.encode("utf-8-sig"))
+    (tmp_path / "é 1/nms.json").write_bytes(
+        '{\r\n\t"image_dims": [320, 640], "bbox_decoders": []}'.encode("utf-8-sig")
+    )
     assert check_script(text, "s", tmp_path, Size(320, 640)) == []
     assert "Set it to [640, 320]" in check_script(text, "s", tmp_path, Size(640, 320))[0].message
 
@@ -82,6 +89,18 @@ def test_bad_nms_files(tmp_path, text, message):
     (tmp_path / "nms.json").write_text(text)
     with pytest.raises(AutotuneError, match=message):
         nms.read_config(tmp_path / "nms.json")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "set_input_mask_to_softmax()",
+        "pre_quantization_optimization(dead_layers_removal, policy=disabled)",
+        "nms_postprocess(meta_arch=yolov8, engine=cpu, classes=3, nms_scores_th=0.05, nms_iou_th=0.7)",
+    ],
+)
+def test_real_lines_that_the_model_zoo_does_not_use(text):
+    assert check_script(text, "my.alls", None) == []
 
 
 def test_layer_names_skip_those_left_to_the_compiler():
