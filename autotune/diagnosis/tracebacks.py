@@ -38,7 +38,7 @@ _PLACES = tuple(
         ("in_optimize", r"^Acceleras\w+|^BackendQuantization"),
         (
             "in_parse",
-            r"^Unsupported\w+(?:Layer|Operation)Error|^UnexpectedNodeError|hailo_sdk_client/.*fuser",
+            r"^Unsupported\w*(?:Layer|Operation)Error|^UnexpectedNodeError|hailo_sdk_client/.*fuser",
         ),
         (
             "in_compile",

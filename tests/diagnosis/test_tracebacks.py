@@ -52,6 +52,7 @@ def test_the_frames_give_the_stage_and_the_dependence(frames, stage, depends_on,
     ("log", "stage"),
     [
         ("AccelerasOddError: new words", "optimize"),
+        ("UnsupportedOperationError: new words", "parse"),
         ("hailo_sdk_client.model_translator.exceptions.Odd: new words", "parse"),
         ("[error] BackendAllocatorException: new words", "compile"),
         ("ValueError: NMSOddity has new words", "script"),
