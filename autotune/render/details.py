@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 VERBATIM = "    "  # a line that starts so is quoted, and is never wrapped
 _CAUSES = {
     "graph": "the graph (end_nodes, resolution)",
-    "quantization": "the quantization (model script, calibration data, optimization_level, compression_level)",
+    "quantization": "the quantization (script, calibration data, optimization_level, compression_level)",
     "compile": "the compile knobs (max_utilization, compiler_effort, fps_target)",
     "machine": "the state of the machine, not the model",
     "environment": "the environment",
