@@ -7,11 +7,9 @@ for each trial, and one timeout. Run it from the checkout: python -m scripts.ben
 import argparse
 import statistics
 
-import numpy as np
 import optuna
 
 from autotune.recipe.knobs import COMPILER_EFFORT, FPS_TARGET, MAX_UTILIZATION, OPTIMIZATION_LEVEL
-from autotune.study.trial import Proposal
 from tests.simulation.compiler import HOUR, KINDS, ON_GPU, PARSE, SPACE, Model, simulated_study
 from tests.simulation.search import Search
 

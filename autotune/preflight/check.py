@@ -14,6 +14,7 @@ import psutil
 
 from autotune import values
 from autotune.alls.checks import check_script
+from autotune.alls.nms_checks import check_nms_file, is_nms_file
 from autotune.alls.syntax import read_script_text
 from autotune.builder.compiler import Compiler, Installation
 from autotune.compilers.dfc.installation import DfcNotFound, find_dfc, gpus
@@ -49,6 +50,8 @@ def check_file(path: Path, flags: Flags, python: str | None, *, preview: bool) -
     try:
         if path.suffix.lower() == ".alls":
             findings = check_script(read_script_text(path), str(path), path.parent)
+        elif is_nms_file(path):
+            findings = check_nms_file(path)
         else:
             findings = list(_check_search(path, flags, PREVIEW if preview else DFC, python))
     except AutotuneError as error:

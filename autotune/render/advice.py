@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from autotune.alls import settings
 from autotune.config.schema import Goal
-from autotune.diagnosis.kinds import Change, Fix, kind_named
+from autotune.diagnosis.kinds import Change, Fix
 from autotune.recipe import knobs
 from autotune.render import commands, wording
 from autotune.stages.stage import Failure
@@ -53,7 +53,7 @@ class Cause:
 
 
 def advice_for(failure: Failure) -> list[str]:
-    return kind_named(failure.kind).advice
+    return failure.meaning.advice
 
 
 def causes(ranking: Ranking) -> list[Cause]:
@@ -162,7 +162,7 @@ def _untried_fix(study: Study, cause: Cause) -> Fix:
         ),
         "raise_max_utilization": max(caps, default=0) >= 0.9,
     }
-    return next((fix for fix in kind_named(cause.kind).fixes if not was_tried.get(fix.change)), _LAST_RESORT)
+    return next((fix for fix in cause.failure.meaning.fixes if not was_tried.get(fix.change)), _LAST_RESORT)
 
 
 def _step_from_failure(study: Study, ranking: Ranking, found: list[Cause]) -> list[str]:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autotune.diagnosis.kinds import kind_named
 from autotune.recipe import knobs
 from autotune.recipe.knobs import (
     COMPRESSION_LEVEL,
@@ -64,7 +63,7 @@ def families_of_failures(history: History) -> Iterator[Ban]:
     for result, failure in (
         (row.result, row.failure) for row in history.failures if row.status == "failed" and row.failure
     ):
-        kind, cut = kind_named(failure.kind), result.params[END_NODES]
+        kind, cut = failure.meaning, result.params[END_NODES]
         why = f"trial {result.trial} failed with {failure.kind}."
         strikes[result.graph, failure.kind] += 1
         certain = kind.repeats or strikes[result.graph, failure.kind] >= _STRIKES

@@ -11,8 +11,6 @@ import random
 from dataclasses import dataclass, field
 from pathlib import Path
 
-
-from autotune.builder.result import FloatScore
 from autotune.builder.spec import Source
 from autotune.config.schema import Budget, Device, Goal, Limits
 from autotune.model.inputs import InputSpec
@@ -26,7 +24,6 @@ from autotune.recipe.knobs import (
     OPTIMIZATION_LEVEL,
     RESOLUTION,
 )
-from autotune.stages.stage import Failure, StageRun
 from autotune.study.reader import Study
 from autotune.study.spec import StudySpec
 from autotune.study.state import RunSettings
@@ -102,7 +99,9 @@ class Model:
         by_cut = {"heads": 1, "activated": 1.2, "outputs": 8 if self.kind.last_cut_fails else 1.5}[
             params[END_NODES]
         ]
-        own = self._scatter(0.15, *(params[knob] for knob in (*knobs.GRAPH, COMPRESSION_LEVEL, OPTIMIZATION_LEVEL)))
+        own = self._scatter(
+            0.15, *(params[knob] for knob in (*knobs.GRAPH, COMPRESSION_LEVEL, OPTIMIZATION_LEVEL))
+        )
         loss = self.kind.level_0_loss * self._scatter(0.3, "loss") * by_level * by_compression * by_cut * own
         return max(0, self.float_agreement(params[RESOLUTION]) - loss)
 
@@ -183,7 +182,7 @@ def simulated_study(*, space=None, baseline=None, goal=None, script="", seed=0, 
         inputs=[InputSpec("images", (640, 640, 3), channels_first=True)],
         native="640x640",
         start_nodes=[],
-        chip_inputs=[InputSpec("images", (640, 640, 3), channels_first=True)],
+        chip_inputs=["images"],
         has_front=False,
         cuts={cut: [cut] for cut in space[END_NODES]},
         heads={},

@@ -99,7 +99,10 @@ class SimulatedExecutor:
 
     def _compile(self, params):
         seconds, kind = self.model.compile(params)
-        reply = {"contexts": self.model.kind.contexts, "log": f"Resolver passed with {self.model.fps(params)} FPS"}
+        reply = {
+            "contexts": self.model.kind.contexts,
+            "log": f"Resolver passed with {self.model.fps(params)} FPS",
+        }
         return seconds, kind, reply, ["model.hef"]
 
 
