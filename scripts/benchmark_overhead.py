@@ -7,7 +7,6 @@ Then whole trials through the stand-in DFC, less the time that its own stages ta
 import os
 import statistics
 import tempfile
-import threading
 import time
 from pathlib import Path
 
@@ -15,15 +14,16 @@ import numpy as np
 import onnx
 
 import autotune
-from autotune.samplers.space import Space
-from autotune.search.loop import SearchLoop
-from autotune.stages.stage import DFC_STAGES
+from autotune.search.space import SearchSpace
+from autotune.stages.kinds import STAGE_KINDS
+from autotune.stages.stage import StageProgress
 from autotune.study.reader import read_study
 from autotune.study.store import create_study, opened
-from autotune.study.trial import Proposal
+from autotune.study.trial import TrialResult
 from tests import graphs
 from tests.project import Project
-from tests.simulation.compiler import HOUR, KINDS, Model, SimulatedBuilder, simulated_study
+from tests.simulation.compiler import KINDS, Model, simulated_study
+from tests.simulation.search import Search
 from tests.standins.dfc import StandinDfc
 
 SIZES, TIMED = (10, 100, 1000), 8
@@ -33,23 +33,19 @@ def planning(folder):
     study, seconds = simulated_study(goal={"min_agreement": 0.5}), {}
     study.path = folder / "simulated.db"
     create_study(study)
-    builder = SimulatedBuilder(Model(KINDS["nano YOLO"], 0), study)
-    pool = next(Space(study.spec).pools([], np.random.default_rng(0)))
-    fillers = (Proposal(params=pool.params(row)) for row in range(len(pool)))
+    model = Model(KINDS["nano YOLO"], 0)
+    points = next(SearchSpace(study.spec).parts([], np.random.default_rng(0), {}))
+    fillers = (points.params(row) for row in range(1, len(points)))
     with opened(study) as store:
+        search = Search(model, study, store=store)
         for size in SIZES:
             while len(study.trials) < size - TIMED:
-                builder.build(record := store.add(next(fillers), "running", 0), None)
-                store.finish(record)
+                params = next(fillers)
+                built = search.builder().build(study.spec.recipe_for(params)[0], StageProgress())
+                store.add_finished(TrialResult(**dict(built), params=params, trial=0))
             study.settings.budget = study.settings.budget.model_copy(update={"trials": size})
             ticks = []
-            SearchLoop(
-                store,
-                builder,
-                seconds_left=lambda: 10_000 * HOUR,
-                stop=threading.Event(),
-                on_result=lambda record, ticks=ticks: ticks.append(time.perf_counter()),
-            ).run(lanes=1)
+            search.run(10_000, until=lambda result, ticks=ticks: ticks.append(time.perf_counter()))
             seconds[size] = statistics.median(np.diff(ticks))
             growth = seconds[size] / seconds[SIZES[0]]
             print(f"Planning and storing at {size} trials: {seconds[size]:.3f} s ({growth:.1f}x)")
@@ -67,7 +63,7 @@ def whole_trials(folder):
     for name, optimizes in (("reuses an optimization", False), ("is optimized and scored", True)):
         own = [
             record.seconds
-            - sum(run.seconds for run in record.stages if run.name in DFC_STAGES and not run.cached)
+            - sum(run.seconds for run in record.stages if STAGE_KINDS[run.name].needs_dfc and not run.cached)
             for record in records[1:]
             if record.stage("optimize").cached != optimizes
         ]

@@ -91,13 +91,15 @@ def build_recipe(
         runner = StageRunner(StageCache(files), executor, settings.limits.disk)
         result = Builder(spec, compiler, runner, settings.device.batch_size).build(recipe, StageProgress())
         if result.failure:
-            raise NoWinner(*_failure_lines(result, files, output))
+            raise NoWinner(*_failure_lines(result, files, output, [source, model]))
         speed = None
         if result.hef and settings.device.host:
             meter = meter or connect(settings.device, spec.arch, spec.compiler_version, listener.stop)
             speed = _measured(meter, files / result.hef, listener)
         verdict = check_goal(spec, spec.goal, result, recipe.resolution, speed)
-        results = {**table.json_values(verdict), "params": knobs.as_written(recipe.settings)}
+        params = {**recipe.settings, knobs.RESOLUTION: recipe.resolution}
+        results = dict.fromkeys(("trial", "rank", "pareto", "role", "winner")) | table.json_values(verdict)
+        results |= {"params": knobs.as_written(params), "provisional": bool(result.hef and not speed)}
         shutil.rmtree(output / _LOGS, ignore_errors=True)
         lines = write_export(
             Build(f"A build of {spec.name}", spec, files, recipe, spec.goal, verdict, results),
@@ -180,10 +182,11 @@ def _measured(meter: Meter, hef: Path, listener: Listener) -> Speed:
     return speeds([measurement])[0]
 
 
-def _failure_lines(result: BuildResult, files: Path, output: Path) -> list[str]:
-    """Keep the failed stage's logs, and say what went wrong. An older export must not pass for this build."""
+def _failure_lines(result: BuildResult, files: Path, output: Path, inputs: list[Path]) -> list[str]:
+    """Keep the failed stage's logs, and say what went wrong."""
     assert result.failure
-    remove_earlier_export(output)
+    if not any(path.resolve().is_relative_to(output.resolve()) for path in inputs):
+        remove_earlier_export(output)  # which could be taken for this build
     shutil.rmtree(output / _LOGS, ignore_errors=True)
     shutil.copytree(files / result.stages[-1].folder, output / _LOGS)
     return [

@@ -97,7 +97,7 @@ def remove_earlier_export(folder: Path) -> None:
     with suppress(OSError, ValueError, KeyError, TypeError):
         earlier = json.loads((folder / manifest.FILE_NAME).read_bytes())
         if "autotune" in earlier["versions"]:
-            written = {*earlier["files"], "model.hef", _REBUILT}
+            written = {*earlier["files"], "model.hef", _REBUILT, manifest.FILE_NAME}
     for name in written.intersection([*_FILES, _REBUILT]):
         (folder / name).unlink(missing_ok=True)
 

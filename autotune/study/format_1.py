@@ -44,9 +44,9 @@ def upgrade(attributes: dict[str, Any], results: dict[int, Any]) -> None:
             if result[name] is not None
         ]
         result["reason"] = "raised_limit" if role == "retry" else _CODES.get(result["why"], "")
-        result["skip_compile_if_inaccurate"] = result["last_chance"]
+        result["skip_compile_if_inaccurate"] = result.get("last_chance", False)
         # The role used to decide which of the script's tuning lines were kept.
-        if role == "baseline" or result["keeps_tuning"]:
+        if role == "baseline" or result.get("keeps_tuning"):
             result["params"] = spec.with_own_tuning(result["params"])
         elif role == "probe":
             result["params"] = spec.without_tuning(result["params"])

@@ -1,6 +1,10 @@
+from dataclasses import replace
+
 import pytest
 
 from autotune.alls.checks import check_script
+from autotune.alls.retarget import Layer
+from autotune.errors import AutotuneError
 from autotune.model.heads import Branch, Head
 from autotune.recipe import repairs
 from autotune.recipe.knobs import (
@@ -10,8 +14,8 @@ from autotune.recipe.knobs import (
     OPTIMIZATION_LEVEL,
     RESOLUTION,
 )
+from autotune.recipe.layer_names import in_layers
 from autotune.recipe.script import write_script
-from autotune.study.trial import Proposal
 from tests.simulation.compiler import simulated_study
 
 OWN = """\
@@ -28,8 +32,8 @@ def layers(*convs):
     """A parse whose convs come from these ONNX nodes, and all feed outputs."""
     found = {}
     for number, node in enumerate(convs, 1):
-        found[f"conv{number}"] = {"type": "conv", "nodes": [node], "inputs": []}
-        found[f"output_layer{number}"] = {"type": "output_layer", "nodes": [], "inputs": [f"conv{number}"]}
+        found[f"conv{number}"] = Layer("conv", [node])
+        found[f"output_layer{number}"] = Layer("output_layer", [], [f"conv{number}"])
     return found
 
 
@@ -38,7 +42,11 @@ HOME = layers("boxes", "scores")
 
 def recipe(script=OWN, *, role="search", parsed=HOME, spec=None, **changes):
     base = simulated_study(script=script).spec.model_copy(update=spec or {})
-    return write_script(base, Proposal(params=base.baseline | changes, role=role), parsed, HOME)
+    params = base.baseline | changes
+    chosen, notes = base.recipe_for(base.with_own_tuning(params) if role == "baseline" else params)
+    chosen, dropped = in_layers(chosen, parsed, HOME)
+    written = write_script(chosen, base.calibration_count, base.head_at(chosen.end_nodes), parsed)
+    return replace(written, notes=notes + dropped + written.notes)
 
 
 def test_the_baseline_is_the_users_script_with_its_levels_written_out():
@@ -56,7 +64,7 @@ def test_a_variant_drops_a_line_that_would_override_its_level_and_says_so():
     overridden, at_home = recipe(**{OPTIMIZATION_LEVEL: "1"}), recipe(**{OPTIMIZATION_LEVEL: "2"})
 
     assert "finetune" not in overridden.script.text
-    assert any("would override optimization level 1" in note for note in overridden.notes)
+    assert any("would override optimization_level 1" in note for note in overridden.notes)
     assert "finetune, policy=enabled, epochs=8" in at_home.script.text
     assert overridden.script.text.startswith(
         "# Our recipe\nnorm = normalization([0, 0, 0], [255, 255, 255])  # raw"
@@ -153,3 +161,21 @@ def test_output_activations_stay_only_on_layers_that_are_still_outputs():
     written = recipe(script, parsed=parsed)
 
     assert [line.feature for line in written.script.find("change_output_activation")] == ["conv1"]
+
+
+def pinned():
+    spec = simulated_study(script=OWN).spec
+    return in_layers(spec.recipe_for(spec.baseline | {"repair": "16_bits:conv1"})[0], HOME, None)[0]
+
+
+def test_a_recipe_with_its_layers_follows_another_numbering():
+    moved, notes = in_layers(pinned(), layers("stem", "scores", "boxes"), None)
+
+    assert "quantization_param(conv2," in moved.script
+    assert (moved.repairs, moved.layers["conv3"].nodes) == (["16_bits:conv3"], ["boxes"])
+    assert "conv1 is now conv3" in notes[0]
+
+
+def test_a_recipe_with_its_layers_names_the_node_that_is_gone():
+    with pytest.raises(AutotuneError, match=r"lacks: scores \(conv2\)"):
+        in_layers(pinned(), layers("boxes"), None)

@@ -14,10 +14,10 @@ _ITERATION_SECONDS = 750
 _LOGS = {
     "parse_unsupported_op": "UnsupportedOperationError in op TopK_0: TopK operation is unsupported",
     "script_syntax": "BackendScriptParserException: Parsing failed at:\n>!<no_such_command()",
-    "quant_nan": "BackendValueError: Unsupported NaN values were found in params ['net/conv1/kernel:0']",
-    "quant_shift_delta": "AccelerasNumerizationError: Shift delta in net/avgpool1/avgpool_op is larger than 2",
+    "quant_negative_slope": "NegativeSlopeExponentNonFixable: Quantization failed in layer net/conv1",
+    "quant_shift_delta": "Shift delta in net/avgpool1/avgpool_op is larger than 2",
     "gpu_out_of_memory": "AccelerasResourceError: GPU memory has been exhausted.",
-    "layer_infeasible": "[error] Mapping Failed\nNo successful assignments: concat1 errors:\n\tAgent infeasible",
+    "layer_infeasible": "No successful assignments: concat1 errors:\n\tAgent infeasible",
     "no_valid_partition": "[error] Mapping Failed\nNo valid partition found",
     "context_io_overflow": "No successful assignments: context net_context_1 shmifo in capacity exceeded",
     "mapping_timeout": "Resolver didn't find possible solution.\nWatchdog expired after 1h 0m 0s",

@@ -6,19 +6,24 @@ from contextlib import closing
 
 import optuna
 import pytest
-from optuna.trial import TrialState
+from optuna.samplers import RandomSampler
 
+from autotune.compilers.registry import PREVIEW
+from autotune.config.flags import Flags
 from autotune.config.loader import load_search
+from autotune.config.schema import Goal
 from autotune.errors import AutotuneError
 from autotune.preflight.resolve import resolve
 from autotune.search.budget import new_settings
 from autotune.stages.stage import EnvironmentFault
 from autotune.study.lock import holder, locked
 from autotune.study.reader import Study, read_study
-from autotune.study.state import FORMAT
+from autotune.study.state import FORMAT, Measurement
 from autotune.study.store import create_study, opened
 from autotune.study.trial import Proposal
+from autotune.tasks.base import Metric
 from tests.night.support import small_project
+from tests.studies import measured
 
 
 @pytest.fixture(scope="module")
@@ -28,10 +33,10 @@ def project(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def blank(project):
-    search, origin = load_search(project.folder / "search.yaml", {"min_agreement": 0.9})
+    search, origin = load_search(project.folder / "search.yaml", Flags(min_agreement=0.9))
     project.study.parent.mkdir()
-    spec = resolve(search, origin, project.study.parent, preview=True).spec
-    create_study(Study(project.study, spec, new_settings(search, {})))
+    spec = resolve(search, origin, project.study.parent, PREVIEW, lambda: PREVIEW.find("", None)).spec
+    create_study(Study(project.study, spec, new_settings(search)))
     return project.study
 
 
@@ -40,17 +45,20 @@ def study(blank, tmp_path):
     return read_study(shutil.copy(blank, tmp_path))
 
 
-def add(store, **result):
-    record = store.add(Proposal(params=store.study.spec.baseline), "running", 0)
-    if result:
-        store.finish(record.model_copy(update=result))
+def add(store, agreement=None, **fields):
+    store.enqueue(Proposal(params=store.study.spec.baseline))
+    proposal = store.next_enqueued()[1]
+    result = store.start(store.ask(RandomSampler()), proposal, 0)
+    metrics = [] if agreement is None else [Metric("agreement", agreement, "preview")]
+    if fields:
+        store.finish(result.model_copy(update={**fields, "metrics": metrics}))
 
 
 def as_optuna(study):
     return optuna.load_study(study_name="autotune", storage=f"sqlite:///{study.path}")
 
 
-def test_optuna_loads_a_study_and_sees_its_floors(study):
+def test_optuna_loads_a_study_and_sees_its_goal(study):
     with opened(study) as store:
         add(store, status="ok", estimated_fps=100.0, agreement=0.95, snr_by_output={"out": 20.0})
         add(store, status="ok", estimated_fps=200.0, agreement=0.5)
@@ -70,20 +78,39 @@ def test_a_crash_between_any_two_writes_is_settled(study, monkeypatch):
     def crash(*arguments):
         raise KeyboardInterrupt
 
-    with opened(study) as store, monkeypatch.context() as patch:
+    with pytest.raises(KeyboardInterrupt), opened(study) as store, monkeypatch.context() as patch:
         add(store)
-        patch.setattr(optuna.storages.RDBStorage, "set_trial_state_values", crash)
-        with pytest.raises(KeyboardInterrupt):
-            add(store, status="ok", estimated_fps=100.0)
-        with pytest.raises(KeyboardInterrupt):
-            store.add(Proposal(params=study.spec.baseline, role="baseline"), "running", 0)
+        store.enqueue(Proposal(params=study.spec.baseline))
+        store.ask(RandomSampler())
+        store.ask(RandomSampler())
+        patch.setattr(optuna.Trial, "set_constraint", crash)
+        add(store, status="ok", estimated_fps=100.0, agreement=0.5)
 
     with opened(read_study(study.path)) as store:
-        settled = [(record.status, record.counted) for record in store.study.trials.values()]
+        settled = {number: (each.status, each.counted) for number, each in store.study.trials.items()}
 
-    assert settled == [("interrupted", False), ("interrupted", False), ("ok", True)]
-    states = [trial.state for trial in as_optuna(study).trials]
-    assert states == [TrialState.FAIL, TrialState.FAIL, TrialState.COMPLETE]
+    assert settled == {0: ("waiting", True), 1: ("interrupted", False), 4: ("ok", True)}
+    states = [trial.state.name for trial in as_optuna(study).trials]
+    assert states == ["WAITING", "FAIL", "WAITING", "FAIL", "COMPLETE"]
+    assert as_optuna(study).best_trials == []
+
+
+def test_optuna_follows_a_new_goal_and_a_later_measurement(study):
+    optuna.create_study(study_name="the user's own", storage=f"sqlite:///{study.path}")
+    with opened(study) as store:
+        add(store, status="ok", estimated_fps=100.0, agreement=0.95)
+        add(store, status="ok", estimated_fps=200.0, agreement=0.85)
+
+    study.spec = study.spec.model_copy(update={"goal": Goal(min_agreement=0.8, min_fps=150)})
+    with opened(study):
+        assert [trial.number for trial in as_optuna(study).best_trials] == [2]
+    with opened(study) as store:
+        store.add_measurement(Measurement(**measured(1, 160.0), number=0))
+        store.add_measurement(Measurement(**measured(2, 140.0), number=1))
+
+    [best] = as_optuna(study).best_trials
+    assert (best.number, best.values[0], best.user_attrs["fps_source"]) == (1, 160, "device")
+    assert len(optuna.get_all_study_names(f"sqlite:///{study.path}")) == 2
 
 
 def test_a_full_disk_is_a_fault_of_the_machine_and_leaves_the_study_whole(study, monkeypatch):

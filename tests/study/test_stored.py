@@ -1,34 +1,120 @@
-"""Studies and search files from every released format must open whole. Never regenerate these files.
+"""Studies and search files of every format must open whole. Never make a released format's files again.
 
-They were made with the stand-in compiler and device, so their figures and HEFs are not real.
+They were made with the stand-in compiler and device, so their values and HEFs are not real.
 """
 
 import json
 import shutil
 from pathlib import Path
 
+import optuna
 import pytest
 
 from autotune.config.loader import load_search
+from autotune.files import file_hash
+from autotune.study import database
+from autotune.study.reader import read_study
 from autotune.study.state import FORMAT
 
 STORED = Path(__file__).parent.parent / "stored"
+KILLED = ["format-1-killed", "format-2"]
+ALL = ["format-1", *KILLED]
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
-def test_a_stored_study_ranks_exports_and_resumes(project, version):
-    folder = Path(shutil.copytree(STORED / f"format-{version}", project.study.parent))
+def copied(project, name):
+    return Path(shutil.copytree(STORED / name, project.study.parent))
+
+
+def resume(project, *more):
+    return project.cli("resume", project.study, "--device", "none", "--dfc-python", project.dfc.python, *more)
+
+
+def ranked(project):
+    return json.loads(project.cli("rank", project.study, "--json").out)
+
+
+def test_every_format_has_a_stored_study():
+    assert {read_study(STORED / name).stored_format for name in ALL} == set(range(1, FORMAT + 1))
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_a_stored_study_is_read_whole_and_left_unchanged(project, name):
+    folder = copied(project, name)
     expected = json.loads((folder / "rank.json").read_text())
     for row in expected:
         row["hef"] = row["hef"] and str(folder / row["hef"])
+    before = {file: file_hash(file) for file in folder.rglob("*") if file.is_file()}
 
-    rows = json.loads(project.cli("rank", project.study, "--json").out)
-    exported = project.cli("export", project.study)
-    resumed = project.cli(
-        "resume", project.study, "--trials", 6, "--device", "none", "--dfc-python", project.dfc.python
+    rows = ranked(project)
+    commands = [["export"], ["status"], ["show", 0], ["report", "-o", "report.html"]]
+    codes = [project.cli(command, project.study, *more).code for command, *more in commands]
+
+    for row, old in zip(rows, expected, strict=True):
+        assert old.pop("params").items() <= row["params"].items()
+        assert old.items() <= row.items()
+    assert codes == [0] * len(commands)
+    assert {file: file_hash(file) for file in folder.rglob("*") if file.is_file()} == before
+    assert load_search(folder / "search.yaml")[0].budget.trials == 5
+
+
+def test_resuming_format_1_migrates_it_and_keeps_every_result(project):
+    copied(project, "format-1")
+    before, measurements = ranked(project), read_study(project.study).measurements
+
+    assert resume(project, "--trials", 6).code == 0
+
+    study, after = read_study(project.study), {row["trial"]: row for row in ranked(project)}
+    assert (study.stored_format, len(study.trials), study.measurements) == (
+        FORMAT,
+        len(before) + 1,
+        measurements,
     )
+    for row in before:
+        assert {**after[row["trial"]], "rank": 0, "pareto": 0} == {**row, "rank": 0, "pareto": 0}
+    loaded = optuna.load_study(study_name="autotune", storage=f"sqlite:///{project.study}")
+    assert all(after[trial.number]["meets_goal"] for trial in loaded.best_trials)
+    assert "plan" not in loaded.user_attrs
 
-    assert [{key: row[key] for key in old} for row, old in zip(rows, expected, strict=True)] == expected
-    assert (exported.code, resumed.code) == (0, 0)
-    assert len(project.records()) == len(expected) + 1
-    assert load_search(folder / "search.yaml", {})[0].budget.trials == 5
+
+@pytest.mark.parametrize("name", KILLED)
+def test_resuming_repeats_no_finished_stage(project, name):
+    copied(project, name)
+    [killed] = [result for result in read_study(project.study).trials.values() if result.status == "running"]
+    finished = sum(row["status"] == "ok" for row in ranked(project))
+
+    assert resume(project, "--trials", finished + 1).code == 0
+
+    again = project.results()[-1]
+    assert (again.params, again.status) == (killed.params, "ok")
+    assert [run.name for run in again.stages if not run.cached] == ["compile"]
+
+
+@pytest.mark.parametrize("name", KILLED)
+def test_a_stored_trials_recipe_gives_the_script_that_it_was_built_with(project, name):
+    copied(project, name)
+    for row in (row for row in ranked(project) if row["status"] == "ok"):
+        project.cli("export", project.study, "--trial", row["trial"], "--force")
+        arguments = ["winner", "winner/model.onnx", "--calib", "photos", "-o", "next", "--force"]
+        project.cli("build", *arguments, "--dfc-python", project.dfc.python)
+
+        old, new = (
+            [
+                line
+                for line in (project.folder / folder / "model.alls").open()
+                if "#" not in line and "calibset" not in line
+            ]
+            for folder in ("winner", "next")
+        )
+        assert new == old
+
+
+def test_a_migration_that_is_cut_short_leaves_format_1_as_it_was(project, monkeypatch):
+    def crash(*arguments):
+        raise KeyboardInterrupt
+
+    copied(project, "format-1")
+    before = project.study.read_bytes()
+    monkeypatch.setattr(database, "_current", crash)
+
+    assert resume(project).code == 130
+    assert project.study.read_bytes() == before
