@@ -98,7 +98,7 @@ def arch(value: object) -> str:
 def size(value: object) -> Size:
     match = re.fullmatch(r"(\d+)(?:\s*[x*\u00d7]\s*(\d+))?", word(value))
     if not match:
-        raise ValueError(f"'{value}' is not a size. Write height x width, such as 384x640, or native.")
+        raise ValueError(f"'{value}' is not a resolution. Write height x width, like 384x640, or native.")
     result = Size(int(match[1]), int(match[2] or match[1]))
     if not 0 < min(result) <= max(result) <= LARGEST_SIDE:
         raise ValueError(f"'{value}' is out of range: each side must be 1 to {LARGEST_SIDE}.")

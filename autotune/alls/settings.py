@@ -73,7 +73,7 @@ def is_tuned(script: Script) -> bool:
 
 
 def outer_size(script: Script) -> list[int] | None:
-    """The size that the HEF takes when the script has a `resize` on the input."""
+    """The resolution that the HEF takes when the script has a `resize` on the input."""
     for statement in script.find("resize"):
         shapes = statement.get("resize_shapes")
         if shapes and (not statement.positional or "input_layer" in statement.feature):

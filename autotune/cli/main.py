@@ -37,7 +37,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Search Hailo model scripts overnight, and rank the HEFs that build."""
+    """Search Hailo model scripts, and rank the HEFs that build."""
 
 
 def main() -> None:

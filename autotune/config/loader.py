@@ -75,10 +75,10 @@ def load_search(source: Path, flags: Flags = NO_FLAGS) -> tuple[SearchFile, Orig
     search = validate(SearchFile, settings, origin, (), folder)
     sizes = search.space.resolution or []
     if len(sizes) == 2 and not re.search(r"[^\d\s,'\[\]]", str(settings["space"]["resolution"])):
-        # Ultralytics writes one size as [height, width].
+        # Ultralytics writes one resolution as [height, width].
         height, width = (size.partition("x")[0] for size in sizes)
         origin.doubts.append(
-            f"{origin.of(('space', 'resolution'))}These are two sizes, {sizes[0]} and {sizes[1]}. "
+            f"{origin.of(('space', 'resolution'))}These are two resolutions, {sizes[0]} and {sizes[1]}. "
             f"For one rectangle, write {height}x{width}."
         )
     return search, origin

@@ -139,7 +139,7 @@ def _exports(value: object) -> object:
         return value
     sizes = [str(values.size(size)) for size in value]
     if repeated := [size for size, count in Counter(sizes).items() if count > 1]:
-        raise ValueError(f"The size {repeated[0]} is given twice. Keep one of the two.")
+        raise ValueError(f"The resolution {repeated[0]} is given twice. Keep one of the two.")
     return dict(zip(sizes, value.values(), strict=True))
 
 
@@ -198,7 +198,7 @@ class Preprocessing(Section):
     )
     fit: Annotated[
         str | None, _one_of("letterbox", "stretch", "crop"), _hints("letterbox", "stretch", "crop")
-    ] = Field(default=None, description="How a photo is fitted to the input size.")
+    ] = Field(default=None, description="How a photo is fitted to the input resolution.")
 
 
 class Calibration(Preprocessing):
@@ -266,7 +266,7 @@ class Limits(Section):
         int,
         BeforeValidator(lambda value: value if isinstance(value, int) else values.byte_count(value)),
         _hints("20GB"),
-    ] = Field(default=20 << 30, description="Intermediates past this size are evicted.")
+    ] = Field(default=20 << 30, description="Above this, intermediate files are deleted.")
     isolate: Annotated[bool, BeforeValidator(_switch), WithJsonSchema({"type": ["boolean", "string"]})] = (
         Field(default=False, description="Run the compiler in bubblewrap, without network or write access.")
     )
@@ -301,7 +301,7 @@ class SearchFile(Section):
         default=None, description="Where the chip's part starts, if not at the inputs."
     )
     exports: Annotated[dict[str, UserPath], BeforeValidator(_exports)] = Field(
-        {}, description="A separate export for a size, as {HxW: path}."
+        {}, description="A separate export for a resolution, as {HxW: path}."
     )
     nms: Annotated[
         str,

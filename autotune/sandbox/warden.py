@@ -1,6 +1,6 @@
 """A small process between autotune and a stage, which outlives autotune just long enough to clean up.
 
-It adopts every orphan of the stage, enforces the deadline and the memory cap, and kills the whole tree
+It adopts every orphan of the stage, enforces the deadline and the memory limit, and kills the whole tree
 when its standard input closes, which also happens when autotune is killed.
 
 Usage: warden.py VERDICT_DESCRIPTOR SECONDS BYTES COMMAND...
