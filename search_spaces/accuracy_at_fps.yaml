@@ -1,4 +1,4 @@
-# The most accurate HEF that still reaches a given frame rate.
+# Finds the most accurate HEF that still reaches a given frame rate.
 # Copy this file beside your model, and set the first three entries and min_fps.
 model: best.onnx
 arch: hailo8l
@@ -6,7 +6,7 @@ calibration:
   data: photos
 
 space:
-  optimization_level: [0, 1, 2, 3]    # 3 is AdaRound: it needs 256 images, and hours without a GPU
+  optimization_level: [0, 1, 2, 3]    # 3 is AdaRound. It needs 256 images, and takes hours without a GPU
   compression_level: [0, 1]
   max_utilization: [default, 0.9, 1.0]
   compiler_effort: [1, max]
@@ -14,7 +14,7 @@ space:
 
 goal:
   maximize: accuracy
-  min_fps: 30                 # name a device below, or this is judged on the compiler's estimate
+  min_fps: 30                 # without a device (see below), the compiler's estimate is used
   min_agreement: 0.8
 budget: {hours: 8}
 # device: {host: pi@raspberrypi, batch_size: 1}

@@ -1,4 +1,4 @@
-# The fastest HEF of an Ultralytics YOLO that still gives the same boxes, by the morning.
+# Finds the fastest HEF of an Ultralytics YOLO that still gives the same boxes. It ends at 07:00.
 # Copy this file beside your model, and set the first three entries.
 model: best.onnx
 arch: hailo8l
@@ -6,7 +6,7 @@ calibration:
   data: photos                # about 1,200 frames from the real camera are best
 
 nms: auto                     # HailoRT decodes the boxes; YOLOv10 and 26 get a tail.onnx
-space:                        # sizes and cuts are fitted to the model and the photos
+space:                        # resolution and end_nodes are chosen to suit the model and the photos
   optimization_level: [0, 1, 2]
   compression_level: [0, 1, 2]
   max_utilization: [default, 0.8, 0.9, 1.0]

@@ -2,11 +2,21 @@ import re
 import shlex
 from pathlib import Path
 
+import numpy as np
+import onnx
 import pytest
 import typer
 
+from autotune.alls import editing
+from autotune.alls.syntax import parse
 from autotune.cli.main import app
+from autotune.compilers.preview import compiler as preview
 from autotune.diagnosis.kinds import KINDS
+from autotune.exporter.recipe_file import RecipeFile
+from autotune.recipe import knobs
+from autotune.stages import kinds, stage
+from autotune.tasks import similarity
+from tests import graphs
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -52,3 +62,59 @@ def test_every_kind_of_failure_is_documented():
     assert re.findall(r"^\| `(\w+)` \|", (ROOT / "docs" / "failures.md").read_text(), re.MULTILINE) == list(
         KINDS
     )
+
+
+def page_text(name):
+    return (ROOT / "docs" / name).read_text()
+
+
+def first_column(name, heading):
+    """The quoted names in each row of the table under a heading."""
+    section = page_text(name).partition(f"## {heading}\n")[2].partition("\n## ")[0]
+    return [re.findall(r"`(\w+)`", cell) for cell in re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)]
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"\]\(docs/(.*?\.md)\)", PAGES[0].read_text())
+    assert set(listed) == {page.name for page in PAGES[1:]}
+
+
+@pytest.mark.parametrize(
+    ("name", "page"), [("run", "commands.md"), ("resume", "commands.md"), ("build", "build.md")]
+)
+def test_every_flag_is_documented(name, page):
+    options = [each for each in typer.main.get_command(app).commands[name].params if each.opts[0][0] == "-"]
+    documented = set(re.findall(r"`(-[\w-]+)", page_text(page)))
+    assert [option.opts for option in options if documented.isdisjoint(option.opts)] == []
+
+
+def test_every_key_of_a_recipe_is_documented():
+    documented = {key for row in first_column("build.md", "The recipe's keys") for key in row}
+    assert documented == set(RecipeFile.model_fields)
+
+
+def test_the_packages_are_listed_in_the_order_of_their_imports():
+    layers = re.search(
+        r"^layers = \[(.*?)\]", (ROOT / "pyproject.toml").read_text(), re.MULTILINE | re.DOTALL
+    )
+    rows = [layer.split(" | ") for layer in re.findall(r'"(.*?)"', layers[1]) if layer != "__main__"]
+    assert first_column("architecture.md", "Packages") == rows
+
+
+def test_the_examples_of_extensions_work(tmp_path, monkeypatch):
+    knob_row, stage_row, *classes = blocks(ROOT / "docs" / "architecture.md", "python")
+    names = {"editing": editing, "onnx": onnx}
+    for module in (knobs, kinds, stage, preview, similarity):
+        names |= vars(module)
+    model = graphs.classifier()
+    onnx.save(model, tmp_path / "model.onnx")
+    monkeypatch.chdir(tmp_path)
+
+    exec("\n".join(classes), names)
+    knob, kind = eval(knob_row, names), eval(stage_row, names)
+
+    assert knob.read(knob.write(parse(""), knob.parse("Disabled"))) == "disabled"
+    assert kind.name == names["Count"].stage
+    assert names["Count"]().run().nodes == len(model.graph.node)
+    assert names["AccuracyOnly"]().compile(None, None, None).hef is None
+    assert names["TopClass"].score(None, np.eye(2), np.eye(2)[[0, 0]]) == {"agreement": 0.5}
