@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import fcntl
 import hashlib
 import json
 import math
 import os
 import re
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Literal
 
 from charset_normalizer import from_bytes
 
@@ -20,6 +23,11 @@ from autotune.errors import AutotuneError, nearest
 # The lowest rank wins, because the library's own choice misreads short files, even valid UTF-8.
 # cp850 accepts any byte, so a comment in some other encoding does not make the file unreadable.
 _ENCODINGS = {"utf_8": 0, "cp1252": 1, "cp850": 2, "utf_32": 3, "utf_16": 3, "utf_16_le": 4, "utf_16_be": 4}
+
+
+_SCRATCH = (
+    r"\.(autotune-(inputs|check|export|build)|export)-[a-z0-9_]{8}"  # an earlier release wrote .export-
+)
 
 
 def require_file(path: Path, what: str) -> None:
@@ -103,6 +111,56 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def scratch_folder(near: Path, purpose: Literal["inputs", "check", "export", "build"]) -> Iterator[Path]:
+    """A temporary folder on the disk that `near` is or will be on. The system's own is often too small."""
+    home = next(folder for folder in (near.absolute(), *near.absolute().parents) if os.path.isdir(folder))
+    remove_left_over(home)
+    try:
+        scratch = tempfile.TemporaryDirectory(
+            dir=home, prefix=f".autotune-{purpose}-", ignore_cleanup_errors=True
+        )
+    except OSError as error:
+        raise AutotuneError(
+            f"Cannot write to {home}: {error.strerror}. Use a folder that you may write to."
+        ) from None
+    with scratch, _held(Path(scratch.name), fcntl.LOCK_SH):
+        try:
+            yield Path(scratch.name)
+        except OSError as error:
+            error.filename = error.filename or str(home)  # a full disk names no file
+            raise
+
+
+@contextmanager
+def _held(folder: Path, mode: int) -> Iterator[None]:
+    """The kernel frees this lock however its holder ends."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        with suppress(*([OSError] if mode == fcntl.LOCK_SH else [])):  # some network disks cannot lock
+            fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def remove_left_over(folder: Path) -> int:
+    """Remove the scratch folders that a killed autotune left in `folder`, and return their bytes."""
+    freed = 0
+    for path in folder.glob(".*-????????"):
+        # An empty one may be so new that it is not locked yet.
+        with suppress(OSError):
+            if re.fullmatch(_SCRATCH, path.name) and any(path.iterdir()):
+                with _held(path, fcntl.LOCK_EX):
+                    freed += bytes_in(path)
+                    shutil.rmtree(path)
+    return freed
+
+
+def bytes_in(folder: Path) -> int:
+    return sum(path.lstat().st_size for path in folder.rglob("*"))
 
 
 def write_text(path: Path, text: str, *, durable: bool = True) -> None:

@@ -14,7 +14,6 @@ from autotune.alls.nms_checks import check_nms_command
 from autotune.alls.syntax import Script, ScriptSyntaxError, Statement, parse, position
 from autotune.errors import suggestion
 from autotune.findings import Finding, Severity
-from autotune.values import Size
 
 _Fault = tuple[Severity, int, str]
 _MOST_FINDINGS = 100
@@ -41,8 +40,8 @@ _USUAL_VALUES: dict[tuple[str, str | None], str] = {
 }
 
 
-def check_script(text: str, source: str, folder: Path | None, size: Size | None = None) -> list[Finding]:
-    """`folder` is where a relative NMS path starts, and `size` is the model's input, where known."""
+def check_script(text: str, source: str, folder: Path | None) -> list[Finding]:
+    """`folder` is where a relative NMS path starts."""
     faults: list[_Fault] = []
     try:
         script = parse(text, source)
@@ -60,7 +59,7 @@ def check_script(text: str, source: str, folder: Path | None, size: Size | None 
             break
     faults += _check_conflicts(script)
     at = next((statement.start for statement in script.find("nms_postprocess")), 0)
-    faults += [(found.severity, at, found.message) for found in check_nms_command(script, folder, size)]
+    faults += [(found.severity, at, found.message) for found in check_nms_command(script, folder)]
     faults.sort(key=lambda fault: fault[0] != "error")  # the cut below must drop warnings first
     return [
         Finding(severity, f"{source}:{':'.join(map(str, position(text, offset)))}: {message}")

@@ -11,7 +11,6 @@ from autotune.alls.syntax import Script, Statement
 from autotune.errors import AutotuneError
 from autotune.files import read_text
 from autotune.findings import Finding
-from autotune.values import Size
 
 _NMS_KEY = re.compile(r"\b(?:bbox_decoders|nms_scores_th|nms_iou_th|max_proposals_per_class|image_dims)\b")
 _WRONG_LAYER_NAMES = (
@@ -38,7 +37,7 @@ def check_nms_file(path: Path) -> list[Finding]:
     return [Finding("note", note), *(Finding("error", f"{path}: {problem}") for problem in problems)]
 
 
-def check_nms_command(script: Script, folder: Path | None, size: Size | None) -> Iterator[Finding]:
+def check_nms_command(script: Script, folder: Path | None) -> Iterator[Finding]:
     """Without `folder`, the file is not read."""
     try:
         path = nms.config_path(script, folder) if folder else None
@@ -52,10 +51,6 @@ def check_nms_command(script: Script, folder: Path | None, size: Size | None) ->
     if path and config is not None:
         yield from (Finding("error", f"{path.name}: {problem}") for problem in _file_problems(config))
     yield from (Finding("error", problem) for problem in _value_problems(settings))
-    if size and (dims := settings.get("image_dims")) and tuple(dims) != size:
-        where = path.name if path and "image_dims" not in nms.settings_in(script, None) else "nms_postprocess"
-        fix = f"Set it to [{size.height}, {size.width}], or the boxes get the wrong scale."
-        yield Finding("error", f"image_dims in {where} is {dims}, but the model's input is {size}. {fix}")
 
 
 def _check_engine(statement: Statement, config: nms.NmsConfig | None) -> Iterator[Finding]:

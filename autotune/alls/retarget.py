@@ -23,12 +23,18 @@ class Layer:
     type: str | None
     nodes: list[str] = field(default_factory=list)  # of the ONNX graph
     inputs: list[str] = field(default_factory=list)  # layers
+    shape: list[int] | None = field(default=None, compare=False)  # of its first input, without the batch
 
 
 Layers = Mapping[str, Layer]  # by name, without the network's
 
 _LAYER_KEYWORDS = (None, "layers", "loss_layer_names")
 _PARALLEL_TO_LOSS_LAYERS = ("loss_types", "loss_factors")
+
+
+def last_layers(layers: Layers) -> list[str]:
+    """The layers that feed the outputs."""
+    return [name for layer in layers.values() if layer.type == "output_layer" for name in layer.inputs]
 
 
 class Renaming:

@@ -85,6 +85,16 @@ def has_nms(script: Script) -> bool:
     return bool(script.find("nms_postprocess"))
 
 
+def images_used(script: Script) -> int:
+    """How many calibration samples the DFC reads under this script."""
+    stated = [number(s.word(word)) for s in script.statements for word in ("dataset_size", "calibset_size")]
+    tuned = any(
+        s.word("policy") != "disabled" and s.feature != "bias_correction" for s in script.find(TUNING)
+    )
+    by_level = {"-100": 64, "0": 64, "1": 64, "3": 256}.get(level_in(script) or "", 1024)
+    return int(max(1024 if tuned else by_level, *filter(None, stated), 0))
+
+
 def images_wanted(script: Script) -> int:
     sizes = [s.word(keyword) for s in script.statements for keyword in ("dataset_size", "calibset_size")]
     return int(max([1024, *(number(size) or 0 for size in sizes)]))

@@ -64,7 +64,9 @@ class Batch:
                 name = re.sub(r"[^\w.+-]", "_", f"{spec.name[:80]}-{spec.arch}")
                 return given or unused(RESULTS / f"{name}-{stamp}") / DEFAULT_FILE
 
-            return studies.create(source, options, target, locks)
+            return studies.create(
+                source, options, (self.folder or given or RESULTS / stamp).parent, target, locks
+            )
 
         self._run(sources, options, create, when_ready=self._note_left_out)
 

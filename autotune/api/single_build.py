@@ -19,8 +19,9 @@ from autotune.device.meter import Meter, connect
 from autotune.errors import AutotuneError, Key, NoWinner, suggestion
 from autotune.executors.local import LocalExecutor
 from autotune.exporter.build import Build
-from autotune.exporter.folder import remove_earlier_export, require_room, staging_beside, write_export
+from autotune.exporter.folder import remove_earlier_export, require_room, write_export
 from autotune.exporter.recipe_file import RecipeFile, read_recipe_file
+from autotune.files import scratch_folder
 from autotune.findings import Finding
 from autotune.measurement.scheduler import new_measurement
 from autotune.model import onnx_file
@@ -65,7 +66,7 @@ def build_recipe(
             parse(recipe.script), recipe.nms_config, checked(recipe.script, "line", None), recipe.add_nms
         )
     require_room(output, force=options.force)
-    with stopping_on_signals(listener), staging_beside(output, ".build-") as files:
+    with stopping_on_signals(listener), scratch_folder(output, "build") as files:
         (files / "inputs").mkdir()
         resolved = resolve(
             search,
@@ -76,18 +77,19 @@ def build_recipe(
             own=own,
         )
         spec, settings = _checked(resolved.spec, file, recipe, origin), new_settings(search)
-        settings.dfc_python = resolved.installation.python
+        settings.use(resolved.installation)
         readiness.require_sandbox(settings)
         meter, of_device = readiness.device_for(spec, settings, must_answer=True)
         for finding in (*resolved.findings, *of_device, Finding("note", f"Building {model}.")):
             listener.notify(finding)
         update = {
+            "script": spec.script,
             "nms_config": spec.nms_config,
             "end_nodes": spec.cuts[_CUT],
             "resolution": spec.space[knobs.RESOLUTION][0],
         }
         recipe = recipe.model_copy(update=update)
-        executor = LocalExecutor(1, settings.limits, settings.dfc_python)
+        executor = LocalExecutor(1, settings.limits, settings.dfc_python, use_gpu=settings.has_gpu)
         runner = StageRunner(StageCache(files), executor, settings.limits.disk)
         result = Builder(spec, compiler, runner, settings.device.batch_size).build(recipe, StageProgress())
         if result.failure:
@@ -96,7 +98,7 @@ def build_recipe(
         if result.hef and settings.device.host:
             meter = meter or connect(settings.device, spec.arch, spec.compiler_version, listener.stop)
             speed = _measured(meter, files / result.hef, listener)
-        verdict = check_goal(spec, spec.goal, result, recipe.resolution, speed)
+        verdict = check_goal(spec, spec.goal, result, speed)
         params = {**recipe.settings, knobs.RESOLUTION: recipe.resolution}
         results = dict.fromkeys(("trial", "rank", "pareto", "role", "winner")) | table.json_values(verdict)
         results |= {"params": knobs.as_written(params), "provisional": bool(result.hef and not speed)}

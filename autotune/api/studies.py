@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -17,14 +16,17 @@ from autotune.compilers.registry import DFC, PREVIEW
 from autotune.config.loader import load_search, override
 from autotune.device.meter import Meter
 from autotune.errors import AutotuneError
+from autotune.files import scratch_folder
 from autotune.findings import Finding
 from autotune.preflight import readiness
 from autotune.preflight.check import describe_space
+from autotune.preflight.disk import disk_findings
 from autotune.preflight.resolve import resolve
 from autotune.search.budget import changed_settings, choose_machines, new_settings
 from autotune.search.session import SAMPLERS, require_scheduler
 from autotune.stages.cache import StageCache
 from autotune.study.lock import locked
+from autotune.study.outdated import mark_outdated
 from autotune.study.paths import studies_in
 from autotune.study.reader import Study, read_study
 from autotune.study.spec import StudySpec
@@ -39,49 +41,56 @@ class Ready:
     findings: list[Finding]
 
 
-def create(source: Path, options: RunOptions, target: Callable[[StudySpec], Path], locks: ExitStack) -> Ready:
+def create(
+    source: Path, options: RunOptions, near: Path, target: Callable[[StudySpec], Path], locks: ExitStack
+) -> Ready:
     search, origin = load_search(source, options.flags)
     settings, compiler = _with_options(new_settings(search), options), PREVIEW if options.preview else DFC
     if not isinstance(options.seed, int) or options.seed < 0:
         raise AutotuneError(f"--seed must be a whole number, 0 or more, not {options.seed}.")
     reuse = user_path(options.reuse) if options.reuse else None
     reused = [read_study(path) for path in studies_in(reuse) or [reuse]] if reuse else []
-    with tempfile.TemporaryDirectory(prefix="autotune-") as scratch:
+    with scratch_folder(near, "inputs") as scratch:
         resolved = resolve(
             search,
             origin,
-            Path(scratch),
+            scratch,
             compiler,
             lambda: compiler.find(search.arch, options.dfc_python),
             seed=options.seed,
         )
-        spec, settings.dfc_python = resolved.spec, resolved.installation.python
+        spec = resolved.spec
+        settings.use(resolved.installation)
         meter, findings = _check_machines(spec, settings, must_answer=True)
+        on_disk = [each for each in disk_findings(resolved, settings, scratch) if each.severity == "warning"]
         study = Study(target(spec), spec, settings)
         locks.enter_context(locked(study.path))
         new_study_path(study.path)  # again, now that no other run can take it
-        move_inputs(Path(scratch), study.files / "inputs")
+        move_inputs(scratch, study.files / "inputs")
     for other in reused:
         count = StageCache(study.files).adopt(other.files)
         findings.append(Finding("note", f"Reusing {count} stages of {other.path}."))
     create_study(study)
     where = Finding("note", f"The study is {study.path}")
-    return Ready(study, meter, [*resolved.findings, *findings, describe_space(spec), where])
+    return Ready(study, meter, [*resolved.findings, *findings, *on_disk, describe_space(spec), where])
 
 
 def reopen(source: Path, options: ResumeOptions, locks: ExitStack) -> Ready:
     locks.enter_context(locked(read_study(source).path))
     study = read_study(source)  # again, now that nothing else can write
+    batch_size = study.settings.device.batch_size
     study.settings = _with_options(changed_settings(study.settings, options.flags), options)
     study.spec = study.spec.model_copy(update={"goal": override(study.spec.goal, "goal", options.flags)})
     of_inputs = list(readiness.check_inputs(study))
-    study.settings.dfc_python = readiness.same_compiler(study, options.dfc_python).python
+    study.settings.use(readiness.same_compiler(study, options.dfc_python))
     meter, of_machines = _check_machines(study.spec, study.settings, must_answer=False)
     StageCache(study.files).discard_unfinished()  # which may be what fills the disk
+    of_results = mark_outdated(study, batch_size)
     with opened(study) as store:
+        store.save_float_scores()
         store.save_spec()
         store.save_settings()
-    return Ready(study, meter, of_inputs + of_machines)
+    return Ready(study, meter, of_inputs + of_machines + of_results)
 
 
 def _with_options(settings: RunSettings, options: ResumeOptions) -> RunSettings:

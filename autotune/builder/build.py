@@ -66,6 +66,7 @@ class Builder:
         return BuildResult(
             **{**dict(quantized), **dict(compiled), "notes": list(dict.fromkeys(notes))},
             status=status,
+            compiler_version=self.spec.compiler_version,
             failure=failure,
             seconds=time.monotonic() - started,
             stages=list(job.chain.runs.values()),

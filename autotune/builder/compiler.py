@@ -18,6 +18,7 @@ class Installation:
     version: str
     python: str | None = None  # the interpreter of its stages, if that is not autotune's own
     findings: list[Finding] = field(default_factory=list)
+    has_gpu: bool = False  # one that it can use
 
 
 class Compiler(Protocol):

@@ -7,24 +7,31 @@ from pathlib import Path
 
 import numpy as np
 
+from autotune.alls.conversions import FROM_YUV, PACKED
+from autotune.data import pixel_formats
 from autotune.data.dataset import Sample, save_samples
 from autotune.evaluation.evaluator import HostRequest
 from autotune.evaluation.pipeline import host_step, preprocessed
 from autotune.model.runtime import Array
 from autotune.stages.stage import Stored
 
-_RGB_TO_YUV = np.array([[0.299, 0.587, 0.114], [-0.168736, -0.331264, 0.5], [0.5, -0.418688, -0.081312]])
+Shapes = list[list[int] | None]
 
 
 class Data(HostRequest):
     stage = "data"
     front: list[str] | None  # the chip's inputs, if the host computes them
     conversions: list[str]
+    counts: tuple[int, int] | None = None  # of calibration and held-out samples, if not all
+    outer_size: list[int] | None = None  # of a packed input that the script resizes
+    shapes: Shapes | None = None  # as parsed, of the inputs that are not images
 
     def run(self) -> Stored:
-        for part, indices in (("calibration", self.dataset.calibration), ("held_out", self.dataset.held_out)):
-            paths = [Path(f"{part}.{index}.npy") for index in range(len(self.front or self.inputs))]
-            save_samples(self._for_chip(indices), len(indices), paths)
+        parts = {"calibration": self.dataset.calibration, "held_out": self.dataset.held_out}
+        for (part, indices), count in zip(parts.items(), self.counts or (None, None), strict=True):
+            if indices := indices[:count]:
+                paths = [Path(f"{part}.{index}.npy") for index in range(len(self.front or self.inputs))]
+                save_samples(map(self._as_parsed, self._for_chip(indices)), len(indices), paths)
         return Stored()
 
     def _for_chip(self, indices: range) -> Iterator[Sample]:
@@ -40,19 +47,34 @@ class Data(HostRequest):
                 else _channels_last(spec.for_model(array)[0], spec.channels_first).astype(np.float32)
                 for array, spec in zip(sample, self.inputs, strict=True)
             ]
-            yield [_before_conversion(arrays[0], self.conversions), *arrays[1:]]
+            yield [self._before_conversion(arrays[0]), *arrays[1:]]
+
+    def _before_conversion(self, pixels: Array) -> Array:
+        """What the script's input_conversion lines turn into these pixels."""
+        for axis, side in enumerate(self.outer_size or ()):
+            pixels = pixels.take(np.arange(side) * pixels.shape[axis] // side, axis)
+        if "bgr_to_rgb" in self.conversions:
+            pixels = pixels[..., ::-1]
+        packing = next((PACKED[kind] for kind in self.conversions if kind in PACKED), None)
+        if FROM_YUV.intersection(self.conversions) or packing in ("nv12", "yuy2"):
+            pixels = pixel_formats.as_yuv(pixels)
+        return pixel_formats.packed(pixels, packing) if packing else pixels
+
+    def _as_parsed(self, sample: Sample) -> Sample:
+        return [
+            _arranged(array, shape)
+            for array, shape in zip(sample, self.shapes or [None] * len(sample), strict=True)
+        ]
 
 
 def _channels_last(sample: Array, channels_first: bool = True) -> Array:
-    if sample.ndim == 2:  # (channels, length) is one row of an image to the DFC
+    if sample.ndim == 2:  # (channels, length) is usually one row of an image to the DFC
         return sample.T[None]
     return sample.transpose(1, 2, 0) if sample.ndim == 3 and channels_first else sample
 
 
-def _before_conversion(pixels: Array, conversions: list[str]) -> Array:
-    """What the script's input_conversion lines turn into these pixels."""
-    if "bgr_to_rgb" in conversions:
-        pixels = pixels[..., ::-1]
-    if {"yuv_to_rgb", "nv12_to_rgb", "yuy2_to_rgb"}.intersection(conversions):
-        pixels = (pixels @ _RGB_TO_YUV.T + [0, 128, 128]).round().clip(0, 255).astype(pixels.dtype)
-    return pixels
+def _arranged(sample: Array, parsed: list[int] | None) -> Array:
+    if not parsed or np.prod(parsed) != sample.size:
+        return sample
+    sides = [side for side in parsed if side > 1]
+    return (sample if list(sample.squeeze().shape) == sides else sample.squeeze().T).reshape(parsed)

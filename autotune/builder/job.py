@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
-import shlex
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Literal
 
-from autotune.alls.syntax import parse
-from autotune.builder.data import Data
+from autotune.alls import settings
+from autotune.alls.conversions import PACKED, conversions_in
+from autotune.alls.syntax import Script
+from autotune.builder.data import Data, Shapes
 from autotune.builder.prepare import SOURCE, Prepare
 from autotune.builder.spec import BuildSpec
 from autotune.evaluation.evaluator import (
@@ -22,10 +22,10 @@ from autotune.evaluation.evaluator import (
     ScoreCommand,
     Scored,
 )
-from autotune.files import file_hash
+from autotune.evaluation.score_command import score_files
 from autotune.recipe.recipe import Recipe
 from autotune.stages.chain import Chain, Finished, Inputs, ReplyT
-from autotune.stages.stage import Stored
+from autotune.stages.stage import EnvironmentFault, Stored
 
 
 @dataclass(frozen=True)
@@ -49,14 +49,23 @@ class Job:
             return {self.spec.model.name: self.spec.model.input}
         return {MODEL: self.prepare(resolution).files[MODEL]}
 
-    def data(self, recipe: Recipe) -> Finished[Stored]:
-        spec, lines = self.spec, parse(recipe.script).find("input_conversion")
+    def data(
+        self, recipe: Recipe, script: Script, part: Literal["calibration", "held_out"], shapes: Shapes
+    ) -> Inputs:
+        """One part's arrays, by name. `shapes` are those that the parse gave the chip's inputs."""
+        spec, lines = self.spec, script.find("input_conversion")
+        counts = (settings.images_used(script), 0) if part == "calibration" else (0, spec.held_out_count)
+        takes_images = not spec.has_front and all(each.size for each in spec.inputs)
         request = Data(
             inputs=spec.inputs_at(recipe.resolution),
             front=spec.chip_inputs if spec.has_front else None,
             conversions=[value.text for line in lines for value in line.positional],
+            counts=(min(counts[0], spec.calibration_count), counts[1]) if spec.script_rules > 1 else None,
+            outer_size=settings.outer_size(script) if PACKED.keys() & conversions_in(script) else None,
+            shapes=None if takes_images or not any(shapes) else shapes,
         )
-        return self.on_host(request, Stored, self.model(recipe.resolution) if spec.has_front else {})
+        files = self.on_host(request, Stored, self.model(recipe.resolution) if spec.has_front else {}).files
+        return {name: file for name, file in files.items() if name.startswith(part)}
 
     def scoring(self, recipe: Recipe) -> tuple[CutScoring, Inputs]:
         """The settings and the files of a stage that scores this recipe."""
@@ -80,7 +89,12 @@ class Job:
         line, folder = self.spec.goal.score_command, self.spec.score_folder
         if not line:
             return None
-        named = [Path(folder, word) for word in shlex.split(line)]
-        return ScoreCommand(
-            line=line, folder=folder, files=[file_hash(f) for f in named if os.path.isfile(f)]
-        )
+        files = score_files(line, folder)
+        stored = files if self.spec.score_files is None else self.spec.score_files
+        if changed := [path for path, sha256 in stored.items() if files.get(path) != sha256]:
+            raise EnvironmentFault(
+                f"{changed[0]}, which score_command names, has changed, so new scores would not compare with "
+                "the old. `autotune resume` scores every trial again. A file that the command itself writes "
+                "must not be named in it."
+            )
+        return ScoreCommand(line=line, folder=folder, files=list(stored.values()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import shutil
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from autotune.model.graph import HIGHEST_IR_VERSION, fold, label
 from autotune.model.resize import at_size
 
 SOURCE = "source.onnx"
+_READ_BY_EVERY_DFC = 8  # the IR version of DFC 3.28's onnxruntime
 
 
 class Prepare(Scoring):
@@ -25,10 +27,13 @@ class Prepare(Scoring):
         resized = at_size(graph, size) if size else graph
         static = all(None not in shape for shape in onnx_file.declared_inputs(source).values())
         named = all(node.name for node in source.graph.node)
-        if static and named and resized is graph and source.ir_version <= HIGHEST_IR_VERSION:
+        if static and named and resized is graph and source.ir_version <= _READ_BY_EVERY_DFC:
             shutil.copyfile(SOURCE, MODEL)  # the user's layer names come from this very file
         else:
-            model = resized.whole()
+            as_given = static and named and resized is graph
+            model = copy.deepcopy(source) if as_given else resized.whole(with_shapes=True)
+            needed = onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
+            model.ir_version = min(max(needed, 8 if model.functions else 4), HIGHEST_IR_VERSION)
             for node in model.graph.node:
                 node.name = label(node)  # so that end nodes do not depend on what the DFC calls unnamed ones
             for entry in model.metadata_props:

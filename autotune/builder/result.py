@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any, Literal
 
 from autotune.evaluation.evaluator import Scored, agreement_in
-from autotune.stages.stage import Failure, StageRun, Stored
+from autotune.stages.cache import StageCache
+from autotune.stages.stage import Failure, Input, StageRun, Stored
 from autotune.tasks.base import Metric
 
 Status = Literal["waiting", "running", "ok", "failed", "pruned", "interrupted"]
@@ -48,16 +50,29 @@ class Compiled(Stored):
     contexts: int | None = None
     estimated_fps: float | None = None
     hef: str | None = None  # relative to the study's files
+    hef_sha256: str | None = None
     notes: list[str] = []
 
 
 class BuildResult(Quantized, Compiled):
     status: Status
     failure: Failure | None = None
+    compiler_version: str | None = None
     seconds: float = 0
     stages: list[StageRun] = []
     script: str = ""
     nms_config: dict[str, Any] | None = None
+
+    def has_intact_hef(self, files: Path) -> bool:
+        if self.hef is None:
+            return False
+        cache, path = StageCache(files), Path(self.hef)
+        if self.hef_sha256:
+            return cache.has(Input(self.hef, self.hef_sha256))
+        # Format 1 kept the hash only beside the HEF.
+        if cache.knows(path.parent.name):
+            return cache.find(path.parent.name) is not None
+        return (files / path).is_file() and (files / path).stat().st_size > 0
 
     def stage(self, name: str) -> StageRun | None:
         return next((run for run in reversed(self.stages) if run.name == name), None)

@@ -14,6 +14,10 @@ from autotune.model.inputs import InputSpec
 from autotune.stages.stage import Input
 from autotune.tasks.base import TaskSpec
 
+# Stored studies keep their scripts, or their finished stages would run again. Rules 2 added: only the samples
+# that a level uses, no needless noise analysis, and a limit on the chip's memory.
+SCRIPT_RULES = 2
+
 
 class Source(BaseModel):
     """autotune's own copy of a user's file."""
@@ -36,6 +40,8 @@ class BuildSpec(BaseModel):
     compiler_version: str
     goal: Goal
     score_folder: str  # where goal.score_command runs
+    score_files: dict[str, str] | None = None  # the hashes of the files that it names
+    script_rules: int = 1
     model: Source
     exports: dict[str, Source]  # by resolution
     data: Source

@@ -25,6 +25,7 @@ from autotune import values
 from autotune.recipe import knobs
 from autotune.sandbox.process import memory_bytes
 
+USUAL_COMPILE_LIMIT = 2 * 3600.0
 MOST_CHOICES = 64  # of one knob
 UNNAMED_CUT = "custom"
 
@@ -259,7 +260,9 @@ class Limits(Section):
 
     parse: Duration = 600.0
     optimize: Duration = 3 * 3600.0
-    compile: Duration = 2 * 3600.0
+    compile: Duration | None = Field(
+        default=None, description="By default 2h, and longer while it makes progress."
+    )
     stall: Duration = 1800.0
     memory: Annotated[str, BeforeValidator(values.memory), _hints("80%", "24GB")] = "80%"
     disk: Annotated[
@@ -273,7 +276,11 @@ class Limits(Section):
 
     def value(self, name: str) -> float:
         """A limit in seconds or bytes."""
-        return memory_bytes(self.memory) if name == "memory" else float(getattr(self, name))
+        return (
+            memory_bytes(self.memory)
+            if name == "memory"
+            else float(getattr(self, name) or USUAL_COMPILE_LIMIT)
+        )
 
 
 class Device(Section):

@@ -138,13 +138,14 @@ def _describe(version: int, hef: Any) -> Hef:
         if not edge.connection.is_internal:
             streams[edge.is_output].update({stream.name: stream for stream in _streams(edge)})
     fps = core.metadata.fps or whole.metadata.fps or group.metadata.fps
+    is_whole = math.isfinite(fps) and fps > 0 and len(core.contexts) == 1  # or it is one context's FPS
     return Hef(
         arch=_ARCHS.get(hef.header.arch, f"unknown ({hef.header.arch})"),
         compiler_version=_compiler_version(hef.header),
         header_version=version,
         network=(group.name or core.metadata.name).decode(errors="replace"),
         contexts=len(core.contexts),
-        estimated_fps=fps if math.isfinite(fps) and fps > 0 else None,
+        estimated_fps=fps if is_whole else None,
         inputs=list(streams[0].values()),
         outputs=list(streams[1].values()),
         nms=next((_nms(op.nms) for op in group.ops if op.HasField("nms")), None),

@@ -8,7 +8,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from autotune.config.schema import Device
@@ -17,9 +17,15 @@ from autotune.device.faults import FAULTS, DeviceError, fault_in
 from autotune.device.transport import run_session
 from autotune.errors import AutotuneError
 from autotune.files import require_file, value_hash
+from autotune.findings import Finding
 
 _START_UP_SECONDS = 20  # loading a large HEF on a Pi, beyond the run itself
-_RUNTIME_OF_DFC = {(3, 27): (4, 17), (3, 29): (4, 18), (3, 31): (4, 21), (5, 0): (5, 0)}
+_RUNTIME_OF_DFC = {
+    (3, 27): (4, 17),
+    (3, 29): (4, 18),
+    (3, 31): (4, 20),
+    (5, 0): (5, 0),
+}  # the first that reads its HEFs
 _RUNS_ON = {
     "hailo8l": ("hailo8",),
     "hailo8r": ("hailo8",),
@@ -42,10 +48,15 @@ class Meter:
     version: hailortcli.Version
     arch: str
     identity: str  # tells physical devices apart
+    warning: str | None = None
 
     @property
     def runtime(self) -> str:
         return ".".join(map(str, self.version))
+
+    def findings(self) -> list[Finding]:
+        found = Finding("ok", f"Device {self.host}: {self.arch}, HailoRT {self.runtime}.")
+        return [found, Finding("warning", self.warning)] if self.warning else [found]
 
     def measure(self, hef: Path, stop: threading.Event, *, runs: int, extras: bool) -> Reading:
         require_file(hef, "HEF")
@@ -118,4 +129,10 @@ def connect(settings: Device, arch: str | None, dfc_version: str | None, stop: t
     if version < needed:
         detail = f"it has {meter.runtime}, and needs {needed[0]}.{needed[1]} or later"
         raise DeviceError(FAULTS["hef_too_new"], host, detail)
+    if compiler >= (3, 31) and version < (4, 21):
+        advice = "Hailo pairs it with 4.21 or later, but users run this pair. Upgrade if a HEF is refused."
+        return replace(
+            meter,
+            warning=f"Device {host} has HailoRT {meter.runtime}, and the DFC is {dfc_version}. {advice}",
+        )
     return meter

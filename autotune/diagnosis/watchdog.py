@@ -20,7 +20,7 @@ class Watchdog:
     def __init__(self, folder: Path, stall_seconds: float, now: float) -> None:
         self.folder, self.limit = folder, stall_seconds
         self.readers = {name: LogReader(stall_seconds) for name in (CONSOLE_LOG, CORE_LOG)}
-        self.last_life = now
+        self.last_life = self.last_growth = now
         self._cpu_at_last_life = 0.0
         self._sizes: dict[str, int] = {}
         self._places: dict[str, tuple[int, int]] = {}  # each log's inode, and how much of it is read
@@ -37,6 +37,8 @@ class Watchdog:
             with suppress(OSError):
                 sizes[log.name] = log.stat().st_size
         worked = abs(cpu_seconds - self._cpu_at_last_life) > max(0.05, _IDLE_CPU_SHARE * self.limit)
+        if sizes != self._sizes:
+            self.last_growth = now
         if sizes != self._sizes or worked:
             self._sizes, self._cpu_at_last_life, self.last_life = sizes, cpu_seconds, now
         stalls = [reader.run.stall for reader in self.readers.values()]

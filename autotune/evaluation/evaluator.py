@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,7 +14,8 @@ from pydantic import Field, model_validator
 from autotune.data.dataset import Dataset
 from autotune.errors import AutotuneError
 from autotune.evaluation.pipeline import Pipeline, Step
-from autotune.evaluation.score_command import run_score_command, save_arrays
+from autotune.evaluation.score_command import run_score_command
+from autotune.evaluation.storage import Predictions, stacking
 from autotune.model import onnx_file
 from autotune.model.graph import Graph, fold
 from autotune.model.inputs import InputSpec
@@ -28,6 +29,7 @@ DATA, MODEL = "data.zip", "model.onnx"
 PREDICTIONS = "answers.npz"
 REFERENCE = "reference.npz"  # the predictions of the float model at its native resolution
 CONTROL = "control.npz"  # what score_command got for that model
+_OUTPUTS = "outputs.scratch"  # and what it gets for a variant
 OWN_SCORE = "score_command"  # the name of that command's metric
 
 
@@ -83,58 +85,57 @@ def agreement_in(metrics: Mapping[str, float]) -> float | None:
     return metrics.get(OWN_SCORE, metrics.get(AGREEMENT))
 
 
-def read_predictions(path: Path) -> list[Array]:
-    with np.load(path) as archive:
-        return [archive[f"arr_{index}"] for index in range(len(archive.files))]
-
-
 class Evaluator:
     def __init__(self, request: Scoring) -> None:
         self._request, self._dataset, self.task = request, request.dataset, request.task
         # None while the float model itself is scored.
-        self.truth = read_predictions(Path(REFERENCE)) if Path(REFERENCE).exists() else None
+        self.truth: Sequence[Array] | None = (
+            Predictions(Path(REFERENCE)) if Path(REFERENCE).exists() else None
+        )
 
     def pipeline(self, *steps: Step) -> Pipeline:
         return Pipeline(self._request.inputs, steps, task_for(self.task))
 
+    def predict(self, pipeline: Pipeline, path: str, outputs: Iterable[Tensors] | None = None) -> Predictions:
+        return Predictions.write(Path(path), pipeline.predictions(self._dataset, outputs))
+
     def score(self, pipeline: Pipeline) -> Scored:
-        command = self._request.command
-        outputs = list(pipeline.outputs(self._dataset)) if command else []
-        predictions = list(pipeline.predictions(self._dataset, outputs))
-        if detects(self.task) or self.truth is None:
-            np.savez(PREDICTIONS, *predictions)
+        """Memory does not grow with the number of samples: what must be kept is kept on the disk."""
+        command, is_float_model = self._request.command, self.truth is None
+        name = PREDICTIONS if detects(self.task) or is_float_model else "predictions.scratch"
+        with stacking() as raw:
+            outputs = pipeline.outputs(self._dataset)
+            is_raw = command and self.task.layout.kind != NMS_OUTPUT
+            predictions = self.predict(pipeline, name, raw.passing(outputs) if is_raw else outputs)
+            if command:
+                raw.save(Path(CONTROL if is_float_model else _OUTPUTS), self._for_command(predictions))
         metrics = pipeline.task.score(predictions, self.truth or predictions)
         if command is None:
             return Scored(metrics=metrics)
-        own = self._own_score(command, self._for_command(predictions, outputs))
+        own = self._own_score(command)
         if isinstance(own, AutotuneError):
             return Scored(notes=[str(own)])
         return Scored(metrics={**metrics, OWN_SCORE: own})
 
-    def _own_score(self, command: ScoreCommand, arrays: dict[str, Any]) -> float | AutotuneError:
+    def _own_score(self, command: ScoreCommand) -> float | AutotuneError:
         """The command's score, or its error. It raises if the command fails on the float model too."""
         score = partial(run_score_command, command.line, command.folder)
         if self.truth is None:
-            save_arrays(Path(CONTROL), arrays)
-            return score(arrays)
+            return score(Path(CONTROL))
         with suppress(AutotuneError):
-            return score(arrays)
-        with np.load(CONTROL) as original:
-            score(original)
+            return score(Path(_OUTPUTS))
+        score(Path(CONTROL))
         try:
-            return score(arrays)  # the fault may have passed
+            return score(Path(_OUTPUTS))  # the fault may have passed
         except AutotuneError as error:
             return error
 
-    def _for_command(self, predictions: list[Array], outputs: list[Tensors]) -> dict[str, Any]:
+    def _for_command(self, predictions: Sequence[Array]) -> dict[str, Any]:
         dataset = self._dataset
         arrays: dict[str, Any] = {
             "sample_names": [dataset.names[i] for i in dataset.held_out],
             "placements": dataset.placements(self._request.inputs[0]),
         }
-        for name in outputs[0] if self.task.layout.kind != NMS_OUTPUT else ():
-            if len({tensors[name].shape for tensors in outputs}) == 1:
-                arrays[name] = np.concatenate([np.atleast_1d(tensors[name]) for tensors in outputs])
         if detects(self.task):
             scales = [[size.width, size.height] * 2 + [1, 1] for size in dataset.sizes]
             arrays["detections"] = np.concatenate(

@@ -7,15 +7,10 @@ import os
 import shlex
 import shutil
 import subprocess
-import zipfile
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from autotune.errors import AutotuneError
-from autotune.files import similar_path
+from autotune.files import file_hash, link_or_copy, similar_path
 
 _OUTPUTS = "outputs.npz"
 _SHELL_WORDS = ("|", "||", "&&", ";", ">", ">>", "<", "2>&1")
@@ -41,18 +36,16 @@ def check_score_command(command: str, folder: Path) -> None:
             raise AutotuneError(f"The script {script} does not exist.{similar_path(script)}")
 
 
-def save_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
-    """numpy.savez would take an output named `file` for its own argument."""
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array, allow_pickle=False)
+def score_files(command: str | None, folder: str | Path) -> dict[str, str]:
+    """The hash of each file that the command names."""
+    named = (Path(folder, word) for word in shlex.split(command or ""))
+    return {str(file): file_hash(file) for file in named if os.path.isfile(file)}
 
 
-def run_score_command(command: str, folder: str, arrays: Mapping[str, Any]) -> float:
-    """The command runs in `folder`, with the path of an .npz file of `arrays` as its last argument."""
+def run_score_command(command: str, folder: str, arrays: Path) -> float:
+    """Run the command in `folder`. Its last argument is `arrays`, under a name that ends in .npz."""
     path = Path(_OUTPUTS).absolute()
-    save_arrays(path, arrays)
+    link_or_copy(arrays, path)
     try:
         ran = subprocess.run(
             [*_words(command), str(path)], cwd=folder, capture_output=True, text=True, errors="replace"

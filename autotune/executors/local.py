@@ -33,9 +33,9 @@ class _Turn:
 
 
 class LocalExecutor:
-    def __init__(self, jobs: int, limits: Limits, python: str | None) -> None:
+    def __init__(self, jobs: int, limits: Limits, python: str | None, *, use_gpu: bool = True) -> None:
         self._jobs, self._limits, self._python = jobs, limits, python
-        self._gpus = gpus() if python else []
+        self._gpus = gpus() if python and use_gpu else []
         self._changed = threading.Condition()
         self._peaks: dict[str, int] = {}
         self._waiting: list[_Turn] = []
@@ -48,6 +48,12 @@ class LocalExecutor:
         outcome, had_company = self._run(stage, folder, progress, alone=False)
         if had_company and outcome.failure and outcome.failure.kind == "killed_silently":
             outcome, _ = self._run(stage, folder, progress, alone=True)
+        if outcome.failure and outcome.failure.kind == "gpu_unusable" and self._gpus:
+            note = f"{outcome.failure.summary} The DFC runs on the CPU from here on."
+            with self._changed:
+                self._gpus = []
+            outcome, _ = self._run(stage, folder, progress, alone=False)
+            outcome.reply["notes"] = [note, *outcome.reply.get("notes", [])]
         return outcome
 
     def _run(
@@ -67,7 +73,7 @@ class LocalExecutor:
 
     @contextmanager
     def _turn(self, stage: Stage, progress: StageProgress, *, alone: bool) -> Iterator[_Turn]:
-        wants_gpu = stage.kind.uses_gpu and bool(self._gpus)
+        wants_gpu = stage.kind.uses_gpu
         turn = _Turn(self._peaks.get(stage.name, 0), alone)
         with self._changed:
             self._waiting.append(turn)
@@ -79,7 +85,7 @@ class LocalExecutor:
                         raise Interrupted
             finally:
                 self._waiting.remove(turn)
-            if wants_gpu:
+            if wants_gpu and self._gpus:
                 turn.gpu = self._free_gpus()[0]
             for other in self._running:
                 other.had_company = turn.had_company = True
@@ -101,7 +107,7 @@ class LocalExecutor:
             return "waiting to run alone, after a kill for memory" if self._running else None
         if any(other.alone for other in (*self._running, *self._waiting)):
             return "waiting while another stage runs alone"
-        if wants_gpu and not self._free_gpus():
+        if wants_gpu and self._gpus and not self._free_gpus():
             return "waiting for a GPU"
         if len(self._running) >= self._jobs:
             return "waiting for its turn"

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import json
+import math
 import shutil
 import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from autotune.compilers.dfc.stages import LogFacts
 from autotune.compilers.dfc.worker import EXIT_BUG, EXIT_NO_SPACE
 from autotune.config.schema import Limits
+from autotune.diagnosis.causes import NOISE_ANALYSIS
 from autotune.diagnosis.explanation import Explanation
 from autotune.diagnosis.kinds import KINDS
 from autotune.diagnosis.watchdog import Watchdog
@@ -31,6 +34,8 @@ from autotune.stages.stage import (
 from autotune.values import format_seconds
 
 _NEARLY_FULL = 32 << 20
+_LONGEST_SILENCE = 3600  # seconds; a good compile has been silent for 48 minutes
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class StageLost(Exception):
@@ -50,11 +55,19 @@ class StageMonitor:
         self._stage, self._folder, self._limits, self._progress = stage, folder, limits, progress
         self._clock, self._watchdog = clock, Watchdog(folder, limits.stall, clock())
         self._stall: str | None = None
+        self._started, self._is_overdue = clock(), False
+        request = {"stage": stage.name, "compiler_version": stage.compiler_version, **stage.request}
         for name, text in {
             **stage.texts,
-            REQUEST: json.dumps({"stage": stage.name, **stage.request}),
+            REQUEST: json.dumps(request),
         }.items():
             (folder / name).write_bytes(text.encode(errors="replace"))
+
+    @property
+    def hard_limit(self) -> float:
+        """The seconds after which the stage is killed, whatever it is doing."""
+        name = self._stage.kind.limit
+        return math.inf if getattr(self._limits, name) is None else self._limits.value(name)
 
     def keep_going(self, cpu_seconds: float) -> bool:
         now, watchdog = self._clock(), self._watchdog
@@ -62,7 +75,10 @@ class StageMonitor:
         self._progress.detail = watchdog.progress
         self._progress.last_life = time.time() - (now - watchdog.last_life)
         self._stall = reason if self._stage.kind.needs_dfc else None
-        return not self._stall and not self._progress.should_stop()
+        # A limit that the user did not set ends only a stage whose logs have stopped growing.
+        is_late = now - self._started > self._limits.value(self._stage.kind.limit)
+        self._is_overdue = is_late and now - watchdog.last_growth > _LONGEST_SILENCE
+        return not (self._stall or self._is_overdue or self._progress.should_stop())
 
     def outcome(self, ended: Exit) -> Outcome:
         reply = _reply(self._folder)
@@ -76,10 +92,16 @@ class StageMonitor:
             outcome.reply = {**reply, "log": _facts(logs)}
         elif self._progress.should_stop():
             raise Interrupted
-        elif stopped := _stopped_by_a_limit(self._stage, ended, self._stall, self._limits):
-            outcome.failure = stopped.model_copy(update={"lines": logs[0].decisive_lines})
         else:
-            outcome.failure = _failure(self._stage, self._folder, ended, logs)
+            ended = replace(ended, ending="timeout") if self._is_overdue else ended
+            failure = _stopped_by_a_limit(self._stage, ended, self._stall, self._limits)
+            if failure and failure.limit and ended.suspended_seconds > failure.limit[1] / 10:
+                raise StageLost  # the limit measured a pause, not the work
+            if failure:
+                failure.lines = logs[0].decisive_lines
+            outcome.failure = failure or _failure(self._stage, self._folder, ended, logs)
+            if self._stage.name == "optimize" and any(log.step == NOISE_ANALYSIS for log in logs):
+                outcome.failure.cause = NOISE_ANALYSIS
         return outcome
 
 
@@ -99,7 +121,7 @@ def _facts(logs: list[Explanation]) -> dict[str, Any]:
 def _stopped_by_a_limit(stage: Stage, ended: Exit, stall: str | None, limits: Limits) -> Failure | None:
     name, saved = str(stage.kind.limit), 0.0
     if stall:
-        saved = limits.value(name) - ended.seconds
+        saved = max(0, limits.value(name) - ended.seconds)
         kind, name, what = "stalled", "stall", f"was stopped by the watchdog: {stall}"
     elif ended.ending == "timeout":
         kind, what = "timeout", f"was stopped at limits.{name}, {format_seconds(limits.value(name))}"
@@ -119,7 +141,7 @@ def _failure(stage: Stage, folder: Path, ended: Exit, logs: list[Explanation]) -
         raise EnvironmentFault(
             f"The disk of {folder.parent.parent} is full. Free some space; `autotune clean` helps."
         )
-    if ended.ending in ("lost", "stopped") or kind == "interrupted":
+    if ended.ending in ("lost", "stopped") or kind == "interrupted" or -(ended.code or 0) in _STOP_SIGNALS:
         raise StageLost
     if ended.ending == "unstartable":
         raise EnvironmentFault(f"{_last_words(folder)}. Check the DFC's environment, or pass --dfc-python.")
@@ -131,7 +153,8 @@ def _failure(stage: Stage, folder: Path, ended: Exit, logs: list[Explanation]) -
             f"blamed.\n{_last_words(folder, 40)}"
         )
     number = -(ended.code or 0)
-    if kind == "unknown" and number in set(signal.Signals):
+    # A log that ends in a progress bar looks like a kill for memory, whatever the signal was.
+    if kind in ("unknown", "killed_silently") and number in set(signal.Signals):
         kind = "killed_silently" if number == signal.SIGKILL else "compiler_crash"
         summary = f"{KINDS[kind].summary} ({signal.Signals(number).name})."
     reported = "script" if log.stage == "script" else stage.kind.step

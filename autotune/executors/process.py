@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -28,11 +28,19 @@ _HOST_WORKER = (
 
 
 def run_stage(
-    stage: Stage, folder: Path, limits: Limits, progress: StageProgress, python: str | None, gpu: str
+    stage: Stage,
+    folder: Path,
+    limits: Limits,
+    progress: StageProgress,
+    python: str | None,
+    gpu: str,
+    unset: Collection[str] = (),
 ) -> Outcome:
+    """`unset` names the variables that the stage must not inherit."""
     monitor = StageMonitor(stage, folder, limits, progress)
-    seconds, memory = limits.value(stage.kind.limit), memory_bytes(limits.memory)
+    seconds, memory = monitor.hard_limit, memory_bytes(limits.memory)
     with _launch(stage, folder, limits, python, gpu) as (command, env):
+        env = {name: value for name, value in env.items() if name not in unset}
         ended = run_sandboxed(
             command, folder, env=env, seconds=seconds, memory=memory, keep_going=monitor.keep_going
         )
@@ -47,7 +55,7 @@ def _launch(
     if not stage.kind.needs_dfc or python is None:
         yield [sys.executable, "-c", _HOST_WORKER], dict(os.environ)
     elif not limits.isolate:
-        yield [python, str(installation.WORKER)], installation.environment(python, gpu)
+        yield [python, str(installation.WORKER)], installation.stage_environment(python, gpu, folder)
     else:
         # Not inside the study, whose path may be too long for the compiler's socket.
         with tempfile.TemporaryDirectory(prefix="autotune-", ignore_cleanup_errors=True) as scratch:
@@ -58,5 +66,5 @@ def _launch(
             ]
             yield (
                 isolated([python, str(installation.WORKER)], writable),
-                {**installation.environment(python, gpu), "TMPDIR": scratch},
+                {**installation.stage_environment(python, gpu, folder), "TMPDIR": scratch},
             )

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from autotune.alls.retarget import Layers
 from autotune.alls.syntax import Script, parse
 from autotune.builder.spec import BuildSpec
 from autotune.compilers.dfc.stages import Parsed
@@ -33,15 +31,14 @@ class Build:
     def script(self) -> Script:
         return parse(self.verdict.result.script)
 
+    @cached_property
+    def parses(self) -> list[Parsed | None]:
+        """The build's own parse comes last, after that of the graph which its script was written for."""
+        runs = (run for run in self.verdict.result.stages if run.name == "parse")
+        outcomes = (StageCache(self.files).find(Path(run.folder).name) for run in runs)
+        return [Parsed.model_validate(each.reply) if each and not each.failure else None for each in outcomes]
+
     def portable_recipe(self) -> Recipe:
         """The recipe with the ONNX nodes of its layers, if a parse has told them."""
-        parses = [self._layers(run.folder) for run in self.verdict.result.stages if run.name == "parse"]
-        if not parses or parses[-1] is None:
-            return self.recipe
-        return in_layers(self.recipe, parses[-1], parses[-2] if len(parses) > 1 else None)[0]
-
-    def _layers(self, folder: str) -> Layers | None:
-        outcome = StageCache(self.files).find(Path(folder).name)
-        with suppress(ValueError):
-            return Parsed.model_validate(outcome.reply).layers if outcome else None
-        return None
+        *_, base, own = [None, None, *(parsed.layers if parsed else None for parsed in self.parses)]
+        return self.recipe if own is None else in_layers(self.recipe, own, base)[0]

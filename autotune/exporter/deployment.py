@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
+from autotune.alls.conversions import conversions_in
 from autotune.alls.settings import outer_size
 from autotune.alls.syntax import Script
 from autotune.device.hef import read_hef
@@ -52,7 +53,7 @@ def _input_format(spec: InputSpec, script: Script, layout: str) -> dict[str, Any
 
 def _channels(spec: InputSpec, script: Script) -> str:
     """What the HEF takes, which the script's conversions turn into what the model takes."""
-    conversions = [line.positional[-1].text for line in script.find("input_conversion") if line.positional]
+    conversions = conversions_in(script)
     if conversions == ["bgr_to_rgb"]:
         return spec.channels[::-1]
     if conversions:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import json
 import os
 import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +23,12 @@ from autotune.executors.local import LocalExecutor
 from autotune.exporter import manifest
 from autotune.exporter.build import Build
 from autotune.exporter.recipe_file import RECIPE_FILE, write_recipe_file
+from autotune.files import scratch_folder
 from autotune.model import onnx_file
 from autotune.model.cuts import cut_at
 from autotune.model.graph import fold
 from autotune.stages.cache import StageCache
-from autotune.stages.chain import Chain
+from autotune.stages.chain import Chain, Inputs
 from autotune.stages.runner import StageRunner
 from autotune.stages.stage import StageFailed, StageProgress
 
@@ -47,13 +47,14 @@ _FILES = (
     "rebuild.py",
     manifest.FILE_NAME,
 )
+_ALLOCATION = "model.auto.alls"
 _REBUILT = "model.rebuilt.hef"
 
 
 def write_export(build: Build, folder: Path, *, force: bool) -> list[str]:
     """Write the folder, and return what the user should know. A failure leaves the folder as it was."""
     require_room(folder, force=force)
-    with staging_beside(folder, ".export-") as staging:
+    with scratch_folder(folder, "export") as staging:
         _write_script(build, staging)
         write_recipe_file(build, staging / RECIPE_FILE, folder)
         _copy_hef(build, staging)
@@ -63,21 +64,12 @@ def write_export(build: Build, folder: Path, *, force: bool) -> list[str]:
         facts = manifest.describe(build, files, tail_inputs)
         files.append(staging / manifest.FILE_NAME)
         files[-1].write_text(json.dumps(facts, indent=2) + "\n")
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         remove_earlier_export(folder)
         for file in files:
             file.replace(folder / file.name)
     written = f"Wrote to {folder}: {', '.join(file.name for file in files)}."
     return [written, "", *facts["host_steps"], "", facts["note"]]
-
-
-@contextmanager
-def staging_beside(folder: Path, prefix: str) -> Iterator[Path]:
-    """A temporary folder on the disk that `folder` is or will be on."""
-    home = folder if folder.is_dir() else folder.absolute().parent
-    home.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=home, prefix=prefix) as scratch:
-        yield Path(scratch).absolute()
 
 
 def require_room(folder: Path, *, force: bool) -> None:
@@ -123,16 +115,19 @@ def _write_script(build: Build, folder: Path) -> None:
 
 
 def _copy_hef(build: Build, folder: Path) -> None:
-    if build.verdict.result.hef:
-        hef = build.files / build.verdict.result.hef
-        if not hef.is_file():
-            raise _missing(build, hef)
-        for built in filter(Path.exists, (hef, hef.with_name("model.auto.alls"))):
-            shutil.copyfile(built, folder / built.name)
-
-
-def _missing(build: Build, file: Path) -> AutotuneError:
-    return AutotuneError(f"{file} is missing. Copy {build.files.name} along with the study's .db file.")
+    result = build.verdict.result
+    if result.hef is None:
+        return
+    hef = build.files / result.hef
+    if not result.has_intact_hef(build.files):
+        raise AutotuneError(
+            f"{hef} is missing or damaged. Copy {build.files.name} whole along with the study's .db file, "
+            "or run `autotune resume`, which builds it again."
+        )
+    shutil.copyfile(hef, folder / hef.name)
+    outcome = StageCache(build.files).find(hef.parent.name)
+    if outcome and _ALLOCATION in outcome.files and StageCache(build.files).has(outcome.file(_ALLOCATION)):
+        shutil.copyfile(hef.with_name(_ALLOCATION), folder / _ALLOCATION)
 
 
 def _write_host_parts(build: Build, folder: Path) -> list[dict[str, Any]]:
@@ -157,40 +152,45 @@ def _write_host_parts(build: Build, folder: Path) -> list[dict[str, Any]]:
 
 
 def _copy_model_and_data(build: Build, folder: Path) -> None:
-    """Copy them, or make them again outside the study if they were evicted: a search may be writing to it."""
-    spec, recipe, result = build.spec, build.recipe, build.verdict.result
-    if not (build.files / "inputs").is_dir():
-        raise _missing(build, build.files / "inputs")
-    spare = folder / "stages-again"
+    """Copy them. What is evicted or damaged is made again outside the study, which a search may be using."""
+    spec, recipe, cache, spare = build.spec, build.recipe, StageCache(build.files), folder / "stages-again"
+    for source in (spec.model, spec.data, *spec.exports.values()):
+        if not cache.has(source.input):
+            raise AutotuneError(
+                f"{build.files / source.input.path} is missing or damaged. "
+                f"Copy {build.files.name} whole along with the study's .db file."
+            )
     spare.mkdir()
     (spare / "inputs").symlink_to(build.files.absolute() / "inputs")
-    runner = StageRunner(StageCache(spare.absolute()), LocalExecutor(1, Limits(), None), disk_limit=1 << 60)
+    runner = StageRunner(StageCache(spare), LocalExecutor(1, Limits(), None), disk_limit=1 << 60)
     unscored = spec.model_copy(update={"goal": spec.goal.model_copy(update={"score_command": None})})
     job = Job(unscored, Chain(runner, StageProgress()))
 
-    def product(stage: str, name: str) -> Path:
-        run = result.stage(stage)
-        if run and (build.files / run.folder / name).is_file():
-            return build.files / run.folder / name
+    def product(name: str, make: Callable[[], Inputs]) -> Path:
+        for run in reversed(build.verdict.result.stages):
+            outcome = cache.find(Path(run.folder).name)
+            if outcome and name in outcome.files:
+                if cache.has(outcome.file(name)):
+                    return build.files / outcome.file(name).path
+                break
         try:
-            return (
-                spare
-                / (job.prepare(recipe.resolution) if stage == "prepare" else job.data(recipe))
-                .files[name]
-                .path
-            )
+            return spare / make()[name].path
         except StageFailed as failed:
             raise AutotuneError(f"{name} could not be made again: {failed.failure.summary}") from None
 
-    model = build.files / "inputs" / spec.model.name if spec.is_tflite else product("prepare", "model.onnx")
-    shutil.copyfile(model, folder / model.name)
+    parsed, name = build.parses[-1] if build.parses else None, spec.model.name
+    shapes = parsed.input_shapes(spec.chip_inputs) if parsed else []
+    shutil.copyfile(product(name, lambda: job.model(recipe.resolution)), folder / name)
     arrays = {
-        tensor: product("data", f"calibration.{index}.npy") for index, tensor in enumerate(spec.chip_inputs)
+        tensor: product(
+            f"calibration.{index}.npy", lambda: job.data(recipe, build.script, "calibration", shapes)
+        )
+        for index, tensor in enumerate(spec.chip_inputs)
     }
     if len(arrays) == 1:
         shutil.copyfile(arrays[spec.chip_inputs[0]], folder / "calibration.npy")
     else:
         np.savez(
             folder / "calibration.npz",
-            **{tensor: np.load(path, mmap_mode="r") for tensor, path in arrays.items()},
+            **{name: np.load(path, mmap_mode="r") for name, path in arrays.items()},
         )

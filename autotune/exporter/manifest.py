@@ -34,7 +34,10 @@ def describe(build: Build, files: list[Path], tail_inputs: list[dict[str, Any]])
         "applied_level": result.applied_level,
         "share_4bit": result.share_4bit,
         "device": device,
-        "versions": {"autotune": version("hailo-autotune"), "compiler": spec.compiler_version},
+        "versions": {
+            "autotune": version("hailo-autotune"),
+            "compiler": result.compiler_version or spec.compiler_version,
+        },
         "sources": _sources(spec, recipe.resolution),
         "inputs": deployment.input_formats(build),
         "outputs": deployment.outputs(build),

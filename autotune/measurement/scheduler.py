@@ -32,6 +32,7 @@ class MeasurementScheduler:
         self._back_off, self._complaint = 0.0, ""
         self._pace: list[float] = []  # seconds that one run took
         self._first_number = len(self._study.measurements)  # of this run
+        self._intact: dict[tuple[str | None, str | None], bool] = {}
         self._blocked: set[int] = set()  # trials that met one of _HITS_SOME_HEFS
         self.current: tuple[int, float] | None = None  # the trial on the device, and since when
 
@@ -87,7 +88,15 @@ class MeasurementScheduler:
         return [m for m in self._study.measurements if m.setup == (meter.identity, meter.settings.batch_size)]
 
     def _has_hef(self, result: TrialResult) -> bool:
-        return result.hef is not None and (self._study.files / result.hef).is_file()
+        """Each HEF is checked once, since this is asked several times a second."""
+        key = (result.hef, result.hef_sha256)
+        if key not in self._intact:
+            self._intact[key] = result.has_intact_hef(self._study.files)
+            if result.hef and not self._intact[key]:
+                self._warn(
+                    f"The HEF of trial {result.trial} is lost or damaged. `autotune resume` builds it again."
+                )
+        return self._intact[key]
 
     def _due(self, own: list[Measurement]) -> list[TrialResult]:
         """The most urgent first: HEFs without a speed, and among those the most promising."""

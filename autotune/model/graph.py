@@ -141,8 +141,16 @@ class Graph:
         starts, ends = [described(name) for name in inputs], [described(name) for name in outputs]
         return _model_like(self.origin, helper.make_graph(nodes, "network", starts, ends, [*weights, *extra]))
 
-    def whole(self) -> onnx.ModelProto:
-        return self.between(self.inputs, self.outputs)
+    def whole(self, *, with_shapes: bool = False) -> onnx.ModelProto:
+        model = self.between(self.inputs, self.outputs)
+        inner = (
+            (self.producers.keys() & self.shapes) - self.variable - set(self.outputs) if with_shapes else ()
+        )
+        model.graph.value_info.extend(
+            helper.make_tensor_value_info(name, self.types.get(name, TensorProto.FLOAT), self.shapes[name])
+            for name in sorted(inner)
+        )
+        return model
 
 
 def _model_like(origin: onnx.ModelProto, graph: onnx.GraphProto) -> onnx.ModelProto:

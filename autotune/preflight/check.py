@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import platform
 import shutil
 import tempfile
@@ -24,8 +25,10 @@ from autotune.config.loader import load_search
 from autotune.config.schema import Device
 from autotune.device.meter import connect
 from autotune.errors import AutotuneError
+from autotune.files import scratch_folder
 from autotune.findings import Finding
 from autotune.preflight import default_space, readiness
+from autotune.preflight.disk import disk_findings
 from autotune.preflight.resolve import resolve
 from autotune.preflight.self_test import self_test
 from autotune.sandbox.isolation import why_no_isolation
@@ -68,13 +71,16 @@ def _check_search(path: Path, flags: Flags, compiler: Compiler, python: str | No
         try:
             return compiler.find(search.arch, python)
         except DfcNotFound as error:  # the search may be meant for another machine
-            return Installation("unknown", findings=[Finding("warning", str(error))])
+            return Installation("unknown", findings=[Finding("warning", str(error))], has_gpu=bool(gpus()))
 
-    with tempfile.TemporaryDirectory(prefix="autotune-") as scratch:
-        resolved = resolve(search, origin, Path(scratch), compiler, find)
-    spec, settings = resolved.spec, new_settings(search)
-    settings.dfc_python = resolved.installation.python
-    yield from [*resolved.findings, describe_space(spec)]
+    with scratch_folder(
+        Path.cwd() if os.access(".", os.W_OK) else Path(tempfile.gettempdir()), "check"
+    ) as scratch:
+        resolved = resolve(search, origin, scratch, compiler, find)
+        spec, settings = resolved.spec, new_settings(search)
+        on_disk = list(disk_findings(resolved, settings, scratch))
+    settings.use(resolved.installation)
+    yield from [*resolved.findings, describe_space(spec), *on_disk]
     if compiler.makes_hef:
         yield _trials_bought(spec, settings)
     readiness.require_sandbox(settings)
@@ -103,7 +109,7 @@ def check_machine(flags: Flags, python: str | None, *, preview: bool) -> Iterato
             findings += dfc.findings
     except AutotuneError as error:
         findings.append(Finding("error", str(error)))
-    findings += [*_hardware(), _sandbox(flags), _device(flags.device, arch, dfc)]
+    findings += [*_hardware(), _sandbox(flags), *_device(flags.device, arch, dfc)]
     yield from findings
     if dfc and not (flags.isolate and why_no_isolation()):
         yield Finding("note", "Building a tiny model through every call that autotune makes...")
@@ -141,13 +147,13 @@ def _arch(flags: Flags) -> str | None:
         raise AutotuneError(f"--arch: {error}") from None
 
 
-def _device(host: str | None, arch: str | None, dfc: Installation | None) -> Finding:
+def _device(host: str | None, arch: str | None, dfc: Installation | None) -> list[Finding]:
     if not host:
-        return Finding("note", "Device: none named. --device local or --device USER@HOST checks one.")
+        return [Finding("note", "Device: none named. --device local or --device USER@HOST checks one.")]
     try:
         meter = connect(
             Device.model_validate({"host": host}), arch, dfc.version if dfc else None, threading.Event()
         )
     except AutotuneError as error:
-        return Finding("error", str(error))
-    return Finding("ok", f"Device {meter.host}: {meter.arch}, HailoRT {meter.runtime}.")
+        return [Finding("error", str(error))]
+    return meter.findings()

@@ -141,12 +141,6 @@ def _script_warnings(script: Script, space: Choices, images: int) -> list[Findin
             f"The script sets every layer's precision, which cancels the searched {COMPRESSION_LEVEL}. Fix "
             "that knob at 0."
         )
-    conversions = {line.positional[-1].text for line in script.find("input_conversion") if line.positional}
-    if conversions - {"bgr_to_rgb"}:
-        warnings.append(
-            "The script converts its input. autotune feeds three full channels, as BT.601 YUV where "
-            "the script converts from YUV; that the DFC expects this is unconfirmed."
-        )
     return [Finding("warning", warning) for warning in warnings]
 
 

@@ -46,17 +46,18 @@ def read_own_script(search: SearchFile) -> OwnScript | None:
     return OwnScript(script, nms.read_config(path) if path else None, findings)
 
 
-def fit_to_head(config: nms.NmsConfig, head: Head) -> tuple[nms.NmsConfig, list[Finding]]:
-    """An NMS file with this model's class count and anchors. Training changes both."""
-    config, changes = copy.deepcopy(config), []
+def fit_to_head(own: OwnScript, head: Head) -> OwnScript:
+    """Give the NMS settings this model's class count and anchors. Training changes both."""
+    script, config, changes = own.script, copy.deepcopy(own.nms_config), []
     for key, actual in (("classes", head.classes), ("regression_length", head.regression_length)):
-        if actual and config.get(key, actual) != actual:
-            changes.append(f"The NMS file has {key} {config[key]}, but the model's head has {actual}.")
-            config[key] = actual
+        if actual and (stated := nms.settings_in(script, config).get(key, actual)) != actual:
+            changes.append(f"The NMS settings have {key} {stated}, but the model's head has {actual}.")
+            script, config = nms.with_setting(script, config, key, actual)
     anchors = {branch.stride: branch.anchors for branch in head.branches}
-    for decoder in config.get("bbox_decoders", []):
-        own = anchors.get(decoder.get("stride"), {})
-        if any(decoder.get(side, sizes) != sizes for side, sizes in own.items()):
+    for decoder in (config or {}).get("bbox_decoders", []):
+        trained = anchors.get(decoder.get("stride"), {})
+        if any(decoder.get(side, sizes) != sizes for side, sizes in trained.items()):
             changes.append(f"The NMS file's anchors at stride {decoder['stride']} are not the model's.")
-            decoder.update(own)
-    return config, [Finding("warning", f"{change} The model's value is used.") for change in changes]
+            decoder.update(trained)
+    warnings = [Finding("warning", f"{change} The model's value is used.") for change in changes]
+    return OwnScript(script, config, own.findings + warnings, own.add_nms)

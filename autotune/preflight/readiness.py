@@ -55,7 +55,7 @@ def device_for(
         if error.fault.blame != "passing" or (must_answer and error.fault.name != "device_busy"):
             raise
         return None, [Finding("warning", f"{error} Measuring starts when the device is back.")]
-    return meter, [Finding("ok", f"Device {meter.host}: {meter.arch}, HailoRT {meter.runtime}.")]
+    return meter, meter.findings()
 
 
 def check_inputs(study: Study) -> Iterator[Finding]:

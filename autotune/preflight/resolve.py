@@ -9,19 +9,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from autotune.alls import nms, settings
+from autotune.alls import conversions, nms, settings
 from autotune.alls.retarget import scope_in
 from autotune.alls.syntax import parse
 from autotune.builder.compiler import Compiler, Installation
-from autotune.builder.spec import Source
-from autotune.compilers.dfc.installation import gpus
+from autotune.builder.spec import SCRIPT_RULES, Source
 from autotune.config.loader import Origin
 from autotune.config.schema import SearchFile
 from autotune.data.collection import collect, sources_in
 from autotune.data.dataset import Dataset
 from autotune.errors import AutotuneError
 from autotune.evaluation.evaluator import DATA
-from autotune.evaluation.score_command import check_score_command
+from autotune.evaluation.score_command import check_score_command, score_files
 from autotune.files import file_hash, value_hash
 from autotune.findings import Finding
 from autotune.model.inputs import InputSpec
@@ -45,6 +44,7 @@ class Resolved:
     spec: StudySpec
     installation: Installation
     findings: list[Finding]
+    output_values: int  # that the chip gives for one sample
 
 
 def fingerprint(path: Path) -> str:
@@ -67,7 +67,7 @@ def resolve(
 ) -> Resolved:
     """Check a search, and copy its inputs to `folder`. `own` takes the place of the file's script.
 
-    `find` is called last, because importing the DFC is slow.
+    `find` is called late, because importing the DFC is slow.
     """
     score_folder = origin.folder or (origin.file.absolute().parent if origin.file else Path.cwd())
     if search.goal.score_command:
@@ -76,12 +76,10 @@ def resolve(
     model = load_model(search, origin, compiler)
     with origin.blame("script"):
         own = own or read_own_script(search)
-    findings, nms_config = ([*own.findings], own.nms_config) if own else ([], None)
     heads, first_cut = model.heads(), next(iter(model.cuts))
     family = preprocessing.family_of(model.metadata, has_yolo_head=bool(heads))
-    if nms_config and first_cut in heads:
-        nms_config, changes = fit_to_head(nms_config, heads[first_cut])
-        findings += changes
+    own = fit_to_head(own, heads[first_cut]) if own and first_cut in heads else own
+    findings, nms_config = ([*own.findings], own.nms_config) if own else ([], None)
     if (own and not own.add_nms) or search.nms == "off":
         heads = {}
 
@@ -94,19 +92,21 @@ def resolve(
             starts_inside=model.starts_inside,
         )
         script = own.script if own else parse(preprocessing.normalization_lines(inputs))
+        conversions.require_emulated(script)
         skipped = collect(search.calibration.data, inputs, settings.images_wanted(script), folder / DATA)
         dataset, has_nms = Dataset(folder / DATA), settings.has_nms(script)
         task = model.detect_task(
-            dataset, inputs, *_thresholds(nms_config or {}, has_nms=has_nms or bool(heads))
+            dataset, inputs, *_thresholds(nms.settings_in(script, nms_config), has_nms=has_nms or bool(heads))
         )
     findings += [Finding("note", assumption), *(Finding("warning", text) for text in skipped)]
 
     # The script's NMS decodes only the heads.
     cuts = {first_cut: model.cuts[first_cut]} if has_nms and not search.space.end_nodes else model.cuts
     resolutions, of_resolutions = _resolutions(search, origin, model, inputs, dataset, task)
+    installation = find()
     with origin.blame("space"):
         context = SpaceContext(
-            len(dataset.calibration), model.parameters, model.rough_fps(), bool(gpus()), compiler
+            len(dataset.calibration), model.parameters, model.rough_fps(), installation.has_gpu, compiler
         )
         space, baseline, of_space = script_knobs(search, script, context)
     first = {
@@ -114,7 +114,7 @@ def resolve(
         knobs.END_NODES: first_cut,
     }
 
-    installation, scope = find(), scope_in(script, nms.layer_names(nms_config or {}))
+    scope = scope_in(script, nms.layer_names(nms_config or {}))
     exports = {size: path for size, path in search.exports.items() if size != model.native}
     spec = StudySpec(
         name=search.model.stem,
@@ -122,6 +122,8 @@ def resolve(
         compiler=compiler.name,
         compiler_version=installation.version,
         seed=seed,
+        script_rules=SCRIPT_RULES,
+        score_files=score_files(search.goal.score_command, score_folder),
         goal=search.goal,
         score_folder=str(score_folder),
         model=_kept(search.model, folder / model.file_name, model.copy),
@@ -148,7 +150,7 @@ def resolve(
     )
     doubts = [Finding("warning", doubt) for doubt in origin.doubts]
     findings = [*doubts, *model.findings, *findings, *_data_findings(spec), *of_resolutions, *of_space]
-    return Resolved(spec, installation, findings + installation.findings)
+    return Resolved(spec, installation, findings + installation.findings, model.output_values)
 
 
 def _kept(original: Path, copy: Path, write: Callable[[Path, Path], object]) -> Source:

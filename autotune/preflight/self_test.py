@@ -98,7 +98,9 @@ def self_test(
 
 
 def _builds(spec: StudySpec, root: Path, dfc: Installation, limits: Limits) -> Iterator[Finding]:
-    runner = StageRunner(StageCache(root), LocalExecutor(1, limits, dfc.python), limits.disk)
+    runner = StageRunner(
+        StageCache(root), LocalExecutor(1, limits, dfc.python, use_gpu=dfc.has_gpu), limits.disk
+    )
 
     def build(of: StudySpec, change: dict[str, str]) -> BuildResult:
         settings = {knobs.OPTIMIZATION_LEVEL: "0", **change}

@@ -86,6 +86,8 @@ class OnnxSource:
             )
         with origin.blame("start_nodes"):
             chip_nodes = [cut_at(graph, ends, self.start_nodes).body_nodes for ends in self.cuts.values()]
+        ends = [cut_at(graph, nodes, self.start_nodes).ends for nodes in self.cuts.values()]
+        self.output_values = max(sum(math.prod(graph.shapes[end]) for end in each) for each in ends)
         self.parameters, self._operations = graph.cost(chip_nodes[0])
         warnings = [
             *support.format_warnings(graph, search.arch),
@@ -212,6 +214,7 @@ class TfliteSource:
         self.native = str(self.inputs[0].size or NO_SIZE)
         self.start_nodes, self.chip_inputs, self.starts_inside = list[str](), list(model.inputs), False
         self.cuts = search.space.end_nodes or {"outputs": []}
+        self.output_values = 0  # unknown without the DFC
         self.parameters = search.model.stat().st_size // 4
         with origin.blame("start_nodes"):
             if not set(search.start_nodes or ()) <= set(model.inputs):

@@ -6,7 +6,7 @@ import copy
 
 from autotune.alls import editing, nms
 from autotune.alls.commands import placements
-from autotune.alls.retarget import Layers, Renaming, names_in, retarget
+from autotune.alls.retarget import Layers, Renaming, last_layers, names_in, retarget
 from autotune.alls.syntax import parse
 from autotune.errors import AutotuneError
 from autotune.recipe.recipe import Recipe
@@ -30,7 +30,7 @@ def in_layers(recipe: Recipe, layers: Layers, written_for: Layers | None) -> tup
         if _end_nodes(written_for) != _end_nodes(layers):
             script = parse(recipe.script)
             tied = [line for command in _TIED_TO_END_NODES for line in script.find(command)]
-            tied = [line for line in tied if line.feature.rpartition("/")[2] not in _last_layers(layers)]
+            tied = [line for line in tied if line.feature.rpartition("/")[2] not in last_layers(layers)]
             notes += [f"Dropped {line.command}: it needs the end nodes it was written for." for line in tied]
             recipe = recipe.model_copy(update={"script": editing.without(script, tied).text})
     named = {name for name in _named_layers(recipe) if name in layers}
@@ -77,9 +77,5 @@ def _renamed(recipe: Recipe, rename: Renaming) -> tuple[Recipe, list[str]]:
     return recipe.model_copy(update={"script": script.text, "nms_config": config}), dropped
 
 
-def _last_layers(layers: Layers) -> list[str]:
-    return [name for layer in layers.values() if layer.type == "output_layer" for name in layer.inputs]
-
-
 def _end_nodes(layers: Layers) -> set[str]:
-    return {node for name in _last_layers(layers) for node in layers[name].nodes}
+    return {node for name in last_layers(layers) for node in layers[name].nodes}

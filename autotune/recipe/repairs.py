@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable
 
 from autotune import values
 from autotune.alls import editing, settings
 from autotune.alls.commands import placements
+from autotune.alls.retarget import Layers, last_layers
 from autotune.alls.syntax import Script
 
 NO_TUNING = "no_tuning"
@@ -29,14 +31,15 @@ def with_layer(repair: str, layer: str | None) -> str:
     return f"{repair.partition(':')[0]}:{layer}" if layer else repair
 
 
-def apply_repair(script: Script, repair: str) -> Script:
-    return _EDITS[repair.partition(":")[0]](script, layer_of(repair))
+def apply_repair(script: Script, repair: str, layers: Layers) -> Script:
+    name, _, layer = repair.partition(":")
+    return _LAYER_EDITS[name](script, layer, layers) if layer else _EDITS[name](script)
 
 
 def parse_repair(value: object) -> str:
     name, _, layer = str(value).strip().partition(":")
-    name = values.one_of(name, tuple(_EDITS))
-    if (name in (SIXTEEN_BITS, POOL_REDUCTION)) != bool(re.fullmatch(r"\w+", layer)):
+    name = values.one_of(name, (*_EDITS, *_LAYER_EDITS))
+    if (name in _LAYER_EDITS) != bool(re.fullmatch(r"\w+", layer)):
         raise ValueError(f"'{value}' is not a repair. Only 16_bits and pool_reduction take `:LAYER`.")
     return with_layer(name, layer)
 
@@ -51,21 +54,31 @@ def _with_small_batch(script: Script) -> Script:
     return editing.set_argument(script, settings.FLAVOR, "batch_size", _SMALL_BATCH_SIZE)
 
 
-_EDITS: dict[str, Callable[[Script, str], Script]] = {
-    NO_TUNING: lambda script, _: editing.without(script, script.find(settings.TUNING)),
-    NO_PLACEMENTS: lambda script, _: editing.without(script, placements(script)),
-    FORCED_CONTEXTS: lambda script, _: editing.set_argument(
-        script, "context_switch_param", "mode", "enabled"
-    ),
-    SMALL_BATCH: lambda script, _: _with_small_batch(script),
-    NO_NOISE_ANALYSIS: lambda script, _: editing.set_argument(
+def _with_16_bits(script: Script, layer: str, layers: Layers) -> Script:
+    heads = last_layers(layers)
+    # HailoRT refuses NMS over heads of mixed widths.
+    named = (
+        f"[{', '.join(heads)}]" if settings.has_nms(script) and layer in heads and len(heads) > 1 else layer
+    )
+    return editing.append(script, f"quantization_param({named}, precision_mode=a16_w16)")
+
+
+def _with_pool_in_steps(script: Script, layer: str, layers: Layers) -> Script:
+    """The factors must tile the pool exactly, so each is the side's divisor that is nearest to 4."""
+    sides = ((layers[layer].shape if layer in layers else None) or [4, 4])[:2]
+    divisors = ([n for n in range(1, side + 1) if side % n == 0] for side in sides)
+    factors = [min(each, key=lambda n: abs(math.log(n / 4))) for each in divisors]
+    arguments = f"global_avgpool_reduction, layers={layer}, division_factors={factors}"
+    return editing.append(script, f"pre_quantization_optimization({arguments})")
+
+
+_LAYER_EDITS = {SIXTEEN_BITS: _with_16_bits, POOL_REDUCTION: _with_pool_in_steps}
+_EDITS: dict[str, Callable[[Script], Script]] = {
+    NO_TUNING: lambda script: editing.without(script, script.find(settings.TUNING)),
+    NO_PLACEMENTS: lambda script: editing.without(script, placements(script)),
+    FORCED_CONTEXTS: lambda script: editing.set_argument(script, "context_switch_param", "mode", "enabled"),
+    SMALL_BATCH: _with_small_batch,
+    NO_NOISE_ANALYSIS: lambda script: editing.set_argument(
         script, settings.CONFIG, "policy", "disabled", "checker_cfg"
-    ),
-    SIXTEEN_BITS: lambda script, layer: editing.append(
-        script, f"quantization_param({layer}, precision_mode=a16_w16)"
-    ),
-    POOL_REDUCTION: lambda script, layer: editing.append(
-        script,
-        f"pre_quantization_optimization(global_avgpool_reduction, layers={layer}, division_factors=[4, 4])",
     ),
 }

@@ -49,7 +49,7 @@ def write_script(
     if written.has_nms and unchecked:  # behind NMS, the noise analysis is the only source of SNR
         script = editing.set_argument(script, settings.CONFIG, "policy", "enabled", "checker_cfg")
     for repair in recipe.repairs:
-        script = apply_repair(script, repair)
+        script = apply_repair(script, repair, layers or {})
     return ModelScript(script, config, written.notes)
 
 
@@ -85,8 +85,7 @@ def _with_nms_file(written: ModelScript, resolution: str) -> tuple[Script, nms.N
     """Name the NMS file that lies beside the script, and give it the input's size."""
     script, config = written.script, written.nms_config
     paths = [path for statement in script.find("nms_postprocess") if (path := nms.path_argument(statement))]
-    if not paths or config is None:
-        return script, None
-    script = editing.apply(script, [(path.start, path.end, f'"{nms.FILE_NAME}"') for path in paths])
+    config = config if paths else None
+    script = editing.apply(script, [(path.start, path.end, f'"{nms.FILE_NAME}"') for path in paths if config])
     size = values.size_or_none(resolution)
-    return script, {**config, "image_dims": list(size)} if size else config
+    return nms.with_setting(script, config, "image_dims", list(size)) if size else (script, config)

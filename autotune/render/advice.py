@@ -53,7 +53,23 @@ class Cause:
 
 
 def advice_for(failure: Failure) -> list[str]:
-    return failure.meaning.advice
+    raised = (
+        [f"Raise the limit: `autotune resume STUDY --limit {raised_limit(failure)}`."]
+        if failure.limit
+        else []
+    )
+    return [*raised, *failure.meaning.advice]
+
+
+def raised_limit(failure: Failure) -> str:
+    """Twice the limit that stopped it, as --limit takes it."""
+    assert failure.limit
+    name, value = failure.limit
+    if name == "memory":
+        return f"{name}={math.ceil(2 * value / 2**20)}MB"
+    return (
+        f"{name}={math.ceil(2 * value / 3600)}h" if value > 1800 else f"{name}={math.ceil(2 * value / 60)}m"
+    )
 
 
 def causes(ranking: Ranking) -> list[Cause]:
@@ -113,8 +129,14 @@ def no_winner_lines(study: Study, ranking: Ranking) -> list[str]:
 
 def _step_from_a_miss(study: Study, ranking: Ranking, nearest: RankedTrial) -> list[str]:
     goal = ranking.goal
-    lacks_figure = nearest.fps is None or goal.max_latency_ms is not None
-    if lacks_figure and any(row is nearest for row in ranking.unmeasured_rivals):
+    if not nearest.is_verified:
+        return [
+            "Next step: find why scoring failed. Or export an unverified HEF, and check it yourself:",
+            commands.command("show", study, nearest.result.trial),
+            commands.command("export", study, "-o", "unverified", "--trial", nearest.result.trial),
+        ]
+    lacks_value = nearest.fps is None or goal.max_latency_ms is not None
+    if lacks_value and any(row is nearest for row in ranking.unmeasured_rivals):
         return ["Next step: measure on a device, which gives the value that the goal needs."]
     if nearest.result.agreement is not None and nearest.result.agreement < _BROKEN and not goal.score_command:
         return [
@@ -172,6 +194,11 @@ def _step_from_failure(study: Study, ranking: Ranking, found: list[Cause]) -> li
         worked = next((m.batch_size for m in reversed(study.measurements) if m.fps), 1)
         again = commands.measure(study, "--batch-size", worked)
         return ["Next step: follow the device's advice above, and measure again:", again]
+    if found and found[0].failure.limit:
+        return [
+            "Next step: raise the limit that stopped it:",
+            commands.resume(study, "--limit", raised_limit(found[0].failure)),
+        ]
     if found and found[0].kind != "below_floor":
         fix = _untried_fix(study, found[0])
         return [

@@ -103,14 +103,9 @@ def caveats(study: Study, ranking: Ranking) -> list[str]:
 
 
 def _accuracy_notes(ranking: Ranking) -> list[str]:
-    lines, winner, minimum = [], ranking.winner, ranking.goal.min_snr_db
-    if winner and minimum is not None and winner.result.snr_db is None:
-        lines.append(f"Warning: the winner's SNR is unknown, so the minimum of {minimum:g} dB is unchecked.")
-    unscored = [row for row in ranking.built if row.result.agreement is None and row.accuracy_misses]
-    if winner and unscored:
-        trials = wording.trials(row.result.trial for row in unscored)
-        lines.append(f"Warning: {trials} built, but got no agreement; `autotune show` says why.")
-    return lines
+    unverified = [row.result.trial for row in ranking.built if not row.is_verified]
+    fix = "`autotune show` says why, and `autotune resume` tries again."
+    return [f"Unverified: {wording.trials(unverified)} built, but got no score. {fix}"] if unverified else []
 
 
 def _measuring_notes(study: Study, ranking: Ranking) -> list[str]:

@@ -21,6 +21,7 @@ _SOURCE_MARKS = {"device": "meas", "compiler": "est", "preview": "rough", None: 
 _MARKS = {
     "*": "Pareto front",
     "x": "misses the goal",
+    "u": "unverified: it has no score",
     "b": "baseline",
     "r": "repaired",
     "!": "disturbed measurement",
@@ -81,6 +82,7 @@ def _marks(row: RankedTrial, baseline: RankedTrial | None) -> str:
     applies = {
         "*": row.pareto,
         "x": not row.meets_goal,
+        "u": not row.is_verified,
         "b": row is baseline,
         "r": row.result.repairs,
         "!": row.speed and row.speed.disturbances,

@@ -10,7 +10,8 @@ from typing import Any
 
 from autotune.data.dataset import Dataset
 from autotune.errors import AutotuneError
-from autotune.evaluation.evaluator import PREDICTIONS, read_predictions
+from autotune.evaluation.evaluator import PREDICTIONS
+from autotune.evaluation.storage import Predictions
 from autotune.study.reader import Study
 from autotune.study.trial import TrialResult
 from autotune.tasks.detection import confident
@@ -36,11 +37,11 @@ def comparisons(study: Study, result: TrialResult) -> list[Comparison]:
         return []
     try:
         original, variant = (
-            [confident(found) for found in read_predictions(study.files / folder / PREDICTIONS)]
+            [confident(found) for found in Predictions(study.files / folder / PREDICTIONS)]
             for folder in (native.folder, scored.folder)
         )
         dataset = Dataset(study.files / "inputs" / study.spec.data.name)
-    except (OSError, zipfile.BadZipFile, AutotuneError):  # the study was copied without its files
+    except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile, AutotuneError):  # lost or damaged
         return []
     worst = max(dataset.held_out, key=lambda index: abs(len(original[index]) - len(variant[index])))
     fullest = sorted(dataset.held_out, key=lambda index: -len(original[index]))

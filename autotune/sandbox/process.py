@@ -18,11 +18,14 @@ from typing import Literal
 import psutil
 
 from autotune import values
+from autotune.sandbox.left_over import ProcessList
 from autotune.sandbox.warden import STAGE_PREFIX
 
 CONSOLE_LOG = "console.log"
 _WARDEN = Path(__file__).with_name("warden.py")
 _TOKEN = "AUTOTUNE_SANDBOX"
+_POLL_SECONDS = 0.25
+_LONGEST_POLL = 5.0  # after a longer one, this process was stopped too
 
 Ending = Literal["exited", "timeout", "memory", "stopped", "unstartable", "lost"]
 
@@ -33,6 +36,7 @@ class Exit:
     code: int | None  # negative for a signal
     seconds: float
     peak_bytes: int
+    suspended_seconds: float = 0  # for which something outside had stopped it
 
 
 def memory_bytes(limit: str) -> int:
@@ -76,10 +80,20 @@ def run_sandboxed(
             )
         assert warden.stdin is not None
         try:
-            while not _ended_within(warden, 0.25) and keep_going(_cpu_seconds(warden.pid)):
-                pass
+            listed, suspended, polled = ProcessList(folder), 0.0, time.monotonic()
+            while True:
+                has_ended = _ended_within(warden, _POLL_SECONDS)
+                tree = [] if has_ended else _tree(warden.pid)
+                gap, polled = time.monotonic() - polled, time.monotonic()
+                suspended += gap if gap > _LONGEST_POLL or any(map(_is_stopped, tree)) else 0
+                if has_ended:
+                    break
+                listed.update(tree)
+                if not keep_going(sum(map(_cpu_seconds, tree[1:]))):
+                    break
         finally:
             warden.stdin.close()
+            warden.send_signal(signal.SIGCONT)  # a stopped warden would never see that
             if warden.wait() != 0:
                 _kill_orphans(warden.pid, token)
         report = pipe.read()
@@ -89,7 +103,7 @@ def run_sandboxed(
     verdict = json.loads(report)
     if command[0] == "bwrap" and 128 < (verdict["code"] or 0) < 128 + signal.NSIG:
         verdict["code"] = 128 - verdict["code"]  # bubblewrap reports a signal as a shell does
-    return Exit(seconds=elapsed, **verdict)
+    return Exit(seconds=elapsed, suspended_seconds=suspended, **verdict)
 
 
 def _ended_within(warden: subprocess.Popen[bytes], seconds: float) -> bool:
@@ -98,13 +112,23 @@ def _ended_within(warden: subprocess.Popen[bytes], seconds: float) -> bool:
     return warden.returncode is not None
 
 
-def _cpu_seconds(warden: int) -> float:
-    total = 0.0
+def _tree(warden: int) -> list[psutil.Process]:
     with suppress(psutil.Error):
-        for process in psutil.Process(warden).children(recursive=True):
-            with suppress(psutil.Error):
-                total += sum(process.cpu_times()[:4])
-    return total
+        root = psutil.Process(warden)
+        return [root, *root.children(recursive=True)]
+    return []
+
+
+def _is_stopped(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.status() == psutil.STATUS_STOPPED
+    return False
+
+
+def _cpu_seconds(process: psutil.Process) -> float:
+    with suppress(psutil.Error):
+        return float(sum(process.cpu_times()[:4]))
+    return 0.0
 
 
 def _kill_orphans(session: int, token: str) -> None:

@@ -29,18 +29,21 @@ _POLL_SECONDS = 0.1
 _KILL_SECONDS = 60  # a process stuck inside a driver dies only once the driver lets go
 
 
-def _over_cap(tree: list[psutil.Process], cap: int) -> tuple[bool, int]:
-    resident = proportional = 0
+def _used(tree: list[psutil.Process], file: str, prefixes: tuple[str, ...]) -> int:
+    total = 0
     for process in tree:
-        with suppress(psutil.Error):
-            resident += process.memory_info().rss
-    if resident <= cap:
-        return False, resident
-    for process in tree:  # forks share pages, which RSS counts once each; PSS is slower but right
-        with suppress(psutil.Error):
-            info = process.memory_full_info()
-            proportional += getattr(info, "pss", info.rss)
-    return proportional > cap, proportional
+        with suppress(OSError):
+            lines = Path("/proc", str(process.pid), file).read_text().splitlines()
+            total += sum(int(line.split()[1]) << 10 for line in lines if line.startswith(prefixes))
+    return total
+
+
+def _over_cap(tree: list[psutil.Process], cap: int) -> tuple[bool, int]:
+    """Only anonymous and shared memory count. The kernel can drop the pages of a mapped file."""
+    used = _used(tree, "status", ("RssAnon:", "RssShmem:"))
+    if used > cap:  # forks share pages, which RSS counts once each; PSS is slower but right
+        used = _used(tree, "smaps_rollup", ("Pss_Anon:", "Pss_Shmem:")) or used  # which Linux has from 5.3
+    return used > cap, used
 
 
 def _kill_tree() -> None:

@@ -23,7 +23,7 @@ from autotune.study.goal import rounded_down
 from autotune.study.ranking import is_screened_out
 from autotune.study.trial import OWN_TUNING, TrialResult
 
-_STRIKES = 3  # a crash may not repeat, so it takes this many to rule out a graph that has never built
+_STRIKES = 3  # a crash may not repeat, so it takes this many to rule anything out
 
 
 @dataclass(frozen=True)
@@ -58,37 +58,38 @@ def resolutions_that_miss_in_float(history: History) -> Iterator[Ban]:
 
 
 def families_of_failures(history: History) -> Iterator[Ban]:
-    """A timeout or a single crash in compiling bans nothing: it only lowers the odds of its neighbours."""
+    """Only a failure that must repeat, or that has kept repeating, rules out other variants."""
     strikes = Counter[tuple[object, ...]]()
     for result, failure in (
         (row.result, row.failure) for row in history.failures if row.status == "failed" and row.failure
     ):
-        kind, cut = failure.meaning, result.params[END_NODES]
+        meaning, cut = failure.meaning, result.params[END_NODES]
         why = f"trial {result.trial} failed with {failure.kind}."
-        strikes[result.graph, failure.kind] += 1
-        certain = kind.repeats or strikes[result.graph, failure.kind] >= _STRIKES
+        of_graph = failure.stage == "parse" or (
+            meaning.depends_on == "graph" and result.graph not in history.built_graphs
+        )
+        family = _like(result, knobs.GRAPH if of_graph else history.quantization_knobs)
+        strikes[key := (str(family), failure.kind)] += 1
+        # The same work meets the same limit again, until `resume` raises it.
+        if not (
+            meaning.repeats or strikes[key] >= _STRIKES or (failure.limit and not result.stage("compile"))
+        ):
+            continue
         if (
             failure.stage == "parse"
-            and kind.repeats
+            and meaning.repeats
             and all(cut != built for _, built in history.built_graphs)
         ):
             yield Ban(_like(result, [END_NODES]), f"end_nodes {cut}: {why}")
-        elif failure.stage == "parse" or (
-            kind.depends_on == "graph" and certain and result.graph not in history.built_graphs
-        ):
-            yield Ban(_like(result, knobs.GRAPH), f"Everything {_graph_words(result)}: {why}")
+        elif of_graph:
+            yield Ban(family, f"Everything {_graph_words(result)}: {why}")
         elif result.stage("compile"):
-            if kind.repeats:
-                yield Ban(
-                    _like(result, set(history.spec.space) - {OPTIMIZATION_LEVEL}),
-                    f"The same compile at other levels: {why}",
-                )
-        elif OWN_TUNING not in result.params and (
-            certain or failure.limit or strikes[result.graph, failure.kind] > 1
-        ):
+            if meaning.repeats:
+                same = _like(result, set(history.spec.space) - {OPTIMIZATION_LEVEL})
+                yield Ban(same, f"The same compile at other levels: {why}")
+        elif OWN_TUNING not in result.params:
             level, compression = result.params[OPTIMIZATION_LEVEL], result.params[COMPRESSION_LEVEL]
-            levels = f"Level {level} with compression {compression}"
-            yield Ban(_like(result, history.quantization_knobs), f"{levels} {_graph_words(result)}: {why}")
+            yield Ban(family, f"Level {level} with compression {compression} {_graph_words(result)}: {why}")
 
 
 def scripts_that_are_refused(history: History) -> Iterator[Ban]:

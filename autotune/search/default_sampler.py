@@ -36,6 +36,15 @@ def is_cheap(state: SearchState, points: Points) -> Mask:
 def preferred(state: SearchState, allowed: Points) -> Points:
     """The allowed variants that risk little. There are none while it is better to wait for a trial."""
     history = state.history
+    # A graph that has failed and never built is unlikely to build with other settings.
+    doubted = (
+        row.result for row in history.failures if row.failure and row.failure.meaning.depends_on == "graph"
+    )
+    unbuilt = state.space.coded(
+        result.params for result in doubted if result.graph not in history.built_graphs
+    )
+    if (others := ~allowed.matches(unbuilt, knobs.GRAPH)).any():
+        allowed = allowed[others]
     safe = allowed[allowed.matches(history.built_points, knobs.GRAPH) | is_cheap(state, allowed)]
     if not len(safe) and history.running:
         return safe

@@ -78,12 +78,16 @@ class Durations:
     def over_limits(self, pool: Points) -> dict[str, Array]:
         """By stage, each variant's seconds where it is expected to time out, and otherwise 0."""
         limits = self._history.study.settings.limits
+        allowed = {"optimize": limits.optimize, "compile": limits.value("compile")}
+        if limits.compile is None:  # which has let slower compiles finish
+            runs = (run for row in self._history.built if (run := row.result.stage("compile")))
+            allowed["compile"] = max([allowed["compile"], *(_PAST_A_TIMEOUT * run.seconds for run in runs)])
         expected = {
             "optimize": self.of_stage("optimize", pool) * self._must_optimize(pool),
             "compile": self.of_stage("compile", pool),
         }
         return {
-            stage: seconds * (seconds > max(getattr(limits, stage), _WORTH_A_GAMBLE))
+            stage: seconds * (seconds > max(allowed[stage], _WORTH_A_GAMBLE))
             for stage, seconds in expected.items()
         }
 

@@ -16,19 +16,33 @@ def forced_trials(state: SearchState) -> Iterator[Proposal]:
     """Interrupted trials, the baseline with its probe, and repairs; the most urgent first."""
     history, due = state.history, state.baseline_is_due
     yield from history.unfinished()
-    baseline = Proposal(params=history.spec.with_own_tuning(history.spec.baseline), role="baseline")
+    baseline = _baseline(history)
     probe = _probe_for(baseline, history) if due else None
     possible = due and not state.is_banned(baseline.params)
-    if (due and (probe is None or baseline.graph in history.built_graphs)) or (
-        possible and state.trials_left == 1
-    ):
+    has_built = baseline.graph in history.built_graphs
+    if (due and (probe is None or has_built)) or (possible and state.trials_left == 1):
         yield baseline
     elif probe and not history.has_tried(probe.params):
         yield probe
     yield from repairs_to_try(history)
     # What failed its probe may still build as the user wrote it, for example with its placement lines.
-    if possible and probe and history.has_tried(probe.params) and baseline.graph not in history.busy:
+    if has_built or history.spec.script_file:
+        yield from doubtful_baseline(state)
+
+
+def doubtful_baseline(state: SearchState) -> Iterator[Proposal]:
+    """The baseline, after it or its probe failed in a way that need not repeat. Other graphs go first."""
+    history, baseline = state.history, _baseline(state.history)
+    if state.is_banned(baseline.params) or baseline.graph in history.busy:
+        return
+    if state.baseline_is_due or any(
+        each.role == "baseline" and history.may_retry(each) for each in history.attempts
+    ):
         yield baseline
+
+
+def _baseline(history: History) -> Proposal:
+    return Proposal(params=history.spec.with_own_tuning(history.spec.baseline), role="baseline")
 
 
 def _probe_for(baseline: Proposal, history: History) -> Proposal | None:

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autotune.diagnosis.explanation import LOW_SNR_DB
 from autotune.recipe.knobs import (
     COMPRESSION_LEVEL,
     END_NODES,
@@ -168,15 +167,12 @@ class Forecast:
 
     def chance_accurate(self, pool: Points) -> Array:
         goal, scored = self._history.goal, self._history.scored
-        has_agreement = not scored or any(result.agreement is not None for result in scored)
-        chance = np.ones(len(pool))
-        if goal.min_agreement is not None:
-            native = pool.has(RESOLUTION, [self._spec.native]).astype(float)
-            chance = self.agreement(pool, goal.min_agreement)[2] if has_agreement else native
-        least_snr = goal.min_snr_db if has_agreement or goal.min_snr_db is not None else LOW_SNR_DB
-        if least_snr is not None and any(result.snr_db is not None for result in scored):
-            chance = chance * chance_above(*self.snr(pool), least_snr)
-        return chance
+        chance = (
+            np.ones(len(pool)) if goal.min_agreement is None else self.agreement(pool, goal.min_agreement)[2]
+        )
+        if goal.min_snr_db is not None and any(result.snr_db is not None for result in scored):
+            chance = chance * chance_above(*self.snr(pool), goal.min_snr_db)
+        return np.asarray(chance)
 
     def chance_usable(self, pool: Points) -> Array:
         """Of building, and of keeping to the goal's bounds on contexts and latency."""

@@ -7,10 +7,12 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
+from operator import itemgetter
 
 from autotune.alls import settings
 from autotune.alls.settings import noise_analysis_policy
 from autotune.alls.syntax import parse
+from autotune.diagnosis.causes import NOISE_ANALYSIS
 from autotune.recipe import knobs
 from autotune.recipe.knobs import Params
 from autotune.recipe.repairs import NO_NOISE_ANALYSIS, NO_TUNING
@@ -51,7 +53,7 @@ class History:
         if limit and self.study.settings.limits.value(limit[0]) > limit[1] * 1.001:
             return "raised_limit"
         skipped = row.failure and row.failure.kind == "below_floor" and result.role != "screen"
-        if skipped and not accuracy_misses(self.goal, result, native=result.resolution == self.spec.native):
+        if skipped and not accuracy_misses(self.goal, result):
             return "lower_goal"
         return None
 
@@ -59,9 +61,19 @@ class History:
         """Whether a trial has or had these choices and repairs."""
         return any(result.params == params for result in self.attempts)
 
+    def may_retry(self, result: TrialResult) -> bool:
+        """Whether it is the only try of its choices, and failed in a way that need not repeat."""
+        failure = result.failure if result.status == "failed" else None
+        if failure is None or failure.meaning.repeats or failure.limit:
+            return False
+        knobs_of = itemgetter(*self.space.choices)
+        return sum(knobs_of(other.params) == knobs_of(result.params) for other in self.attempts) == 1
+
     @cached_property
     def taken(self) -> Points:
-        return self.space.coded([self.spec.baseline, *(result.params for result in self.attempts)])
+        """The variants that no sampler may propose."""
+        tried = (result.params for result in self.attempts if not self.may_retry(result))
+        return self.space.coded([self.spec.baseline, *tried])
 
     @cached_property
     def built_points(self) -> Points:
@@ -102,7 +114,7 @@ class History:
                 again = row.result.proposal()
                 if reason and again.role not in ("baseline", "probe"):
                     again.role, again.reason = "retry", reason
-                if again.role != "screen":
+                if again.role != "screen" and not row.result.outdated:
                     yield again
 
     def repair_helped(self, row: RankedTrial) -> bool:
@@ -139,7 +151,7 @@ class History:
             records[r.parent] for r in helped if r.parent is not None and NO_NOISE_ANALYSIS in r.repairs
         ]
         fixed = [p.failure for p in parents if p.failure and NO_NOISE_ANALYSIS not in p.repairs]
-        if any(failure.meaning.repeats for failure in fixed):
+        if any(failure.meaning.repeats or failure.cause == NOISE_ANALYSIS for failure in fixed):
             return True
         emulated = (parse(r.script) for r in records.values() if r.stage("emulate"))
         return len(fixed) > 1 and "enabled" not in map(noise_analysis_policy, emulated)

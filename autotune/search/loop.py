@@ -14,7 +14,7 @@ from autotune.builder.result import BuildResult, Quantized
 from autotune.recipe import knobs
 from autotune.search.allowed import allowed_variants, slow_stages
 from autotune.search.bans import resolutions_that_miss_in_float
-from autotune.search.forced_trials import forced_trials
+from autotune.search.forced_trials import doubtful_baseline, forced_trials
 from autotune.search.history import History
 from autotune.search.proposer import Proposer
 from autotune.search.state import SearchState
@@ -56,6 +56,8 @@ class SearchLoop:
     def run(self, lanes: int) -> StopReason:
         """Return once no trial is running. A bug is raised after the other lanes have stopped."""
         self._guarded(self._score_resolutions)
+        if not self._error:
+            self._guarded(self._rebuild_outdated)
         joblib.Parallel(n_jobs=lanes, backend="threading", batch_size=1)(
             joblib.delayed(self._guarded)(self._lane) for _ in range(lanes)
         )
@@ -82,12 +84,40 @@ class SearchLoop:
             if resolution not in scores or scores[resolution].failure:
                 self.running[resolution] = progress = StageProgress(self._should_stop)
                 try:
-                    self._store.save_float_score(
-                        resolution, self._builder.score_in_float(resolution, progress)
-                    )
+                    score = self._builder.score_in_float(resolution, progress)
                 finally:
                     del self.running[resolution]
+                with self._store.lock:
+                    scores[resolution] = score
+                    self._store.save_float_scores()
+            self._require_reachable_goal()
         self._list_screened_out()
+
+    def _require_reachable_goal(self) -> None:
+        spec = self._study.spec
+        score, minimum = self._study.float_scores[spec.native].agreement, spec.goal.min_agreement
+        if spec.goal.score_command and score is not None and minimum is not None and score < minimum:
+            raise EnvironmentFault(
+                f"score_command gives the float model itself {score:g}, under the min_agreement of "
+                f"{minimum:g}. That minimum is on your command's own scale. Resume with a lower one, "
+                f"such as --min-agreement={score - 0.05 * abs(score):.3g}."
+            )
+
+    def _rebuild_outdated(self) -> None:
+        outdated = [result for result in self._study.trials.values() if result.outdated]
+        for old in sorted(outdated, key=lambda result: -(result.estimated_fps or 0)):
+            self.running[old.trial] = StageProgress(self._should_stop)
+            try:
+                built = self._build(old)
+            finally:
+                del self.running[old.trial]
+            if built.status == "interrupted":
+                raise Interrupted
+            if built.status == "failed" and old.hef:  # a HEF without a score is still worth keeping
+                continue
+            result = old.model_copy(update=dict(built) | {"outdated": False, "seconds": old.seconds})
+            self._store.revise(result)
+            self._on_result(result)
 
     def _list_screened_out(self) -> None:
         """Give each resolution that is ruled out a row of its own, which does not count as a trial."""
@@ -128,7 +158,7 @@ class SearchLoop:
         spec = self._study.spec
 
         def below_goal(quantized: Quantized) -> Failure | None:
-            misses = accuracy_misses(spec.goal, quantized, native=trial.resolution == spec.native)
+            misses = accuracy_misses(spec.goal, quantized)
             if not (misses and trial.skip_compile_if_inaccurate and quantized.agreement is not None):
                 return None
             summary = f"Not compiled: {' and '.join(misses)}, at the best level that the time allows."
@@ -158,9 +188,16 @@ class SearchLoop:
         code: StopCode = "space"
         if self._stop.is_set():
             code = "interrupted"
-        elif state.trials_left <= 0:
+        elif state.trials_left <= 0 and not (
+            state.seconds_left <= 0 and any(r.outdated for r in self._study.trials.values())
+        ):
             code = "trials"
-        elif state.seconds_left <= 0 or allowed.short_of_time or any(forced_trials(state)):
+        elif (
+            state.seconds_left <= 0
+            or allowed.short_of_time
+            or any(forced_trials(state))
+            or any(doubtful_baseline(state))
+        ):
             code = "time"
         if code != "interrupted":
             self._give_up_baseline(state.history)

@@ -15,7 +15,7 @@ from autotune.recipe.knobs import OPTIMIZATION_LEVEL
 from autotune.samplers.space import Points
 from autotune.search.allowed import allowed_variants, check_variants, why_forbidden
 from autotune.search.default_sampler import default_sampler, is_cheap, preferred
-from autotune.search.forced_trials import final_trials, forced_trials
+from autotune.search.forced_trials import doubtful_baseline, final_trials, forced_trials
 from autotune.search.state import SearchState
 from autotune.study.optuna_trials import read_enqueued
 from autotune.study.store import Store
@@ -47,7 +47,13 @@ class Proposer:
         allowed = allowed_variants(state, reserved).variants
         if finals and (state.is_down_to(len(finals)) or not len(allowed)):
             return self._forced(state, _with_inherited_repairs(state, finals[0]))
-        return self._sampled(state, allowed, reserved) if len(allowed) else None
+        if len(allowed):
+            return self._sampled(state, allowed, reserved)
+        last = next(
+            (each for each in doubtful_baseline(state) if state.fits(state.space.coded([each.params]))[0]),
+            None,
+        )
+        return self._forced(state, last) if last else None
 
     def _forced(self, state: SearchState, proposal: Proposal) -> Asked | None:
         if proposal.role == "baseline" and (baseline := self.store.baseline()):

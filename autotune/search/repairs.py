@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from autotune.alls import settings
 from autotune.alls.commands import placements
 from autotune.alls.syntax import parse
+from autotune.diagnosis.causes import NOISE_ANALYSIS
 from autotune.diagnosis.explanation import LOW_SNR_DB
 from autotune.recipe import repairs
 from autotune.recipe.knobs import COMPILER_EFFORT, END_NODES, MAX_UTILIZATION, Params, mean_utilization
@@ -35,16 +36,18 @@ def _after_failure(history: History, result: TrialResult, failure: Failure) -> _
     choices, kind, script = history.space.choices, failure.kind, parse(result.script)
     if kind in ("compiler_crash", "script_invalid_reference", "unknown") and placements(script):
         return _Change(repairs.NO_PLACEMENTS)
-    if failure.stage == "parse":
+    if failure.stage == "parse" and not failure.is_from_outside:
         unparsed = (row for row in history.failures if row.failure and row.failure.stage == "parse")
         failed = {row.result.params[END_NODES] for row in unparsed}
         cut = next((cut for cut in choices[END_NODES] if cut not in failed), None)
         return _Change("next_end_nodes", {END_NODES: cut}) if cut and not history.built_graphs else None
+    # A crash may leave no sign of its step, and the noise analysis is the least tried one.
     unexplained = kind in ("compiler_crash", "unknown", "script_syntax") and not result.stage("emulate")
+    policy, asked = map(settings.noise_analysis_policy, (script, parse(history.spec.script)))
     if (
-        unexplained
-        and settings.noise_analysis_policy(script) == "enabled"
-        and settings.noise_analysis_policy(parse(history.spec.script)) is None
+        asked is None
+        and policy != "disabled"
+        and (failure.cause == NOISE_ANALYSIS or (unexplained and policy))
     ):
         return _Change(repairs.NO_NOISE_ANALYSIS)
     if kind == "gpu_out_of_memory":

@@ -84,6 +84,7 @@ class Session:
         measures = settings.device.host and self._compiler.makes_hef
         self._scheduler = MeasurementScheduler(store, listener.notify, meter) if measures else None
         self._noted: set[str] = set()
+        self._has_warned = False  # of a trial without a score
         self._best: str | None = None
         self._ranked_at: tuple[int, int] | None = None  # how many results and measurements `_best` knows
 
@@ -145,7 +146,9 @@ class Session:
     def _executor(self, stack: ExitStack) -> Executor:
         settings, spec = self._study.settings, self._study.spec
         if not settings.scheduler:
-            return LocalExecutor(settings.jobs or 1, settings.limits, settings.dfc_python)
+            return LocalExecutor(
+                settings.jobs or 1, settings.limits, settings.dfc_python, use_gpu=settings.has_gpu
+            )
         from autotune.executors.dask.client import ClusterExecutor
 
         return stack.enter_context(ClusterExecutor(settings, spec, self._listener.notify))
@@ -171,6 +174,12 @@ class Session:
         spec, name = self._study.spec, f"Trial {result.trial}"
         outcome = wording.outcome(check_trial(spec, spec.goal, result))
         self._listener.notify(Finding("note", f"{name} ({self._described(result.trial)}): {outcome}"))
+        if result.status == "ok" and result.agreement is None and not self._has_warned:
+            self._has_warned = True
+            unverified = (
+                "got no score, so it cannot win. The search goes on, and lists such HEFs as unverified."
+            )
+            self._listener.notify(Finding("warning", f"{name} {unverified}"))
         for note in wording.notes(result):
             if note not in self._noted:
                 self._noted.add(note)

@@ -6,12 +6,13 @@ import math
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from autotune.files import file_hash, link_or_copy, sync
+from autotune.files import bytes_in, file_hash, link_or_copy, sync
+from autotune.sandbox.left_over import PROCESSES, end_left_over
 from autotune.stages.kinds import STAGE_KINDS
 from autotune.stages.stage import REPLY, EnvironmentFault, Input, Outcome, Stage
 
@@ -21,7 +22,7 @@ _LEAST_FREE = 256 << 20
 
 
 class Evicted(Exception):
-    """An input is gone, so the stage that made it must run again."""
+    """An input is gone or damaged, so the stage that made it must run again."""
 
     def __init__(self, key: str) -> None:
         self.key = key
@@ -40,13 +41,16 @@ class StageCache:
         self._stages, self._work = root / "stages", root / "work"
 
     def has(self, file: Input) -> bool:
-        path = self.root / file.path
+        """Whether the file is there with the content that it was stored with. Nothing else trusts a file."""
         with suppress(OSError):
-            return path.is_file() and file.size in (None, path.stat().st_size)
+            return file_hash(self.root / file.path) == file.sha256
         return False
 
     def is_whole(self, outcome: Outcome) -> bool:
         return all(self.has(outcome.file(name)) for name in outcome.files)
+
+    def knows(self, key: str) -> bool:
+        return (self._stages / key / _OUTCOME).exists()
 
     def find(self, key: str) -> Outcome | None:
         """Only a product that a later stage could ask for, and so bring back, may be missing."""
@@ -70,26 +74,22 @@ class StageCache:
             shutil.rmtree(folder, ignore_errors=True)
 
     def _bring(self, file: Input, target: Path) -> None:
-        source, linked = self.root / file.path, False
+        source = self.root / file.path
         with suppress(FileNotFoundError):
-            if self.has(file):
-                link_or_copy(source, target)
-                linked = True
-        if not file.path.startswith("stages/"):
-            if not linked:
-                raise EnvironmentFault(f"{source} is missing. Copy the study's whole folder again.")
-            return
-        # Another trial may have made the file again since, and the DFC never gives the same bytes twice.
-        maker = self.find(source.parent.name)
-        if not linked or not maker or maker.files.get(source.name, ("", 0))[0] != file.sha256:
-            raise Evicted(source.parent.name)
+            link_or_copy(source, target)
+        # The link is checked, not the source: another trial may make that again at any moment.
+        if not self.has(Input(str(target.absolute()), file.sha256)):
+            if file.path.startswith("stages/"):
+                raise Evicted(source.parent.name)
+            raise EnvironmentFault(f"{source} is missing or damaged. Copy the study's whole folder again.")
         with suppress(OSError):  # an adopted file may belong to someone else
             os.utime(source)
 
     def keep(self, stage: Stage, folder: Path, outcome: Outcome) -> Outcome:
         """A failure that may not repeat keeps its logs, but under a name that is never looked up."""
-        for name in (*stage.inputs, REPLY):
+        for name in (*stage.inputs, REPLY, PROCESSES):
             (folder / name).unlink(missing_ok=True)
+        _remove_subfolders(folder)
         products = [
             file for pattern in stage.kind.products for file in folder.glob(pattern) if file.is_file()
         ]
@@ -120,10 +120,27 @@ class StageCache:
         shutil.rmtree(replaced, ignore_errors=True)
 
     def discard_unfinished(self) -> None:
+        """Remove what a killed run left: its processes, its working folders and its partial files."""
+        for folder in self._work.glob("*"):
+            end_left_over(folder)
         shutil.rmtree(self._work, ignore_errors=True)
         for partial in self.root.glob(".*.partial"):
             with suppress(OSError):
                 partial.unlink()
+
+    def discard(self, files: Iterable[Input]) -> None:
+        """Delete products that have served their purpose."""
+        for file in files:
+            (self.root / file.path).unlink(missing_ok=True)
+
+    def clean(self) -> int:
+        """Delete all that can be made again, and return the bytes freed."""
+        before = bytes_in(self.root)
+        self.discard_unfinished()
+        self.evict(down_to=0)
+        for folder in self._stages.glob("*"):
+            _remove_subfolders(folder)
+        return before - bytes_in(self.root)
 
     def _intermediates(self) -> list[_Intermediate]:
         """In the order of eviction."""
@@ -169,11 +186,17 @@ class StageCache:
 
 def empty_workspace(stage: Stage, folder: Path) -> None:
     """Leave only the inputs, so that one try's logs and products are not taken for the next one's."""
+    _remove_subfolders(folder)
+    for path in folder.iterdir():
+        if path.name not in stage.inputs:
+            path.unlink()
+
+
+def _remove_subfolders(folder: Path) -> None:
+    """No product is a folder, and the DFC's caches can take gigabytes."""
     for path in folder.iterdir():
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path, ignore_errors=True)
-        elif path.name not in stage.inputs:
-            path.unlink()
 
 
 def _share(source: str, target: str) -> None:

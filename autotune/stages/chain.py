@@ -9,11 +9,22 @@ from typing import Any, Generic, TypeVar
 
 from autotune.stages.cache import Evicted
 from autotune.stages.runner import StageRunner
-from autotune.stages.stage import Input, Outcome, Request, Stage, StageFailed, StageProgress, StageRun, Stored
+from autotune.stages.stage import (
+    EnvironmentFault,
+    Input,
+    Outcome,
+    Request,
+    Stage,
+    StageFailed,
+    StageProgress,
+    StageRun,
+    Stored,
+)
 
 T = TypeVar("T")
 ReplyT = TypeVar("ReplyT", bound=Stored)
 Inputs = dict[str, Input]
+_MOST_RESTARTS = 50
 
 
 @dataclass(frozen=True)
@@ -25,7 +36,12 @@ class Finished(Generic[ReplyT]):
 
 class Chain:
     def __init__(self, runner: StageRunner, progress: StageProgress) -> None:
-        self.files, self._runner, self._progress = runner.cache.root, runner, progress
+        self.cache, self.files, self._runner, self._progress = (
+            runner.cache,
+            runner.cache.root,
+            runner,
+            progress,
+        )
         self.runs: dict[str, StageRun] = {}
         self._outcomes: dict[str, Outcome] = {}
         self._evicted: set[str] = set()
@@ -33,12 +49,13 @@ class Chain:
 
     def until_done(self, steps: Callable[[], T]) -> T:
         """Run `steps` until no input is missing. A file that is made again may change later keys."""
-        while True:
+        for _ in range(_MOST_RESTARTS):
             try:
                 return steps()
             except Evicted as evicted:
                 self._evicted.add(evicted.key)
                 self._outcomes.pop(evicted.key, None)
+        raise EnvironmentFault(f"Files in {self.files} keep changing or disappearing. Check that disk.")
 
     def run(
         self,
@@ -48,10 +65,12 @@ class Chain:
         *,
         texts: Mapping[str, str] | None = None,
         identity: tuple[Any, ...] = (),
+        compiler_version: str | None = None,
     ) -> Finished[ReplyT]:
         """Run a stage or find it in the cache. Raises StageFailed if it fails."""
-        settings = request.model_dump(mode="json", by_alias=True)
-        stage = Stage(request.stage, settings, inputs, dict(texts or {}), identity)
+        stage = Stage(
+            request.stage, request.settings(), inputs, dict(texts or {}), identity, compiler_version
+        )
         if stage.key not in self._outcomes:
             started, again = time.time(), stage.key in self._evicted
             outcome, cached = self._runner.outcome(stage, self._progress, again=again, spare=self._started)

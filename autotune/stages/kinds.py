@@ -19,7 +19,8 @@ class StageKind:
     )
     uses_gpu: bool = False
     runs_on_workers: bool = True  # of a cluster
-    tries: int = 3  # within one build, for a failure that may not repeat
+    is_slow: bool = False  # too slow to be tried again at once after a crash
+    is_optional: bool = False  # a build goes on without it
 
     @property
     def needs_dfc(self) -> bool:
@@ -40,10 +41,17 @@ _TABLE = (
         "data", "autotune.builder.data:Data", "prepare", ("*.npy",), ("*.npy",), 1, runs_on_workers=False
     ),
     StageKind("parse", None, "parse", ("*.har",), ("*.har",), 4, limit="parse"),
-    StageKind("optimize", None, "optimize", ("*.har",), ("*.har",), 3, uses_gpu=True, tries=1),
-    StageKind("emulate", None, "score", ("*.npy",), ("*.npy",), 0, uses_gpu=True),
-    StageKind("score", "autotune.compilers.dfc.scoring:Score", "score", ("*.npz",), runs_on_workers=False),
-    StageKind("compile", None, "compile", ("*.hef", "*.auto.alls"), limit="compile", tries=1),
+    StageKind("optimize", None, "optimize", ("*.har",), ("*.har",), 3, uses_gpu=True, is_slow=True),
+    StageKind("emulate", None, "score", ("*.npy",), ("*.npy",), 0, uses_gpu=True, is_optional=True),
+    StageKind(
+        "score",
+        "autotune.compilers.dfc.scoring:Score",
+        "score",
+        ("*.npz",),
+        runs_on_workers=False,
+        is_optional=True,
+    ),
+    StageKind("compile", None, "compile", ("*.hef", "*.auto.alls"), limit="compile", is_slow=True),
     StageKind(
         "ranges",
         "autotune.compilers.preview.stages:Ranges",

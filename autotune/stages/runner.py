@@ -9,6 +9,8 @@ from concurrent.futures import Future, wait
 from autotune.stages.cache import StageCache
 from autotune.stages.stage import EnvironmentFault, Executor, Interrupted, Outcome, Stage, StageProgress
 
+_TRIES = 3
+
 
 class StageRunner:
     def __init__(self, cache: StageCache, executor: Executor, disk_limit: int) -> None:
@@ -56,13 +58,15 @@ class StageRunner:
             del self._running[stage.key]
 
     def _run_with_retries(self, stage: Stage, progress: StageProgress) -> Outcome:
-        for _ in range(stage.kind.tries):
+        """A failure that may not repeat gets more tries. For a slow stage, the search decides on most."""
+        for _ in range(_TRIES):
             outcome = self._run(stage, progress)
-            if not outcome.failure or outcome.failure.meaning.repeats:
+            failure = outcome.failure
+            if not failure or failure.meaning.repeats or (stage.kind.is_slow and not failure.is_from_outside):
                 return outcome
-            if outcome.failure.limit:
+            if failure.limit:
                 break
-        if stage.kind.tries > 1:
+        if stage.kind.is_optional:
             self._given_up[stage.key] = outcome
         return outcome
 

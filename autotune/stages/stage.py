@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Protocol
 
 from pydantic import BaseModel, ConfigDict
 
-from autotune.diagnosis.causes import meaning_of
+from autotune.diagnosis.causes import NOISE_ANALYSIS, meaning_of
 from autotune.diagnosis.kinds import Kind
 from autotune.errors import AutotuneError
 from autotune.files import value_hash
@@ -49,6 +49,12 @@ class Failure(Stored):
     def meaning(self) -> Kind:
         return meaning_of(self.kind, self.cause)
 
+    @property
+    def is_from_outside(self) -> bool:
+        """Whether the machine caused it, so that it says nothing about the recipe."""
+        killed = self.kind == "killed_silently" and not self.limit and self.cause != NOISE_ANALYSIS
+        return killed or self.meaning.depends_on == "machine"
+
 
 class StageFailed(Exception):
     def __init__(self, failure: Failure) -> None:
@@ -68,6 +74,12 @@ class Request(Stored):
 
     stage: ClassVar[str]
 
+    def settings(self) -> dict[str, Any]:
+        """As JSON. A field at its default is left out, so that adding one changes no stored key."""
+        fields = type(self).model_fields
+        unset = {name for name, value in self if name in fields and value == fields[name].default}
+        return self.model_dump(mode="json", by_alias=True, exclude=unset)
+
 
 @dataclass(frozen=True)
 class Input:
@@ -83,6 +95,7 @@ class Stage:
     inputs: dict[str, Input]  # by their names in the working folder
     texts: dict[str, str] = field(default_factory=dict)  # small files to write there
     identity: tuple[Any, ...] = ()  # what else decides the result, such as the script without its comments
+    compiler_version: str | None = None  # the worker refuses to run with another
 
     @property
     def kind(self) -> StageKind:

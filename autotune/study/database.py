@@ -22,6 +22,7 @@ from autotune.study import optuna_trials
 from autotune.study.ranking import RankedTrial, rank
 from autotune.study.reader import BUSY_SECONDS, STUDY_NAME, Study
 from autotune.study.state import FORMAT
+from autotune.study.trial import TrialResult
 
 _KEYS_OF_FORMAT_1 = ("plan", "screens", "ending", "record")
 
@@ -102,7 +103,8 @@ def replaced(study: Study) -> Iterator[optuna.Study]:
 def bring_up_to_date(study: Study) -> None:
     """Write the file again if Optuna's view of it is wrong, since a finished trial cannot be changed.
 
-    That is so for an older format, after a crash, and when a new goal or a measurement changes a verdict.
+    That is so for an older format, after a crash, when a trial was built again, and when a new
+    goal or a measurement changes a verdict.
     """
     with connected(study.path) as stored, writing(study.path):
         trials, attributes = stored.get_trials(deepcopy=False), stored.user_attrs
@@ -111,7 +113,8 @@ def bring_up_to_date(study: Study) -> None:
         return
     with replaced(study) as new:
         for key in attributes.keys() - {*_KEYS_OF_FORMAT_1, *new.user_attrs}:
-            new.set_user_attr(key, attributes[key])
+            if not key.startswith(f"{optuna_trials.RESULT}."):
+                new.set_user_attr(key, attributes[key])
         new.add_trials(_current(study, each, rows.get(each.number)) for each in trials)
     study.stored_format = FORMAT
 
@@ -120,6 +123,12 @@ def _is_current(trial: FrozenTrial, row: RankedTrial | None) -> bool:
     if row and (trial.values, trial.constraints) != (
         optuna_trials.values(row),
         optuna_trials.constraints(row),
+    ):
+        return False
+    if (
+        row
+        and TrialResult.model_validate({**trial.user_attrs[optuna_trials.RESULT], "trial": trial.number})
+        != row.result
     ):
         return False
     return trial.state != TrialState.RUNNING

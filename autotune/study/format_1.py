@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from autotune.config.schema import USUAL_COMPILE_LIMIT
 from autotune.study.spec import StudySpec
 
 # Format 1 stored sentences where format 2 stores codes.
@@ -30,6 +31,8 @@ _CODES = {
 def upgrade(attributes: dict[str, Any], results: dict[int, Any]) -> None:
     plan, ending = attributes.pop("plan"), attributes.pop("ending", None)
     attributes["spec"] = {**plan, "task": plan["judge"]}
+    if (limits := attributes["settings"]["limits"])["compile"] == USUAL_COMPILE_LIMIT:
+        limits["compile"] = None
     attributes["float_scores"] = attributes.pop("screens", {})
     attributes["stop_reason"] = ending and {**ending, "code": ending["reason"]}
     for measurement in (value for key, value in attributes.items() if key.startswith("measurement.")):

@@ -30,6 +30,10 @@ class Verdict:
         return self.status == "ok" and not self.misses
 
     @property
+    def is_verified(self) -> bool:
+        return self.result.agreement is not None
+
+    @property
     def is_measured(self) -> bool:
         return self.fps_source == "device"
 
@@ -38,9 +42,7 @@ class Verdict:
         return self.speed.extras.get("latency_ms") if self.speed else None
 
 
-def check_goal(
-    spec: BuildSpec, goal: Goal, result: BuildResult, resolution: str, speed: Speed | None = None
-) -> Verdict:
+def check_goal(spec: BuildSpec, goal: Goal, result: BuildResult, speed: Speed | None = None) -> Verdict:
     if speed and speed.rejection:
         return Verdict(
             result, "failed", Failure(stage="measure", kind="device_rejected", summary=speed.rejection)
@@ -52,7 +54,7 @@ def check_goal(
         verdict.fps, verdict.fps_source, verdict.speed = speed.fps, "device", speed
     elif result.estimated_fps is not None:
         verdict.fps, verdict.fps_source = result.estimated_fps, compiler.fps_source
-    verdict.accuracy_misses = accuracy_misses(goal, result, native=resolution == spec.native)
+    verdict.accuracy_misses = accuracy_misses(goal, result)
     verdict.misses = [*verdict.accuracy_misses, *_miss("FPS", verdict.fps, goal.min_fps, is_minimum=True)]
     if compiler.makes_hef:
         verdict.misses += _miss("latency", verdict.latency_ms, goal.max_latency_ms, is_minimum=False)
@@ -80,21 +82,16 @@ def rounded_down(value: float, digits: int) -> str:
     return f"{math.floor(round(value * 10**digits, 6)) / 10**digits:.{digits}f}"
 
 
-def accuracy_misses(goal: Goal, result: Quantized, *, native: bool) -> list[str]:
-    """The misses that are known before compiling."""
+def accuracy_misses(goal: Goal, result: Quantized) -> list[str]:
+    """The misses that are known before compiling. An unknown value never meets a minimum."""
     misses, agreement, snr_db = [], result.agreement, result.snr_db
-    if goal.min_agreement is not None:
-        if agreement is not None and agreement < goal.min_agreement:
-            misses.append(f"agreement {rounded_down(agreement, 3)} is under {goal.min_agreement:g}")
-        elif agreement is None and goal.score_command:
-            misses.append("score_command gave no score")
-        elif agreement is None and not native:  # SNR is blind to what a smaller input loses
-            misses.append("agreement is unknown at this resolution")
-        elif agreement is None and snr_db is None:
-            misses.append("neither agreement nor SNR is known")
+    if goal.min_agreement is not None and agreement is None:
+        misses.append("score_command gave no score" if goal.score_command else "agreement is unknown")
+    elif goal.min_agreement is not None and agreement is not None and agreement < goal.min_agreement:
+        misses.append(f"agreement {rounded_down(agreement, 3)} is under {goal.min_agreement:g}")
     least_snr = LOW_SNR_DB if goal.min_snr_db is None and agreement is None else goal.min_snr_db
     if least_snr is not None and snr_db is not None and snr_db < least_snr:
         misses.append(f"SNR {rounded_down(snr_db, 1)} dB is under {least_snr:g}")
-    elif goal.min_snr_db is not None and snr_db is None and agreement is None and not misses:
+    elif goal.min_snr_db is not None and snr_db is None:
         misses.append("SNR is unknown")
     return misses

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 from dataclasses import dataclass
@@ -71,7 +72,7 @@ class Ranking:
 
 
 def check_trial(spec: StudySpec, goal: Goal, result: TrialResult, speed: Speed | None = None) -> RankedTrial:
-    return RankedTrial(**vars(check_goal(spec, goal, result, result.resolution, speed)))
+    return RankedTrial(**vars(check_goal(spec, goal, result, speed)))
 
 
 def is_screened_out(study: Study, resolution: str) -> bool:
@@ -91,11 +92,8 @@ def rank(study: Study, goal: Goal | None = None) -> Ranking:
     rows = [check_trial(study.spec, goal, result, measured.get(result.trial)) for result in finished]
     built = [row for row in rows if row.status == "ok"]
     ordered: list[RankedTrial] = []
-    for meets in (True, False):
-        for is_measured in (True, False):
-            ordered += _in_order(
-                [r for r in built if (r.meets_goal, r.is_measured) == (meets, is_measured)], goal
-            )
+    for tier in itertools.product((True, False), repeat=3):
+        ordered += _in_order([r for r in built if (r.meets_goal, r.is_verified, r.is_measured) == tier], goal)
     for place, row in enumerate(ordered, 1):
         row.rank = place
     # A row of unknown FPS can be on a front only when no row's is known.

@@ -77,6 +77,7 @@ def read_study(given: str | os.PathLike[str]) -> Study:
     try:
         if attributes["format"] == 1:
             upgrade(attributes, results)
+        results |= {value["trial"]: value for key, value in attributes.items() if key.startswith("result.")}
         stopped, scores = attributes.get("stop_reason"), attributes.get("float_scores", {})
         measured = (value for key, value in attributes.items() if key.startswith("measurement."))
         return Study(

@@ -7,12 +7,22 @@ from typing import Any
 
 from autotune.alls import editing, settings
 from autotune.alls.commands import placements, stage_of
-from autotune.alls.syntax import Statement, parse
+from autotune.alls.syntax import Script, Statement, parse
 from autotune.builder.spec import BuildSpec
 from autotune.recipe import knobs, repairs
-from autotune.recipe.knobs import COMPRESSION_LEVEL, END_NODES, OPTIMIZATION_LEVEL, RESOLUTION, Params
+from autotune.recipe.knobs import (
+    COMPRESSION_LEVEL,
+    END_NODES,
+    MAX_UTILIZATION,
+    OPTIMIZATION_LEVEL,
+    RESOLUTION,
+    Params,
+)
 from autotune.recipe.recipe import Recipe
 from autotune.study.trial import OWN_TUNING, graph_of, repairs_of, with_repairs
+
+_MOST_MEMORY = 0.9  # of the chip's; the compiler's own exhaustive search goes no higher
+_IMAGES_AT_LEVEL_1 = "64"  # bias correction keeps each on the disk, about 55 MB for a YOLO
 
 
 class StudySpec(BuildSpec):
@@ -78,13 +88,23 @@ class StudySpec(BuildSpec):
                 f"Dropped {len(placed)} placement lines. They fit only the graph and quantization that they "
                 "were made for."
             )
+        chosen = {knob: params[knob] for knob in knobs.SCRIPT_KNOBS if knob in params}
+        if self.script_rules > 1:
+            script = _without_needless_work(script, params, has_nms=params[END_NODES] in self.heads)
+            share = knobs.utilization_of(params[MAX_UTILIZATION])
+            if (
+                share.keys() == {"all"}
+                and share["all"] > _MOST_MEMORY
+                and params[MAX_UTILIZATION] != own[MAX_UTILIZATION]
+            ):
+                chosen[MAX_UTILIZATION] = knobs.utilization_label({**share, "memory": _MOST_MEMORY})
         recipe = Recipe(
             arch=self.arch,
             net_name=self.net_name,
             resolution=params[RESOLUTION],
             start_nodes=self.start_nodes,
             end_nodes=self.cuts[params[END_NODES]],
-            settings={knob: params[knob] for knob in knobs.SCRIPT_KNOBS if knob in params},
+            settings=chosen,
             script=script.text,
             nms_config=self.nms_config,
             add_nms=params[END_NODES] in self.heads,
@@ -92,3 +112,17 @@ class StudySpec(BuildSpec):
             script_end_nodes=self.cuts[self.base_graph[1]] if self.script_file or extra else None,
         )
         return recipe, notes
+
+
+def _without_needless_work(script: Script, params: Params, *, has_nms: bool) -> Script:
+    """Set what the script leaves open."""
+    if params[OPTIMIZATION_LEVEL] == "1" and not script.setting(
+        settings.CONFIG, "calibset_size", "calibration"
+    ):
+        script = editing.set_argument(
+            script, settings.CONFIG, "calibset_size", _IMAGES_AT_LEVEL_1, "calibration"
+        )
+    # Without NMS the emulator gives the SNR, and the noise analysis can use up the machine's memory.
+    if not (has_nms or settings.has_nms(script) or settings.noise_analysis_policy(script)):
+        script = repairs.apply_repair(script, repairs.NO_NOISE_ANALYSIS, {})
+    return script

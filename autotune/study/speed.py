@@ -33,7 +33,10 @@ def speeds(measurements: Sequence[Measurement], setup: tuple[str, int] | None = 
     invalid = {number for measurement in measurements for number in measurement.invalidates}
     by_trial = defaultdict(list)
     for measurement in measurements:
-        if measurement.setup == (setup or measurements[-1].setup) and measurement.purpose != "reference":
+        if measurement.setup == (setup or measurements[-1].setup) and measurement.purpose in (
+            "first",
+            "final",
+        ):
             by_trial[measurement.trial].append(measurement)
     return {trial: _speed(own, invalid) for trial, own in by_trial.items()}
 

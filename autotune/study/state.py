@@ -6,12 +6,13 @@ import math
 import time
 from typing import Literal
 
+from autotune.builder.compiler import Installation
 from autotune.config.schema import Budget, Device, Limits
 from autotune.stages.stage import Stored
 
 FORMAT = 2
 
-Purpose = Literal["first", "reference", "final"]
+Purpose = Literal["first", "reference", "final", "replaced"]
 StopCode = Literal["space", "trials", "time", "interrupted", "fault"]
 
 
@@ -23,10 +24,14 @@ class RunSettings(Stored):
     device: Device
     jobs: int | None = None
     dfc_python: str | None = None
+    has_gpu: bool = True  # that the DFC can use
     scheduler: str | None = None
     sampler: str = "auto"
     until: float | None = None  # budget.until as a moment
     spent: float = 0  # seconds of budget.hours
+
+    def use(self, installation: Installation) -> None:
+        self.dfc_python, self.has_gpu = installation.python, installation.has_gpu
 
     def seconds_left(self) -> float:
         by_the_clock = self.until - time.time() if self.until else math.inf

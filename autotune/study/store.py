@@ -11,7 +11,6 @@ import optuna
 from optuna.samplers import BaseSampler, RandomSampler
 from optuna.trial import FrozenTrial, TrialState
 
-from autotune.builder.result import FloatScore
 from autotune.recipe.knobs import Params
 from autotune.stages.stage import EnvironmentFault
 from autotune.study import database, optuna_trials
@@ -76,12 +75,8 @@ class Store:
     def save_settings(self) -> None:
         self._set("settings", self.study.settings.model_dump(mode="json"))
 
-    def save_float_score(self, resolution: str, score: FloatScore) -> None:
-        with self.lock:
-            self.study.float_scores[resolution] = score
-            self._set(
-                "float_scores", {key: each.model_dump() for key, each in self.study.float_scores.items()}
-            )
+    def save_float_scores(self) -> None:
+        self._set("float_scores", {key: each.model_dump() for key, each in self.study.float_scores.items()})
 
     def save_stop_reason(self, stop_reason: StopReason | None) -> None:
         self.study.stop_reason = stop_reason
@@ -157,6 +152,17 @@ class Store:
             for key, violation in optuna_trials.constraints(row).items():
                 trial.set_constraint(key, violation)
             self._tell(trial, optuna_trials.STATES[result.status], optuna_trials.values(row))
+
+    def revise(self, result: TrialResult) -> None:
+        """Replace a finished trial's result. It is kept beside the trial until the file is written again."""
+        with self.lock:
+            if result.hef_sha256 != self.study.trials[result.trial].hef_sha256:
+                for each in self.study.measurements:  # which were those of another HEF
+                    if each.trial == result.trial:
+                        each.fps, each.purpose = [], "replaced"
+                        self._set(f"measurement.{each.number}", each.model_dump())
+            self._set(f"{RESULT}.{result.trial}", result.model_dump(mode="json"))
+            self.study.trials[result.trial] = result
 
     def add_finished(self, result: TrialResult) -> TrialResult:
         """Store a trial that a rule ended before it could be proposed."""

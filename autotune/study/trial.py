@@ -57,3 +57,4 @@ class TrialResult(Proposal, BuildResult):
     trial: int
     counted: bool = True  # towards --trials
     started: float = 0
+    outdated: bool = False  # it waits to be built again

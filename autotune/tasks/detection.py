@@ -45,7 +45,7 @@ class Detection:
         return _in_photo(decode(arrays, size), placement)
 
     def score(self, predictions: Sequence[Array], truth: Sequence[Array]) -> dict[str, float]:
-        wanted = [confident(found) for found in truth]
+        predictions, wanted = list(predictions), [confident(found) for found in truth]
         precisions = [boxes.average_precision(predictions, wanted, iou) for iou in boxes.IOU_STEPS]
         return {AGREEMENT: round(precisions[0], 5), MAP_50_95: round(float(np.mean(precisions)), 5)}
 

@@ -104,11 +104,16 @@ def _is_map(sides: tuple[int, ...], image: tuple[int, ...]) -> bool:
 
 def _common_part(reference: Sequence[Array]) -> Array:
     """Each value's mean over the samples, or with too few or unlike samples, the mean of all values."""
-    alike = len({sample.shape for sample in reference}) == 1
-    if alike and len(reference) >= 4 and any((sample != reference[0]).any() for sample in reference):
-        return np.asarray(np.mean(reference, axis=0, dtype=np.float64))
-    values = np.concatenate(reference)
-    return np.asarray(values.mean(dtype=np.float64) if values.size > 1 else 0.0, np.float64)
+    first, total, count = reference[0], 0.0, 0
+    sums, alike, varies = np.zeros(first.shape), True, False
+    for sample in reference:
+        total, count = total + float(sample.sum(dtype=np.float64)), count + sample.size
+        if alike := alike and sample.shape == first.shape:
+            sums += sample
+            varies = varies or bool((sample != first).any())
+    if alike and varies and len(reference) >= 4:
+        return sums / len(reference)
+    return np.asarray(total / count if count > 1 else 0.0)
 
 
 def _cosine(answers: Sequence[Array], reference: Sequence[Array]) -> float:

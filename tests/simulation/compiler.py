@@ -194,4 +194,6 @@ def simulated_study(*, space=None, baseline=None, goal=None, script="", seed=0, 
         baseline={knob: labels[0] for knob, labels in space.items()} | (baseline or {}),
     )
     budget = Budget.model_validate({"hours": 8, "trials": trials})
-    return Study(Path("simulated.db"), spec, RunSettings(budget=budget, limits=Limits(), device=Device()))
+    return Study(
+        Path("simulated.db"), spec, RunSettings(budget=budget, limits=Limits(compile="2h"), device=Device())
+    )

@@ -1,17 +1,23 @@
+import time
+from pathlib import Path
+
 from autotune.cli import options, printing
 
 
 def clean(study: options.StudyPath) -> None:
     """Free disk. Results, logs and HEFs stay."""
+    from autotune.files import remove_left_over
     from autotune.stages.cache import StageCache
     from autotune.study.lock import locked
     from autotune.study.reader import read_study
 
     found = read_study(study)
     with locked(found.path):
-        cache = StageCache(found.files)
-        cache.discard_unfinished()
-        freed = cache.evict(down_to=0)
+        freed, home = StageCache(found.files).clean(), found.path.absolute().parent
+        for partial in home.glob(f".{'[0-9a-f]' * 12}.partial"):
+            if time.time() - partial.stat().st_mtime > 60:  # a newer one may be another study's
+                partial.unlink()
+    freed += sum(map(remove_left_over, {home, home.parent, Path.cwd(), *Path.cwd().glob("*/")}))
     printing.say(
         [
             f"Freed {freed / 2**20:.0f} MB. Results, logs and HEFs are kept; `resume` and `export` make "

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 from dataclasses import replace
+from typing import Literal
 
 from autotune.alls import nms, settings
 from autotune.alls.commands import essence
+from autotune.alls.conversions import PACKED, conversions_in
 from autotune.alls.syntax import Script
 from autotune.builder.compiler import Installation
 from autotune.builder.job import Job
@@ -86,16 +88,18 @@ class Dfc:
             {_OPTIMIZED: _optimize(job, recipe, script).files[_OPTIMIZED]},
             texts=_script_files(script.script, script.nms_config),
             identity=(*_identity(job, recipe), essence(script.script, "optimize", "compile", "placement")),
+            compiler_version=job.spec.compiler_version,
         )
         path, profile = compiled.files["model.hef"].path, compiled.reply
         hef, notes = check_hef(job.chain.files / path, job.spec, recipe, script.script)
         contexts = profile.log.contexts or int(profile.contexts or 0) or (hef.contexts if hef else None)
-        # With several contexts, the profile and the HEF hold the FPS of only one.
+        # With several contexts, the profile holds the FPS of only one.
         single = profile.fps or (hef.estimated_fps if hef else None) if contexts == 1 else None
         return Compiled(
             contexts=contexts,
             estimated_fps=profile.log.estimated_fps or single,
             hef=path,
+            hef_sha256=compiled.files["model.hef"].sha256,
             notes=[*profile.notes, *profile.log.warnings, *notes],
         )
 
@@ -121,49 +125,60 @@ def _parse(job: Job, recipe: Recipe) -> Finished[Parsed]:
         start_nodes=recipe.start_nodes,
         end_nodes=recipe.end_nodes,
     )
-    return job.chain.run(request, Parsed, model, identity=_identity(job, recipe))
+    return job.chain.run(
+        request, Parsed, model, identity=_identity(job, recipe), compiler_version=job.spec.compiler_version
+    )
 
 
-def _samples(job: Job, recipe: Recipe, part: str) -> tuple[dict[str, str], Inputs]:
-    """The name of each input layer's array, and those files."""
-    layers, data, names = _parse(job, recipe).reply.layers, job.data(recipe), {}
-    inputs = sorted(name for name, layer in layers.items() if layer.type == "input_layer")
-    for index, tensor in enumerate(job.spec.chip_inputs):
-        in_order = inputs[index] if index < len(inputs) else f"input_layer{index + 1}"
-        layer = next((name for name in inputs if tensor in layers[name].nodes), in_order)
-        names[f"{recipe.net_name}/{layer}"] = f"{part}.{index}.npy"
-    return names, {name: data.files[name] for name in names.values()}
+def _samples(
+    job: Job, recipe: Recipe, script: ModelScript, part: Literal["calibration", "held_out"]
+) -> tuple[Emulate, Inputs]:
+    """How the worker feeds one part of the data, and those files."""
+    parsed, tensors = _parse(job, recipe).reply, job.spec.chip_inputs
+    layers = [f"{parsed.scope or recipe.net_name}/{layer}" for layer in parsed.input_layers(tensors)]
+    request = Emulate(
+        data={layer: f"{part}.{index}.npy" for index, layer in enumerate(layers)},
+        outer_size=None
+        if PACKED.keys() & conversions_in(script.script)
+        else settings.outer_size(script.script),
+    )
+    return request, job.data(recipe, script.script, part, parsed.input_shapes(tensors))
 
 
 def _optimize(job: Job, recipe: Recipe, script: ModelScript) -> Finished[Optimized]:
-    parsed, (names, arrays) = _parse(job, recipe), _samples(job, recipe, "calibration")
+    parsed, (feeding, arrays) = _parse(job, recipe), _samples(job, recipe, script, "calibration")
     heads = parsed.reply.outputs if script.has_nms and _analyses_noise(script) else []
-    request = Optimize(
-        data=names,
-        outer_size=settings.outer_size(script.script),
-        snr_layers=[f"{recipe.net_name}/{layer}" for layer in heads],
-    )
+    scope = parsed.reply.scope or recipe.net_name
+    request = Optimize(**dict(feeding), snr_layers=[f"{scope}/{layer}" for layer in heads])
     return job.chain.run(
         request,
         Optimized,
         {**arrays, _PARSED: parsed.files[_PARSED]},
         texts=_script_files(script.for_optimizing(), script.nms_config),
         identity=(*_identity(job, recipe), essence(script.script, "optimize"), script.nms_config),
+        compiler_version=job.spec.compiler_version,
     )
 
 
 def _score(job: Job, recipe: Recipe, script: ModelScript, optimized: Finished[Optimized]) -> Scored:
     """A failure here costs the score, but not the HEF."""
-    names, arrays = _samples(job, recipe, "held_out")
-    request = Emulate(data=names, outer_size=settings.outer_size(script.script))
+    request, arrays = _samples(job, recipe, script, "held_out")
     try:
         inputs = {**arrays, _OPTIMIZED: optimized.files[_OPTIMIZED]}
-        emulated = job.chain.run(request, Emulated, inputs, identity=_identity(job, recipe))
+        emulated = job.chain.run(
+            request,
+            Emulated,
+            inputs,
+            identity=_identity(job, recipe),
+            compiler_version=job.spec.compiler_version,
+        )
         scoring, inputs = job.scoring(recipe)
         score = Score(**dict(scoring), outputs=emulated.reply.outputs, nms=script.has_nms)
-        return job.on_host(score, Scored, inputs | emulated.files).reply
+        scored = job.on_host(score, Scored, inputs | emulated.files).reply
     except StageFailed as failed:
         return Scored(notes=[f"Agreement is unknown, because emulation failed: {failed.failure.summary}"])
+    job.chain.cache.discard(emulated.files.values())
+    return scored
 
 
 def _layer_behind(output: str, parsed: Parsed) -> str | None:

@@ -53,12 +53,16 @@ class FoundDfc:
             )
         findings = [Finding("ok", f"DFC {self.version} ({self.python}) builds for {arch}.")]
         if self.sees_gpu is False and gpus():
-            slow = "The DFC cannot use this machine's GPU, so levels 1 and 2 will run slowly on the CPU."
+            slow = (
+                "The DFC cannot use this machine's GPU, so it runs on the CPU, where levels 1 and 2 are slow."
+            )
             findings.append(Finding("warning", f"{slow} Install the CUDA and cuDNN releases that it needs."))
         if not (3, 27) <= self.release < (6,):
             untried = f"autotune is written for DFC 3.27 to 5.x. Run `autotune check` to test {self.version}."
             findings.append(Finding("warning", untried))
-        return Installation(self.version, self.python, findings)
+        return Installation(
+            self.version, self.python, findings, has_gpu=bool(gpus()) and self.sees_gpu is not False
+        )
 
 
 def find_dfc(python: str | os.PathLike[str] | None = None) -> FoundDfc:
@@ -129,6 +133,20 @@ def environment(python: str, gpu: str) -> dict[str, str]:
         env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # as nvidia-smi numbers them
     path = os.pathsep.join([str(Path(python).parent), env.get("PATH", os.defpath)])
     return {**env, "PATH": path, "CUDA_VISIBLE_DEVICES": gpu, "PYTHONUNBUFFERED": "1", "LC_ALL": "C.UTF-8"}
+
+
+def stage_environment(python: str, gpu: str, folder: Path) -> dict[str, str]:
+    """The same, with a private environment folder. Parallel stages race on the log in a shared one."""
+    env, private = environment(python, gpu), folder.absolute() / "environment"
+    (private / "etc" / "hailo").mkdir(parents=True, exist_ok=True)
+    for shared in (
+        Path(os.path.expanduser("~/.hailo/etc/hailo")),
+        environment_root(python) / "etc" / "hailo",
+    ):
+        for marker in shared.glob("*"):  # without its first-run marker, the DFC checks the machine again
+            with suppress(OSError):
+                shutil.copyfile(marker, private / "etc" / "hailo" / marker.name)
+    return {**env, "VIRTUAL_ENV": str(private), "CONDA_PREFIX": str(private)}
 
 
 def gpus() -> list[str]:

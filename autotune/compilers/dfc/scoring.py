@@ -11,9 +11,10 @@ from autotune.compilers.dfc.matching import FAITHFUL_ERROR, activated, match_out
 from autotune.evaluation.evaluator import CutScoring, Evaluator, Scored
 from autotune.evaluation.pipeline import Step, preprocessed, tail_steps
 from autotune.evaluation.snr import SnrMeter
+from autotune.evaluation.storage import Rows
 from autotune.model.cuts import cut_at
 from autotune.model.graph import label
-from autotune.model.runtime import Array, Runner, Tensors
+from autotune.model.runtime import Runner, Tensors
 from autotune.tasks.base import Layout
 from autotune.tasks.detection import NMS_OUTPUT, confident
 from autotune.tasks.registry import detects, recognize_layout
@@ -26,8 +27,7 @@ class Score(CutScoring):
 
     def run(self) -> Scored:
         floats, rounded = (
-            [np.load(f"{part}.{index}.npy", mmap_mode="r") for index in range(self.outputs)]
-            for part in ("float", "quantized")
+            [Rows(f"{part}.{index}.npy") for index in range(self.outputs)] for part in ("float", "quantized")
         )
         shapes, evaluator = [array.shape for array in floats], Evaluator(self)
         complete = {shape[:1] for shape in shapes} == {(len(self.dataset.held_out),)}
@@ -41,8 +41,8 @@ class Score(CutScoring):
             evaluator, floats, rounded
         )
 
-    def _behind_nms(self, evaluator: Evaluator, floats: Array, rounded: Array) -> Scored:
-        def replay(outputs: Array) -> Step:
+    def _behind_nms(self, evaluator: Evaluator, floats: Rows, rounded: Rows) -> Scored:
+        def replay(outputs: Rows) -> Step:
             return lambda _: ({NMS_OUTPUT: output} for output in outputs)
 
         evaluator.task = replace(self.task, layout=Layout(NMS_OUTPUT, (NMS_OUTPUT,)))
@@ -55,7 +55,7 @@ class Score(CutScoring):
 
     def _take_as_truth(self, evaluator: Evaluator, floats: Step) -> bool:
         """Compare with the DFC's float emulation from here on, unless that detects nothing."""
-        truth = list(evaluator.pipeline(floats).predictions(self.dataset))
+        truth = evaluator.predict(evaluator.pipeline(floats), "truth.scratch")
         if detects(evaluator.task) and not any(len(confident(found)) for found in truth):
             return False
         if self.command and evaluator.truth is None:  # it must work on the float model first
@@ -63,7 +63,7 @@ class Score(CutScoring):
         evaluator.truth = truth
         return True
 
-    def _against_onnx(self, evaluator: Evaluator, floats: list[Array], rounded: list[Array]) -> Scored:
+    def _against_onnx(self, evaluator: Evaluator, floats: list[Rows], rounded: list[Rows]) -> Scored:
         graph, cut = self.graph, cut_at(self.graph, self.end_nodes, self.start_nodes)
         [first] = preprocessed(self.dataset, range(1), self.inputs)
         matches = match_outputs(
@@ -102,11 +102,11 @@ class Score(CutScoring):
         scored.activations = added
         return scored
 
-    def _against_own_floats(self, evaluator: Evaluator, floats: list[Array], rounded: list[Array]) -> Scored:
+    def _against_own_floats(self, evaluator: Evaluator, floats: list[Rows], rounded: list[Rows]) -> Scored:
         """Score a TFLite model, which does not run in onnxruntime."""
         names = _numbered(floats)
 
-        def replay(arrays: list[Array]) -> Step:
+        def replay(arrays: list[Rows]) -> Step:
             return lambda _: (
                 {name: np.squeeze(arrays[index][at])[None] for index, name in names.items()}
                 for at in self.dataset.held_out
@@ -120,16 +120,16 @@ class Score(CutScoring):
         return scored.model_copy(update={"snr_db": _snr(names, floats, rounded)})
 
 
-def _numbered(outputs: list[Array]) -> dict[int, str]:
+def _numbered(outputs: list[Rows]) -> dict[int, str]:
     return {index: f"output_layer{index + 1}" for index in range(len(outputs))}
 
 
-def _unreadable(outputs: list[Array]) -> Scored:
+def _unreadable(outputs: list[Rows]) -> Scored:
     shapes = [array.shape for array in outputs]
     return Scored(notes=[f"Agreement is unknown: autotune cannot read emulator outputs of shapes {shapes}."])
 
 
-def _snr(names: Mapping[int, str], floats: list[Array], rounded: list[Array]) -> dict[str, float]:
+def _snr(names: Mapping[int, str], floats: list[Rows], rounded: list[Rows]) -> dict[str, float]:
     meter = SnrMeter()
     for index, name in names.items():
         for exact, quantized in zip(floats[index], rounded[index], strict=True):

@@ -14,6 +14,7 @@ import re
 import sys
 import traceback
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Callable, Iterator
 
 REQUEST, REPLY = "request.json", "reply.json"
@@ -21,6 +22,7 @@ EXIT_COMPILER_FAILED = 1
 EXIT_BUG = 70
 EXIT_NO_SPACE = 74
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_CHUNK_BYTES = 256 << 20  # of the emulator's inputs and outputs in memory
 _WEIGHTED_LAYERS = ("conv", "dw", "deconv", "dense")
 _SNR_KEY = "layer_noise_analysis/snr"
 
@@ -41,7 +43,7 @@ def compiler_call() -> Iterator[None]:
 
 @contextmanager
 def optional(what: str) -> Iterator[None]:
-    """For calls whose behaviour is unconfirmed: the figure is lost, the stage is not."""
+    """For calls whose behaviour is unconfirmed: the value is lost, the stage is not."""
     try:
         yield
     except Exception as error:
@@ -76,11 +78,20 @@ def parse(sdk: Any, request: dict[str, Any]) -> dict[str, Any]:
             "type": layer.get("type"),
             "nodes": list(layer.get("original_names") or []),
             "inputs": [unscoped(source) for source in layer.get("input") or []],
+            "shape": shape_of(layer.get("input_shapes") or layer.get("output_shapes")),
         }
         for name, layer in network["layers"].items()
     }
     order = network.get("net_params", {}).get("output_layers_order") or []
-    return {"layers": layers, "outputs": [unscoped(name) for name in order]}
+    scope = next(iter(network["layers"]), "").rpartition("/")[0]  # the DFC may have changed the name
+    return {"layers": layers, "outputs": [unscoped(name) for name in order], "scope": scope or None}
+
+
+def shape_of(shapes: Any) -> list[int] | None:
+    try:
+        return [int(side) for side in shapes[0][1:]]
+    except (TypeError, ValueError, IndexError):
+        return None
 
 
 def with_data(request: dict[str, Any], call: Callable[[Any], Any]) -> Any:
@@ -152,32 +163,41 @@ def snr_of(statistics: Any, layer: str) -> float:
 
 
 def emulate(sdk: Any, request: dict[str, Any]) -> dict[str, Any]:
+    for name, context in (("float", "SDK_FP_OPTIMIZED"), ("quantized", "SDK_QUANTIZED")):
+        try:
+            outputs = with_data(request, partial(infer, sdk, name, context, {}))
+        except CompilerFailed as failure:
+            if not re.search("memory|resource", repr(failure.__cause__), re.IGNORECASE):
+                raise
+            outputs = with_data(request, partial(infer, sdk, name, context, {"batch_size": 1}))
+    return {"outputs": outputs}
+
+
+def infer(sdk: Any, name: str, context: str, options: dict[str, int], data: Any) -> int:
+    """Write a file for each output, a few samples at a time, and return their number."""
     import numpy as np
 
-    def infer(context: str, **options: int) -> list[Any]:
-        def call(data: Any) -> Any:
-            runner = sdk.ClientRunner(har="optimized.har")
-            if isinstance(data, dict):
-                floats = {name: array.astype(np.float32) for name, array in data.items()}
-            else:
-                floats = data.astype(np.float32)
-            with runner.infer_context(getattr(sdk.InferenceContext, context)) as opened:
-                return runner.infer(opened, floats, **options)
-
-        try:
-            outputs = with_data(request, call)
-        except CompilerFailed as failure:
-            if options or not re.search("memory|resource", repr(failure.__cause__), re.IGNORECASE):
-                raise
-            return infer(context, batch_size=1)
-        return list(outputs) if isinstance(outputs, (list, tuple)) else [outputs]
-
-    for name, context in (("float", "SDK_FP_OPTIMIZED"), ("quantized", "SDK_QUANTIZED")):
-        outputs = infer(context)
-        with compiler_call():
+    runner, arrays = sdk.ClientRunner(har="optimized.har"), data if isinstance(data, dict) else {None: data}
+    layers = runner.get_hn_dict()["layers"].values()
+    shapes = [shape_of(each.get("input_shapes")) for each in layers if each.get("type") == "output_layer"]
+    values = sum(abs(math.prod(shape or ())) for shape in shapes) + sum(
+        each[0].size for each in arrays.values()
+    )
+    count, step = len(next(iter(arrays.values()))), max(1, _CHUNK_BYTES // (4 * values))
+    with runner.infer_context(getattr(sdk.InferenceContext, context)) as opened:
+        for start in range(0, count, step):
+            chunk = {key: array[start : start + step].astype(np.float32) for key, array in arrays.items()}
+            outputs = runner.infer(opened, chunk.get(None, chunk), **options)
+            outputs = list(outputs) if isinstance(outputs, (list, tuple)) else [outputs]
             for index, output in enumerate(outputs):
-                np.save(f"{name}.{index}.npy", np.asarray(output, np.float32))
-    return {"outputs": len(outputs)}
+                rows = np.ascontiguousarray(output, np.float32)
+                with open(f"{name}.{index}.npy", "ab" if start else "wb") as file:
+                    if not start:  # an output without a row for each sample gets a shape that shows it
+                        first = count if len(rows) == min(step, count) else 0
+                        header = {"descr": "<f4", "fortran_order": False, "shape": (first, *rows.shape[1:])}
+                        np.lib.format.write_array_header_1_0(file, header)  # type: ignore[no-untyped-call, unused-ignore]
+                    file.write(rows.data)
+    return len(outputs)
 
 
 def compile_hef(sdk: Any, request: dict[str, Any]) -> dict[str, Any]:
@@ -231,11 +251,16 @@ def main() -> int:
             request = json.load(file)
         with compiler_call():
             import hailo_sdk_client  # before anything can import TensorFlow, as Hailo requires
-        write_reply(stages[request["stage"]](hailo_sdk_client, request))
+        wanted, found = request.get("compiler_version"), str(hailo_sdk_client.__version__)
+        if wanted in (None, found):
+            write_reply(stages[request["stage"]](hailo_sdk_client, request))
+        else:
+            changed = f"The DFC has changed from {wanted} to {found}, and their results must not be mixed."
+            write_reply({"refusal": f"{changed} Install {wanted} again, or start a new study."})
     except CompilerFailed as failure:
         cause = failure.__cause__ or failure
         traceback.print_exception(type(cause), cause, cause.__traceback__)
-        return EXIT_COMPILER_FAILED
+        return EXIT_NO_SPACE if getattr(cause, "errno", None) in NO_SPACE else EXIT_COMPILER_FAILED
     except Exception as error:
         traceback.print_exc()
         return exit_code_of(error)

@@ -11,6 +11,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
+from dask import config
 from distributed import Status, get_worker
 from pydantic import BaseModel
 
@@ -141,7 +142,7 @@ def _earlier_answer(store: Path, stage: Stage) -> Answer | None:
     """Return the stored result of a finished stage, so that a lost connection does not repeat it."""
     with suppress(OSError, ValueError):
         answer = Answer.model_validate_json((store / stage.key).read_bytes())
-        if all((store / content).exists() for content, _ in answer.files.values()):
+        if all(file_hash(store / content) == content for content, _ in answer.files.values()):
             return answer
     return None
 
@@ -153,11 +154,20 @@ def _run(job: _Job, store: Path, stage: Stage, limits: Limits, python: str | Non
         for name, file in stage.inputs.items():
             link_or_copy(store / file.sha256, folder / name)
             os.utime(store / file.sha256)
+            if file_hash(folder / name) != file.sha256:
+                (store / file.sha256).unlink()
+                raise StageLost  # so that the file is sent again
         _evict(store, limits.disk, keep={file.sha256 for file in stage.inputs.values()})
         cache.require_room(0, spare=0)
         gpus = installation.gpus() if stage.kind.uses_gpu else []
         outcome = run_stage(
-            stage, folder, limits, job.progress, python, gpus[0] if gpus else installation.NO_GPU
+            stage,
+            folder,
+            limits,
+            job.progress,
+            python,
+            gpus[0] if gpus else installation.NO_GPU,
+            _set_by_dask(),
         )
         if outcome.failure:  # a full disk can pass for a crash or a stall
             cache.require_room(0, spare=0)
@@ -172,6 +182,15 @@ def _run(job: _Job, store: Path, stage: Stage, limits: Limits, python: str | Non
         return answer
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _set_by_dask() -> list[str]:
+    """The variables by which Dask holds its workers to one thread. They would slow the DFC down."""
+    settings = {
+        **config.get("distributed.nanny.environ"),
+        **config.get("distributed.nanny.pre-spawn-environ"),
+    }
+    return [name for name, value in settings.items() if os.environ.get(name) == str(value)]
 
 
 def _evict(store: Path, limit: int, keep: set[str]) -> None:

@@ -1,0 +1,93 @@
+"""Arrays for many samples on the disk, read and written one sample at a time."""
+
+from __future__ import annotations
+
+import math
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from autotune.model.runtime import Array
+
+
+class Predictions(Sequence[Array]):
+    """An .npz file with an array for each sample."""
+
+    def __init__(self, path: Path) -> None:
+        self._archive = np.load(path)
+
+    @classmethod
+    def write(cls, path: Path, predictions: Iterable[Array]) -> Predictions:
+        with zipfile.ZipFile(path, "w") as archive:
+            for index, prediction in enumerate(predictions):
+                with archive.open(f"arr_{index}.npy", "w", force_zip64=True) as member:
+                    np.save(member, prediction)
+        return cls(path)
+
+    def __len__(self) -> int:
+        return len(self._archive.files)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._archive[f"arr_{range(len(self))[index]}"]
+
+
+class Rows(Sequence[Array]):
+    """An .npy file with a row for each sample. A memory map would keep every row that was read in memory."""
+
+    def __init__(self, path: str) -> None:
+        mapped = np.load(path, mmap_mode="r")
+        self.shape: tuple[int, ...] = mapped.shape
+        self._path, self._dtype, self._start = path, mapped.dtype, mapped.offset
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> Any:
+        count = math.prod(self.shape[1:])
+        offset = self._start + range(len(self))[index] * count * self._dtype.itemsize
+        return np.fromfile(self._path, self._dtype, count, offset=offset).reshape(self.shape[1:])
+
+
+class Stacker:
+    """Joins each output's samples along the first axis. An output whose shape varies is left out."""
+
+    def __init__(self, files: ExitStack) -> None:
+        self._files = files
+        self._stacks: dict[str, tuple[IO[bytes], list[tuple[tuple[int, ...], str]]]] = {}
+
+    def passing(self, samples: Iterable[Mapping[str, Array]]) -> Iterator[Any]:
+        for tensors in samples:
+            for name, array in tensors.items():
+                if name not in self._stacks:
+                    self._stacks[name] = self._files.enter_context(tempfile.TemporaryFile(dir=".")), []  # noqa: SIM115
+                rows = np.ascontiguousarray(array)
+                self._stacks[name][0].write(rows.tobytes())
+                self._stacks[name][1].append((rows.shape, rows.dtype.str))
+            yield tensors
+
+    def save(self, path: Path, more: Mapping[str, Any]) -> None:
+        """Write an .npz file. numpy.savez would take an output named `file` for its own argument."""
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, array in more.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array, allow_pickle=False)
+            for name, (file, kinds) in self._stacks.items():
+                if len(set(kinds)) == 1 and name not in more:
+                    (first, *rest), dtype = kinds[0]
+                    header = {"descr": dtype, "fortran_order": False, "shape": (first * len(kinds), *rest)}
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.lib.format.write_array_header_1_0(member, header)
+                        file.seek(0)
+                        shutil.copyfileobj(file, member)
+
+
+@contextmanager
+def stacking() -> Iterator[Stacker]:
+    with ExitStack() as files:
+        yield Stacker(files)

@@ -1,0 +1,46 @@
+"""Marking the results that no longer hold, so that a ranking compares only like with like.
+
+A marked trial loses the values in doubt at once. The search then builds it again, under the same number.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from autotune.compilers.registry import COMPILERS
+from autotune.evaluation.score_command import score_files
+from autotune.findings import Finding
+from autotune.study.reader import Study
+
+
+def mark_outdated(study: Study, earlier_batch_size: int) -> list[Finding]:
+    spec, findings = study.spec, []
+    files = score_files(spec.goal.score_command, spec.score_folder)
+    study.spec = spec.model_copy(update={"score_files": files})
+    rescore = bool(spec.goal.score_command) and files != spec.score_files
+    reestimate = (
+        not COMPILERS[spec.compiler].makes_hef and earlier_batch_size != study.settings.device.batch_size
+    )
+    if rescore:
+        study.float_scores.clear()
+        findings += [
+            Finding("note", "score_command's files have changed, so every trial is scored again.")
+        ] * (spec.score_files is not None)
+    for number, result in study.trials.items():
+        changes: dict[str, Any] = {"metrics": []} if rescore and result.role != "screen" else {}
+        changes |= {"estimated_fps": None} if reestimate else {}
+        if result.hef and not result.has_intact_hef(study.files):
+            findings.append(
+                Finding("warning", f"The HEF of trial {number} is lost or damaged, and is built again.")
+            )
+            changes |= {"status": "interrupted", "hef": None}
+        if result.failure and result.failure.is_from_outside and result.role != "screen":
+            changes |= {
+                "status": "interrupted",
+                "failure": None,
+                "counted": False,
+            }  # the machine may be fixed
+        elif result.status == "ok" or (result.status == "pruned" and result.stages):
+            changes |= {"outdated": True} if changes or result.agreement is None else {}
+        study.trials[number] = result.model_copy(update=changes)
+    return findings
