@@ -15,6 +15,8 @@ import numpy as np
 from scipy.stats import spearmanr
 
 from autotune.builder.build import Builder
+from autotune.compilers.registry import PREVIEW
+from autotune.config.flags import Flags
 from autotune.config.loader import load_search
 from autotune.data.dataset import Dataset
 from autotune.evaluation.evaluator import PREDICTIONS, read_predictions
@@ -24,12 +26,11 @@ from autotune.recipe import knobs
 from autotune.stages.cache import StageCache
 from autotune.stages.runner import StageRunner
 from autotune.stages.stage import StageProgress
-from autotune.study.trial import TrialResult
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 SIZES = ["320x320", "256x320", "192x256", "160x192", "96x128"]
 CUTS_AND_COMPRESSION = [("heads", "0"), ("heads", "5"), ("activated", "4"), ("outputs", "0")]
-TARGET = 0.9
+LEAST_CORRELATION = 0.9
 
 
 def iou(first: np.ndarray, second: np.ndarray) -> float:
@@ -51,12 +52,12 @@ def class_precision(found: list[np.ndarray], truth: list[list[np.ndarray]], leas
     return float(np.mean([precision[recall >= step].max(initial=0) for step in np.linspace(0, 1, 101)]))
 
 
-def true_map(answers: list[np.ndarray], dataset: Dataset, labels: dict) -> tuple[float, float]:
+def true_map(predictions: list[np.ndarray], dataset: Dataset, labels: dict) -> tuple[float, float]:
     """mAP50 and mAP50-95."""
     table = []
     for kind in range(len(labels["classes"])):
         found, truth = [], []
-        for index, boxes in enumerate(answers):
+        for index, boxes in enumerate(predictions):
             size, wanted = dataset.sizes[index], labels["boxes"][dataset.names[index]]
             found.append(boxes[boxes[:, 5] == kind] * [*[size.width, size.height] * 2, 1, 1])
             truth.append([np.array(box["xyxy"]) for box in wanted if box["class"] == kind])
@@ -78,13 +79,13 @@ def main() -> int:
     argparse.ArgumentParser(description=__doc__).parse_args()
     if not DATA.is_dir():
         sys.exit(f"This benchmark needs the reference data in {DATA}.")
-    flags = {"calib": DATA / "images", "arch": "hailo8l", "resolution": SIZES}
+    flags = Flags(calib=DATA / "images", arch="hailo8l", resolution=SIZES)
     search, origin = load_search(DATA / "models" / "toy_yolo11n_320x320.onnx", flags)
     labels, rows = json.loads((DATA / "images.json").read_text()), []
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
         (root / "inputs").mkdir()
-        spec = resolve(search, origin, root / "inputs", preview=True).spec
+        spec = resolve(search, origin, root / "inputs", PREVIEW, lambda: PREVIEW.find(search.arch, None)).spec
         runner = StageRunner(StageCache(root), LocalExecutor(1, search.limits, None), search.limits.disk)
         dataset = Dataset(root / "inputs" / spec.data.name)
         print("size     cut        comp  agreement  SNR dB  mAP50  mAP50-95")
@@ -95,17 +96,16 @@ def main() -> int:
                 knobs.END_NODES: cut,
                 knobs.COMPRESSION_LEVEL: level,
             }
-            record = TrialResult(params=params, trial=len(rows), status="running")
-            Builder(spec, runner, batch_size=1).build(record, StageProgress())
-            if record.failure:
-                sys.exit(f"{size}, {cut}: {record.failure.summary}")
-            answers = read_predictions(root / record.stages[-1].folder / PREDICTIONS)
-            rows.append((record.agreement, record.snr_db, *true_map(answers, dataset, labels)))
+            result = Builder(spec, PREVIEW, runner).build(spec.recipe_for(params)[0], StageProgress())
+            if result.failure:
+                sys.exit(f"{size}, {cut}: {result.failure.summary}")
+            predictions = read_predictions(root / result.stages[-1].folder / PREDICTIONS)
+            rows.append((result.agreement, result.snr_db, *true_map(predictions, dataset, labels)))
             print("{:8} {:10} {:>4} {:10.3f} {:7.1f} {:6.3f} {:9.3f}".format(size, cut, level, *rows[-1]))
-    print(f"Spearman correlation on {len(dataset.held_out)} photos (target {TARGET}):")
+    print(f"Spearman correlation on {len(dataset.held_out)} photos:")
     # Variants that find nothing are easy to rank, so the figure must also hold without them.
     working = [row for row in rows if row[2] > 0]
-    return int(min(correlate("all", rows), correlate("working", working)) < TARGET)
+    return int(min(correlate("all", rows), correlate("working", working)) < LEAST_CORRELATION)
 
 
 if __name__ == "__main__":

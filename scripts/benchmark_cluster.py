@@ -14,10 +14,10 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from tests.night.support import Cluster, running, small_project
+from tests.runs.support import Cluster, running, small_project
 
 SPACE = {"max_utilization": ["default", 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 1.0], "compiler_effort": [0, 1]}
-WORKERS, TARGET = 8, 6
+WORKERS, LEAST_SPEEDUP = 8, 6
 
 
 def timed_search(folder, workers, seconds):
@@ -32,7 +32,7 @@ def timed_search(folder, workers, seconds):
             output, _ = search.communicate()
         elapsed = time.monotonic() - started
     assert search.returncode == 0, output
-    built = sorted(sorted(record.params.items()) for record in project.records() if record.status == "ok")
+    built = sorted(sorted(result.params.items()) for result in project.results() if result.status == "ok")
     print(f"{workers} worker(s): {len(built)} trials in {elapsed:.0f} s", flush=True)
     return elapsed, built
 
@@ -48,8 +48,8 @@ def main():
         many, built_by_many = timed_search(Path(scratch, "many"), WORKERS, seconds)
         one, built_by_one = timed_search(Path(scratch, "one"), 1, seconds)
     assert built_by_many == built_by_one, "the two searches built different trials"
-    print(f"{one / many:.1f} times faster; the target is {TARGET}")
-    return 0 if one / many >= TARGET else 1
+    print(f"{one / many:.1f} times faster")
+    return 0 if one / many >= LEAST_SPEEDUP else 1
 
 
 if __name__ == "__main__":

@@ -12,22 +12,26 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import onnx
 from onnxruntime import quantization
 
+from autotune.builder.prepare import SOURCE, Prepare
 from autotune.compilers.preview import quantizer
+from autotune.compilers.preview.stages import Preview, Previewed, Ranges
+from autotune.compilers.registry import PREVIEW
+from autotune.config.flags import Flags
 from autotune.config.loader import load_search
-from autotune.evaluation.evaluator import PREDICTIONS, Evaluator
-from autotune.executors import host_worker
+from autotune.evaluation.evaluator import MODEL, PREDICTIONS, REFERENCE
+from autotune.evaluation.pipeline import preprocessed
 from autotune.model.cuts import Cut
 from autotune.preflight.resolve import resolve
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
-TARGET = 3
+LEAST_SPEEDUP = 3
 
 
 class Samples(quantization.CalibrationDataReader):
@@ -38,22 +42,23 @@ class Samples(quantization.CalibrationDataReader):
         return next(self.feeds, None)
 
 
-def with_quantize_static(request: dict) -> dict:
+def with_quantize_static(request: dict) -> Previewed:
     """The product's preview stage with only its quantizer replaced."""
-    evaluator = Evaluator(request)
+    stage = Preview(**request)
 
     def quantized_body(cut: Cut, *_: object) -> tuple[onnx.ModelProto, float]:
         onnx.save(cut.body(), "body.onnx")
-        samples = Samples(evaluator.feeds(evaluator.dataset.calibration[: quantizer.CALIBRATION_SAMPLES]))
+        indices = stage.dataset.calibration[: quantizer.CALIBRATION_SAMPLES]
+        samples = Samples(preprocessed(stage.dataset, indices, stage.inputs))
         options = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
         quantization.quantize_static("body.onnx", "static.onnx", samples, **options)
         return onnx.load("static.onnx"), 0.0
 
     with mock.patch.object(quantizer, "quantized_body", quantized_body):
-        return host_worker.preview(evaluator)
+        return stage.run()
 
 
-def timed(work: Callable[[], dict]) -> tuple[float, dict]:
+def timed(work: Callable[[], Any]) -> tuple[float, Any]:
     started = time.perf_counter()
     reply = work()
     return time.perf_counter() - started, reply
@@ -61,19 +66,20 @@ def timed(work: Callable[[], dict]) -> tuple[float, dict]:
 
 def prepared_request(model: Path, photos: Path) -> dict:
     """Leaves the stage's files in the working folder."""
-    search, origin = load_search(model, {"calib": photos, "arch": "hailo8l", "resolution": "native"})
-    spec = resolve(search, origin, Path.cwd(), preview=True).spec
+    search, origin = load_search(model, Flags(calib=photos, arch="hailo8l", resolution="native"))
+    spec = resolve(search, origin, Path.cwd(), PREVIEW, lambda: PREVIEW.find(search.arch, None)).spec
     request = {
-        "inputs": [asdict(spec) for spec in spec.inputs],
-        "judge": asdict(spec.task),
+        "inputs": spec.inputs,
+        "task": spec.task,
+        "native": True,
         "command": None,
         "start_nodes": [],
         "end_nodes": next(iter(spec.cuts.values())),
         "share_4bit": 0.0,
     }
-    os.rename("model.onnx", "source.onnx")
-    host_worker.prepare(Evaluator(request))
-    os.rename(PREDICTIONS, "reference.npz")
+    os.rename(MODEL, SOURCE)
+    Prepare(**request).run()
+    os.rename(PREDICTIONS, REFERENCE)
     return request
 
 
@@ -88,16 +94,18 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         request, ratios = prepared_request(model, photos), []
-        print(f"Ranges, once a size: {timed(lambda: host_worker.ranges(Evaluator(request)))[0]:.2f} s")
+        print(f"Ranges, once a size: {timed(Ranges(**request).run)[0]:.2f} s")
         for _ in range(options.rounds):  # in turns, so that other load falls on both sides
-            ours = timed(lambda: host_worker.preview(Evaluator(request)))
+            ours = timed(Preview(**request).run)
             theirs = timed(lambda: with_quantize_static(request))
             for name, (seconds, reply) in (("preview", ours), ("quantize_static", theirs)):
-                snr = min(reply["snr_db"].values())
-                print(f"{name:16} {seconds:6.2f} s  SNR {snr:.1f} dB  agreement {reply['agreement']:.3f}")
+                snr = min(reply.snr_db.values())
+                print(
+                    f"{name:16} {seconds:6.2f} s  SNR {snr:.1f} dB  agreement {reply.metrics['agreement']:.3f}"
+                )
             ratios.append(theirs[0] / ours[0])
-    print(f"The preview is {statistics.median(ratios):.1f} times faster (median; target {TARGET}).")
-    return int(statistics.median(ratios) < TARGET)
+    print(f"The preview is {statistics.median(ratios):.1f} times faster (median).")
+    return int(statistics.median(ratios) < LEAST_SPEEDUP)
 
 
 if __name__ == "__main__":

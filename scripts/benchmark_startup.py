@@ -46,18 +46,18 @@ def main():
         study = Path(folder, "study.db")
         write_study(study)
         cases = {
-            YARDSTICK: (["-c", YARDSTICK], None),
-            "autotune --help": (["-m", "autotune", "--help"], 0.5),
-            "autotune rank": (["-m", "autotune", "rank", study], 2),
-            "autotune rank --csv": (["-m", "autotune", "rank", study, "--csv"], 2),
+            YARDSTICK: ["-c", YARDSTICK],
+            "autotune --help": ["-m", "autotune", "--help"],
+            "autotune rank": ["-m", "autotune", "rank", study],
+            "autotune rank --csv": ["-m", "autotune", "rank", study, "--csv"],
         }
         # Interleaved, so that load on the machine falls on all alike.
-        rounds = [{name: seconds_for(case[0]) for name, case in cases.items()} for _ in range(ROUNDS)]
-    print(f"{'median of ' + str(ROUNDS):<24}{'seconds':>8}{'ratio':>7}  target")
-    for name, (_, target) in cases.items():
+        rounds = [{name: seconds_for(case) for name, case in cases.items()} for _ in range(ROUNDS)]
+    print(f"{'median of ' + str(ROUNDS):<24}{'seconds':>8}{'ratio':>7}")
+    for name in cases:
         seconds = statistics.median(times[name] for times in rounds)
         ratio = statistics.median(times[name] / times[YARDSTICK] for times in rounds)
-        print(f"{name:<24}{seconds:>8.2f}{ratio:>7.2f}" + (f"  under {target}" if target else ""))
+        print(f"{name:<24}{seconds:>8.2f}{ratio:>7.2f}")
 
 
 if __name__ == "__main__":

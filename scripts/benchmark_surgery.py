@@ -53,7 +53,7 @@ def report_times(path: Path, repeats: int) -> None:
             job()
             seconds[name].append(time.perf_counter() - start)
     medians = {name: statistics.median(times) for name, times in seconds.items()}
-    print(f"{path.name}, median of {repeats} (target: under 3x, or under 2 s)")
+    print(f"{path.name}, median of {repeats}")
     for name, median in medians.items():
         print(f"  {name:<32}{median:6.2f} s {median / next(iter(medians.values())):5.1f}x")
 
@@ -87,7 +87,7 @@ def peak_bytes(source: Path, samples: int) -> int:
 
 
 def report_memory(samples: int) -> None:
-    print(f"Peak memory for {samples:,} samples at {SPEC.size} (target: under 1.5 GB)")
+    print(f"Peak memory for {samples:,} samples at {SPEC.size}")
     for name in ("photos", "pixels.npy", "pixels.npz"):
         fresh_process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         with tempfile.TemporaryDirectory() as folder, fresh_process:

@@ -28,8 +28,8 @@ from autotune.cli.main import main as autotune
 from autotune.files import file_hash
 from autotune.stages.cache import StageCache
 from autotune.study.reader import read_study
-from tests.night.support import processes_in, small_project
 from tests.project import wait_for
+from tests.runs.support import processes_in, small_project
 
 SPACE = {"max_utilization": ["default", 0.8], "compiler_effort": [0, 1]}
 FAILING_VARIANT = {"stage": "compile", "kind": "no_valid_partition", "script_has": "0.8"}
@@ -83,8 +83,8 @@ def finished_work(project):
         return {}
     study = read_study(project.study)
     stages = {path.parent.name: path.read_bytes() for path in study.files.glob("stages/*/outcome.json")}
-    ended = (record for record in study.trials.values() if record.status not in ("waiting", "running"))
-    return stages | {f"trial {record.trial}": record for record in ended}
+    ended = (result for result in study.trials.values() if result.status not in ("waiting", "running"))
+    return stages | {f"trial {result.trial}": result for result in ended}
 
 
 def check_whole(project):
@@ -101,8 +101,8 @@ def check_whole(project):
         for file in map(outcome.file, outcome.files):
             assert file_hash(study.files / file.path) == file.sha256, f"{file.path} is damaged"
     assert not (study.files / "work").exists()
-    counted = (record for record in study.trials.values() if record.counted)
-    results = Counter((tuple(sorted(record.params.items())), record.status) for record in counted)
+    counted = (result for result in study.trials.values() if result.counted)
+    results = Counter((tuple(sorted(result.params.items())), result.status) for result in counted)
     return results, Counter(key.partition("-")[0] for key in keys)
 
 

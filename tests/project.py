@@ -99,7 +99,7 @@ class Project:
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         return subprocess.Popen([*COMMAND, *map(str, arguments)], cwd=self.folder, text=True, **pipes)
 
-    def records(self):
+    def results(self):
         return list(read_study(self.study).trials.values())
 
     def calls(self, name, event="start"):

@@ -1,6 +1,8 @@
-"""Studies of made-up records, for tests that need no compiler."""
+"""Studies of made-up results, for tests that need no compiler."""
 
 from pathlib import Path
+
+from optuna.samplers import RandomSampler
 
 from autotune.config.schema import Budget, Device, Goal, Limits
 from autotune.stages.stage import Failure
@@ -9,6 +11,8 @@ from autotune.study.spec import StudySpec
 from autotune.study.state import Measurement, RunSettings, StopReason
 from autotune.study.store import create_study, opened
 from autotune.study.trial import TrialResult
+from autotune.tasks.base import AGREEMENT, Metric
+from autotune.tasks.detection import MAP_50_95
 
 SPACE = {
     "optimization_level": ["0", "1", "2"],
@@ -31,14 +35,15 @@ _KNOBS = {
 }
 
 
-def built(fps=100.0, agreement=0.99, snr=30.0, *, params=None, **fields):
-    """A trial for `make_study`. `fields` are a record's, or knobs by their short names."""
+def built(fps=100.0, agreement=0.99, snr=30.0, *, params=None, map_50_95=None, **fields):
+    """A trial for `make_study`. `fields` are a result's, or knobs by their short names."""
     chosen = {_KNOBS[name]: str(fields.pop(name)) for name in _KNOBS if name in fields}
+    scores = {AGREEMENT: agreement, MAP_50_95: map_50_95}
     return {
         "status": "ok",
         "params": {**BASELINE, **chosen, **(params or {})},
         "estimated_fps": fps,
-        "agreement": agreement,
+        "metrics": [Metric(name, value, "emulator") for name, value in scores.items() if value is not None],
         "snr_by_output": {} if snr is None else {"conv1": snr},
         "contexts": 1,
         **fields,
@@ -82,7 +87,7 @@ def make_spec(*, goal=None, space=None, **fields):
         "has_front": False,
         "cuts": {name: [f"/{name}/Conv"] for name in space["end_nodes"]},
         "heads": {},
-        "judge": {"layout": layout, "least_score": 0.2, "iou": 0.7},
+        "task": {"layout": layout, "least_score": 0.2, "iou": 0.7},
         "script": "",
         "nms_config": None,
         "net_name": "best",
@@ -114,10 +119,12 @@ def save(study, path):
     create_study(Study(path, study.spec, study.settings))
     stored = read_study(path)
     with opened(stored) as store:
-        for record in study.trials.values():
-            store.add(record, "running", 0)
-            if record.status != "running":
-                store.finish(record)
+        for result in study.trials.values():
+            if result.trial:
+                store.enqueue(result.proposal())
+            store.start(store.baseline() or store.ask(RandomSampler()), result.proposal(), 0)
+            if result.status != "running":
+                store.finish(result)
         for measurement in study.measurements:
             store.add_measurement(measurement)
         store.save_stop_reason(study.stop_reason)

@@ -55,7 +55,7 @@ performance_param(optimization_level=1, fps=30.0)
 model_optimization_flavor(batch_size=2)
 """
     params = dict(zip(KNOBS, ("2", "1", "0.9", "0", "30"), strict=True))
-    assert settings.with_knobs(parse(base), params).text.splitlines() == [
+    assert knobs.write_settings(parse(base), params).text.splitlines() == [
         "# mine",
         "resources_param(strategy=greedy, max_utilization=0.9)  # tuned",
         "performance_param(fps=30.0, compiler_optimization_level=0)",
@@ -113,11 +113,11 @@ PARAMS = st.fixed_dictionaries(
 
 
 @hypothesis_settings(derandomize=True, deadline=None, max_examples=200, database=None)
-@given(SCRIPTS, PARAMS.filter(knobs.is_legal), st.data())
+@given(SCRIPTS, PARAMS.filter(lambda params: not knobs.conflict(params)), st.data())
 def test_any_variant_reads_back_and_keeps_its_comments(layout, params, data):
     text = re.sub("~", lambda _: data.draw(GAPS), layout)
-    variant = settings.with_knobs(parse(text), params)
-    assert settings.knobs_in(variant) == params
+    variant = knobs.write_settings(parse(text), params)
+    assert knobs.read_settings(variant) == params
     assert variant.text.count("# note") == text.count("# note")
     assert variant.text.count("timeout=5h") == text.count("timeout=5h")
     assert check_script(variant.text, "variant", None) == []

@@ -64,18 +64,18 @@ def test_a_variant_changes_only_the_searched_settings(scripts, values):
         if (
             len(script.statements) < 500 or path.name == "stdc1.alls"
         ):  # the generated giants are alike, and slow
-            variant = settings.with_knobs(script, params)
-            assert settings.knobs_in(variant) == params, path
+            variant = knobs.write_settings(script, params)
+            assert knobs.read_settings(variant) == params, path
             assert untouchable(variant) == untouchable(script), path
             assert check_script(variant.text, path.name, None) == [], path
 
 
 def test_the_baseline_keeps_every_compile_line(scripts):
     for path, script in scripts.items():
-        params = {knobs.OPTIMIZATION_LEVEL: "2", knobs.COMPRESSION_LEVEL: "0", **settings.knobs_in(script)}
-        baseline = settings.with_knobs(script, params)
+        params = {knobs.OPTIMIZATION_LEVEL: "2", knobs.COMPRESSION_LEVEL: "0", **knobs.read_settings(script)}
+        baseline = knobs.write_settings(script, params)
         assert essence(baseline, "compile") == essence(script, "compile"), path
-        assert settings.with_knobs(baseline, params).text == baseline.text, path
+        assert knobs.write_settings(baseline, params).text == baseline.text, path
 
 
 def test_retargeting_to_the_same_graph_changes_nothing(scripts):

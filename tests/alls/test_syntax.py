@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from autotune.alls import editing
 from autotune.alls.checks import check_script
 from autotune.alls.commands import essence, placements
-from autotune.alls.settings import knobs_in
 from autotune.alls.syntax import MOST_BYTES, ScriptSyntaxError, parse, read_script_text
 from autotune.errors import AutotuneError
+from autotune.recipe.knobs import read_settings
 
 CLEAN = """# réglages
 net/n1 = normalization([0.0, 0.0], [255.0, 255.0])
@@ -112,7 +112,7 @@ def calls_made(text):
     sys.setprofile(tally)
     try:
         check_script(text, "script", None)
-        knobs_in(editing.remove_arguments(parse(text), "resources_param", ["max_utilization"]))
+        read_settings(editing.remove_arguments(parse(text), "resources_param", ["max_utilization"]))
     finally:
         sys.setprofile(None)
     return count

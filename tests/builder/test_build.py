@@ -13,11 +13,11 @@ from tests import graphs
 MAX_UTILIZATION = ["default", 0.7, 0.8, 0.9, 1.0]
 
 
-def by_caps(project):
-    return {record.params["max_utilization"]: record for record in project.records()}
+def by_utilization(project):
+    return {result.params["max_utilization"]: result for result in project.results()}
 
 
-def test_ten_compile_variants_cost_one_optimization_and_record_what_happened(project):
+def test_ten_compile_variants_cost_one_optimization_and_store_what_happened(project):
     project.write_search(
         space={"max_utilization": MAX_UTILIZATION, "compiler_effort": [0, 1], "compression_level": 2},
         goal={"min_agreement": 0.5},
@@ -25,8 +25,8 @@ def test_ten_compile_variants_cost_one_optimization_and_record_what_happened(pro
 
     assert project.run().code == 0
 
-    records, [optimization] = project.records(), project.calls("optimize")
-    assert [record.status for record in records] == ["ok"] * 10
+    results, [optimization] = project.results(), project.calls("optimize")
+    assert [result.status for result in results] == ["ok"] * 10
     assert [len(project.calls(name)) for name in ("translate", "compile")] == [1, 10]
     assert "resources_param" not in optimization["script"]
     assert (optimization["calibration_shape"], optimization["calibration_dtype"]) == (
@@ -34,12 +34,12 @@ def test_ten_compile_variants_cost_one_optimization_and_record_what_happened(pro
         "uint8",
     )
     assert optimization["calibration_max"] > 200
-    baseline = records[0]
+    baseline = results[0]
     assert (baseline.role, baseline.applied_level, baseline.contexts) == ("baseline", 0, 1)
     assert baseline.share_4bit > 0.3
     assert baseline.snr_source == "noise analysis (statistics)"
     assert baseline.nms_config["image_dims"] == [64, 64]
-    assert len({record.estimated_fps for record in records}) > 3
+    assert len({result.estimated_fps for result in results}) > 3
 
 
 def test_each_way_of_dying_costs_one_trial_and_leaves_no_process(project):
@@ -56,7 +56,7 @@ def test_each_way_of_dying_costs_one_trial_and_leaves_no_process(project):
 
     assert project.run().code == 0
 
-    kinds = {caps: record.failure and record.failure.kind for caps, record in by_caps(project).items()}
+    kinds = {caps: result.failure and result.failure.kind for caps, result in by_utilization(project).items()}
     assert kinds == {
         "default": None,
         "0.7": "compiler_crash",
@@ -73,7 +73,7 @@ def test_the_watchdog_stops_a_hopeless_compile_and_the_repair_builds(project):
 
     assert project.run().code == 0
 
-    stalled, repaired = project.records()
+    stalled, repaired = project.results()
     assert (stalled.failure.kind, stalled.failure.seconds_saved > 3600) == ("stalled", True)
     assert (repaired.role, repaired.status, repaired.contexts > 1) == ("repair", "ok", True)
     assert repaired.estimated_fps > 0
@@ -89,7 +89,7 @@ def test_an_environment_fault_stops_the_search_and_a_resume_retries_the_trial(pr
 
     assert (stopped.code, resumed.code) == (2, 0)
     assert "autotune resume" in stopped.out
-    assert [record.status for record in project.records()] == ["interrupted", "ok", "ok"]
+    assert [result.status for result in project.results()] == ["interrupted", "ok", "ok"]
     assert len(project.calls("optimize")) == 1
 
 
@@ -100,9 +100,9 @@ def test_calls_that_the_contract_doubts_cost_a_figure_and_not_the_trial(project)
 
     assert project.run().code == 1
 
-    [record] = project.records()
-    assert (record.status, record.snr_db, record.agreement, record.share_4bit) == ("ok", None, None, None)
-    assert len(record.notes) == 5
+    [result] = project.results()
+    assert (result.status, result.snr_db, result.agreement, result.share_4bit) == ("ok", None, None, None)
+    assert len(result.notes) == 5
     assert json.loads(project.cli("rank", project.study, "--json").out)[0]["snr_db"] is None
 
 
@@ -112,7 +112,7 @@ def test_a_weak_output_gets_16_bits(project):
 
     assert project.run().code == 0
 
-    weak, repaired = project.records()
+    weak, repaired = project.results()
     assert weak.snr_db < 10 < repaired.snr_db
     assert (repaired.snr_source, len(repaired.snr_by_output)) == ("emulator", 6)
     assert repaired.repairs == [f"16_bits:{weak.weakest_layer}"]
@@ -130,7 +130,7 @@ def test_a_users_script_is_followed_across_a_resize_and_a_conversion(new_project
 
     assert project.run().code == 0
 
-    native, larger = project.records()
+    native, larger = project.results()
     assert native.agreement > 0.9
     assert (larger.status, larger.notes) == ("ok", [])
     assert [call["size"] for call in project.calls("compile")] == ["64x64", "96x96"]
@@ -144,22 +144,30 @@ def test_a_yolov5_head_gets_nms_inside_bubblewrap(new_project):
 
     assert project.run("--isolate").code == 0
 
-    [record] = project.records()
-    assert "meta_arch=yolov5" in record.script
-    assert record.agreement > 0.9
+    [result] = project.results()
+    assert "meta_arch=yolov5" in result.script
+    assert result.agreement > 0.9
 
 
-def test_a_noise_analysis_that_crashes_and_an_emulator_short_of_memory_cost_no_winner(project):
-    faults = [
-        {"stage": "optimize", "kind": "segfault", "script_has": "checker_cfg, policy=enabled"},
-        {"stage": "infer", "kind": "gpu_out_of_memory", "times": 1},
-    ]
-    project.dfc.configure(faults=faults)
+def test_an_emulator_short_of_memory_costs_no_score(project):
+    project.dfc.configure(faults=[{"stage": "infer", "kind": "gpu_out_of_memory", "times": 1}])
     project.write_search(goal={"min_agreement": 0.8})
 
     assert project.run().code == 0
 
-    crashed, repaired = project.records()
+    [result] = project.results()
+    assert result.agreement > 0.8
+    assert [bool(call["error"]) for call in project.calls("infer", "end")][:2] == [True, False]
+
+
+def test_a_noise_analysis_that_crashes_costs_no_winner(project):
+    fault = {"stage": "optimize", "kind": "segfault", "script_has": "checker_cfg, policy=enabled"}
+    project.dfc.configure(faults=[fault])
+    project.write_search(goal={"min_agreement": 0.8})
+
+    assert project.run().code == 0
+
+    crashed, repaired = project.results()
     assert (crashed.status, repaired.repairs, repaired.snr_db) == ("failed", ["no_noise_analysis"], None)
     assert repaired.agreement > 0.8
 
@@ -189,7 +197,7 @@ def test_a_crashing_noise_analysis_is_switched_off_unless_the_user_asked_for_it(
 
     assert project.run().code == (0 if repairs else 1)
 
-    assert [repair for record in project.records() for repair in record.repairs] == repairs
+    assert [repair for result in project.results() for repair in result.repairs] == repairs
 
 
 def test_a_chance_crash_does_not_switch_snr_off_for_later_trials(project):
@@ -198,7 +206,7 @@ def test_a_chance_crash_does_not_switch_snr_off_for_later_trials(project):
 
     assert project.run().code == 0
 
-    crashed, repaired, later = project.records()
+    crashed, repaired, later = project.results()
     assert (crashed.status, repaired.snr_db, later.repairs) == ("failed", None, [])
     assert later.snr_db > 0
     assert any("switched off" in note for note in repaired.notes)
@@ -212,7 +220,7 @@ def test_a_noise_analysis_that_keeps_crashing_is_given_up(project):
 
     assert project.run().code == 0
 
-    assert [record.status for record in project.records()] == ["failed", "ok", "failed", "ok", "ok"]
+    assert [result.status for result in project.results()] == ["failed", "ok", "failed", "ok", "ok"]
 
 
 def scorer(fails_if):
@@ -230,22 +238,22 @@ def scorer(fails_if):
 def test_a_score_command_that_fails_on_one_variant_costs_only_that_one(project):
     project.write_search(goal={"score_command": scorer("not is_original")})
 
-    result = project.run("--preview")
+    ran = project.run("--preview")
 
-    assert result.code == 1
-    assert "score_command gave no score" in result.out
+    assert ran.code == 1
+    assert "score_command gave no score" in ran.out
 
 
-def test_a_score_command_that_breaks_in_the_night_stops_the_search_and_costs_no_variant(project):
+def test_a_score_command_that_breaks_midway_stops_the_search_and_costs_no_variant(project):
     project.write_search(goal={"score_command": scorer("calls > 1 and not os.path.exists('mounted')")})
 
-    result = project.run()
-    assert (result.code, "no labels" in result.out + result.err) == (2, True)
+    ran = project.run()
+    assert (ran.code, "no labels" in ran.out + ran.err) == (2, True)
 
     (project.folder / "mounted").touch()
     assert project.cli("clean", project.study).code == 0
     assert project.cli("resume", project.study).code == 0
-    assert [(record.status, record.agreement) for record in project.records()][-1] == ("ok", 1)
+    assert [(result.status, result.agreement) for result in project.results()][-1] == ("ok", 1)
 
 
 def tflite_search(project, **goal):
@@ -255,21 +263,21 @@ def tflite_search(project, **goal):
     project.write_search(model="model.tflite", calibration=calibration, space={"end_nodes": None}, goal=goal)
 
 
-def test_a_tflite_model_is_judged_against_the_emulated_float_model(project):
+def test_a_tflite_model_is_scored_against_the_emulated_float_model(project):
     tflite_search(project, min_agreement=0.5)
 
-    result = project.run()
+    ran = project.run()
 
-    assert result.code == 0, result.out + result.err
-    [record] = project.records()
-    assert (record.status, record.agreement > 0.5, record.snr_db > 10) == ("ok", True, True)
+    assert ran.code == 0, ran.out + ran.err
+    [result] = project.results()
+    assert (result.status, result.agreement > 0.5, result.snr_db > 10) == ("ok", True, True)
 
 
 @pytest.mark.parametrize(("fails_if", "code"), [("False", 0), ("not is_original", 1), ("True", 2)])
 def test_a_score_command_is_tried_on_the_float_outputs_of_a_tflite_model_first(project, fails_if, code):
     tflite_search(project, score_command=scorer(fails_if))
 
-    result = project.run()
+    ran = project.run()
 
-    assert result.code == code, result.out + result.err
-    assert ("no labels" in result.out + result.err) == bool(code)
+    assert ran.code == code, ran.out + ran.err
+    assert ("no labels" in ran.out + ran.err) == bool(code)

@@ -1,6 +1,5 @@
-from autotune.api.batch import Night, Search
-from autotune.cli.closing import close
-from autotune.search.session import Listener
+from autotune.api.batch import BatchMember
+from autotune.cli import closing
 from tests.studies import ENDED, built, make_study, save
 
 
@@ -9,7 +8,10 @@ def test_a_batchs_summary_says_how_to_try_the_variants_that_a_limit_held_back(tm
     done = save(make_study(built()), tmp_path / "small" / "study.db")
     slow = save(make_study(built(), stop_reason=held_back), tmp_path / "large" / "study.db")
 
-    close(Night(Listener(), [Search(study.path, study) for study in (done, slow)], tmp_path))
+    def start(batch):
+        batch.members, batch.folder = [BatchMember(study.path, study) for study in (done, slow)], tmp_path
+
+    closing.search(start)
 
     summary = capsys.readouterr().out.partition("Summary:")[2]
     commands = [line.strip() for line in summary.splitlines() if "autotune resume" in line]

@@ -20,7 +20,7 @@ def test_it_is_found_by_its_python_its_folder_or_its_command(standin, monkeypatc
     named = [installation.find_dfc(path) for path in (standin.python, standin.python.parent.parent)]
     monkeypatch.setenv("PATH", f"{standin.python.parent}{os.pathsep}{os.environ['PATH']}")
 
-    assert [*named, installation.find_dfc()] == [installation.Dfc(str(standin.python), "3.33.1")] * 3
+    assert [*named, installation.find_dfc()] == [installation.FoundDfc(str(standin.python), "3.33.1")] * 3
 
 
 def test_without_one_the_error_names_both_ways_on(monkeypatch, tmp_path):
@@ -40,7 +40,7 @@ def test_a_python_without_the_compiler_is_refused_with_its_own_words():
 )
 def test_a_release_for_other_chips_is_refused(version, arch, needs):
     with pytest.raises(AutotuneError, match=f"needs DFC {needs}"):
-        installation.Dfc("python", version).require_arch(arch)
+        installation.FoundDfc("python", version).for_arch(arch)
 
 
 def test_the_environment_always_has_a_user_and_a_choice_of_gpu(standin, monkeypatch):

@@ -8,6 +8,7 @@ import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from autotune.config.flags import Flags
 from autotune.config.loader import load_search, override
 from autotune.config.schema import Goal, SearchFile, keys_of
 from autotune.config.yaml_reader import read_yaml
@@ -40,7 +41,7 @@ seeded = settings(
 def load(tmp_path):
     def read(text, **flags):
         (tmp_path / "s.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
-        return load_search(tmp_path / "s.yaml", flags)[0]
+        return load_search(tmp_path / "s.yaml", Flags(**flags))[0]
 
     return read
 
@@ -214,11 +215,15 @@ def test_messages_name_the_kind_of_file(tmp_path, text):
         read_yaml(tmp_path / "r.yaml", "recipe file")
 
 
-def test_flags_override_the_file_and_take_the_blame(load):
+def test_flags_override_the_file(load):
     text = f"{LEAST}budget: {{until: 07:00, trials: 9}}"
-    search = load(text, hours="2", resolution=["64,96x128", "native"], limit=["compile=4h"])
+    search = load(text, hours="2", resolution=["64,96x128", "native"], limits={"compile": "4h"})
     assert (search.budget.hours, search.budget.until, search.budget.trials) == (2, None, 9)
     assert (search.space.resolution, search.limits.compile) == (["64x64", "96x128", "native"], 4 * 3600)
+
+
+def test_a_bad_flag_takes_the_blame(load):
+    text = f"{LEAST}budget: {{until: 07:00, trials: 9}}"
     with pytest.raises(AutotuneError, match=r"^--arch: .*Did you mean 'hailo8l'"):
         load(text, arch="halio8l")
     with pytest.raises(AutotuneError, match="--calib is empty"):
@@ -230,12 +235,14 @@ def test_stored_settings_survive_an_override(load):
     for name in ("goal", "budget", "limits", "device"):
         section = getattr(search, name)
         assert (
-            override(section, name, {}) == section == section.model_validate_json(section.model_dump_json())
+            override(section, name, Flags())
+            == section
+            == section.model_validate_json(section.model_dump_json())
         )
-    assert override(Goal(score_command="score"), "goal", {"min_agreement": "37"}).min_agreement == 37
+    assert override(Goal(score_command="score"), "goal", Flags(min_agreement="37")).min_agreement == 37
 
 
-def test_caps_labels_read_back():
+def test_utilization_labels_read_back():
     caps = {"control": 0.9, "memory": 0.8}
     written = knobs.as_written(
         {

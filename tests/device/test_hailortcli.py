@@ -80,8 +80,11 @@ def test_faults(output, code, name):
     assert fault_in(output, code).name == name
 
 
-def test_figures_in_scientific_notation_and_zero():
+def test_figures_may_be_in_scientific_notation():
     assert figures_in("  (streaming)   = 1.2e+06").values == {"fps": 1_200_000}
+
+
+def test_zero_fps_is_no_figure():
     assert figures_in("net: fps: 0.00").values == {}
 
 

@@ -97,4 +97,4 @@ def test_a_real_process_is_stopped(tmp_path, script, reason):
         return reason not in (found or "")
 
     options = {"env": {"PATH": os.defpath}, "seconds": 60, "memory": 1 << 30, "keep_going": keep_going}
-    assert run_sandboxed(["sh", "-c", script], tmp_path, **options).stop_reason == "stopped"
+    assert run_sandboxed(["sh", "-c", script], tmp_path, **options).ending == "stopped"

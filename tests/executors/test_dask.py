@@ -11,9 +11,20 @@ from autotune.executors.dask import pool as worker_pool
 from autotune.executors.dask import remote
 from autotune.stages.stage import EnvironmentFault, Input, Interrupted, Outcome, Stage, StageProgress
 from autotune.study.reader import read_study
-from tests.night.support import Cluster, processes_in, running, small_project
 from tests.project import wait_for
+from tests.runs.support import Cluster, processes_in, running, small_project
 from tests.standins.dfc import StandinDfc
+
+HAR = {"optimized.har": Input("stages/a/optimized.har", "har", 100)}
+
+
+def idle(address, *holds, has_gpu=False):
+    return worker_pool.Worker(address, has_gpu, state="idle", holds=set(holds))
+
+
+def chosen(stage, *fit):
+    worker = worker_pool._choose(list(fit), stage)
+    return worker and worker.address
 
 
 def hang_on(dfc, text):
@@ -51,7 +62,7 @@ def test_a_search_outlives_its_worker_its_coordinator_and_its_scheduler(tmp_path
             wait_for(lambda: compiles(own, "0.8"), seconds=180)
             assert [call["call"] for call in own.calls()] == ["compile"]
             assert other.calls() == []
-            assert [record.status for record in project.records()] == ["ok", "running"]
+            assert [result.status for result in project.results()] == ["ok", "running"]
             unfit.kill()
             sent = stored_files(cluster.folder / "joiner")
 
@@ -75,38 +86,37 @@ def test_a_search_outlives_its_worker_its_coordinator_and_its_scheduler(tmp_path
     assert {"model.hef", "console.log", "hailo_sdk.core.log"} <= {path.name for path in compiled.iterdir()}
     project.dfc.configure()
     assert project.cli("resume", project.study, "--scheduler", "none").code == 0
-    assert [record.status for record in project.records()] == ["ok", "interrupted", "interrupted", "ok"]
+    assert [result.status for result in project.results()] == ["ok", "interrupted", "interrupted", "ok"]
     assert [len(project.calls(name)) for name in ("translate", "optimize")] == [1, 1]
 
 
-def test_a_stage_goes_to_the_worker_that_holds_most_of_it_and_gpus_are_kept_for_optimizing():
-    inputs = {"optimized.har": Input("stages/a/optimized.har", "har", 100)}
-    compiling, optimizing = Stage("compile", {}, inputs), Stage("optimize", {}, inputs)
+def test_a_stage_goes_to_the_worker_that_holds_most_of_it():
+    compiling = Stage("compile", {}, HAR)
+    plain, holder, maker = idle("plain"), idle("holder", "har"), idle("maker", compiling.key)
 
-    def chosen(stage, *fit):
-        worker = worker_pool._choose(list(fit), stage)
-        return worker and worker.address
-
-    plain, gpu = (
-        worker_pool.Worker("plain", False, state="idle"),
-        worker_pool.Worker("gpu", True, state="idle"),
-    )
-    holder = worker_pool.Worker("holder", False, state="idle", holds={"har"})
-    maker = worker_pool.Worker("maker", False, state="idle", holds={compiling.key})
-    assert chosen(compiling, gpu, plain) == "plain"
     assert chosen(compiling, plain, holder) == "holder"
     assert chosen(compiling, holder, maker) == "maker"
+
+
+def test_gpus_are_kept_for_optimizing():
+    compiling, optimizing = Stage("compile", {}, HAR), Stage("optimize", {}, HAR)
+    plain, holder, gpu = idle("plain"), idle("holder", "har"), idle("gpu", has_gpu=True)
+
+    assert chosen(compiling, gpu, plain) == "plain"
     assert chosen(optimizing, holder, gpu) == "gpu"
     assert chosen(optimizing, plain) == "plain"
     gpu.state = "busy"
     assert chosen(optimizing, plain, gpu) is None
 
 
-def test_a_silent_worker_gets_no_stage_and_only_unfit_ones_stop_the_search(monkeypatch):
-    monkeypatch.setattr(worker_pool, "_JOIN_SECONDS", 0)
-    said, stage = [], Stage("compile", {}, {})
-    pool = worker_pool.Workers(None, None, None, said.append)
-    pool._workers = {name: worker_pool.Worker(name, False, state="idle") for name in "ab"}
+def two_workers(notify):
+    pool = worker_pool.Workers(None, None, None, notify)
+    pool._workers = {name: idle(name) for name in "ab"}
+    return pool
+
+
+def test_a_silent_worker_gets_no_stage():
+    pool, stage = two_workers(print), Stage("compile", {}, {})
 
     silent = pool.take(stage, StageProgress())
     pool.recheck(silent)
@@ -115,11 +125,17 @@ def test_a_silent_worker_gets_no_stage_and_only_unfit_ones_stop_the_search(monke
     assert other is not silent
     assert pool.count() == 1
 
-    for worker in (silent, other):
+
+def test_only_unfit_workers_stop_the_search(monkeypatch):
+    monkeypatch.setattr(worker_pool, "_JOIN_SECONDS", 0)
+    said, stage = [], Stage("compile", {}, {})
+    pool = two_workers(said.append)
+
+    for worker in pool._workers.values():
         pool.leave_out(worker, "its disk is full")
     with pytest.raises(EnvironmentFault, match="No Dask worker can run"):
         pool.take(stage, StageProgress())
-    assert all("its disk is full" in line for line in said)
+    assert all("its disk is full" in finding.message for finding in said)
 
     # A fit worker that has left may come back, so the stage waits until the search ends.
     pool._workers["c"] = worker_pool.Worker("c", False, state="busy")

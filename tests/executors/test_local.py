@@ -9,8 +9,8 @@ from autotune.config.schema import Limits
 from autotune.executors import local
 from autotune.executors.monitor import StageLost
 from autotune.stages.stage import EnvironmentFault, Failure, Interrupted, Outcome, Stage, StageProgress
-from tests.night.support import small_project
 from tests.project import wait_for
+from tests.runs.support import small_project
 
 KILLED = Outcome(failure=Failure(stage="compile", kind="killed_silently", summary=""))
 
@@ -103,7 +103,7 @@ def test_two_jobs_share_one_optimization(tmp_path, monkeypatch):
 
     assert project.run("--jobs", 2).code == 0
 
-    first, second = project.records()
+    first, second = project.results()
     assert (first.status, second.status) == ("ok", "ok")
     assert second.started < first.started + first.seconds
     assert [call["cuda_visible_devices"] for call in project.calls("optimize")] == ["0"]

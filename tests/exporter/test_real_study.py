@@ -24,7 +24,7 @@ ALWAYS = {"model.alls", "model.hef", "model.auto.alls", "model.onnx", "manifest.
 
 
 @pytest.fixture(scope="module")
-def night(new_project):
+def searched(new_project):
     project = new_project()
     cuts = propose_cuts(fold(graphs.yolov8()))
     space = {"end_nodes": {name: cuts[name] for name in ("heads", "activated")}}
@@ -40,9 +40,9 @@ def night(new_project):
 
 
 @pytest.fixture
-def copy(night, tmp_path):
+def copy(searched, tmp_path):
     """The study in another folder, where there is no DFC."""
-    shutil.copytree(night.study.parent, tmp_path / "out")
+    shutil.copytree(searched.study.parent, tmp_path / "out")
     return Project(tmp_path, None)
 
 
@@ -67,28 +67,28 @@ def infer(model, feeds):
     return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
 
 
-def test_every_hef_is_measured_over_ssh_and_nothing_is_left_there(night):
-    rows = json.loads(night.cli("rank", night.study, "--json").out)
+def test_every_hef_is_measured_over_ssh_and_nothing_is_left_there(searched):
+    rows = json.loads(searched.cli("rank", searched.study, "--json").out)
     assert [row["fps_source"] for row in rows] == ["device", "device"]
-    for record in night.records():
-        row = next(row for row in rows if row["trial"] == record.trial)
-        assert row["fps"] == pytest.approx(record.estimated_fps / 2, rel=0.01)
+    for result in searched.results():
+        row = next(row for row in rows if row["trial"] == result.trial)
+        assert row["fps"] == pytest.approx(result.estimated_fps / 2, rel=0.01)
         with open(row["hef"], "rb") as hef:
-            assert zlib.crc32(hef.read()) in {call.crc for call in night.device_calls}
-    assert night.left_on_device == []
+            assert zlib.crc32(hef.read()) in {call.crc for call in searched.device_calls}
+    assert searched.left_on_device == []
 
 
-def test_in_a_pipe_progress_is_plain_and_the_search_ends_with_the_answer(night):
-    progress, _, closing = night.result.out.partition("\n\n")
+def test_in_a_pipe_progress_is_plain_and_the_search_ends_with_the_answer(searched):
+    progress, _, closing = searched.result.out.partition("\n\n")
     assert all(line[:4].isdigit() and line[19] == " " for line in progress.splitlines())
-    assert "\x1b" not in night.result.out
+    assert "\x1b" not in searched.result.out
     assert all(
         part in closing for part in ("\nWinner: trial", "Measured on pi", "  autotune export ", "Report: ")
     )
 
 
-def test_the_report_shows_photos_with_both_sets_of_boxes(night):
-    page = (night.study.parent / "report.html").read_text()
+def test_the_report_shows_photos_with_both_sets_of_boxes(searched):
+    page = (searched.study.parent / "report.html").read_text()
     assert page.count('src="data:image/jpeg') == 8
     assert page.count('<div class="box"') >= 8
 
@@ -101,29 +101,29 @@ def test_a_copied_study_is_measured_elsewhere_without_a_compiler(copy, monkeypat
     assert "Measured on local" in result.out
     assert "kept apart" in result.out
     winner = json.loads(copy.cli("rank", copy.study, "--json").out)[0]
-    assert winner["fps"] == pytest.approx(copy.records()[winner["trial"]].estimated_fps / 4, rel=0.01)
+    assert winner["fps"] == pytest.approx(copy.results()[winner["trial"]].estimated_fps / 4, rel=0.01)
     assert winner["hef"].startswith(str(copy.folder))
 
 
-def test_an_export_with_nms_holds_all_that_rebuilds_it(night, tmp_path):
+def test_an_export_with_nms_holds_all_that_rebuilds_it(searched, tmp_path):
     folder = tmp_path / "my winner"
-    manifest = export(night, folder, "--trial", WITH_NMS)
+    manifest = export(searched, folder, "--trial", WITH_NMS)
     written = contents(folder)
     assert set(written) == {*ALWAYS, "calibration.npy", "nms_config.json"}
     assert manifest["files"] == {name: digest for name, digest in written.items() if name != "manifest.json"}
-    assert manifest["sources"]["model"]["sha256"] == file_hash(night.folder / "model.onnx")
+    assert manifest["sources"]["model"]["sha256"] == file_hash(searched.folder / "model.onnx")
     assert (manifest["fps_source"], manifest["versions"]["compiler"]) == ("device", "3.33.1")
     assert (
         manifest["inputs"][0].items() >= {"shape": [64, 64, 3], "channels": "rgb", "range": "0-255"}.items()
     )
     header = (folder / "model.alls").read_text()
     assert all(part in header for part in ("# arch: hailo8l", "64x64", *manifest["build"]["end_nodes"]))
-    assert rebuild(night, folder, tmp_path) == read_hef(folder / "model.hef")
+    assert rebuild(searched, folder, tmp_path) == read_hef(folder / "model.hef")
     assert contents(folder)["model.hef"] == written["model.hef"]
 
 
-def test_the_tail_turns_the_chip_s_outputs_into_the_model_s(night, tmp_path):
-    manifest = export(night, tmp_path, "--trial", WITH_TAIL)
+def test_the_tail_turns_the_chip_s_outputs_into_the_model_s(searched, tmp_path):
+    manifest = export(searched, tmp_path, "--trial", WITH_TAIL)
     assert set(contents(tmp_path)) == {*ALWAYS, "calibration.npy", "tail.onnx"}
     model, ends = onnx.load(tmp_path / "model.onnx"), manifest["build"]["end_nodes"]
     image = {"images": np.load(tmp_path / "calibration.npy")[:1].transpose(0, 3, 1, 2) / np.float32(255)}
@@ -140,20 +140,24 @@ def test_an_export_after_clean_is_the_same(copy):
     assert export(copy, copy.folder / "after")["files"] == before["files"]
 
 
-def test_nothing_is_overwritten_unasked_and_force_removes_only_an_earlier_export(night, tmp_path):
+def test_nothing_is_overwritten_unasked(searched, tmp_path):
     (tmp_path / "model.tflite").write_text("mine")
-    refusal = night.cli("export", night.study, "-o", tmp_path)
+    refusal = searched.cli("export", searched.study, "-o", tmp_path)
     assert (refusal.code, "--force" in refusal.err, list(contents(tmp_path))) == (2, True, ["model.tflite"])
-    export(night, tmp_path, "--trial", WITH_TAIL, "--force")
+
+
+def test_force_removes_only_an_earlier_export(searched, tmp_path):
+    (tmp_path / "model.tflite").write_text("mine")
+    export(searched, tmp_path, "--trial", WITH_TAIL, "--force")
     (tmp_path / "model.rebuilt.hef").write_text("stale")
-    export(night, tmp_path, "--trial", WITH_NMS, "--force")
+    export(searched, tmp_path, "--trial", WITH_NMS, "--force")
     assert set(contents(tmp_path)) == {*ALWAYS, "calibration.npy", "nms_config.json", "model.tflite"}
 
 
-def test_a_trial_that_misses_the_goal_is_exported_only_by_name(night, tmp_path):
-    refusal = night.cli("export", night.study, "-o", tmp_path / "a", "--min-fps", "1e9")
+def test_a_trial_that_misses_the_goal_is_exported_only_by_name(searched, tmp_path):
+    refusal = searched.cli("export", searched.study, "-o", tmp_path / "a", "--min-fps", "1e9")
     assert (refusal.code, "--trial" in refusal.err, contents(tmp_path)) == (1, True, {})
-    manifest = export(night, tmp_path / "a", "--min-fps", "1e9", "--trial", 0)
+    manifest = export(searched, tmp_path / "a", "--min-fps", "1e9", "--trial", 0)
     assert (manifest["winner"], manifest["meets_goal"]) == (False, False)
 
 

@@ -1,4 +1,4 @@
-"""The measurer's policy, on a scripted device. tests/output/test_real_study.py goes through a real sshd."""
+"""The scheduler's policy, on a scripted device. tests/exporter/test_real_study.py uses a real sshd."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -46,9 +46,9 @@ class Bench:
         store = SimpleNamespace(
             study=self.study, lock=threading.RLock(), add_measurement=self.study.measurements.append
         )
-        return scheduler.MeasurementScheduler(store, self.messages.append).follow(
-            stop or threading.Event(), ended, patience
-        )
+        return scheduler.MeasurementScheduler(
+            store, lambda finding: self.messages.append(finding.message)
+        ).follow(stop or threading.Event(), ended, patience)
 
     def taken(self, purpose):
         return [m.trial for m in self.study.measurements if m.purpose == purpose]
@@ -135,7 +135,7 @@ def test_a_stop_ends_measuring(bench):
     assert device.taken("first") == [1]
 
 
-def test_a_rejected_hef_fails_alone_and_gets_another_try_in_a_later_sitting(bench):
+def test_a_rejected_hef_fails_alone_and_gets_another_try_in_a_later_run(bench):
     device = bench(100, 200)
     device.fault = lambda trial: trial == 1 and "resources"
     assert device.follow() is None

@@ -168,10 +168,16 @@ def test_troublesome_operators_get_one_warning(step, warning):
     assert warning in found
 
 
-def test_gelu_and_a_harmless_cast_get_no_warning():
+def test_gelu_gets_no_warning():
     net, features = started()
     gate = net.op("Add", net.op("Erf", net.op("Div", features, 2**0.5)), 1.0)
-    graph = fold(net.model(net.op("Cast", net.op("Mul", features, gate), to=TensorProto.FLOAT)))
+    graph = fold(net.model(net.op("Mul", features, gate)))
+    assert support.node_warnings(graph, graph.nodes) == []
+
+
+def test_a_harmless_cast_gets_no_warning():
+    net, features = started()
+    graph = fold(net.model(net.op("Cast", features, to=TensorProto.FLOAT)))
     assert support.node_warnings(graph, graph.nodes) == []
 
 

@@ -62,8 +62,11 @@ def test_size_is_height_by_width_in_any_layout(channels, channels_last):
     assert propose_cuts(graph) == {"heads": ["fc"]}
 
 
-def test_several_inputs_and_inputs_that_are_no_images():
+def test_several_inputs_keep_their_order():
     assert fold(graphs.two_inputs()).inputs == ["image", "depth"]
+
+
+def test_an_input_that_is_no_image_has_no_size():
     assert fold(one_step(["batch", 40])).size is None
 
 
@@ -89,11 +92,18 @@ def test_an_unusable_graph_is_refused(model, message):
         fold(model)
 
 
-def test_old_exports_list_weights_as_inputs_and_nodes_out_of_order():
+def test_weights_that_an_old_export_lists_as_inputs_are_no_inputs():
     model = graphs.classifier()
     model.graph.input.extend(
         helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in model.graph.initializer
     )
+    graph = fold(model)
+    assert graph.inputs == ["input"]
+    np.testing.assert_array_equal(logits(graph.whole()), logits(graphs.classifier()))
+
+
+def test_nodes_may_be_out_of_order():
+    model = graphs.classifier()
     model.graph.node.reverse()
     graph = fold(model)
     assert graph.inputs == ["input"]

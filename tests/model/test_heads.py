@@ -57,7 +57,10 @@ def test_a_lookalike_that_decodes_differently_is_not_recognized(build):
     assert head_of(followed_by(build(), "ReduceMax", keepdims=0)) is None
 
 
-def test_other_models_and_cuts_have_no_head():
+def test_other_models_have_no_head():
     assert head_of(graphs.classifier()) is None
     assert head_of(graphs.segmenter()) is None
+
+
+def test_another_cut_has_no_head():
     assert head_of(graphs.yolov8(), "activated") is None

@@ -277,9 +277,12 @@ def test_a_mismatch_that_only_a_run_shows_is_refused():
         at_size(fold(layer_norm((32, 32))), Size(64, 64))
 
 
-def test_absurd_sizes_and_several_inputs_are_refused():
+def test_an_absurd_size_is_refused():
     with pytest.raises(AutotuneError, match="far beyond"):
         at_size(fold(graphs.classifier()), Size(16384, 16384))
+
+
+def test_a_model_with_several_inputs_is_refused():
     with pytest.raises(AutotuneError, match="exactly one image"):
         at_size(fold(graphs.two_inputs()), Size(64, 64))
 

@@ -4,6 +4,8 @@ from pathlib import Path
 import onnx
 import pytest
 
+from autotune.builder.compiler import Installation
+from autotune.compilers.registry import DFC, PREVIEW
 from autotune.config.loader import load_search
 from autotune.preflight.resolve import resolve
 from tests import graphs
@@ -20,7 +22,7 @@ def user(tmp_path, photos):
 
 @pytest.fixture
 def draft(user):
-    """Plans `lines` after a model, an arch and a calibration entry, which are lines 1 to 3."""
+    """Resolves `lines` after a model, an arch and a calibration entry, which are lines 1 to 3."""
 
     def spec(lines="", *, model=None, calibration="photos", script=None, preview=False, name="model.onnx"):
         if model:
@@ -31,7 +33,8 @@ def draft(user):
         path = user.folder / "search.yaml"
         path.write_text(f"model: {name}\narch: hailo8l\ncalibration: {calibration}\n{lines}\n")
         with tempfile.TemporaryDirectory() as scratch:
-            drafted = resolve(*load_search(path, {}), Path(scratch), preview=preview)
-        return drafted.spec, " ".join(finding.message for finding in drafted.findings)
+            compiler = PREVIEW if preview else DFC
+            resolved = resolve(*load_search(path), Path(scratch), compiler, lambda: Installation("3.33.1"))
+        return resolved.spec, " ".join(finding.message for finding in resolved.findings)
 
     return spec

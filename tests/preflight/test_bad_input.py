@@ -65,7 +65,7 @@ def test_bad_input_names_its_line_and_creates_nothing(user, key, value, said):
     ],
 )
 def test_bad_arguments_change_nothing(user, arguments, said):
-    (user.folder / "study.db").write_text("an earlier night")
+    (user.folder / "study.db").write_text("an earlier study")
     before = contents(user.folder)
     result = user.cli(*arguments.split())
     assert (result.code, contents(user.folder)) == (2, before)

@@ -50,12 +50,16 @@ def test_the_manual_names_every_key():
     ] == []
 
 
-def test_the_schema_takes_what_the_loader_takes_and_refuses_unknown_keys():
+def test_the_schema_takes_what_the_loader_takes():
     jsonschema.Draft202012Validator.check_schema(search_schema())
     least = "model: a.onnx\narch: hailo8\n"
     assert not schema_faults(
         f"{least}calibration: a\nnms: off\ndevice: pi\nscript:\ngoal:\nspace: {{end_nodes: , extra: }}"
     )
+
+
+def test_the_schema_refuses_what_the_loader_refuses():
+    least = "model: a.onnx\narch: hailo8\n"
     assert schema_faults(f"{least}calibration: a\nspace: {{resolutoin: 64}}")
     assert schema_faults(least)
 
@@ -74,7 +78,7 @@ def test_what_init_writes_passes_check_and_runs_with_the_manuals_metric(user):
         "run", path, "--preview", "--trials", 1, "--resolution", "native", "--study", user.study
     )
     assert result.code == 0, result.out + result.err
-    assert [(record.status, record.agreement) for record in user.records()] == [("ok", 1)]
+    assert [(result.status, result.agreement) for result in user.results()] == [("ok", 1)]
 
 
 def test_init_asks_for_what_the_model_does_not_say(user):

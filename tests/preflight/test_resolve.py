@@ -15,8 +15,8 @@ NORMALIZATION = "n = normalization([127, 127, 127], [128, 128, 128])\n"
 
 def test_a_yolo_needs_nothing_but_photos(draft):
     spec, said = draft()
-    spec = spec.inputs[0]
-    assert (spec.mean, spec.std, spec.fit, spec.normalized_on_chip) == (
+    image = spec.inputs[0]
+    assert (image.mean, image.std, image.fit, image.normalized_on_chip) == (
         (0,) * 3,
         (255,) * 3,
         "letterbox",
@@ -83,7 +83,7 @@ def test_colour_statistics_pass_over_a_depth_input(draft, user):
     image, depth = random.integers(0, 256, (20, 32, 32, 3), np.uint8), random.random((20, 1, 32, 32))
     np.savez(user.folder / "both.npz", image=image, depth=depth)
     spec, said = draft(model=graphs.two_inputs(), calibration="{data: both.npz, mean: [1, 2, 3], std: 58}")
-    assert [spec.mean for spec in spec.inputs] == [(1, 2, 3), None]
+    assert [each.mean for each in spec.inputs] == [(1, 2, 3), None]
     assert "input_layer1" in spec.script and "input_layer2" not in spec.script
     assert "'depth' goes to the model as it is" in said
     with pytest.raises(AutotuneError, match="fit no input"):
@@ -180,10 +180,13 @@ def test_cuts_are_picked_by_name_or_by_nodes(draft):
     assert "early leaves 2 learned layers" in said and "again is the same as whole" in said
 
 
-def test_knobs_fit_the_data_and_the_compiler(draft):
+def test_knobs_fit_the_data(draft):
     spec, said = draft("space: {optimization_level: [2, 3, 4], max_utilization: 0.9}")
     assert (spec.space["optimization_level"], spec.baseline["max_utilization"]) == (["2"], "0.9")
     assert "level 3 needs 256" in said and "Level 2 fine-tunes on the 32" in said
+
+
+def test_knobs_fit_the_compiler(draft):
     searched = {knob for knob, labels in draft(preview=True)[0].space.items() if len(labels) > 1}
     assert searched == {"resolution", "end_nodes", "compression_level"}
 

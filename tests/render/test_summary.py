@@ -3,6 +3,7 @@ import time
 
 import pytest
 
+from autotune.config.flags import Flags
 from autotune.config.loader import override
 from autotune.device.hailortcli import SMALLER_CHIP
 from autotune.diagnosis.kinds import KINDS
@@ -15,7 +16,7 @@ from tests.studies import built, failed, make_study, measured
 
 
 def closing(study, **flags):
-    return "\n".join(closing_lines(study, rank(study, override(study.spec.goal, "goal", flags))))
+    return "\n".join(closing_lines(study, rank(study, override(study.spec.goal, "goal", Flags(**flags)))))
 
 
 def test_the_winner_comes_with_its_gain_cost_changes_and_next_command():
@@ -74,7 +75,7 @@ def test_a_hef_for_the_smaller_chip_draws_one_note_and_no_warning():
     assert (text.count(SMALLER_CHIP), "Warning" in text) == (1, False)
 
 
-def test_a_night_in_which_nothing_builds_ends_with_causes_and_one_step():
+def test_a_search_in_which_nothing_builds_ends_with_causes_and_one_step():
     stop_reason = StopReason(code="space", message="", ruled_out=[f"Family {at}." for at in range(10)])
     text = closing(
         make_study(failed("compiler_crash", "It crashed."), failed(), failed(), stop_reason=stop_reason)
@@ -103,7 +104,7 @@ def test_every_kind_of_failure_leads_to_its_own_first_cure(kind):
         ({"caps": 0.9}, "change the graph"),
     ],
 )
-def test_the_next_step_is_one_that_the_night_has_not_taken(choices, step):
+def test_the_next_step_is_one_that_the_search_has_not_taken(choices, step):
     assert step in closing(make_study(failed(**choices)))
 
 

@@ -91,7 +91,7 @@ def test_sorting_is_numeric_and_keeps_measurements_apart_from_estimates(page):
     assert after_click("size")[0] == 2
 
 
-def test_a_night_in_which_nothing_builds_has_a_report(visit):
+def test_a_search_in_which_nothing_builds_has_a_report(visit):
     page = visit(
         make_study(failed(summary="At conv1.", lines=["[error] a"]), failed(summary="At conv9.", comp=1))
     )
@@ -128,6 +128,6 @@ def test_a_ruined_trial_does_not_set_the_scale():
     assert "1 far to the left" in axis["title"]["text"]
 
 
-def test_the_timeline_leaves_out_the_day_between_two_nights():
+def test_the_timeline_leaves_out_the_day_between_two_runs():
     study = make_study(built(stages=[stage("compile", 1000)]), built(stages=[stage("compile", 90_000)]))
     assert charts.timeline(study)["data"][0]["base"] == [0, 60]

@@ -98,7 +98,7 @@ def test_a_resumed_search_equals_an_unbroken_one(tmp_path):
 
     storage = f"sqlite:///{tmp_path / 'study.db'}"
     for count in (2, 5, 7):
-        resumed = new_study(rows, 3, storage=storage, study_name="night", load_if_exists=True)
+        resumed = new_study(rows, 3, storage=storage, study_name="search", load_if_exists=True)
         advance(resumed, rows, objective, count)
     assert proposed(resumed) == proposed(advance(new_study(rows, 3), rows, objective, 14))
 
@@ -296,11 +296,20 @@ def test_refuses_suggestions_that_do_not_fit_the_rows(suggest, message):
         suggest(new_study(SQUARE).ask())
 
 
-def test_posterior_follows_the_data_and_falls_back_to_the_prior():
-    x, y, pool = np.array([[0.0], [1.0]]), np.array([3.0, -1.0]), np.array([[0.0], [1.0], [50.0]])
-    mean, std = gaussian_process.posterior(x, y, pool, scales=np.ones(1), amplitude=2.0, noise=0.0)
-    assert mean == pytest.approx([3, -1, 0], abs=1e-3)
-    assert std == pytest.approx([0, 0, 2], abs=1e-3)
+def posterior_at(*places):
+    x, y, pool = np.array([[0.0], [1.0]]), np.array([3.0, -1.0]), np.array(places)[:, None]
+    return gaussian_process.posterior(x, y, pool, distances=np.array([50.0]), amplitude=2.0, noise=0.0)
+
+
+def test_posterior_follows_the_data():
+    mean, std = posterior_at(0.0, 1.0)
+    assert mean == pytest.approx([3, -1], abs=1e-3)
+    assert std == pytest.approx([0, 0], abs=1e-3)
+
+
+def test_posterior_falls_back_to_the_prior_far_from_the_data():
+    mean, std = posterior_at(0.5)
+    assert (mean[0], std[0]) == pytest.approx((0, 2), abs=1e-3)
 
 
 def test_acquisitions_match_the_normal_law_and_keep_hopeless_points_in_order():

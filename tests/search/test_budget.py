@@ -3,9 +3,10 @@ from datetime import datetime
 
 import pytest
 
+from autotune.config.flags import Flags
 from autotune.config.schema import Budget, Device, Limits
 from autotune.errors import AutotuneError
-from autotune.search.budget import changed_settings, fair_share, next_moment
+from autotune.search.budget import changed_settings, choose_machines, fair_share, next_moment
 from autotune.study.state import RunSettings
 
 
@@ -43,25 +44,36 @@ def settings(hours=8, **more):
     return RunSettings(budget=Budget(hours=hours, trials=5), limits=Limits(), device=Device(), **more)
 
 
-def test_a_resume_keeps_what_it_is_not_told_and_restarts_the_clock_for_new_time():
+def resumed(old, jobs=None, scheduler=None, **flags):
+    new = changed_settings(old, Flags(**flags))
+    choose_machines(new, jobs, scheduler)
+    return new
+
+
+def test_a_resume_keeps_what_it_is_not_told():
     old = settings(spent=3600, jobs=2)
 
-    assert changed_settings(old, {}) == old
-    assert changed_settings(old, {"trials": 9}).seconds_left() == 7 * 3600
-    assert changed_settings(old, {"hours": "90min"}).seconds_left() == 1.5 * 3600
-    by_morning = changed_settings(old, {"until": "07:00"})
+    assert resumed(old) == old
+    assert resumed(old, trials=9).seconds_left() == 7 * 3600
+
+
+def test_a_resume_restarts_the_clock_for_new_time():
+    old = settings(spent=3600, jobs=2)
+
+    assert resumed(old, hours="90min").seconds_left() == 1.5 * 3600
+    by_morning = resumed(old, until="07:00")
     assert (by_morning.budget.hours, by_morning.budget.trials, by_morning.jobs) == (None, 5, 2)
     assert time.localtime(by_morning.until)[3:5] == (7, 0)
-    assert changed_settings(by_morning, {"hours": 1}).until is None
-    assert changed_settings(by_morning, {"until": "none"}).seconds_left() == 8 * 3600
+    assert resumed(by_morning, hours=1).until is None
+    assert resumed(by_morning, until="none").seconds_left() == 8 * 3600
 
 
 def test_jobs_do_not_carry_over_between_one_machine_and_a_cluster():
-    on_cluster = changed_settings(settings(jobs=2), {"scheduler": "tcp://127.0.0.1:1"})
+    on_cluster = resumed(settings(jobs=2), scheduler="tcp://127.0.0.1:1")
     assert on_cluster.jobs is None
-    capped = changed_settings(on_cluster, {"jobs": 20})
-    assert changed_settings(capped, {"scheduler": "tcp://127.0.0.1:2"}).jobs == 20
-    at_home = changed_settings(capped, {"scheduler": "None"})
+    capped = resumed(on_cluster, jobs=20)
+    assert resumed(capped, scheduler="tcp://127.0.0.1:2").jobs == 20
+    at_home = resumed(capped, scheduler="None")
     assert (at_home.scheduler, at_home.jobs) == (None, None)
 
 
@@ -70,7 +82,7 @@ def test_jobs_do_not_carry_over_between_one_machine_and_a_cluster():
 )
 def test_a_bad_budget_names_its_flag(flags):
     with pytest.raises(AutotuneError, match=f"--{next(iter(flags))}"):
-        changed_settings(settings(), flags)
+        resumed(settings(), **flags)
 
 
 def test_a_resumed_batch_evens_out_what_its_members_have_had():

@@ -43,11 +43,11 @@ class Machine:
 
 
 def test_trials_that_need_one_stage_share_one_run(tmp_path):
-    machine, watches, release = Machine(tmp_path), [StageProgress(), StageProgress()], threading.Event()
+    machine, progresses, release = Machine(tmp_path), [StageProgress(), StageProgress()], threading.Event()
     machine.during = lambda stage: release.wait(60) and None
     with ThreadPoolExecutor(2) as pool:
-        futures = [pool.submit(machine.get, "optimize", progress=progress) for progress in watches]
-        wait_for(lambda: any(progress.detail == "shared with another trial" for progress in watches))
+        futures = [pool.submit(machine.get, "optimize", progress=progress) for progress in progresses]
+        wait_for(lambda: any(progress.detail == "shared with another trial" for progress in progresses))
         release.set()
 
     assert futures[0].result() == futures[1].result() == machine.get("optimize")

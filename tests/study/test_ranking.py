@@ -102,7 +102,7 @@ def test_unknown_fps_goes_last_and_is_not_zero():
         ({}, built(snr=5), []),
         ({}, built(agreement=None, snr=5), ["SNR 5.0 dB is under 10"]),
         ({"min_snr_db": 35}, built(), ["SNR 30.0 dB is under 35"]),
-        ({}, built(agreement=None, size="320x320"), ["agreement is unknown at this size"]),
+        ({}, built(agreement=None, size="320x320"), ["agreement is unknown at this resolution"]),
         ({"min_fps": 100}, built(100), []),
         ({"min_fps": 100}, built(99.996), ["FPS 99.996 is under 100"]),
         ({"min_fps": 30}, built(None), ["FPS is unknown"]),

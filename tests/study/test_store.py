@@ -18,7 +18,7 @@ from autotune.study.reader import Study, read_study
 from autotune.study.state import FORMAT
 from autotune.study.store import create_study, opened
 from autotune.study.trial import Proposal
-from tests.night.support import small_project
+from tests.runs.support import small_project
 
 
 @pytest.fixture(scope="module")

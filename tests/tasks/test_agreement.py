@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
-from autotune.tasks.layout import Layout, recognize_layout
 
 from autotune.tasks import boxes
-from autotune.tasks.base import Judge
+from autotune.tasks.base import Layout, TaskSpec
+from autotune.tasks.detection import NMS_OUTPUT
+from autotune.tasks.registry import recognize_layout, task_for
 from autotune.values import Size
 
 SIZE, WHOLE, LETTERBOXED = Size(100, 200), (0, 0, 200, 100), (50, 0, 100, 100)
@@ -44,26 +45,30 @@ DETECTORS = {
 }
 
 
-def judged(arrays, metadata=None):
+def task_of(layout):
+    return task_for(TaskSpec(layout, 0.05, 0.7))
+
+
+def recognized(arrays, metadata=None):
     outputs = {f"output{at}": array for at, array in enumerate(arrays)}
-    return Judge(recognize_layout(outputs, (*SIZE, 3), metadata or {}), 0.05, 0.7), outputs
+    return task_of(recognize_layout(outputs, (*SIZE, 3), metadata or {})), outputs
 
 
 @pytest.mark.parametrize("name", DETECTORS)
 def test_every_detector_gives_the_same_box_in_the_photo(name):
     kind, arrays, metadata = DETECTORS[name]
-    judge, outputs = judged(arrays, metadata)
-    assert judge.layout.kind == kind
-    np.testing.assert_allclose(judge.answer(outputs, SIZE, LETTERBOXED), [[0.3, 0.4, 0.7, 0.6, 0.9, 1]], 1e-5)
+    task, outputs = recognized(arrays, metadata)
+    assert task.layout.kind == kind
+    np.testing.assert_allclose(task.decode(outputs, SIZE, LETTERBOXED), [[0.3, 0.4, 0.7, 0.6, 0.9, 1]], 1e-5)
 
 
 def test_a_background_class_is_no_object():
-    judge, outputs = judged([np.hstack([1 - BEST, BEST])[None], CORNERS[None]])
-    assert judge.answer(outputs, SIZE, WHOLE)[:, 4:].tolist() == [[pytest.approx(0.9), 0]]
+    task, outputs = recognized([np.hstack([1 - BEST, BEST])[None], CORNERS[None]])
+    assert task.decode(outputs, SIZE, WHOLE)[:, 4:].tolist() == [[pytest.approx(0.9), 0]]
 
 
 def test_a_one_class_v5_is_not_taken_for_a_list_of_chosen_boxes():
-    assert judged([table(CENTRED, BEST, np.ones((COUNT, 1)))])[0].layout.kind == "yolov5"
+    assert recognized([table(CENTRED, BEST, np.ones((COUNT, 1)))])[0].layout.kind == "yolov5"
 
 
 @pytest.mark.parametrize(
@@ -82,14 +87,14 @@ def test_a_one_class_v5_is_not_taken_for_a_list_of_chosen_boxes():
     ],
 )
 def test_other_outputs_are_no_detections(arrays, kind):
-    assert judged(arrays)[0].layout.kind == kind
+    assert recognized(arrays)[0].layout.kind == kind
 
 
 def test_the_chips_nms_output_has_y_first():
     output = np.zeros((3, 5, 10))
     output[1, :, 0] = 0.4, 0.4, 0.6, 0.6, 0.9
     output[2, :, 0] = 0.1, 0.0, 0.2, 0.2, 0.9  # in the padding
-    found = Judge(Layout("yolov8", ()), 0.05, 0.7).answer_behind_nms(output, SIZE, LETTERBOXED)
+    found = task_of(Layout(NMS_OUTPUT, (NMS_OUTPUT,))).decode({NMS_OUTPUT: output}, SIZE, LETTERBOXED)
     np.testing.assert_allclose(found, [[0.3, 0.4, 0.7, 0.6, 0.9, 1]])
 
 
@@ -121,12 +126,12 @@ def test_suppression_is_per_class():
 
 
 def test_only_confident_boxes_must_be_found_again():
-    judge, reference = Judge(Layout("yolov8", ()), 0.05, 0.7), [np.array([box(0), box(20, 0.2)])]
-    assert judge.agreement([np.array([box(1)])], reference) == {"agreement": 1, "map_50_95": 0.7}
+    task, reference = task_of(Layout("yolov8", ())), [np.array([box(0), box(20, 0.2)])]
+    assert task.score([np.array([box(1)])], reference) == {"agreement": 1, "map_50_95": 0.7}
 
 
-def cosine(answers, reference):
-    return Judge(Layout("vector", ()), 0, 0).agreement(list(answers), list(reference))["agreement"]
+def cosine(predictions, reference):
+    return task_of(Layout("vector", ())).score(list(predictions), list(reference)).get("agreement")
 
 
 def test_what_all_samples_share_earns_no_agreement():
@@ -140,8 +145,8 @@ def test_cosine_of_odd_outputs():
     ragged = [noise(3), noise(0), noise(5), noise(2)]
     assert cosine(ragged, ragged) == cosine(np.ones((5, 3)), np.ones((5, 3))) == 1
     assert cosine(ragged[::-1], ragged) is None
-    judge, outputs = judged([np.array([[np.nan, np.inf, -np.inf]])])
-    assert 0 <= cosine([judge.answer(outputs, SIZE, WHOLE)], [noise(3)]) <= 1
+    task, outputs = recognized([np.array([[np.nan, np.inf, -np.inf]])])
+    assert 0 <= cosine([task.decode(outputs, SIZE, WHOLE)], [noise(3)]) <= 1
 
 
 def test_maps_agree_across_sizes_and_padding():
@@ -149,7 +154,7 @@ def test_maps_agree_across_sizes_and_padding():
         rows, columns = (np.indices((height, width)) + 0.5) / [[[height]], [[width]]]
         return np.sin(5 * rows) + columns**2
 
-    judge, outputs = judged([ramp(50, 100)[None, None]])
+    task, outputs = recognized([ramp(50, 100)[None, None]])
     padded = np.pad(ramp(20, 40), [(10, 10), (0, 0)], "edge")[None, None]
-    smaller = judge.answer({"output0": padded}, Size(80, 80), (0, 20, 80, 40))
-    assert judge.agreement([smaller], [judge.answer(outputs, SIZE, WHOLE)])["agreement"] > 0.999
+    smaller = task.decode({"output0": padded}, Size(80, 80), (0, 20, 80, 40))
+    assert task.score([smaller], [task.decode(outputs, SIZE, WHOLE)])["agreement"] > 0.999

@@ -1,26 +1,27 @@
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
 from autotune.api import batch as batch_module
 from autotune.study.reader import read_study
 from autotune.study.state import StopReason
-from tests.night.support import small_project, write_search
+from tests.runs.support import small_project, write_search
 
 HOUR = 3600
 
 
 @pytest.fixture
 def batch(tmp_path, monkeypatch):
-    """Runs previews whose sittings only pretend: each needs so many hours, or does something else."""
+    """Runs previews whose sessions only pretend: each needs so many hours, or does something else."""
     project = small_project(tmp_path)
 
     def run(needs, *arguments):
         shares = []
 
-        class Sitting:
-            def __init__(self, store, listener, meter, seconds):
+        class Session:
+            def __init__(self, store, listener, meter, seconds, sampler):
                 self.store, self.name, self.seconds = store, store.study.path.parent.name, seconds
 
             def run(self):
@@ -34,7 +35,7 @@ def batch(tmp_path, monkeypatch):
                 )
                 return self.store.study.stop_reason
 
-        monkeypatch.setattr(batch_module, "Session", Sitting)
+        monkeypatch.setattr(batch_module, "Session", Session)
         monkeypatch.setattr(batch_module, "write_report", lambda study: None)
         for name in needs:
             write_search(project, f"{name}.yaml")
@@ -55,16 +56,18 @@ def test_unused_time_is_passed_on_until_none_is_left(batch):
     assert shares == [("b", 2), ("c", 3), ("a", 6)]
 
 
-def test_a_batch_outlives_a_bug_and_a_disk_fault_in_its_searches(batch, tmp_path):
-    result, shares = batch({"a": lambda: 1 / 0, "b": (tmp_path / "gone").read_text, "c": 1})
+@pytest.mark.parametrize(
+    ("fail", "said"),
+    [(lambda: 1 / 0, "ZeroDivisionError"), (Path("gone").read_text, "Check the path")],
+    ids=["bug", "disk fault"],
+)
+def test_a_batch_outlives_a_fault_in_its_searches(batch, tmp_path, fail, said):
+    result, shares = batch({"a": fail, "b": fail, "c": 1})
 
     assert shares == [("a", 4), ("b", 6), ("c", 12)]
-    assert (result.code, "ZeroDivisionError" in result.err, "Summary" in result.out) == (2, True, True)
-    assert [read_study(tmp_path / "out" / name).stop_reason.code for name in "abc"] == [
-        "fault",
-        "fault",
-        "space",
-    ]
+    assert (result.code, said in result.err, "Summary" in result.out) == (2, True, True)
+    codes = [read_study(tmp_path / "out" / name).stop_reason.code for name in "abc"]
+    assert codes == ["fault", "fault", "space"]
 
 
 def test_a_stop_ends_the_whole_batch_and_no_member_looks_crashed(batch, tmp_path):
@@ -86,7 +89,7 @@ def test_a_real_batch_leaves_out_a_broken_file_and_resumes(tmp_path):
     assert "holds several studies" in project.cli("rank", "out").err
 
     assert project.cli("resume", "out", "--trials", 2).code == 0
-    assert [record.status for record in read_study(tmp_path / "out" / "good").trials.values()] == [
+    assert [result.status for result in read_study(tmp_path / "out" / "good").trials.values()] == [
         "ok",
         "ok",
     ]

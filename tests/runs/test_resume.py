@@ -7,7 +7,7 @@ import pytest
 
 from autotune.study.reader import read_study
 from tests import graphs
-from tests.night.support import small_project, write_search
+from tests.runs.support import small_project, write_search
 
 
 @pytest.fixture(scope="module")
@@ -25,11 +25,11 @@ def study(project, tmp_path):
 
 
 def statuses(study):
-    return [record.status for record in read_study(study).trials.values()]
+    return [result.status for result in read_study(study).trials.values()]
 
 
-def stages_run(record):
-    return [run.name for run in record.stages if not run.cached]
+def stages_run(result):
+    return [run.name for run in result.stages if not run.cached]
 
 
 def test_a_copied_study_takes_more_trials_more_time_and_a_higher_limit(project, study):
@@ -52,7 +52,7 @@ def test_a_copied_study_takes_more_trials_more_time_and_a_higher_limit(project, 
 
 def test_the_hours_hold_against_a_running_stage(project, study):
     project.dfc.configure(faults=[{"stage": "compile", "kind": "hang"}])
-    # Enough for the planner to expect that a compile fits.
+    # Enough for the proposer to expect that a compile fits.
     seconds = 2 * read_study(study).trials[0].stage("compile").seconds + 1
 
     assert project.cli("resume", study, "--trials", 3, "--hours", seconds / 3600).code == 0
@@ -61,12 +61,14 @@ def test_the_hours_hold_against_a_running_stage(project, study):
     assert set(statuses(study)[1:]) <= {"interrupted"}
 
 
-def test_results_of_changed_inputs_or_another_compiler_are_never_mixed(project, study):
+def test_results_of_another_compiler_are_never_mixed_in(project, study):
     project.dfc.configure(version="3.30.0")
     refused = project.cli("resume", study, "--trials", 2)
     assert (refused.code, "3.33.1" in refused.err, "3.30.0" in refused.err) == (2, True, True)
-    project.dfc.configure()
+    assert statuses(study) == ["ok"]
 
+
+def test_changed_originals_draw_a_warning(project, study):
     model, photo = project.folder / "model.onnx", project.folder / "photos" / "added.png"
     original = model.read_bytes()
     try:
@@ -77,20 +79,28 @@ def test_results_of_changed_inputs_or_another_compiler_are_never_mixed(project, 
         model.write_bytes(original)
         photo.unlink()
     assert (warned.code, warned.out.count("has changed since this study began")) == (0, 2)
+    assert statuses(study) == ["ok"]
 
+
+def test_a_damaged_copy_of_the_data_is_refused(project, study):
     (read_study(study).files / "inputs" / "data.zip").write_bytes(b"cut short")
     refused = project.cli("resume", study, "--trials", 2)
     assert (refused.code, "calibration data" in refused.err) == (2, True)
     assert statuses(study) == ["ok"]
 
 
-def test_a_full_disk_stops_the_search_and_a_cleaned_study_carries_on(project, study, monkeypatch):
+def test_a_full_disk_stops_the_search_until_there_is_room(project, study, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1 << 20))
         stopped = project.cli("resume", study, "--trials", 2)
     assert (stopped.code, "Free some space" in stopped.err) == (2, True)
     assert statuses(study) == ["ok", "interrupted"]
 
+    assert project.cli("resume", study).code == 0
+    assert statuses(study) == ["ok", "interrupted", "ok"]
+
+
+def test_a_cleaned_study_carries_on(project, study):
     files = read_study(study).files
     assert len(list(files.glob("stages/*/*.har"))) == 2
     assert project.cli("clean", study).code == 0
@@ -98,8 +108,8 @@ def test_a_full_disk_stops_the_search_and_a_cleaned_study_carries_on(project, st
     assert kept >= {".hef", ".log"}
     assert not kept & {".har", ".npy", ".onnx"}
 
-    assert project.cli("resume", study, "--limit", "disk=0.001MB").code == 0
-    assert statuses(study) == ["ok", "interrupted", "ok"]
+    assert project.cli("resume", study, "--trials", 2, "--limit", "disk=0.001MB").code == 0
+    assert statuses(study) == ["ok", "ok"]
     assert [len(list(files.glob(f"stages/*/*.{kind}"))) for kind in ("har", "hef")] == [0, 2]
 
 
@@ -110,7 +120,7 @@ def test_a_wider_space_reuses_the_stages_of_an_older_study(project, study, tmp_p
 
     assert project.cli(*arguments, "--study", wider).code == 0
 
-    assert [stages_run(record) for record in read_study(wider).trials.values()] == [[], ["compile"]]
+    assert [stages_run(result) for result in read_study(wider).trials.values()] == [[], ["compile"]]
     for taken, reason in ((wider, "already exists"), (tmp_path / "wider.2", "would share wider.files")):
         refused = project.cli(*arguments, "--study", taken)
         assert (refused.code, reason in refused.err) == (2, True)

@@ -2,8 +2,8 @@ import random
 import signal
 
 from scripts import soak
-from tests.night.support import processes_in, running, small_project
 from tests.project import wait_for
+from tests.runs.support import processes_in, running, small_project
 
 
 def test_seeded_kills_lose_nothing_and_repeat_no_stage(tmp_path):
@@ -54,10 +54,10 @@ def test_ctrl_c_and_sigterm_stop_cleanly_while_a_closed_terminal_does_not(tmp_pa
     project.dfc.configure(seconds={"compile": 1})
     with running(project, "resume", project.study) as search:
         search.stdout.close()
-        wait_for(lambda: len(project.records()) == 4, seconds=180)
+        wait_for(lambda: len(project.results()) == 4, seconds=180)
         search.send_signal(signal.SIGHUP)
         # A hang-up that comes after the search has ended may cut its closing lines short.
         assert search.wait(120) in (0, -signal.SIGHUP)
 
-    assert [record.status for record in project.records()] == ["ok", "interrupted", "interrupted", "ok"]
+    assert [result.status for result in project.results()] == ["ok", "interrupted", "interrupted", "ok"]
     assert len(project.calls("optimize")) == 1
