@@ -209,7 +209,7 @@ def test_a_chance_crash_does_not_switch_snr_off_for_later_trials(project):
     crashed, repaired, later = project.results()
     assert (crashed.status, repaired.snr_db, later.repairs) == ("failed", None, [])
     assert later.snr_db > 0
-    assert any("switched off" in note for note in repaired.notes)
+    assert any("noise analysis, which is off" in note for note in repaired.notes)
     assert "floor of 90 dB is unchecked" in project.cli("rank", project.study, "--min-snr", "90").out
 
 

@@ -28,8 +28,14 @@ def dask(project):
     from autotune.executors.dask.client import ClusterExecutor
 
     with Cluster(project.folder / "cluster") as cluster:
-        cluster.add_worker("worker", dfc=project.dfc)
-        settings = RunSettings(budget=Budget(), limits=Limits(), device=Device(), scheduler=cluster.address)
+        cluster.add_worker("worker")
+        settings = RunSettings(
+            budget=Budget(),
+            limits=Limits(),
+            device=Device(),
+            scheduler=cluster.address,
+            dfc_python=str(project.dfc.python),
+        )
         with ClusterExecutor(settings, make_spec(), print) as executor:
             yield executor
 

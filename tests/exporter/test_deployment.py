@@ -1,9 +1,16 @@
 import pytest
 
+from autotune.exporter.build import Build
 from autotune.exporter.deployment import host_steps
+from autotune.study.ranking import rank
 from tests.studies import built, make_study
 
 IMAGE = {"name": "images", "shape": [640, 640, 3], "channels_first": True, "mean": [0] * 3, "std": [255] * 3}
+
+
+def build_of(study):
+    spec, row = study.spec, rank(study).row(0)
+    return Build("Trial 0", spec, study.files, spec.recipe_for(row.result.params)[0], spec.goal, row, {})
 
 
 @pytest.mark.parametrize(
@@ -19,7 +26,7 @@ IMAGE = {"name": "images", "shape": [640, 640, 3], "channels_first": True, "mean
 def test_the_stated_input_is_what_the_user_must_feed(script, on_chip, has_front, expected):
     inputs = [{**IMAGE, "normalized_on_chip": on_chip}]
     study = make_study(built(size="320x320", script=script), inputs=inputs, has_front=has_front)
-    assert expected in host_steps(study, study.trials[0], [], has_front=has_front)[0]
+    assert expected in host_steps(build_of(study), [], has_front=has_front)[0]
 
 
 @pytest.mark.parametrize(
@@ -28,4 +35,4 @@ def test_the_stated_input_is_what_the_user_must_feed(script, on_chip, has_front,
 )
 def test_it_is_said_who_runs_the_nms(script, expected):
     study = make_study(built(script=script))
-    assert expected in host_steps(study, study.trials[0], [], has_front=False)[-1]
+    assert expected in host_steps(build_of(study), [], has_front=False)[-1]

@@ -20,7 +20,15 @@ from tests.project import Project
 from tests.standins.device import StandinDevice, sshd
 
 WITH_NMS, WITH_TAIL = 0, 1  # trials
-ALWAYS = {"model.alls", "model.hef", "model.auto.alls", "model.onnx", "manifest.json", "rebuild.py"}
+ALWAYS = {
+    "model.alls",
+    "model.hef",
+    "model.auto.alls",
+    "model.onnx",
+    "manifest.json",
+    "rebuild.py",
+    "recipe.yaml",
+}
 
 
 @pytest.fixture(scope="module")

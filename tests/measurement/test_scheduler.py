@@ -172,10 +172,10 @@ def test_lasting_drift_does_not_hand_the_win_to_an_early_hef(bench):
 
 def test_a_throttled_measurement_is_repeated_once_and_stays_flagged(bench):
     device = bench(100)
-    device.disturbances = lambda: ["the chip was throttling"]
+    device.disturbances = lambda: ["throttling"]
     device.follow()
     assert device.taken("first") == [0, 0]
-    assert rank(device.study).winner.speed.disturbances == ["the chip was throttling"]
+    assert rank(device.study).winner.speed.disturbances == ["throttling"]
 
 
 def test_going_back_to_a_device_brings_its_figures_back(bench):

@@ -81,7 +81,6 @@ def test_a_dynamic_size_comes_from_the_caller_or_else_the_metadata():
     [
         (one_step([1, 3, "height", "width"]), "--resolution"),
         (one_step([8, 3, 32, 32]), "batch of 8"),
-        (one_step([1, 3, 32, 32], TensorProto.FLOAT16), "half precision"),
         (one_step([1, 3, 32, 32], op="Shape"), "do not depend on its input"),
         (one_step([1, 3, 32, 32], op="Unheard"), "onnxruntime cannot run.*Unheard"),
     ],
@@ -90,6 +89,12 @@ def test_a_dynamic_size_comes_from_the_caller_or_else_the_metadata():
 def test_an_unusable_graph_is_refused(model, message):
     with pytest.raises(AutotuneError, match=message):
         fold(model)
+
+
+def test_a_half_precision_input_is_read_as_float32(tmp_path):
+    onnx.save(one_step([1, 3, 32, 32], TensorProto.FLOAT16), tmp_path / "half.onnx")
+    [declared] = fold(read_onnx(tmp_path / "half.onnx")).whole().graph.input
+    assert declared.type.tensor_type.elem_type == TensorProto.FLOAT
 
 
 def test_weights_that_an_old_export_lists_as_inputs_are_no_inputs():

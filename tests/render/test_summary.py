@@ -28,7 +28,7 @@ def test_the_winner_comes_with_its_gain_cost_changes_and_next_command():
     assert closing(study).splitlines() == [
         "Winner: trial 1, 60.0 FPS (measured), agreement 0.960, SNR 25.0 dB.",
         "1.50x the baseline's 40.0 FPS. The baseline has agreement 0.990, SNR 30.0 dB.",
-        "It differs in: size 640x640 -> 512x512.",
+        "It differs in: resolution 640x640 -> 512x512.",
         "  - old()",
         "  + new()",
         "Measured on pi (hailo8l, HailoRT 4.23.0) at batch size 1.",
@@ -45,14 +45,17 @@ def test_the_winner_comes_with_its_gain_cost_changes_and_next_command():
         (make_study(built(agreement=0.9), built()), "SNR 30.0 dB, and misses the goal"),
         (make_study(built(), built(), measurements=[measured(1, 40)]), "The speeds do not compare"),
         (make_study(built(), built(), measurements=[measured(1, 40)]), "1 unmeasured HEF could still win"),
-        (make_study(built(), built(120, effort="max"), built(180)), "1.50x what compiler effort max gives"),
+        (make_study(built(), built(120, effort="max"), built(180)), "1.50x what compiler_effort max gives"),
         (make_study(built(), built(200, params={"repair": "a16"})), "It differs in: repair a16."),
         (
             make_study(built(), built(), measurements=[measured(0, 40, 44), measured(1, 41)]),
             "a tie with trial 1",
         ),
         (make_study(built(), measurements=[measured(0, 9), measured(0, 8, device="b")]), "kept apart"),
-        (make_study(built(), measurements=[measured(0, 9, disturbances=["hot"])]), "Warning: trial 0: hot."),
+        (
+            make_study(built(), measurements=[measured(0, 9, disturbances=["throttling"])]),
+            "Warning: trial 0: the chip was throttling.",
+        ),
         (make_study(built(script="nms_postprocess(engine=cpu)"), built(200)), "leaves decoding and NMS"),
         (make_study(built(), compiler="preview"), "nothing was compiled"),
         (make_study(built(), stop_reason=None), "The search has not ended"),
@@ -72,7 +75,7 @@ def test_without_a_device_the_winner_is_provisional():
 def test_a_hef_for_the_smaller_chip_draws_one_note_and_no_warning():
     readings = [measured(trial, 40 + trial, disturbances=[SMALLER_CHIP]) for trial in (0, 1)]
     text = closing(make_study(built(), built(), measurements=readings))
-    assert (text.count(SMALLER_CHIP), "Warning" in text) == (1, False)
+    assert (text.count("is for a Hailo-8L"), "Warning" in text) == (1, False)
 
 
 def test_a_search_in_which_nothing_builds_ends_with_causes_and_one_step():

@@ -54,8 +54,8 @@ def test_no_csv_cell_or_heading_is_a_formula(name):
 
 def test_only_knobs_that_varied_get_a_column():
     study = make_study(built(), built(200, size="320x320"), failed(level=2))
-    assert text(study)[0].split() == ["#", "trial", "FPS", "from", "SNR", "agree", "ctx", "size"]
-    assert text(study)[-1] == "  trial 2 failed, no_valid_partition: size 640x640, level 2"
+    assert text(study)[0].split() == ["#", "trial", "FPS", "from", "SNR", "agree", "ctx", "resolution"]
+    assert text(study)[-1] == "  trial 2 failed, no_valid_partition: resolution 640x640, optimization_level 2"
 
 
 @pytest.mark.parametrize("width", [40, 60, 80, 160])
@@ -75,7 +75,7 @@ def test_the_table_fits_and_loses_no_trial(width, cut):
 
 
 def test_each_figure_shows_its_source_and_unknown_is_not_zero():
-    hot = measured(1, 40, disturbances=["the chip was throttling"])
+    hot = measured(1, 40, disturbances=["throttling"])
     study = make_study(
         built(), built(), built(None, snr=None), built(status="interrupted"), measurements=[hot]
     )
@@ -86,4 +86,4 @@ def test_each_figure_shows_its_source_and_unknown_is_not_zero():
         ["2", "?", "?", "0.990", "1"],
     ]
     assert "? unknown" in " ".join(lines)
-    assert lines[-1] == "  trial 3 interrupted: size 640x640"
+    assert lines[-1] == "  trial 3 interrupted: resolution 640x640"

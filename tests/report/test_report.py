@@ -88,7 +88,7 @@ def test_sorting_is_numeric_and_keeps_measurements_apart_from_estimates(page):
 
     assert after_click("FPS") == [4, 1, 0, 2, 3]
     assert after_click("FPS") == [1, 4, 2, 0, 3]
-    assert after_click("size")[0] == 2
+    assert after_click("resolution")[0] == 2
 
 
 def test_a_search_in_which_nothing_builds_has_a_report(visit):

@@ -33,7 +33,7 @@ def test_a_spoiled_measurement_is_flagged_until_a_fair_one_replaces_it():
 
 
 def test_a_hef_for_the_smaller_chip_is_not_disturbed():
-    hot = measured(0, 50, disturbances=[SMALLER_CHIP, "the chip was throttling"])
+    hot = measured(0, 50, disturbances=[SMALLER_CHIP, "throttling"])
     speed = figures(hot, measured(0, 70, disturbances=[SMALLER_CHIP]))[0]
     assert (speed.fps, speed.disturbances) == (70, [])
 
