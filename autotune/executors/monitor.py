@@ -123,8 +123,8 @@ def _failure(stage: Stage, folder: Path, ended: Exit, logs: list[Explanation]) -
         raise StageLost
     if ended.ending == "unstartable":
         raise EnvironmentFault(f"{_last_words(folder)}. Check the DFC's environment, or pass --dfc-python.")
-    if KINDS[kind].depends_on == "environment":
-        raise EnvironmentFault("\n  ".join([summary, *KINDS[kind].advice]))
+    if log.depends_on == "environment":
+        raise EnvironmentFault("\n  ".join([summary, *log.advice]))
     if ended.code == EXIT_BUG:
         raise RuntimeError(
             f"A bug in autotune stopped the {stage.name} stage. No trial is "
@@ -136,7 +136,12 @@ def _failure(stage: Stage, folder: Path, ended: Exit, logs: list[Explanation]) -
         summary = f"{KINDS[kind].summary} ({signal.Signals(number).name})."
     reported = "script" if log.stage == "script" else stage.kind.step
     return Failure(
-        stage=reported, kind=kind, summary=summary, layer=log.failing_layer, lines=log.decisive_lines
+        stage=reported,
+        kind=kind,
+        cause=log.cause,
+        summary=summary,
+        layer=log.failing_layer,
+        lines=log.decisive_lines,
     )
 
 

@@ -11,7 +11,6 @@ from functools import cached_property
 from autotune.alls import settings
 from autotune.alls.settings import noise_analysis_policy
 from autotune.alls.syntax import parse
-from autotune.diagnosis.kinds import kind_named
 from autotune.recipe import knobs
 from autotune.recipe.knobs import Params
 from autotune.recipe.repairs import NO_NOISE_ANALYSIS, NO_TUNING
@@ -140,7 +139,7 @@ class History:
             records[r.parent] for r in helped if r.parent is not None and NO_NOISE_ANALYSIS in r.repairs
         ]
         fixed = [p.failure for p in parents if p.failure and NO_NOISE_ANALYSIS not in p.repairs]
-        if any(kind_named(failure.kind).repeats for failure in fixed):
+        if any(failure.meaning.repeats for failure in fixed):
             return True
         emulated = (parse(r.script) for r in records.values() if r.stage("emulate"))
         return len(fixed) > 1 and "enabled" not in map(noise_analysis_policy, emulated)

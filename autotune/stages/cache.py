@@ -11,7 +11,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from autotune.diagnosis.kinds import KINDS
 from autotune.files import file_hash, link_or_copy, sync
 from autotune.stages.kinds import STAGE_KINDS
 from autotune.stages.stage import REPLY, EnvironmentFault, Input, Outcome, Stage
@@ -99,7 +98,7 @@ class StageCache:
                 product.unlink()
             else:
                 outcome.files[product.name] = (file_hash(product), product.stat().st_size)
-        lasting = outcome.failure is None or KINDS[outcome.failure.kind].repeats
+        lasting = outcome.failure is None or outcome.failure.meaning.repeats
         name = stage.key if lasting else f"{_ATTEMPT}{folder.name}"
         outcome.folder = f"stages/{name}"
         (folder / _OUTCOME).write_bytes(outcome.model_dump_json().encode())

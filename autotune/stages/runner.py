@@ -6,7 +6,6 @@ import errno
 import threading
 from concurrent.futures import Future, wait
 
-from autotune.diagnosis.kinds import kind_named
 from autotune.stages.cache import StageCache
 from autotune.stages.stage import EnvironmentFault, Executor, Interrupted, Outcome, Stage, StageProgress
 
@@ -59,7 +58,7 @@ class StageRunner:
     def _run_with_retries(self, stage: Stage, progress: StageProgress) -> Outcome:
         for _ in range(stage.kind.tries):
             outcome = self._run(stage, progress)
-            if not outcome.failure or kind_named(outcome.failure.kind).repeats:
+            if not outcome.failure or outcome.failure.meaning.repeats:
                 return outcome
             if outcome.failure.limit:
                 break

@@ -11,6 +11,8 @@ from typing import Any, ClassVar, Protocol
 
 from pydantic import BaseModel, ConfigDict
 
+from autotune.diagnosis.causes import meaning_of
+from autotune.diagnosis.kinds import Kind
 from autotune.errors import AutotuneError
 from autotune.files import value_hash
 from autotune.stages.kinds import STAGE_KINDS, StageKind
@@ -37,10 +39,15 @@ class Failure(Stored):
     stage: str
     kind: str
     summary: str
+    cause: str | None = None  # which of the kind's causes the log showed
     layer: str | None = None
     lines: list[str] = []
     limit: tuple[str, float] | None = None  # the limit that stopped it, and its value then
     seconds_saved: float = 0  # by the watchdog, against the hard timeout
+
+    @property
+    def meaning(self) -> Kind:
+        return meaning_of(self.kind, self.cause)
 
 
 class StageFailed(Exception):

@@ -10,7 +10,8 @@ from autotune.files import require_file
 
 def check(
     files: Annotated[
-        list[Path] | None, Argument(metavar="[SEARCH.yaml | SCRIPT.alls]...", help="With none, the machine.")
+        list[Path] | None,
+        Argument(metavar="[SEARCH.yaml | SCRIPT.alls | NMS.json]...", help="With none, the machine."),
     ] = None,
     calib: options.Calib = None,
     arch: options.Arch = None,
