@@ -24,7 +24,7 @@ def contents(folder):
         ("space", "{end_nodes: haeds}", "Did you mean 'heads'?"),
         ("space", "{resolution: 100}", "Use 96x96 or 128x128"),
         ("space", "{optimization_level: 4}", "needs 1024 calibration images"),
-        ("space", "{compiler_effort: max, max_utilization: 0.9}", "no variant is legal"),
+        ("space", "{compiler_effort: max, max_utilization: 0.9}", "No variant is legal"),
         ("space", "{extra: {speed: [performance_param(fps=3)]}}", "space.fps_target"),
         ("space", "{extra: {a: [allocator_param(timeout=3, width=2)]}}", "needs quotes"),
         ("goal", "{score_command: sh scores.sh}", "Did you mean 'score.sh'?"),

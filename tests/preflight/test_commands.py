@@ -40,7 +40,7 @@ def test_shipped_search_files_fit_the_schema_and_pass_check(user, name):
     (user.folder / "search.yaml").write_text(SHIPPED[name])
     result = user.cli("check", "search.yaml")
     assert (schema_faults(SHIPPED[name]), result.code) == ([], 0), result.out
-    assert "The space has" in result.out and "The budget buys" in result.out
+    assert "The space has" in result.out and "There is time for about" in result.out
 
 
 def test_the_manual_names_every_key():

@@ -35,7 +35,12 @@ def test_slips_that_would_spoil_every_trial_are_named(project, script, code, sai
 
 
 def test_an_nms_file_for_other_classes_is_fitted_to_the_head(project):
-    (project.folder / "coco.json").write_text(json.dumps({"classes": 80, "image_dims": [64, 64]}))
+    decoders = [
+        {"name": f"decoder{n}", "stride": stride, "reg_layer": f"conv{n}", "cls_layer": f"conv{n + 1}"}
+        for stride, n in ((8, 3), (16, 7), (32, 11))
+    ]
+    nms = {"classes": 80, "image_dims": [64, 64], "bbox_decoders": decoders}
+    (project.folder / "coco.json").write_text(json.dumps(nms))
 
     result = check(project, NORMALIZATION + 'nms_postprocess("coco.json", meta_arch=yolov8, engine=cpu)')
 

@@ -92,7 +92,7 @@ def test_a_search_in_which_nothing_builds_ends_with_causes_and_one_step():
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "below_floor"])
-def test_every_kind_of_failure_leads_to_its_own_first_cure(kind):
+def test_every_kind_of_failure_leads_to_its_own_first_fix(kind):
     assert KINDS[kind].advice[0].partition(": ")[2] in closing(
         make_study(failed(kind, cut="outputs", effort="max"))
     )
@@ -103,8 +103,8 @@ def test_every_kind_of_failure_leads_to_its_own_first_cure(kind):
     [
         ({"cut": "outputs", "effort": "max"}, "head convolutions"),
         ({"effort": "max"}, "without max"),
-        ({}, "higher caps"),
-        ({"caps": 0.9}, "change the graph"),
+        ({}, "a higher max_utilization"),
+        ({"caps": 0.9}, "other end nodes or another model"),
     ],
 )
 def test_the_next_step_is_one_that_the_search_has_not_taken(choices, step):
@@ -168,7 +168,7 @@ def test_show_gives_figures_with_their_sources():
         "Measured FPS: 41.0, with a spread of 2.0 over 3 runs",
         "Latency: 7.50 ms",
         "The compiler's estimate: 100.0 FPS",
-        "mAP50-95 against the float model's boxes: 0.800",
+        "map_50_95: 0.800 (mAP50-95 against the float model's boxes; emulator)",
         "SNR of conv1: 30.0 dB (emulator)",
         "other, batch 1, first: 30.0 FPS",
         "line()",

@@ -43,13 +43,13 @@ def visit(browser, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def page(visit):
-    crash = failed("compiler_crash", MARKUP, [MARKUP], stages=[stage("compile", 200)])
-    crash["failure"].seconds_saved = 5400
+    unbuilt = failed("no_valid_partition", MARKUP, [MARKUP], stages=[stage("compile", 200)])
+    unbuilt["failure"].seconds_saved = 5400
     study = make_study(
         built(900, script="old()", stages=[stage("optimize", 0), stage("compile", 60)]),
         built(100, cut=MARKUP, script=MARKUP, stages=[stage("optimize", 120, 600, cached=True)]),
         built(1000, 0.5, size="320x320"),
-        crash,
+        unbuilt,
         built(80, comp=1),
         measurements=[measured(1, 95), measured(4, 9)],
         name=MARKUP,
