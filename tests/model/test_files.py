@@ -62,8 +62,11 @@ def test_size_is_height_by_width_in_any_layout(channels, channels_last):
     assert propose_cuts(graph) == {"heads": ["fc"]}
 
 
-def test_several_inputs_and_inputs_that_are_no_images():
+def test_several_inputs_keep_their_order():
     assert fold(graphs.two_inputs()).inputs == ["image", "depth"]
+
+
+def test_an_input_that_is_no_image_has_no_size():
     assert fold(one_step(["batch", 40])).size is None
 
 
@@ -78,7 +81,6 @@ def test_a_dynamic_size_comes_from_the_caller_or_else_the_metadata():
     [
         (one_step([1, 3, "height", "width"]), "--resolution"),
         (one_step([8, 3, 32, 32]), "batch of 8"),
-        (one_step([1, 3, 32, 32], TensorProto.FLOAT16), "half precision"),
         (one_step([1, 3, 32, 32], op="Shape"), "do not depend on its input"),
         (one_step([1, 3, 32, 32], op="Unheard"), "onnxruntime cannot run.*Unheard"),
     ],
@@ -89,11 +91,24 @@ def test_an_unusable_graph_is_refused(model, message):
         fold(model)
 
 
-def test_old_exports_list_weights_as_inputs_and_nodes_out_of_order():
+def test_a_half_precision_input_is_read_as_float32(tmp_path):
+    onnx.save(one_step([1, 3, 32, 32], TensorProto.FLOAT16), tmp_path / "half.onnx")
+    [declared] = fold(read_onnx(tmp_path / "half.onnx")).whole().graph.input
+    assert declared.type.tensor_type.elem_type == TensorProto.FLOAT
+
+
+def test_weights_that_an_old_export_lists_as_inputs_are_no_inputs():
     model = graphs.classifier()
     model.graph.input.extend(
         helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in model.graph.initializer
     )
+    graph = fold(model)
+    assert graph.inputs == ["input"]
+    np.testing.assert_array_equal(logits(graph.whole()), logits(graphs.classifier()))
+
+
+def test_nodes_may_be_out_of_order():
+    model = graphs.classifier()
     model.graph.node.reverse()
     graph = fold(model)
     assert graph.inputs == ["input"]

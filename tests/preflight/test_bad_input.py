@@ -24,7 +24,7 @@ def contents(folder):
         ("space", "{end_nodes: haeds}", "Did you mean 'heads'?"),
         ("space", "{resolution: 100}", "Use 96x96 or 128x128"),
         ("space", "{optimization_level: 4}", "needs 1024 calibration images"),
-        ("space", "{compiler_effort: max, max_utilization: 0.9}", "no variant is legal"),
+        ("space", "{compiler_effort: max, max_utilization: 0.9}", "No variant is legal"),
         ("space", "{extra: {speed: [performance_param(fps=3)]}}", "space.fps_target"),
         ("space", "{extra: {a: [allocator_param(timeout=3, width=2)]}}", "needs quotes"),
         ("goal", "{score_command: sh scores.sh}", "Did you mean 'score.sh'?"),
@@ -65,7 +65,7 @@ def test_bad_input_names_its_line_and_creates_nothing(user, key, value, said):
     ],
 )
 def test_bad_arguments_change_nothing(user, arguments, said):
-    (user.folder / "study.db").write_text("an earlier night")
+    (user.folder / "study.db").write_text("an earlier study")
     before = contents(user.folder)
     result = user.cli(*arguments.split())
     assert (result.code, contents(user.folder)) == (2, before)

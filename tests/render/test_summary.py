@@ -3,6 +3,7 @@ import time
 
 import pytest
 
+from autotune.config.flags import Flags
 from autotune.config.loader import override
 from autotune.device.hailortcli import SMALLER_CHIP
 from autotune.diagnosis.kinds import KINDS
@@ -15,7 +16,7 @@ from tests.studies import built, failed, make_study, measured
 
 
 def closing(study, **flags):
-    return "\n".join(closing_lines(study, rank(study, override(study.spec.goal, "goal", flags))))
+    return "\n".join(closing_lines(study, rank(study, override(study.spec.goal, "goal", Flags(**flags)))))
 
 
 def test_the_winner_comes_with_its_gain_cost_changes_and_next_command():
@@ -27,7 +28,7 @@ def test_the_winner_comes_with_its_gain_cost_changes_and_next_command():
     assert closing(study).splitlines() == [
         "Winner: trial 1, 60.0 FPS (measured), agreement 0.960, SNR 25.0 dB.",
         "1.50x the baseline's 40.0 FPS. The baseline has agreement 0.990, SNR 30.0 dB.",
-        "It differs in: size 640x640 -> 512x512.",
+        "It differs in: resolution 640x640 -> 512x512.",
         "  - old()",
         "  + new()",
         "Measured on pi (hailo8l, HailoRT 4.23.0) at batch size 1.",
@@ -44,14 +45,17 @@ def test_the_winner_comes_with_its_gain_cost_changes_and_next_command():
         (make_study(built(agreement=0.9), built()), "SNR 30.0 dB, and misses the goal"),
         (make_study(built(), built(), measurements=[measured(1, 40)]), "The speeds do not compare"),
         (make_study(built(), built(), measurements=[measured(1, 40)]), "1 unmeasured HEF could still win"),
-        (make_study(built(), built(120, effort="max"), built(180)), "1.50x what compiler effort max gives"),
+        (make_study(built(), built(120, effort="max"), built(180)), "1.50x what compiler_effort max gives"),
         (make_study(built(), built(200, params={"repair": "a16"})), "It differs in: repair a16."),
         (
             make_study(built(), built(), measurements=[measured(0, 40, 44), measured(1, 41)]),
             "a tie with trial 1",
         ),
         (make_study(built(), measurements=[measured(0, 9), measured(0, 8, device="b")]), "kept apart"),
-        (make_study(built(), measurements=[measured(0, 9, disturbances=["hot"])]), "Warning: trial 0: hot."),
+        (
+            make_study(built(), measurements=[measured(0, 9, disturbances=["throttling"])]),
+            "Warning: trial 0: the chip was throttling.",
+        ),
         (make_study(built(script="nms_postprocess(engine=cpu)"), built(200)), "leaves decoding and NMS"),
         (make_study(built(), compiler="preview"), "nothing was compiled"),
         (make_study(built(), stop_reason=None), "The search has not ended"),
@@ -71,10 +75,10 @@ def test_without_a_device_the_winner_is_provisional():
 def test_a_hef_for_the_smaller_chip_draws_one_note_and_no_warning():
     readings = [measured(trial, 40 + trial, disturbances=[SMALLER_CHIP]) for trial in (0, 1)]
     text = closing(make_study(built(), built(), measurements=readings))
-    assert (text.count(SMALLER_CHIP), "Warning" in text) == (1, False)
+    assert (text.count("is for a Hailo-8L"), "Warning" in text) == (1, False)
 
 
-def test_a_night_in_which_nothing_builds_ends_with_causes_and_one_step():
+def test_a_search_in_which_nothing_builds_ends_with_causes_and_one_step():
     stop_reason = StopReason(code="space", message="", ruled_out=[f"Family {at}." for at in range(10)])
     text = closing(
         make_study(failed("compiler_crash", "It crashed."), failed(), failed(), stop_reason=stop_reason)
@@ -88,7 +92,7 @@ def test_a_night_in_which_nothing_builds_ends_with_causes_and_one_step():
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "below_floor"])
-def test_every_kind_of_failure_leads_to_its_own_first_cure(kind):
+def test_every_kind_of_failure_leads_to_its_own_first_fix(kind):
     assert KINDS[kind].advice[0].partition(": ")[2] in closing(
         make_study(failed(kind, cut="outputs", effort="max"))
     )
@@ -99,11 +103,11 @@ def test_every_kind_of_failure_leads_to_its_own_first_cure(kind):
     [
         ({"cut": "outputs", "effort": "max"}, "head convolutions"),
         ({"effort": "max"}, "without max"),
-        ({}, "higher caps"),
-        ({"caps": 0.9}, "change the graph"),
+        ({}, "a higher max_utilization"),
+        ({"caps": 0.9}, "other end nodes or another model"),
     ],
 )
-def test_the_next_step_is_one_that_the_night_has_not_taken(choices, step):
+def test_the_next_step_is_one_that_the_search_has_not_taken(choices, step):
     assert step in closing(make_study(failed(**choices)))
 
 
@@ -164,7 +168,7 @@ def test_show_gives_figures_with_their_sources():
         "Measured FPS: 41.0, with a spread of 2.0 over 3 runs",
         "Latency: 7.50 ms",
         "The compiler's estimate: 100.0 FPS",
-        "mAP50-95 against the float model's boxes: 0.800",
+        "map_50_95: 0.800 (mAP50-95 against the float model's boxes; emulator)",
         "SNR of conv1: 30.0 dB (emulator)",
         "other, batch 1, first: 30.0 FPS",
         "line()",

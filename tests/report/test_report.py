@@ -43,13 +43,13 @@ def visit(browser, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def page(visit):
-    crash = failed("compiler_crash", MARKUP, [MARKUP], stages=[stage("compile", 200)])
-    crash["failure"].seconds_saved = 5400
+    unbuilt = failed("no_valid_partition", MARKUP, [MARKUP], stages=[stage("compile", 200)])
+    unbuilt["failure"].seconds_saved = 5400
     study = make_study(
         built(900, script="old()", stages=[stage("optimize", 0), stage("compile", 60)]),
         built(100, cut=MARKUP, script=MARKUP, stages=[stage("optimize", 120, 600, cached=True)]),
         built(1000, 0.5, size="320x320"),
-        crash,
+        unbuilt,
         built(80, comp=1),
         measurements=[measured(1, 95), measured(4, 9)],
         name=MARKUP,
@@ -88,10 +88,10 @@ def test_sorting_is_numeric_and_keeps_measurements_apart_from_estimates(page):
 
     assert after_click("FPS") == [4, 1, 0, 2, 3]
     assert after_click("FPS") == [1, 4, 2, 0, 3]
-    assert after_click("size")[0] == 2
+    assert after_click("resolution")[0] == 2
 
 
-def test_a_night_in_which_nothing_builds_has_a_report(visit):
+def test_a_search_in_which_nothing_builds_has_a_report(visit):
     page = visit(
         make_study(failed(summary="At conv1.", lines=["[error] a"]), failed(summary="At conv9.", comp=1))
     )
@@ -128,6 +128,6 @@ def test_a_ruined_trial_does_not_set_the_scale():
     assert "1 far to the left" in axis["title"]["text"]
 
 
-def test_the_timeline_leaves_out_the_day_between_two_nights():
+def test_the_timeline_leaves_out_the_day_between_two_runs():
     study = make_study(built(stages=[stage("compile", 1000)]), built(stages=[stage("compile", 90_000)]))
     assert charts.timeline(study)["data"][0]["base"] == [0, 60]

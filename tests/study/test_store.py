@@ -22,7 +22,7 @@ from autotune.study.state import FORMAT, Measurement
 from autotune.study.store import create_study, opened
 from autotune.study.trial import Proposal
 from autotune.tasks.base import Metric
-from tests.night.support import small_project
+from tests.runs.support import small_project
 from tests.studies import measured
 
 
