@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import fields
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import Field, field_serializer, model_validator
 
 from autotune.data.dataset import Dataset
 from autotune.errors import AutotuneError
@@ -19,9 +20,9 @@ from autotune.evaluation.storage import Predictions, stacking
 from autotune.model import onnx_file
 from autotune.model.graph import Graph, fold
 from autotune.model.inputs import InputSpec
-from autotune.model.runtime import Array, Tensors
+from autotune.model.runtime import Tensors
 from autotune.stages.stage import Request, Stored
-from autotune.tasks.base import AGREEMENT, TaskSpec
+from autotune.tasks.base import AGREEMENT, Layout, Prediction, TaskSpec
 from autotune.tasks.detection import MAP_50_95, NMS_OUTPUT
 from autotune.tasks.registry import detects, task_for
 
@@ -30,6 +31,7 @@ PREDICTIONS = "answers.npz"
 REFERENCE = "reference.npz"  # the predictions of the float model at its native resolution
 CONTROL = "control.npz"  # what score_command got for that model
 _OUTPUTS = "outputs.scratch"  # and what it gets for a variant
+_LAYOUT_FIELDS_OF_FORMAT_1 = 7
 OWN_SCORE = "score_command"  # the name of that command's metric
 
 
@@ -60,6 +62,15 @@ class Scoring(HostRequest):
     task: TaskSpec = Field(validation_alias="judge", serialization_alias="judge")  # as in stored stage keys
     command: ScoreCommand | None
 
+    @field_serializer("task", mode="wrap")
+    def _without_later_defaults(self, task: TaskSpec, dump: Callable[[TaskSpec], Any]) -> Any:
+        """Leave out the fields that format 1 lacks while they are unused, so that its stages keep their keys."""
+        dumped = dump(task)
+        for each in fields(Layout)[_LAYOUT_FIELDS_OF_FORMAT_1:]:
+            if getattr(task.layout, each.name) == each.default:
+                del dumped["layout"][each.name]
+        return dumped
+
 
 class CutScoring(Scoring):
     native: bool
@@ -89,7 +100,7 @@ class Evaluator:
     def __init__(self, request: Scoring) -> None:
         self._request, self._dataset, self.task = request, request.dataset, request.task
         # None while the float model itself is scored.
-        self.truth: Sequence[Array] | None = (
+        self.truth: Sequence[Prediction] | None = (
             Predictions(Path(REFERENCE)) if Path(REFERENCE).exists() else None
         )
 
@@ -130,7 +141,7 @@ class Evaluator:
         except AutotuneError as error:
             return error
 
-    def _for_command(self, predictions: Sequence[Array]) -> dict[str, Any]:
+    def _for_command(self, predictions: Sequence[Prediction]) -> dict[str, Any]:
         dataset = self._dataset
         arrays: dict[str, Any] = {
             "sample_names": [dataset.names[i] for i in dataset.held_out],
@@ -139,6 +150,6 @@ class Evaluator:
         if detects(self.task):
             scales = [[size.width, size.height] * 2 + [1, 1] for size in dataset.sizes]
             arrays["detections"] = np.concatenate(
-                [np.insert(predictions[i] * scales[i], 0, i, axis=1) for i in dataset.held_out]
+                [np.insert(predictions[i].values * scales[i], 0, i, axis=1) for i in dataset.held_out]
             )
         return arrays

@@ -10,8 +10,8 @@ import onnx
 from autotune.data.dataset import Dataset
 from autotune.model.cuts import Cut
 from autotune.model.inputs import InputSpec
-from autotune.model.runtime import Array, Runner, Tensors
-from autotune.tasks.base import Task
+from autotune.model.runtime import Runner, Tensors
+from autotune.tasks.base import Prediction, Task
 
 # A step gets all samples as a stream, so that it may work on several at once, or replay stored outputs.
 Step = Callable[[Iterable[Tensors]], Iterable[Tensors]]
@@ -45,7 +45,7 @@ class Pipeline:
             stream = step(stream)
         return stream
 
-    def predictions(self, dataset: Dataset, outputs: Iterable[Tensors] | None = None) -> Iterator[Array]:
+    def predictions(self, dataset: Dataset, outputs: Iterable[Tensors] | None = None) -> Iterator[Prediction]:
         """Decode `outputs`, or else run the steps and decode theirs."""
         first = self.inputs[0]
         for tensors, place in zip(outputs or self.outputs(dataset), dataset.placements(first), strict=True):

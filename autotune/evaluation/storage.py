@@ -14,27 +14,37 @@ from typing import IO, Any
 import numpy as np
 
 from autotune.model.runtime import Array
+from autotune.tasks.base import Prediction
 
 
-class Predictions(Sequence[Array]):
-    """An .npz file with an array for each sample."""
+class Predictions(Sequence[Prediction]):
+    """An .npz file with an array for each sample, and one for each of its parts."""
 
     def __init__(self, path: Path) -> None:
         self._archive = np.load(path)
+        self._parts = {name.partition(".")[2] for name in self._archive.files} - {""}
 
     @classmethod
-    def write(cls, path: Path, predictions: Iterable[Array]) -> Predictions:
+    def write(cls, path: Path, predictions: Iterable[Prediction]) -> Predictions:
         with zipfile.ZipFile(path, "w") as archive:
             for index, prediction in enumerate(predictions):
-                with archive.open(f"arr_{index}.npy", "w", force_zip64=True) as member:
-                    np.save(member, prediction)
+                for part, array in {"": prediction.values, **prediction.parts}.items():
+                    info = zipfile.ZipInfo(f"arr_{index}{part and '.'}{part}.npy")
+                    info.compress_type = (
+                        zipfile.ZIP_DEFLATED if part else zipfile.ZIP_STORED
+                    )  # masks are sparse
+                    with archive.open(info, "w", force_zip64=True) as member:
+                        np.save(member, array)
         return cls(path)
 
     def __len__(self) -> int:
-        return len(self._archive.files)
+        return len(self._archive.files) // (1 + len(self._parts))
 
     def __getitem__(self, index: Any) -> Any:
-        return self._archive[f"arr_{range(len(self))[index]}"]
+        name = f"arr_{range(len(self))[index]}"
+        return Prediction(
+            self._archive[name], {part: self._archive[f"{name}.{part}"] for part in self._parts}
+        )
 
 
 class Rows(Sequence[Array]):

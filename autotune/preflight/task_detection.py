@@ -29,7 +29,7 @@ def detect_layout(
 def check_detections(model: Step, dataset: Dataset, inputs: list[InputSpec], task: TaskSpec) -> list[Finding]:
     boxes = 0
     for found in Pipeline(inputs, [model], task_for(task)).predictions(dataset):
-        boxes += len(confident(found))
+        boxes += len(confident(found.values))
         if boxes >= _ENOUGH_BOXES:
             return []
     if not boxes:

@@ -37,7 +37,7 @@ def comparisons(study: Study, result: TrialResult) -> list[Comparison]:
         return []
     try:
         original, variant = (
-            [confident(found) for found in Predictions(study.files / folder / PREDICTIONS)]
+            [confident(found.values) for found in Predictions(study.files / folder / PREDICTIONS)]
             for folder in (native.folder, scored.folder)
         )
         dataset = Dataset(study.files / "inputs" / study.spec.data.name)

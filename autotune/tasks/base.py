@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
 from numpy.typing import NDArray
@@ -21,6 +21,35 @@ class Metric:
     name: str
     value: float
     source: str  # what ran the model: float, preview or emulator
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """A model's answer for one sample. Places are in fractions of the photo's width and height."""
+
+    # Agreement compares these. A detector has a row for each box: x1, y1, x2, y2, score and class.
+    values: Array
+    # What else the task gives:
+    #   masks      (boxes, height, width) booleans, on a grid that covers the photo exactly
+    #   keypoints  (boxes, points, 3): x, y and confidence
+    #   corners    (boxes, 4, 2) of oriented boxes
+    #   classes    (height, width) class numbers of a semantic map, on a grid that covers the photo exactly
+    parts: Mapping[str, Array] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Labels:
+    """The true answer for one sample. Places are in fractions, as in a prediction."""
+
+    size: Size  # of the photo
+    classes: Array  # of each object; a classifier's sample has one
+    boxes: Array | None = None  # (objects, 4): x1, y1, x2, y2
+    crowd: Array | None = None  # which objects stand for a crowd, and so are ignored
+    areas: Array | None = None  # in pixels, where the labels state them
+    masks: Sequence[Any] | None = None  # for each object, COCO's polygons in pixels, or its RLE
+    keypoints: Array | None = None  # (objects, points, 3): x, y and visibility
+    corners: Array | None = None  # (objects, 4, 2)
+    class_map: Array | None = None  # (height, width); 255 is ignored
 
 
 @dataclass(frozen=True)
@@ -58,8 +87,8 @@ class Task(Protocol):
     ) -> Layout | None:
         """The layout of these outputs, if they belong to this task. An image's channels come last."""
 
-    def decode(self, outputs: Tensors, size: Size | None, placement: Placement) -> Array:
+    def decode(self, outputs: Tensors, size: Size | None, placement: Placement) -> Prediction:
         """The prediction for one sample, in the photo's own coordinates."""
 
-    def score(self, predictions: Sequence[Array], truth: Sequence[Array]) -> dict[str, float]:
+    def score(self, predictions: Sequence[Prediction], truth: Sequence[Prediction]) -> dict[str, float]:
         """The metrics that can be computed, by name."""

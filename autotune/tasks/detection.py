@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from autotune.tasks import boxes
-from autotune.tasks.base import AGREEMENT, Array, Layout, Placement, TaskSpec, Tensors
+from autotune.tasks.base import AGREEMENT, Array, Layout, Placement, Prediction, TaskSpec, Tensors
 from autotune.tasks.box_layouts import YUNET_STRIDES, box_layout
 from autotune.values import Size
 
@@ -38,15 +38,15 @@ class Detection:
     ) -> Layout | None:
         return box_layout(outputs, metadata) if len(input_shape) == 3 else None
 
-    def decode(self, outputs: Tensors, size: Size | None, placement: Placement) -> Array:
+    def decode(self, outputs: Tensors, size: Size | None, placement: Placement) -> Prediction:
         assert size, "only a model that takes an image is recognized as a detector"
         arrays = [np.nan_to_num(np.asarray(outputs[name], np.float32)) for name in self.layout.outputs]
         decode = self._behind_nms if self.layout.kind == NMS_OUTPUT else self._detections
-        return _in_photo(decode(arrays, size), placement)
+        return Prediction(_in_photo(decode(arrays, size), placement))
 
-    def score(self, predictions: Sequence[Array], truth: Sequence[Array]) -> dict[str, float]:
-        predictions, wanted = list(predictions), [confident(found) for found in truth]
-        precisions = [boxes.average_precision(predictions, wanted, iou) for iou in boxes.IOU_STEPS]
+    def score(self, predictions: Sequence[Prediction], truth: Sequence[Prediction]) -> dict[str, float]:
+        found, wanted = [each.values for each in predictions], [confident(each.values) for each in truth]
+        precisions = [boxes.average_precision(found, wanted, iou) for iou in boxes.IOU_STEPS]
         return {AGREEMENT: round(precisions[0], 5), MAP_50_95: round(float(np.mean(precisions)), 5)}
 
     def _behind_nms(self, arrays: list[Array], size: Size) -> Array:

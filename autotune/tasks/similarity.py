@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from autotune.tasks.base import AGREEMENT, Array, Layout, Placement, TaskSpec, Tensors
+from autotune.tasks.base import AGREEMENT, Array, Layout, Placement, Prediction, TaskSpec, Tensors
 from autotune.values import Size
 
 _MOST_VALUES = 150_000  # kept of one sample's maps or raw outputs
@@ -32,12 +32,12 @@ class Unknown:
     ) -> Layout | None:
         return Layout("unknown", tuple(outputs))
 
-    def decode(self, outputs: Tensors, size: Size | None, placement: Placement) -> Array:
+    def decode(self, outputs: Tensors, size: Size | None, placement: Placement) -> Prediction:
         values = np.concatenate([array.ravel() for array in self._arrays(outputs)])
-        return values[:: math.ceil(len(values) / _MOST_VALUES) or 1]
+        return Prediction(values[:: math.ceil(len(values) / _MOST_VALUES) or 1])
 
-    def score(self, predictions: Sequence[Array], truth: Sequence[Array]) -> dict[str, float]:
-        comparable = [each.shape for each in predictions] == [each.shape for each in truth]
+    def score(self, predictions: Sequence[Prediction], truth: Sequence[Prediction]) -> dict[str, float]:
+        comparable = [each.values.shape for each in predictions] == [each.values.shape for each in truth]
         return {AGREEMENT: _cosine(predictions, truth)} if comparable else {}
 
     def _arrays(self, outputs: Tensors) -> list[Array]:
@@ -77,10 +77,12 @@ class Dense(Unknown):
                 return Layout("dense", tuple(outputs), channels_first=channels_first)
         return None
 
-    def decode(self, outputs: Tensors, size: Size | None, placement: Placement) -> Array:
+    def decode(self, outputs: Tensors, size: Size | None, placement: Placement) -> Prediction:
         assert size, "only a model that takes an image gives maps"
         arrays = self._arrays(outputs)
-        return np.concatenate([self._resampled(array, size, placement, len(arrays)) for array in arrays])
+        return Prediction(
+            np.concatenate([self._resampled(array, size, placement, len(arrays)) for array in arrays])
+        )
 
     def _resampled(self, array: Array, size: Size, placement: Placement, among: int) -> Array:
         """Bilinear samples on one grid over the photo, so that padding and input size drop out."""
@@ -102,11 +104,11 @@ def _is_map(sides: tuple[int, ...], image: tuple[int, ...]) -> bool:
     return len(image) == 3 and min(sides) >= 4 and abs(sides[0] * image[1] / image[0] - sides[1]) <= 1
 
 
-def _common_part(reference: Sequence[Array]) -> Array:
+def _common_part(reference: Sequence[Prediction]) -> Array:
     """Each value's mean over the samples, or with too few or unlike samples, the mean of all values."""
-    first, total, count = reference[0], 0.0, 0
+    first, total, count = reference[0].values, 0.0, 0
     sums, alike, varies = np.zeros(first.shape), True, False
-    for sample in reference:
+    for sample in (each.values for each in reference):
         total, count = total + float(sample.sum(dtype=np.float64)), count + sample.size
         if alike := alike and sample.shape == first.shape:
             sums += sample
@@ -116,11 +118,11 @@ def _common_part(reference: Sequence[Array]) -> Array:
     return np.asarray(total / count if count > 1 else 0.0)
 
 
-def _cosine(answers: Sequence[Array], reference: Sequence[Array]) -> float:
+def _cosine(answers: Sequence[Prediction], reference: Sequence[Prediction]) -> float:
     """What every sample has in common says nothing about any of them, so it is removed first."""
     common, products = _common_part(reference), np.zeros((2, 2))
     for pair in zip(answers, reference, strict=True):
-        centred = np.array(pair, np.float64) - common
+        centred = np.array([each.values for each in pair], np.float64) - common
         products += centred @ centred.T
     scale = math.sqrt(products[0, 0] * products[1, 1])
     if not scale:

@@ -15,7 +15,7 @@ from autotune.evaluation.storage import Rows
 from autotune.model.cuts import cut_at
 from autotune.model.graph import label
 from autotune.model.runtime import Runner, Tensors
-from autotune.tasks.base import Layout
+from autotune.tasks.base import Layout, Prediction
 from autotune.tasks.detection import NMS_OUTPUT, confident
 from autotune.tasks.registry import detects, recognize_layout
 
@@ -56,7 +56,7 @@ class Score(CutScoring):
     def _take_as_truth(self, evaluator: Evaluator, floats: Step) -> bool:
         """Compare with the DFC's float emulation from here on, unless that detects nothing."""
         truth = evaluator.predict(evaluator.pipeline(floats), "truth.scratch")
-        if detects(evaluator.task) and not any(len(confident(found)) for found in truth):
+        if detects(evaluator.task) and not any(len(confident(found.values)) for found in truth):
             return False
         if self.command and evaluator.truth is None:  # it must work on the float model first
             evaluator.score(evaluator.pipeline(floats))
@@ -78,7 +78,9 @@ class Score(CutScoring):
             not cut.tail_nodes and list(added.values()) == ["softmax"] and self.task.layout.kind == "vector"
         )
         if keep_softmax:
-            evaluator.truth = [activated(logits, "softmax") for logits in evaluator.truth or ()]
+            evaluator.truth = [
+                Prediction(activated(each.values, "softmax")) for each in evaluator.truth or ()
+            ]
 
         def ends(at: int) -> Tensors:
             return {
