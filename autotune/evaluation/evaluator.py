@@ -64,7 +64,7 @@ class Scoring(HostRequest):
 
     @field_serializer("task", mode="wrap")
     def _without_later_defaults(self, task: TaskSpec, dump: Callable[[TaskSpec], Any]) -> Any:
-        """Leave out the fields that format 1 lacks while they are unused, so that its stages keep their keys."""
+        """Leave out unused fields that format 1 lacks, so that its stages keep their keys."""
         dumped = dump(task)
         for each in fields(Layout)[_LAYOUT_FIELDS_OF_FORMAT_1:]:
             if getattr(task.layout, each.name) == each.default:
