@@ -25,6 +25,7 @@ def run(
     search: AnyPath,
     *,
     calib: AnyPath | None = None,
+    val: AnyPath | None = None,
     arch: str | None = None,
     script: AnyPath | None = None,
     resolution: str | Sequence[str] | None = None,
@@ -47,6 +48,7 @@ def run(
     min_fps: float | None = None,
     min_snr: float | None = None,
     min_agreement: float | None = None,
+    min_accuracy_kept: float | None = None,
 ) -> Path:
     """Search a model or a search file, and return the study's path. The options are `autotune run`'s flags.
 
@@ -58,6 +60,7 @@ def run(
     options = RunOptions(
         flags=Flags(
             calib=calib,
+            val=val,
             arch=arch,
             script=script,
             resolution=resolution,
@@ -72,6 +75,7 @@ def run(
             min_fps=min_fps,
             min_snr=min_snr,
             min_agreement=min_agreement,
+            min_accuracy_kept=min_accuracy_kept,
         ),
         dfc_python=_text(dfc_python),
         jobs=jobs,
@@ -105,6 +109,7 @@ def resume(
     min_fps: float | None = None,
     min_snr: float | None = None,
     min_agreement: float | None = None,
+    min_accuracy_kept: float | None = None,
 ) -> Path:
     """Continue a study, and return its path. Options that are left out keep their earlier values."""
     from autotune.api.batch import Batch
@@ -121,6 +126,7 @@ def resume(
         min_fps=min_fps,
         min_snr=min_snr,
         min_agreement=min_agreement,
+        min_accuracy_kept=min_accuracy_kept,
     )
     options = ResumeOptions(
         flags=flags, dfc_python=_text(dfc_python), jobs=jobs, scheduler=scheduler, sampler=sampler
@@ -136,6 +142,7 @@ def build(
     output: AnyPath,
     *,
     calib: AnyPath,
+    val: AnyPath | None = None,
     arch: str | None = None,
     preview: bool = False,
     dfc_python: AnyPath | None = None,
@@ -150,7 +157,7 @@ def build(
     """
     from autotune.api.single_build import BuildOptions, build_recipe
 
-    flags = Flags(calib=calib, arch=arch, device=device, batch_size=batch_size, limits=limits)
+    flags = Flags(calib=calib, val=val, arch=arch, device=device, batch_size=batch_size, limits=limits)
     options = BuildOptions(flags=flags, dfc_python=_text(dfc_python), preview=preview, force=force)
     build_recipe(user_path(recipe), user_path(model), user_path(output), options, _logging_listener())
     return user_path(output)
@@ -183,12 +190,19 @@ def results(
     min_fps: float | None = None,
     min_snr: float | None = None,
     min_agreement: float | None = None,
+    min_accuracy_kept: float | None = None,
 ) -> pd.DataFrame:
     """Every finished trial, best first: the keys of `autotune rank --json`, and a column a knob."""
     from autotune.render.table import frame
     from autotune.study.ranking import read_ranking
 
-    goal = Flags(maximize=maximize, min_fps=min_fps, min_snr=min_snr, min_agreement=min_agreement)
+    goal = Flags(
+        maximize=maximize,
+        min_fps=min_fps,
+        min_snr=min_snr,
+        min_agreement=min_agreement,
+        min_accuracy_kept=min_accuracy_kept,
+    )
     return frame(*read_ranking(study, goal))
 
 
@@ -202,12 +216,19 @@ def export(
     min_fps: float | None = None,
     min_snr: float | None = None,
     min_agreement: float | None = None,
+    min_accuracy_kept: float | None = None,
 ) -> Path:
     """Write the winner, or `trial`, to the folder `output`, and return that folder."""
     from autotune.exporter.trial import export_trial
     from autotune.study.ranking import read_ranking
 
-    goal = Flags(maximize=maximize, min_fps=min_fps, min_snr=min_snr, min_agreement=min_agreement)
+    goal = Flags(
+        maximize=maximize,
+        min_fps=min_fps,
+        min_snr=min_snr,
+        min_agreement=min_agreement,
+        min_accuracy_kept=min_accuracy_kept,
+    )
     folder = user_path(output)
     export_trial(*read_ranking(study, goal), folder, trial=trial, force=force)
     return folder

@@ -13,7 +13,7 @@ from autotune import values
 from autotune.api.options import ResumeOptions, RunOptions, user_path
 from autotune.api.study_paths import move_inputs, new_study_path
 from autotune.compilers.registry import DFC, PREVIEW
-from autotune.config.loader import load_search, override
+from autotune.config.loader import load_search
 from autotune.device.meter import Meter
 from autotune.errors import AutotuneError
 from autotune.files import scratch_folder
@@ -25,6 +25,7 @@ from autotune.preflight.resolve import resolve
 from autotune.search.budget import changed_settings, choose_machines, new_settings
 from autotune.search.session import SAMPLERS, require_scheduler
 from autotune.stages.cache import StageCache
+from autotune.study.goal import goal_with
 from autotune.study.lock import locked
 from autotune.study.outdated import mark_outdated
 from autotune.study.paths import studies_in
@@ -80,7 +81,8 @@ def reopen(source: Path, options: ResumeOptions, locks: ExitStack) -> Ready:
     study = read_study(source)  # again, now that nothing else can write
     batch_size = study.settings.device.batch_size
     study.settings = _with_options(changed_settings(study.settings, options.flags), options)
-    study.spec = study.spec.model_copy(update={"goal": override(study.spec.goal, "goal", options.flags)})
+    goal, default = goal_with(study.spec, options.flags)
+    study.spec = study.spec.model_copy(update={"goal": goal, "default_minimum": default})
     of_inputs = list(readiness.check_inputs(study))
     study.settings.use(readiness.same_compiler(study, options.dfc_python))
     meter, of_machines = _check_machines(study.spec, study.settings, must_answer=False)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from autotune.builder.compiler import Compiler
 from autotune.builder.job import Job
 from autotune.builder.result import BuildResult, Compiled, FloatScore, Quantized, Status
-from autotune.builder.spec import BuildSpec
+from autotune.builder.spec import BuildSpec, Stops
 from autotune.evaluation.evaluator import agreement_in
 from autotune.recipe.recipe import Recipe
 from autotune.recipe.script import ModelScript
@@ -25,24 +25,33 @@ class Builder:
     runner: StageRunner
     batch_size: int = 1
 
-    def score_in_float(self, resolution: str, progress: StageProgress) -> FloatScore:
+    def score_in_float(
+        self, resolution: str, progress: StageProgress, stops: Stops | None = None
+    ) -> FloatScore:
         if self.spec.is_tflite:
             return FloatScore()
-        job = self._job(progress)
+        job = self._job(progress, stops)
         try:
-            prepared = job.chain.until_done(lambda: job.prepare(resolution))
+            rounds = job.chain.until_done(lambda: job.in_float(resolution))
         except StageFailed as failed:
             return FloatScore(failure=failed.failure)
-        return FloatScore(agreement=agreement_in(prepared.reply.metrics), folder=prepared.folder)
+        scored = job.with_accuracy(rounds)
+        return FloatScore(
+            agreement=agreement_in(scored.metrics),
+            accuracy=scored.accuracy,
+            stops=job.stops,
+            folder=rounds[0].folder,
+        )
 
     def build(
         self,
         recipe: Recipe,
         progress: StageProgress,
         reason_to_skip_compile: Callable[[Quantized], Failure | None] = lambda quantized: None,
+        stops: Stops | None = None,
     ) -> BuildResult:
         """A build that fails or is interrupted still returns what its earlier steps gave."""
-        job, started = self._job(progress), time.monotonic()
+        job, started = self._job(progress, stops), time.monotonic()
         script: ModelScript | None = None
         quantized, compiled = Quantized(), Compiled()
 
@@ -66,6 +75,7 @@ class Builder:
         return BuildResult(
             **{**dict(quantized), **dict(compiled), "notes": list(dict.fromkeys(notes))},
             status=status,
+            stops=job.stops,
             compiler_version=self.spec.compiler_version,
             failure=failure,
             seconds=time.monotonic() - started,
@@ -74,5 +84,5 @@ class Builder:
             nms_config=script.nms_config if script else None,
         )
 
-    def _job(self, progress: StageProgress) -> Job:
-        return Job(self.spec, Chain(self.runner, progress), self.batch_size)
+    def _job(self, progress: StageProgress, stops: Stops | None) -> Job:
+        return Job(self.spec, Chain(self.runner, progress), stops or self.spec.first_samples, self.batch_size)

@@ -41,3 +41,13 @@ class Prepare(Scoring):
             onnx.save(model, MODEL)
         evaluator = Evaluator(self)
         return evaluator.score(evaluator.pipeline(host_step(resized.whole())))
+
+
+class ScoreInFloat(Scoring):
+    """The same score on further samples."""
+
+    stage = "float"
+
+    def run(self) -> Scored:
+        evaluator = Evaluator(self)
+        return evaluator.score(evaluator.pipeline(host_step(self.graph.whole())))

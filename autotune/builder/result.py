@@ -5,6 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, Literal
 
+from autotune.builder.spec import Stops
+from autotune.evaluation.accuracy import Accuracy
 from autotune.evaluation.evaluator import Scored, agreement_in
 from autotune.stages.cache import StageCache
 from autotune.stages.stage import Failure, Input, StageRun, Stored
@@ -17,6 +19,7 @@ class Quantized(Stored):
     applied_level: int | None = None
     share_4bit: float | None = None
     metrics: list[Metric] = []
+    accuracy: Accuracy | None = None
     snr_by_output: dict[str, float] = {}
     snr_source: str | None = None
     weakest_layer: str | None = None
@@ -27,6 +30,7 @@ class Quantized(Stored):
     def scored(reply: Scored, source: str) -> Quantized:
         return Quantized(
             metrics=[Metric(name, value, source) for name, value in reply.metrics.items()],
+            accuracy=reply.accuracy.model_copy(update={"source": source}) if reply.accuracy else None,
             snr_by_output=reply.snr_db,
             snr_source=source if reply.snr_db else None,
             activations=reply.activations,
@@ -39,6 +43,15 @@ class Quantized(Stored):
     @property
     def agreement(self) -> float | None:
         return agreement_in({metric.name: metric.value for metric in self.metrics})
+
+    @property
+    def accuracy_kept(self) -> float | None:
+        return self.accuracy.kept if self.accuracy else None
+
+    @property
+    def main_accuracy(self) -> float | None:
+        """What trials are compared by: the accuracy kept where the task has one, and otherwise agreement."""
+        return self.agreement if self.accuracy is None else self.accuracy.kept
 
     @property
     def snr_db(self) -> float | None:
@@ -59,6 +72,7 @@ class BuildResult(Quantized, Compiled):
     failure: Failure | None = None
     compiler_version: str | None = None
     seconds: float = 0
+    stops: Stops = []  # of the rounds of samples that scored it
     stages: list[StageRun] = []
     script: str = ""
     nms_config: dict[str, Any] | None = None
@@ -79,8 +93,14 @@ class BuildResult(Quantized, Compiled):
 
 
 class FloatScore(Stored):
-    """The agreement at one resolution before any quantization."""
+    """The score at one resolution before any quantization."""
 
     agreement: float | None = None
+    accuracy: Accuracy | None = None
+    stops: Stops = []
     failure: Failure | None = None
     folder: str = ""  # of the stage that holds the float predictions
+
+    @property
+    def accuracy_kept(self) -> float | None:
+        return self.accuracy.kept if self.accuracy else None

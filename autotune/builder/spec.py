@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
 from autotune import values
 from autotune.config.schema import Goal
+from autotune.evaluation.accuracy import AccuracySpec
 from autotune.model.heads import Head
 from autotune.model.inputs import InputSpec
 from autotune.stages.stage import Input
@@ -17,6 +19,10 @@ from autotune.tasks.base import TaskSpec
 # Stored studies keep their scripts, or their finished stages would run again. Rules 2 added: only the samples
 # that a level uses, no needless noise analysis, and a limit on the chip's memory.
 SCRIPT_RULES = 2
+
+
+_FIRST_SAMPLES = 128
+Stops = list[int]  # where each round of held-out samples ends
 
 
 class Source(BaseModel):
@@ -55,6 +61,24 @@ class BuildSpec(BaseModel):
     cuts: dict[str, list[str]]  # end nodes, by the name that a search gives them
     heads: dict[str, Head]  # the cuts that get a generated NMS
     task: TaskSpec
+    accuracy: AccuracySpec | None = None  # None if the task has only agreement
+    class_names: list[str] = []
+    outputs: dict[str, Any] = {}  # what the search file states about them
+
+    @property
+    def first_samples(self) -> Stops:
+        """Scoring starts on a few samples, if it can tell when more are needed."""
+        has_interval = self.accuracy and self.accuracy.basis != "score_command"
+        return [min(self.held_out_count, _FIRST_SAMPLES) if has_interval else self.held_out_count]
+
+    def more_samples(self, stops: Stops) -> Stops | None:
+        """The next round. Of a large set, the last quarter is kept for confirming the winner."""
+        count = self.held_out_count
+        most = count - count // 4 if count >= 4 * _FIRST_SAMPLES else count
+        return [*stops, min(2 * stops[-1], most)] if stops and stops[-1] < most else None
+
+    def class_name(self, number: int) -> str:
+        return self.class_names[number] if 0 <= number < len(self.class_names) else str(number)
 
     @property
     def is_tflite(self) -> bool:

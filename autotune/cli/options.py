@@ -11,7 +11,13 @@ StudyPath = Annotated[Path, Argument(metavar="STUDY", help="A study's .db file, 
 AsJson = Annotated[bool, Option("--json", help="Print JSON alone.")]
 Force = Annotated[bool, Option("--force", help="Overwrite what is there.")]
 
-Calib = Annotated[Path | None, Option(metavar="PATH", help="A folder of photos, an .npy or an .npz.")]
+Calib = Annotated[
+    Path | None, Option(metavar="PATH", help="A data.yaml, a folder of photos, an .npy or an .npz.")
+]
+Val = Annotated[
+    Path | None,
+    Option(metavar="PATH", help="Validation data: a data.yaml, a COCO JSON, class folders or photos."),
+]
 Arch = Annotated[
     str | None,
     Option(metavar="CHIP", help="hailo8, hailo8l, hailo10h, ...", autocompletion=lambda: list(ARCHS)),
@@ -49,6 +55,9 @@ Maximize = Annotated[
 ]
 MinFps = Annotated[str | None, Option(metavar="FPS", help="The minimum FPS that meets the goal.")]
 MinSnr = Annotated[str | None, Option(metavar="DB", help="The minimum SNR of the worst output.")]
+MinKept = Annotated[
+    str | None, Option(metavar="0-1", help="The share of the float model's accuracy to keep, or none.")
+]
 MinAgreement = Annotated[
     str | None, Option(metavar="0-1", help="The minimum agreement with the float model, or none.")
 ]

@@ -20,6 +20,7 @@ def _sets(*key: str) -> Any:
 @dataclass(frozen=True, kw_only=True)
 class Flags:
     calib: AnyPath | None = _sets("calibration", "data")
+    val: AnyPath | None = _sets("validation")
     arch: str | None = _sets("arch")
     script: AnyPath | None = _sets("script")
     resolution: str | Sequence[str] | None = _sets("space", "resolution")
@@ -32,6 +33,7 @@ class Flags:
     min_fps: Typed = _sets("goal", "min_fps")
     min_snr: Typed = _sets("goal", "min_snr_db")
     min_agreement: Typed = _sets("goal", "min_agreement")
+    min_accuracy_kept: Typed = _sets("goal", "min_accuracy_kept")
     isolate: bool | None = _sets("limits", "isolate")
     limits: Mapping[str, str] | None = None
 
@@ -47,7 +49,7 @@ class Flags:
                 raise AutotuneError(f"{flag_for(key)} is empty. Give it a value, or leave it out.")
             if value is None:
                 continue
-            if name in ("calib", "script"):
+            if name in ("calib", "val", "script"):
                 value = os.path.abspath(os.path.expanduser(value))
             elif name == "resolution":
                 listed = [value] if isinstance(value, str) else value

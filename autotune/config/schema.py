@@ -26,6 +26,8 @@ from autotune.recipe import knobs
 from autotune.sandbox.process import memory_bytes
 
 USUAL_COMPILE_LIMIT = 2 * 3600.0
+ACCURACY_MINIMUMS = ("min_accuracy_kept", "min_agreement")
+DEFAULT_MINIMUM = 0.95
 MOST_CHOICES = 64  # of one knob
 UNNAMED_CUT = "custom"
 
@@ -102,6 +104,13 @@ def _agreement(value: object, info: ValidationInfo) -> float | None:
     if not 0 <= floor <= 1 and not info.data.get("score_command"):  # the user's metric has its own range
         raise ValueError(f"'{value}' is out of range. Agreement runs from 0 to 1, so write e.g. 0.95.")
     return floor
+
+
+def _share_kept(value: object) -> float:
+    share = values.fraction(value)
+    if not 0 <= share <= 1.5:  # a larger resolution can keep more than all
+        raise ValueError(f"'{value}' is out of range. It is a share of the float model's, such as 0.95.")
+    return share
 
 
 def _least_fps(value: object) -> float:
@@ -186,8 +195,7 @@ class Section(BaseModel):
         if not isinstance(given, dict):
             return given
         blank = {key for key in cls.model_fields if given.get(key) in (None, "")}
-        if given.get("min_agreement", "") is None:
-            blank.discard("min_agreement")
+        blank -= {key for key in ACCURACY_MINIMUMS if given.get(key, "") is None}
         return {key: value for key, value in given.items() if key not in blank}
 
 
@@ -203,7 +211,9 @@ class Preprocessing(Section):
 
 
 class Calibration(Preprocessing):
-    data: UserPath = Field(description="A folder of photos, or an .npy or .npz file.")
+    data: UserPath = Field(
+        description="An Ultralytics data.yaml, a folder of photos, or an .npy or .npz file."
+    )
 
 
 def _choices_field(knob: knobs.Knob) -> Any:
@@ -240,7 +250,12 @@ class Goal(Section):
     score_command: Annotated[str | None, _optional(_text)] = Field(
         default=None, description="Prints your own metric, in place of agreement."
     )
-    min_agreement: Annotated[float | None, BeforeValidator(_agreement), _hints(0.95, "none")] = 0.95
+    min_agreement: Annotated[float | None, BeforeValidator(_agreement), _hints(0.95, "none")] = (
+        DEFAULT_MINIMUM
+    )
+    min_accuracy_kept: Annotated[float | None, _optional(_share_kept), _hints(0.95, "none")] = Field(
+        default=None, description="The share of the float model's accuracy that a winner must keep."
+    )
     min_snr_db: Annotated[float | None, _optional(_decibels), _ANY] = None
     min_fps: Annotated[float | None, _optional(_least_fps), _ANY] = None
     max_latency_ms: Annotated[float | None, _optional(_milliseconds), _ANY] = None
@@ -301,6 +316,9 @@ class SearchFile(Section):
     model: UserPath = Field(description="An ONNX or float TFLite file.")
     arch: Annotated[str, BeforeValidator(values.arch), _hints(*values.ARCHS)]
     calibration: Calibration
+    validation: Annotated[UserPath | None, _optional(lambda path: path)] = Field(
+        default=None, description="A data.yaml, a COCO JSON file, a folder of class folders, or plain photos."
+    )
     script: Annotated[UserPath | None, _optional(lambda path: path)] = Field(
         default=None, description="Your own .alls script, whose lines are kept."
     )

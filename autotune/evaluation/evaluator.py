@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from pydantic import Field, field_serializer, model_validator
 
 from autotune.data.dataset import Dataset
 from autotune.errors import AutotuneError
+from autotune.evaluation.accuracy import Accuracy, AccuracySpec, score_accuracy, view_file, views_for
 from autotune.evaluation.pipeline import Pipeline, Step
 from autotune.evaluation.score_command import run_score_command
 from autotune.evaluation.storage import Predictions, stacking
@@ -39,10 +40,13 @@ class HostRequest(Request):
     """A stage that autotune computes itself, on the samples at one resolution."""
 
     inputs: list[InputSpec]
+    samples: tuple[int, int] | None = None  # the part of the held-out samples, if not all
 
     @cached_property
     def dataset(self) -> Dataset:
-        return Dataset(Path(DATA))
+        dataset = Dataset(Path(DATA))
+        dataset.held_out = range(*self.samples) if self.samples else dataset.held_out
+        return dataset
 
     @cached_property
     def graph(self) -> Graph:
@@ -61,6 +65,7 @@ class ScoreCommand(Stored):
 class Scoring(HostRequest):
     task: TaskSpec = Field(validation_alias="judge", serialization_alias="judge")  # as in stored stage keys
     command: ScoreCommand | None
+    accuracy: AccuracySpec | None = None
 
     @field_serializer("task", mode="wrap")
     def _without_later_defaults(self, task: TaskSpec, dump: Callable[[TaskSpec], Any]) -> Any:
@@ -80,6 +85,7 @@ class CutScoring(Scoring):
 
 class Scored(Stored):
     metrics: dict[str, float] = {}
+    accuracy: Accuracy | None = None
     snr_db: dict[str, float] = {}  # by output
     activations: dict[str, str] = {}  # that the script adds, by ONNX tensor
     notes: list[str] = []
@@ -122,11 +128,17 @@ class Evaluator:
                 raw.save(Path(CONTROL if is_float_model else _OUTPUTS), self._for_command(predictions))
         metrics = pipeline.task.score(predictions, self.truth or predictions)
         if command is None:
-            return Scored(metrics=metrics)
+            return Scored(metrics=metrics, accuracy=self._accuracy(pipeline, predictions))
         own = self._own_score(command)
         if isinstance(own, AutotuneError):
             return Scored(notes=[str(own)])
         return Scored(metrics={**metrics, OWN_SCORE: own})
+
+    def _accuracy(self, pipeline: Pipeline, predictions: Predictions) -> Accuracy | None:
+        spec = self._request.accuracy
+        for index, view in enumerate(views_for(spec) if self.truth is None else ()):
+            self.predict(replace(pipeline, view=view), view_file(index))
+        return score_accuracy(spec, self._dataset, predictions, self.truth or predictions) if spec else None
 
     def _own_score(self, command: ScoreCommand) -> float | AutotuneError:
         """The command's score, or its error. It raises if the command fails on the float model too."""

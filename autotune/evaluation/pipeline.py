@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import onnx
 
 from autotune.data.dataset import Dataset
+from autotune.metrics.measures import View
 from autotune.model.cuts import Cut
 from autotune.model.inputs import InputSpec
 from autotune.model.runtime import Runner, Tensors
@@ -26,9 +27,11 @@ def tail_steps(cut: Cut) -> list[Step]:
     return [host_step(cut.tail())] if cut.tail_nodes else []
 
 
-def preprocessed(dataset: Dataset, indices: range, inputs: Sequence[InputSpec]) -> Iterator[Tensors]:
+def preprocessed(
+    dataset: Dataset, indices: range, inputs: Sequence[InputSpec], view: View | None = None
+) -> Iterator[Tensors]:
     """The samples as the float model takes them."""
-    for sample in dataset.samples(indices, inputs):
+    for sample in dataset.samples(indices, inputs, view):
         yield {spec.name: spec.for_model(array) for spec, array in zip(inputs, sample, strict=True)}
 
 
@@ -37,10 +40,11 @@ class Pipeline:
     inputs: Sequence[InputSpec]
     steps: Sequence[Step]
     task: Task
+    view: View | None = None  # how the photo is placed, if not as usual
 
     def outputs(self, dataset: Dataset) -> Iterable[Tensors]:
         """The last step's outputs for each held-out sample."""
-        stream: Iterable[Tensors] = preprocessed(dataset, dataset.held_out, self.inputs)
+        stream: Iterable[Tensors] = preprocessed(dataset, dataset.held_out, self.inputs, self.view)
         for step in self.steps:
             stream = step(stream)
         return stream
@@ -48,5 +52,9 @@ class Pipeline:
     def predictions(self, dataset: Dataset, outputs: Iterable[Tensors] | None = None) -> Iterator[Prediction]:
         """Decode `outputs`, or else run the steps and decode theirs."""
         first = self.inputs[0]
-        for tensors, place in zip(outputs or self.outputs(dataset), dataset.placements(first), strict=True):
+        for tensors, place in zip(
+            outputs or self.outputs(dataset),
+            dataset.placements(first, dataset.held_out, self.view),
+            strict=True,
+        ):
             yield self.task.decode(tensors, first.size, place)

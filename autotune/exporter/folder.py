@@ -163,8 +163,9 @@ def _copy_model_and_data(build: Build, folder: Path) -> None:
     spare.mkdir()
     (spare / "inputs").symlink_to(build.files.absolute() / "inputs")
     runner = StageRunner(StageCache(spare), LocalExecutor(1, Limits(), None), disk_limit=1 << 60)
-    unscored = spec.model_copy(update={"goal": spec.goal.model_copy(update={"score_command": None})})
-    job = Job(unscored, Chain(runner, StageProgress()))
+    goal = spec.goal.model_copy(update={"score_command": None})
+    unscored = spec.model_copy(update={"goal": goal, "accuracy": None})
+    job = Job(unscored, Chain(runner, StageProgress()), [1])
 
     def product(name: str, make: Callable[[], Inputs]) -> Path:
         for run in reversed(build.verdict.result.stages):
@@ -182,9 +183,7 @@ def _copy_model_and_data(build: Build, folder: Path) -> None:
     shapes = parsed.input_shapes(spec.chip_inputs) if parsed else []
     shutil.copyfile(product(name, lambda: job.model(recipe.resolution)), folder / name)
     arrays = {
-        tensor: product(
-            f"calibration.{index}.npy", lambda: job.data(recipe, build.script, "calibration", shapes)
-        )
+        tensor: product(f"calibration.{index}.npy", lambda: job.data(recipe, build.script, None, shapes))
         for index, tensor in enumerate(spec.chip_inputs)
     }
     if len(arrays) == 1:

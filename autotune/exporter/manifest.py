@@ -30,6 +30,7 @@ def describe(build: Build, files: list[Path], tail_inputs: list[dict[str, Any]])
         "note": _EMULATED if result.hef else NEVER_COMPILED,
         "goal": build.goal.model_dump(),
         "metrics": [asdict(metric) for metric in result.metrics],
+        "class_names": spec.class_names,
         "snr_by_output": result.snr_by_output,
         "applied_level": result.applied_level,
         "share_4bit": result.share_4bit,

@@ -12,6 +12,7 @@ from autotune.diagnosis.kinds import Change, Fix
 from autotune.recipe import knobs
 from autotune.render import commands, wording
 from autotune.stages.stage import Failure
+from autotune.study.goal import minimums as goal_minimums
 from autotune.study.ranking import RankedTrial, Ranking, check_trial
 from autotune.study.reader import Study
 
@@ -86,7 +87,7 @@ def closest(ranking: Ranking) -> RankedTrial | None:
     """Of the trials that built, the one that comes nearest to the goal. A slow one beats a wrong one."""
 
     def distance(row: RankedTrial) -> tuple[bool, int, float]:
-        nearness = row.result.agreement if row.accuracy_misses else row.fps
+        nearness = row.result.main_accuracy if row.accuracy_misses else row.fps
         return bool(row.accuracy_misses), len(row.misses), -(nearness or 0)
 
     return min(ranking.built, key=distance, default=None)
@@ -166,6 +167,7 @@ def _lowered_to(goal: Goal, row: RankedTrial) -> Goal:
         return minimum if value >= minimum else math.floor(value * steps) / steps
 
     minimums = {
+        "min_accuracy_kept": lowered(goal.min_accuracy_kept, row.result.accuracy_kept, 1000),
         "min_agreement": lowered(goal.min_agreement, row.result.agreement, 1000),
         "min_snr_db": lowered(goal.min_snr_db, row.result.snr_db, 10),
         "min_fps": lowered(goal.min_fps, row.fps, 10),
@@ -209,8 +211,11 @@ def _step_from_failure(study: Study, ranking: Ranking, found: list[Cause]) -> li
     if study.stop_reason is None or study.stop_reason.code == "interrupted":
         return []
     if found:
-        scored = [row.result.agreement for row in ranking.rows if row.result.agreement is not None]
-        lower = commands.resume(study, "--min-agreement", math.floor(max(scored, default=0) * 100) / 100)
+        flags = []
+        for metric, minimum in goal_minimums(ranking.goal).items():
+            best = max((getattr(row.result, metric) or 0 for row in ranking.rows), default=0)
+            flags.append(f"--min-{metric.replace('_', '-')}={min(minimum, math.floor(best * 100) / 100):g}")
+        lower = commands.resume(study, *flags)
         return [
             "Next step: search larger resolutions or higher optimization levels, or lower the goal:",
             lower,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 
 from autotune.config.flags import flag_for
-from autotune.config.schema import Goal
+from autotune.config.schema import ACCURACY_MINIMUMS, Goal
 from autotune.render.lines import Command
 from autotune.study.reader import Study
 
@@ -24,8 +24,12 @@ def command(name: str, study: Study, *words: object) -> str:
 def goal_flags(study: Study, goal: Goal) -> list[str]:
     """What turns the study's own goal into this one."""
     flags = []
+    # A stated minimum removes the default one, so that must be stated too.
+    restated = any(getattr(goal, key) != getattr(study.spec.goal, key) for key in ACCURACY_MINIMUMS)
     for name, value in goal:
-        if (flag := flag_for(("goal", name))) and value != getattr(study.spec.goal, name):
+        if (flag := flag_for(("goal", name))) and (
+            value != getattr(study.spec.goal, name) or (restated and name == study.spec.default_minimum)
+        ):
             flags.append(f"{flag}={'none' if value is None else str(value).removesuffix('.0')}")
     return flags
 

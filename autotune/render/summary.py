@@ -8,13 +8,16 @@ from collections import defaultdict
 from autotune.alls import settings
 from autotune.alls.syntax import parse
 from autotune.compilers.registry import COMPILERS
+from autotune.config.schema import Goal
 from autotune.device.hailortcli import SMALLER_CHIP
+from autotune.evaluation.accuracy import Accuracy
 from autotune.recipe import knobs
 from autotune.render import commands, wording
 from autotune.render.advice import no_winner_lines
 from autotune.render.lines import Verbatim
 from autotune.study.ranking import RankedTrial, Ranking
 from autotune.study.reader import Study
+from autotune.study.trial import TrialResult
 
 _MOST_SCRIPT_LINES = 10
 PREVIEW_NOTE = "This is a preview: nothing was compiled, and its rough FPS is often off by 1.5 times or more."
@@ -89,6 +92,7 @@ def caveats(study: Study, ranking: Ranking) -> list[str]:
     if study.stop_reason is None and ranking.rows:
         lines.append("The search has not ended, so this may change.")
     lines += _accuracy_notes(ranking)
+    lines += _certainty(study, ranking.goal, ranking.winner.result) if ranking.winner else []
     if not COMPILERS[study.spec.compiler].makes_hef:
         return [*lines, PREVIEW_NOTE] if ranking.built else lines
     lines += _measuring_notes(study, ranking)
@@ -100,6 +104,31 @@ def caveats(study: Study, ranking: Ranking) -> list[str]:
             lines.append("The ranking rests on the compiler's estimate, so it is provisional. To measure:")
         lines.append(commands.measure(study))
     return lines
+
+
+def _certainty(study: Study, goal: Goal, winner: TrialResult) -> list[str]:
+    accuracy, lines = winner.accuracy, []
+    if accuracy is None or accuracy.interval is None:
+        return []
+    if winner.is_confirmed and accuracy.kept_in_last_round is not None:
+        fresh = winner.stops[-1] - winner.stops[-2]
+        lines.append(
+            f"On {fresh} samples that did not choose it, the winner keeps {accuracy.kept_in_last_round:.3f}."
+        )
+    elif accuracy.samples < study.spec.held_out_count:
+        lines.append("The winner is not yet confirmed on the other samples. `autotune resume` does that.")
+    elif sum(result.status == "ok" for result in study.trials.values()) > 1:
+        lines.append("No samples were left to confirm the winner, so its accuracy may be slightly too high.")
+    return lines + too_few_samples(accuracy, goal)
+
+
+def too_few_samples(accuracy: Accuracy, goal: Goal) -> list[str]:
+    if not accuracy.is_open_at(goal.min_accuracy_kept):
+        return []
+    return [
+        f"{accuracy.samples} samples are too few to tell if it really keeps {goal.min_accuracy_kept:g}: the 90% "
+        "interval holds that minimum. More validation data makes the interval narrower."
+    ]
 
 
 def _accuracy_notes(ranking: Ranking) -> list[str]:

@@ -6,6 +6,8 @@ import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from autotune.builder.spec import BuildSpec
+from autotune.evaluation.accuracy import Accuracy
 from autotune.recipe import knobs
 from autotune.render import wording
 from autotune.study.goal import Verdict
@@ -40,6 +42,13 @@ COLUMNS = {
     "measured_on": "object",
     "batch_size": "Int64",
     "disturbed": "object",
+    "accuracy_kept": "float64",
+    "accuracy_interval": "object",
+    "accuracy_basis": "object",
+    "accuracy_source": "object",
+    "metric": "object",
+    "metric_value": "float64",
+    "metric_float": "float64",
 }
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -47,7 +56,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 def json_row(study: Study, row: RankedTrial) -> dict[str, Any]:
     result = row.result
     keys = {
-        **json_values(row),
+        **json_values(study.spec, row),
         "trial": result.trial,
         "rank": row.rank,
         "pareto": row.pareto,
@@ -58,7 +67,7 @@ def json_row(study: Study, row: RankedTrial) -> dict[str, Any]:
     return {key: keys[key] for key in COLUMNS}
 
 
-def json_values(row: Verdict) -> dict[str, Any]:
+def json_values(spec: BuildSpec, row: Verdict) -> dict[str, Any]:
     """The keys that a build has without a study."""
     result = row.result
     return {
@@ -78,6 +87,21 @@ def json_values(row: Verdict) -> dict[str, Any]:
         "measured_on": row.speed.latest.host if row.speed else None,
         "batch_size": row.speed.latest.batch_size if row.speed else None,
         "disturbed": "; ".join(wording.disturbances(row)) or None,
+        **accuracy_values(spec, result.accuracy),
+    }
+
+
+def accuracy_values(spec: BuildSpec, accuracy: Accuracy | None) -> dict[str, Any]:
+    metrics = accuracy.metrics if accuracy else {}
+    metric, (value, of_float) = next(iter(metrics.items()), (None, (None, None)))
+    return {
+        "accuracy_kept": accuracy.kept if accuracy else None,
+        "accuracy_interval": list(accuracy.interval) if accuracy and accuracy.interval else None,
+        "accuracy_basis": spec.accuracy.basis if spec.accuracy and accuracy else None,
+        "accuracy_source": accuracy.source if accuracy else None,
+        "metric": metric,
+        "metric_value": value,
+        "metric_float": of_float,
     }
 
 
@@ -105,7 +129,7 @@ def csv(study: Study, ranking: Ranking) -> str:
 
 def _inert(cell: Any) -> Any:
     """A spreadsheet takes text that starts like a formula for one, even after blanks."""
-    if isinstance(cell, dict):
+    if isinstance(cell, dict | list):
         return json.dumps(cell, ensure_ascii=False)
     if not isinstance(cell, str):
         return cell

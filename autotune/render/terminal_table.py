@@ -14,6 +14,7 @@ from autotune.render import wording
 from autotune.render.table import number, varied_knobs
 from autotune.study.ranking import RankedTrial, Ranking
 from autotune.study.reader import Study
+from autotune.study.spec import StudySpec
 
 Columns = list[tuple[str, list[str]]]  # headings with their cells
 
@@ -61,7 +62,7 @@ def built_lines(study: Study, ranking: Ranking, rows: Sequence[RankedTrial], wid
             "fold",
         )
     lines = ["".join(part.text for part in line).rstrip() for line in console.render_lines(table)]
-    return lines + textwrap.wrap(_legend(values, varied), width)
+    return lines + textwrap.wrap(_legend(spec, values, varied), width)
 
 
 def _table(columns: Columns) -> Table:
@@ -100,14 +101,17 @@ def _value_columns(ranking: Ranking, rows: Sequence[RankedTrial]) -> Columns:
         ("FPS", [number(row.fps, fps_digits) for row in rows]),
         ("from", [_SOURCE_MARKS[row.fps_source] for row in rows]),
         ("SNR", [number(row.result.snr_db, 1) for row in rows]),
-        ("agree", [number(row.result.agreement, 3) for row in rows]),
     ]
+    if any(row.result.accuracy for row in rows):
+        columns.append(("kept", [number(row.result.accuracy_kept, 3) for row in rows]))
+    if ranking.goal.min_agreement is not None or not any(row.result.accuracy for row in rows):
+        columns.append(("agree", [number(row.result.agreement, 3) for row in rows]))
     if any(row.result.contexts for row in rows):
         columns.append(("ctx", [number(row.result.contexts, 0) for row in rows]))
     return columns
 
 
-def _legend(values: Columns, varied: list[str]) -> str:
+def _legend(spec: StudySpec, values: Columns, varied: list[str]) -> str:
     cells = dict(values)
     parts = [f"{mark} {meaning}" for mark, meaning in _MARKS.items() if mark in "".join(cells[""])]
     for source, name in wording.SOURCES.items():
@@ -115,6 +119,10 @@ def _legend(values: Columns, varied: list[str]) -> str:
             parts.append(f"{_SOURCE_MARKS[source]}: {name}")
     if any("?" in column for column in cells.values()):
         parts.append("? unknown")
+    if "kept" in cells and spec.accuracy:
+        parts.append(
+            f"kept: {'an estimate of ' * (spec.accuracy.basis == 'estimate')}the share of the float model's {spec.accuracy.metric}"
+        )
     if "ctx" in cells:
         parts.append("ctx: contexts")
     parts.append("SNR is in dB")

@@ -36,6 +36,10 @@ def trial_lines(study: Study, ranking: Ranking, trial: int) -> list[str]:
     if row and row.failure:
         lines += section("Advice", advice_for(row.failure))
         lines += section("Decisive log lines", row.failure.lines, verbatim=True)
+    if result.accuracy and study.spec.accuracy:
+        title = f"{study.spec.accuracy.metric} by class, and the float model's; the largest loss first"
+        by_class = wording.by_class(study.spec, result.accuracy)
+        lines += section(title, [f"{ours:.3f}  {theirs:.3f}  {name}" for name, ours, theirs in by_class])
     lines += section("Notes", wording.notes(result))
     lines += section("Measurements", [_reading(m) for m in study.measurements if m.trial == trial])
     stages = [_stage(study, run) for run in sorted(result.stages, key=lambda run: run.started)]
@@ -61,6 +65,12 @@ def _speed(row: RankedTrial) -> Iterator[str]:
 
 
 def _accuracy(study: Study, result: TrialResult) -> Iterator[str]:
+    if accuracy := result.accuracy:
+        yield f"{wording.kept(accuracy).capitalize()}, on {accuracy.samples} samples ({accuracy.source})"
+        yield wording.accuracy_measure(study.spec)
+        yield from (
+            f"{name}: {ours:.3f} (float: {theirs:.3f})" for name, (ours, theirs) in accuracy.metrics.items()
+        )
     for metric in result.metrics:
         meaning = wording.metric_meaning(study.spec, metric.name)
         yield f"{metric.name}: {metric.value:.3f} ({meaning}; {metric.source})"

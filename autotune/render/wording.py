@@ -8,18 +8,20 @@ from autotune.builder.result import BuildResult
 from autotune.builder.spec import BuildSpec
 from autotune.config.schema import Goal
 from autotune.diagnosis.explanation import LOW_SNR_DB
+from autotune.evaluation.accuracy import Accuracy
 from autotune.evaluation.evaluator import OWN_SCORE
 from autotune.recipe import knobs
 from autotune.recipe.knobs import Params
-from autotune.study.goal import Verdict
+from autotune.study.goal import Verdict, rounded_down
 from autotune.study.ranking import RankedTrial, Ranking
 from autotune.study.spec import StudySpec
 from autotune.study.trial import REPAIR
 from autotune.tasks.base import AGREEMENT
-from autotune.tasks.registry import task_for
+from autotune.tasks.registry import detects, task_for
 
 SOURCES = {"device": "measured", "compiler": "compiler's estimate", "preview": "rough estimate"}
 _BOUNDS = {
+    "min_accuracy_kept": "at least {:g} of the accuracy kept",
     "min_agreement": "agreement of at least {:g}",
     "min_snr_db": "SNR of at least {:g} dB",
     "min_fps": "at least {:g} FPS",
@@ -127,11 +129,37 @@ def speed(row: Verdict) -> str:
     return f"{row.fps:.1f} FPS ({SOURCES[row.fps_source]})"
 
 
+def kept(accuracy: Accuracy) -> str:
+    """The share kept, with its interval. Without labels, it is always called an estimate."""
+    interval = " ({:.3f} to {:.3f})".format(*accuracy.interval) if accuracy.interval else ""
+    is_estimate = accuracy.interval and not accuracy.metrics
+    return f"{'estimated ' * bool(is_estimate)}accuracy kept {rounded_down(accuracy.kept, 3)}{interval}"
+
+
 def accuracy(row: Verdict) -> str:
-    agreement, snr = row.result.agreement, row.result.snr_db
-    agreement_text = "unknown" if agreement is None else f"{agreement:.3f}"
-    snr_text = "unknown" if snr is None else f"{snr:.1f} dB"
-    return f"agreement {agreement_text}, SNR {snr_text}"
+    result, snr = row.result, "unknown" if row.result.snr_db is None else f"{row.result.snr_db:.1f} dB"
+    agreement = "unknown" if result.agreement is None else rounded_down(result.agreement, 3)
+    if result.accuracy is None:
+        return f"agreement {agreement}, SNR {snr}"
+    main = [f"{name} {ours:.3f}" for name, (ours, _) in result.accuracy.metrics.items()][:1]
+    return ", ".join([kept(result.accuracy), *main, f"agreement {agreement}", f"SNR {snr}"])
+
+
+def by_class(spec: BuildSpec, accuracy: Accuracy) -> list[tuple[str, float, float]]:
+    """Each class's name, its value and the float model's, with the largest loss first."""
+    rows = [(spec.class_name(number), *pair) for number, pair in accuracy.by_class.items()]
+    return sorted(rows, key=lambda row: row[1] - row[2])
+
+
+def accuracy_measure(spec: BuildSpec) -> str:
+    """A sentence on how accuracy is scored."""
+    if spec.accuracy is None or spec.accuracy.basis == "score_command":
+        return f"Agreement is {agreement_measure(spec)}."
+    how = f"the share of the float model's {spec.accuracy.metric} against the labels"
+    if spec.accuracy.basis == "estimate":
+        how = "an estimate, from the float model's own answers. With labels (--val) it is measured"
+    cut = f" Both sides count boxes from a score of {spec.task.least_score:g}, after NMS at IoU {spec.task.iou:g}."
+    return f"Accuracy kept is {how}.{cut if detects(spec.task) else ''}"
 
 
 def outcome(row: Verdict) -> str:

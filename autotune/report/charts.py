@@ -32,6 +32,7 @@ _LAYOUT = {
     "font": {"family": "system-ui, sans-serif", "color": _INK},
     "hovermode": "closest",
 }
+_POINT_SIZE = 10
 _FAR_UNDER = 0.15  # agreement under the minimum
 _LONGEST_PAUSE = 600  # seconds; a longer one lies between two runs
 
@@ -58,6 +59,7 @@ def trade_off(
             "hoverinfo": "text",
             "cliponaxis": False,
             "marker": marker,
+            **(_intervals(some, marker) if metric == "accuracy_kept" else {}),
         }
         for name, some, marker in _series(ranking, rows)
         if some
@@ -68,12 +70,28 @@ def trade_off(
     if (least_fps := ranking.goal.min_fps) is not None:
         minimums.append(_minimum_line(y0=least_fps, y1=least_fps, xref="paper", x0=0, x1=1))
     x_axis = _axis(title)
-    if metric == "agreement" and minimum is not None:
-        x_axis = _agreement_axis(title, minimum, [row.result.agreement or 0 for row in rows])
+    if metric != "snr_db" and minimum is not None:
+        x_axis = _accuracy_axis(title, minimum, [getattr(row.result, metric) for row in rows])
     return {"data": traces, "layout": {**_LAYOUT, "xaxis": x_axis, "yaxis": _axis("FPS"), "shapes": minimums}}
 
 
-def _agreement_axis(title: str, minimum: float, values: list[float]) -> dict[str, Any]:
+def _intervals(rows: list[RankedTrial], marker: dict[str, Any]) -> dict[str, Any]:
+    """Error bars for the trials' own points, and not for the rings around them."""
+    if marker["size"] > _POINT_SIZE:
+        return {}
+    ends = [
+        (each.kept, *(each.interval or (each.kept,) * 2)) for row in rows if (each := row.result.accuracy)
+    ]
+    reach = {
+        "array": [high - kept for kept, _, high in ends],
+        "arrayminus": [kept - low for kept, low, _ in ends],
+    }
+    return {
+        "error_x": {"type": "data", "symmetric": False, "color": marker["color"], "thickness": 1, **reach}
+    }
+
+
+def _accuracy_axis(title: str, minimum: float, values: list[float]) -> dict[str, Any]:
     """One ruined trial must not squeeze all the contenders into a line."""
     near = [value for value in values if value >= minimum - _FAR_UNDER]
     if not 0 < len(near) < len(values):
@@ -91,11 +109,11 @@ def _series(
     for source, name in wording.SOURCES.items():
         own = [row for row in rows if row.fps_source == source]
         symbol = "circle" if source == "device" else "circle-open"
-        yield name, [row for row in own if row.meets_goal], _marker(symbol, 10, _BLUE)
+        yield name, [row for row in own if row.meets_goal], _marker(symbol, _POINT_SIZE, _BLUE)
         yield (
             f"{name}, misses the goal",
             [row for row in own if not row.meets_goal],
-            _marker(symbol, 10, _GREY),
+            _marker(symbol, _POINT_SIZE, _GREY),
         )
     baseline, winner = ranking.baseline, ranking.winner
     yield "Pareto front", [row for row in rows if row.pareto], _marker("diamond-open", 18, _GREEN, line=1)

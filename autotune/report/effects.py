@@ -26,7 +26,7 @@ class Effect:
     built: int
     best: RankedTrial | None
     fps_ratio: float | None
-    agreement_change: float | None
+    accuracy_change: float | None
 
 
 def effects(study: Study, ranking: Ranking) -> list[Effect]:
@@ -46,7 +46,7 @@ def _effects_of(spec: StudySpec, knob: str, rows: list[RankedTrial]) -> Iterator
         own, reference = by_choice[label], [] if label == labels[0] else by_choice[labels[0]]
         built = [row for row in own if row.status == "ok"]
         fps_ratio = _median_of_pairs(own, reference, {knob, knobs.OPTIMIZATION_LEVEL}, wording.gain)
-        change = _median_of_pairs(own, reference, {knob, *_SPEED_ONLY}, _agreement_change)
+        change = _median_of_pairs(own, reference, {knob, *_SPEED_ONLY}, _accuracy_change)
         yield Effect(
             knob,
             choice=label or "(none)",
@@ -55,12 +55,12 @@ def _effects_of(spec: StudySpec, knob: str, rows: list[RankedTrial]) -> Iterator
             built=len(built),
             best=next(iter(built), None),
             fps_ratio=None if knob == knobs.OPTIMIZATION_LEVEL else fps_ratio,
-            agreement_change=None if knob in _SPEED_ONLY else change,
+            accuracy_change=None if knob in _SPEED_ONLY else change,
         )
 
 
-def _agreement_change(row: RankedTrial, other: RankedTrial) -> float | None:
-    ours, theirs = row.result.agreement, other.result.agreement
+def _accuracy_change(row: RankedTrial, other: RankedTrial) -> float | None:
+    ours, theirs = row.result.main_accuracy, other.result.main_accuracy
     return None if ours is None or theirs is None else ours - theirs
 
 

@@ -31,7 +31,7 @@ class Comparison:
 
 def comparisons(study: Study, result: TrialResult) -> list[Comparison]:
     """The photos with the most boxes, and the one on which the two differ most."""
-    scored = result.stage("score") or result.stage("preview")
+    scored = next((run for run in result.stages if run.name in ("score", "preview")), None)  # the first round
     native = study.float_scores.get(study.spec.native)
     if not (detects(study.spec.task) and scored and native):
         return []
@@ -43,8 +43,8 @@ def comparisons(study: Study, result: TrialResult) -> list[Comparison]:
         dataset = Dataset(study.files / "inputs" / study.spec.data.name)
     except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile, AutotuneError):  # lost or damaged
         return []
-    worst = max(dataset.held_out, key=lambda index: abs(len(original[index]) - len(variant[index])))
-    fullest = sorted(dataset.held_out, key=lambda index: -len(original[index]))
+    worst = max(range(len(original)), key=lambda index: abs(len(original[index]) - len(variant[index])))
+    fullest = sorted(range(len(original)), key=lambda index: -len(original[index]))
     found = []
     for index in list(dict.fromkeys([*fullest[: _PHOTOS - 1], worst, *fullest]))[:_PHOTOS]:
         picture, buffer = dataset.picture(index), io.BytesIO()

@@ -14,6 +14,7 @@ from autotune.render.lines import Command
 from autotune.report import charts
 from autotune.report.effects import effects
 from autotune.report.gallery import comparisons
+from autotune.study.goal import minimums
 from autotune.study.paths import DEFAULT_FILE
 from autotune.study.ranking import Ranking, rank
 from autotune.study.reader import Study
@@ -75,11 +76,19 @@ def _render(study: Study, ranking: Ranking) -> str:
 
 
 def _figures(study: Study, ranking: Ranking) -> dict[str, charts.Figure]:
-    goal = ranking.goal
+    goal, accuracy, metric, title = (
+        ranking.goal,
+        study.spec.accuracy,
+        "agreement",
+        "agreement with the float model",
+    )
+    if accuracy and (goal.min_accuracy_kept is not None or goal.min_agreement is None):
+        metric, title = (
+            "accuracy_kept",
+            f"share of {accuracy.metric} kept{', estimated' * (accuracy.basis == 'estimate')}",
+        )
     figures = {
-        "agreement": charts.trade_off(
-            study, ranking, "agreement", "agreement with the float model", goal.min_agreement
-        ),
+        "agreement": charts.trade_off(study, ranking, metric, title, minimums(goal).get(metric)),
         "snr": charts.trade_off(study, ranking, "snr_db", "SNR of the worst output, dB", goal.min_snr_db),
         "timeline": charts.timeline(study),
     }

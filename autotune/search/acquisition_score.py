@@ -55,10 +55,12 @@ def _log_fps_to_beat(history: History, forecast: Forecast, forecasts: Array) -> 
 
 
 def _accuracy_gain(history: History, forecast: Forecast, pool: Points) -> Array:
-    leader = history.leader
-    best, best_snr = (leader.result.agreement, leader.result.snr_db) if leader else (0.0, None)
+    leader, metric = history.leader, "accuracy_kept" if history.spec.accuracy else "agreement"
+    best, best_snr = (leader.result.main_accuracy, leader.result.snr_db) if leader else (0.0, None)
     gain = (
-        np.zeros(len(pool)) if best is None else expected_improvement(*forecast.agreement(pool, 0)[:2], best)
+        np.zeros(len(pool))
+        if best is None
+        else expected_improvement(*forecast.accuracy(pool, metric, 0)[:2], best)
     )
     if leader and best_snr is not None:  # SNR breaks ties, and compares only within one graph
         same_graph = pool.matches(history.space.coded([leader.result.params]), knobs.GRAPH)

@@ -19,8 +19,7 @@ from autotune.recipe.knobs import (
 from autotune.samplers.gaussian_process import Mask
 from autotune.samplers.space import Points
 from autotune.search.history import History
-from autotune.study.goal import rounded_down
-from autotune.study.ranking import is_screened_out
+from autotune.study.ranking import why_screened_out
 from autotune.study.trial import OWN_TUNING, TrialResult
 
 _STRIKES = 3  # a crash may not repeat, so it takes this many to rule anything out
@@ -44,16 +43,8 @@ def _graph_words(result: TrialResult) -> str:
 
 
 def resolutions_that_miss_in_float(history: History) -> Iterator[Ban]:
-    for resolution, score in history.study.float_scores.items():
-        if is_screened_out(history.study, resolution):
-            why = (
-                score.failure.summary
-                if score.failure
-                else (
-                    f"agreement is {rounded_down(score.agreement or 0, 3)} before quantization, "
-                    f"under {history.goal.min_agreement:g}."
-                )
-            )
+    for resolution in history.study.float_scores:
+        if why := why_screened_out(history.study, resolution):
             yield Ban({RESOLUTION: (resolution,)}, f"Resolution {resolution}: {why}")
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from autotune.samplers.acquisition import chance_above
 from autotune.samplers.gaussian_process import Array, posterior
 from autotune.samplers.space import Points
 from autotune.search.history import History
+from autotune.study.goal import minimums
 from autotune.tasks.registry import detects
 
 _MOST_OBSERVED = 80
@@ -125,9 +127,9 @@ class Forecast:
         known = np.array([*(value for _, value in observed), np.nan])[same_compile]
         return np.where(np.isnan(known), mean, known), np.isnan(known) * np.hypot(std, _FPS_SURPRISE)
 
-    def _float_agreement(self, size: str) -> float:
-        screen = self._history.study.float_scores.get(size)
-        return 1.0 if screen is None or screen.agreement is None else screen.agreement
+    def _in_float(self, metric: str, resolution: str) -> float:
+        value = getattr(self._history.study.float_scores.get(resolution), metric, None)
+        return 1.0 if value is None else float(value)
 
     def _known(self, pool: Points, metric: str) -> Array:
         """NaN where the quantization has not been scored."""
@@ -137,18 +139,15 @@ class Forecast:
         )
         return np.array([*(getattr(result, metric) for result in scored), None], float)[rows]
 
-    def agreement(self, pool: Points, minimum: float) -> tuple[Array, Array, Array]:
-        """Its mean and deviation, and its chance of reaching `minimum`."""
+    def accuracy(self, pool: Points, metric: str, minimum: float) -> tuple[Array, Array, Array]:
+        """The metric's mean and deviation, and its chance of reaching `minimum`."""
         observed = [
-            (
-                result.params,
-                math.log(max(self._float_agreement(result.graph[0]) - result.agreement, _SMALLEST_LOSS)),
-            )
+            (result.params, math.log(max(self._in_float(metric, result.resolution) - value, _SMALLEST_LOSS)))
             for result in self._history.scored
-            if result.agreement is not None
+            if (value := getattr(result, metric)) is not None
         ]
         log_loss, std = self._predict(self._loss, pool, observed)
-        ceiling, known = pool.values(RESOLUTION, self._float_agreement), self._known(pool, "agreement")
+        ceiling, known = pool.values(RESOLUTION, partial(self._in_float, metric)), self._known(pool, metric)
         room = np.maximum(ceiling - minimum, _SMALLEST_LOSS / 2)
         chance = chance_above(-log_loss, np.hypot(std, self._loss.noise), -np.log(room)).clip(_LEAST_CHANCE)
         unknown, loss = np.isnan(known), np.exp(np.minimum(log_loss, 0))
@@ -167,9 +166,9 @@ class Forecast:
 
     def chance_accurate(self, pool: Points) -> Array:
         goal, scored = self._history.goal, self._history.scored
-        chance = (
-            np.ones(len(pool)) if goal.min_agreement is None else self.agreement(pool, goal.min_agreement)[2]
-        )
+        chance = np.ones(len(pool))
+        for metric, minimum in minimums(goal).items():
+            chance = chance * self.accuracy(pool, metric, minimum)[2]
         if goal.min_snr_db is not None and any(result.snr_db is not None for result in scored):
             chance = chance * chance_above(*self.snr(pool), goal.min_snr_db)
         return np.asarray(chance)

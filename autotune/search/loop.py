@@ -11,11 +11,13 @@ import joblib
 
 from autotune.builder.build import Builder
 from autotune.builder.result import BuildResult, Quantized
+from autotune.builder.spec import Stops
 from autotune.recipe import knobs
 from autotune.search.allowed import allowed_variants, slow_stages
 from autotune.search.bans import resolutions_that_miss_in_float
 from autotune.search.forced_trials import doubtful_baseline, forced_trials
 from autotune.search.history import History
+from autotune.search.more_samples import unconfirmed, undecided
 from autotune.search.proposer import Proposer
 from autotune.search.state import SearchState
 from autotune.stages.stage import EnvironmentFault, Failure, Interrupted, StageProgress
@@ -24,6 +26,7 @@ from autotune.study.state import StopCode, StopReason
 from autotune.study.trial import TrialResult
 from autotune.tasks.base import AGREEMENT, Metric
 
+_MOST_KEPT_FOR_CONFIRMING = 0.1  # of the time
 _HEADROOM = 1.5  # of an advised limit over the forecast
 _MESSAGES = {
     "space": "Every variant has been tried or ruled out.",
@@ -49,8 +52,10 @@ class SearchLoop:
         self._study, self._seconds_left, self._stop = self._store.study, seconds_left, stop
         self._capacity, self._on_result, self._clock = capacity, on_result, clock
         self._turn = threading.Condition(self._store.lock)
+        self._seconds_at_start = seconds_left()
         self._error: BaseException | None = None
         self._idle_until_change = False
+        self._unscorable: set[int] = set()  # trials whose further samples failed in this run
         self.running: dict[int | str, StageProgress] = {}  # by trial, or by the resolution being scored
 
     def run(self, lanes: int) -> StopReason:
@@ -61,11 +66,17 @@ class SearchLoop:
         joblib.Parallel(n_jobs=lanes, backend="threading", batch_size=1)(
             joblib.delayed(self._guarded)(self._lane) for _ in range(lanes)
         )
+        self.settle()
         if isinstance(self._error, EnvironmentFault):
             return StopReason(code="fault", message=str(self._error))
         if self._error:
             raise self._error
         return self._stop_reason()
+
+    def _state(self) -> SearchState:
+        return SearchState(
+            self._study, self._seconds_left(), most_kept=_MOST_KEPT_FOR_CONFIRMING * self._seconds_at_start
+        )
 
     def _should_stop(self) -> bool:
         return self._stop.is_set() or self._error is not None or self._seconds_left() <= 0
@@ -81,15 +92,17 @@ class SearchLoop:
     def _score_resolutions(self) -> None:
         spec, scores = self._study.spec, self._study.float_scores
         for resolution in dict.fromkeys([spec.native, *spec.space[knobs.RESOLUTION]]):
-            if resolution not in scores or scores[resolution].failure:
+            while stops := self._float_samples_due(resolution):
                 self.running[resolution] = progress = StageProgress(self._should_stop)
                 try:
-                    score = self._builder.score_in_float(resolution, progress)
+                    score = self._builder.score_in_float(resolution, progress, stops)
                 finally:
                     del self.running[resolution]
                 with self._store.lock:
                     scores[resolution] = score
                     self._store.save_float_scores()
+                if score.failure:
+                    break
             self._require_reachable_goal()
         self._list_screened_out()
 
@@ -103,21 +116,65 @@ class SearchLoop:
                 f"such as --min-agreement={score - 0.05 * abs(score):.3g}."
             )
 
+    def _float_samples_due(self, resolution: str) -> Stops | None:
+        """A resolution is not ruled out while more samples could let it pass."""
+        spec, score = self._study.spec, self._study.float_scores.get(resolution)
+        if score is None or score.failure:
+            return spec.first_samples
+        minimum, accuracy = spec.goal.min_accuracy_kept, score.accuracy
+        is_open = accuracy and minimum and accuracy.kept < minimum and accuracy.is_open_at(minimum)
+        return spec.more_samples(score.stops) if is_open else None
+
     def _rebuild_outdated(self) -> None:
         outdated = [result for result in self._study.trials.values() if result.outdated]
         for old in sorted(outdated, key=lambda result: -(result.estimated_fps or 0)):
             self.running[old.trial] = StageProgress(self._should_stop)
-            try:
-                built = self._build(old)
-            finally:
-                del self.running[old.trial]
+            self._revise(old, old.stops)
+
+    def settle(self) -> None:
+        """Score the contenders on more samples, until the winner has been confirmed."""
+        self._guarded(lambda: self._score_further(confirm=True))
+
+    def _score_further(self, *, confirm: bool) -> None:
+        while not self._should_stop():
+            with self._turn:
+                history, skipped = (
+                    History(self._study),
+                    {*self._unscorable, *(n for n in self.running if isinstance(n, int))},
+                )
+                contender = undecided(history, skipped)
+                if not (due := contender or (unconfirmed(history, skipped) if confirm else None)):
+                    return
+                self.running[due[0].trial] = StageProgress(self._should_stop)
+            self._revise(*due, is_confirmed=not contender)
+
+    def _revise(self, old: TrialResult, stops: Stops, *, is_confirmed: bool = False) -> None:
+        """Build a finished trial again under its own number. What has not changed comes from the cache."""
+        try:
+            built = self._build(old, stops)
             if built.status == "interrupted":
                 raise Interrupted
-            if built.status == "failed" and old.hef:  # a HEF without a score is still worth keeping
-                continue
-            result = old.model_copy(update=dict(built) | {"outdated": False, "seconds": old.seconds})
-            self._store.revise(result)
-            self._on_result(result)
+            # A HEF is still worth keeping, and so is a score on fewer samples.
+            if (built.status == "failed" and old.hef) or (
+                old.accuracy and stops != old.stops and not built.accuracy
+            ):
+                self._unscorable.add(old.trial)
+                return
+            ran = {run.folder: run for run in old.stages if not run.cached}
+            stages = [ran.get(run.folder, run) if run.cached else run for run in built.stages]
+            kept = {
+                "seconds": old.seconds,
+                "stages": stages,
+                "is_confirmed": is_confirmed or old.is_confirmed,
+            }
+            result = old.model_copy(update=dict(built) | kept | {"outdated": False})
+            with self._turn:
+                self._store.revise(result)
+                self._on_result(result)
+        finally:
+            with self._turn:
+                del self.running[old.trial]
+                self._idle_until_change = False
 
     def _list_screened_out(self) -> None:
         """Give each resolution that is ruled out a row of its own, which does not count as a trial."""
@@ -135,11 +192,13 @@ class SearchLoop:
                     counted=False,
                     started=self._clock(),
                     failure=score.failure or Failure(stage="prepare", kind="below_floor", summary=ban.why),
+                    accuracy=score.accuracy,
                     metrics=[] if score.agreement is None else [Metric(AGREEMENT, score.agreement, "float")],
                 )
                 self._on_result(self._store.add_finished(result))
 
     def _lane(self) -> None:
+        self._score_further(confirm=False)
         while started := self._next_trial():
             try:
                 built = self._build(started)
@@ -153,26 +212,36 @@ class SearchLoop:
                 self._turn.notify_all()
                 self._store.finish(result)
                 self._on_result(result)
+            self._score_further(confirm=False)
 
-    def _build(self, trial: TrialResult) -> BuildResult:
+    def _build(self, trial: TrialResult, stops: Stops | None = None) -> BuildResult:
         spec = self._study.spec
 
         def below_goal(quantized: Quantized) -> Failure | None:
             misses = accuracy_misses(spec.goal, quantized)
-            if not (misses and trial.skip_compile_if_inaccurate and quantized.agreement is not None):
+            if (
+                quantized.accuracy
+                and quantized.accuracy.is_open_at(spec.goal.min_accuracy_kept)
+                and spec.more_samples(stops or spec.first_samples)
+            ):
+                return None  # more samples may let it pass
+            if (
+                not (misses and trial.skip_compile_if_inaccurate and quantized.agreement is not None)
+                or trial.hef
+            ):
                 return None
             summary = f"Not compiled: {' and '.join(misses)}, at the best level that the time allows."
             return Failure(stage="score", kind="below_floor", summary=summary)
 
         recipe, notes = spec.recipe_for(trial.params)
-        built = self._builder.build(recipe, self.running[trial.trial], below_goal)
+        built = self._builder.build(recipe, self.running[trial.trial], below_goal, stops)
         return built.model_copy(update={"notes": [*notes, *built.notes]})
 
     def _next_trial(self) -> TrialResult | None:
         with self._turn:
             while not self._should_stop():
                 if not self._idle_until_change and len(self.running) < self._capacity():
-                    if asked := self._proposer.next_trial(SearchState(self._study, self._seconds_left())):
+                    if asked := self._proposer.next_trial(self._state()):
                         started = self._store.start(*asked, self._clock())
                         self.running[started.trial] = StageProgress(self._should_stop)
                         return started
@@ -183,7 +252,7 @@ class SearchLoop:
         return None
 
     def _stop_reason(self) -> StopReason:
-        state = SearchState(self._study, self._seconds_left())
+        state = self._state()
         allowed = allowed_variants(state)
         code: StopCode = "space"
         if self._stop.is_set():

@@ -127,6 +127,8 @@ class Session:
             stop_reason = loop.run(settings.jobs or (MOST_JOBS if settings.scheduler else 1))
             search_ended.set()
             measuring.result()
+            if self._scheduler and stop_reason.code != "fault":
+                loop.settle()  # the device may have named another winner
         heartbeat.result()
         return stop_reason
 

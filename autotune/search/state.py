@@ -12,6 +12,7 @@ from autotune.samplers.space import Points
 from autotune.search.bans import find_bans
 from autotune.search.durations import Durations
 from autotune.search.history import History
+from autotune.search.more_samples import seconds_to_confirm
 from autotune.study.reader import Study
 
 MARGIN = 1.2  # on a duration that must fit in the time left
@@ -19,9 +20,13 @@ _FEWEST_TRIALS_TO_FINISH = 6  # a shorter search has none to spare
 
 
 class SearchState:
-    def __init__(self, study: Study, seconds_left: float) -> None:
+    def __init__(self, study: Study, seconds_left: float, most_kept: float = 0) -> None:
+        """Up to `most_kept` seconds are kept for confirming the winner."""
         self.history = history = History(study)
-        self.space, self.seconds_left = history.space, seconds_left
+        self.space, self.seconds_left = (
+            history.space,
+            seconds_left - min(seconds_to_confirm(history), most_kept),
+        )
         self.durations, self.bans = Durations(history), find_bans(history)
         self._trials = study.settings.budget.trials or math.inf
         self.trials_left = self._trials - history.counted

@@ -37,6 +37,7 @@ _TABLE = (
         eviction_rank=2,
         runs_on_workers=False,
     ),
+    StageKind("float", "autotune.builder.prepare:ScoreInFloat", "prepare", ("*.npz",), runs_on_workers=False),
     StageKind(
         "data", "autotune.builder.data:Data", "prepare", ("*.npy",), ("*.npy",), 1, runs_on_workers=False
     ),

@@ -67,14 +67,14 @@ def new_optuna_study(study: Study, storage: BaseStorage | None) -> optuna.Study:
     """An Optuna study that holds everything of `study` but its trials."""
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    directions = [optuna.study.StudyDirection.MAXIMIZE] * len(optuna_trials.OBJECTIVES)
+    directions = [optuna.study.StudyDirection.MAXIMIZE] * len(optuna_trials.objectives(study.spec))
     created = optuna.create_study(
         storage=storage, study_name=STUDY_NAME, directions=directions, sampler=RandomSampler()
     )
     optuna.logging.set_verbosity(verbosity)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-        created.set_metric_names(list(optuna_trials.OBJECTIVES))
+        created.set_metric_names(optuna_trials.objectives(study.spec))
     attributes = {
         "format": FORMAT,
         "spec": study.spec.model_dump(mode="json"),

@@ -8,9 +8,13 @@ from dataclasses import dataclass, field
 from autotune.builder.result import BuildResult, Quantized
 from autotune.builder.spec import BuildSpec
 from autotune.compilers.registry import COMPILERS
-from autotune.config.schema import Goal
+from autotune.config.flags import Flags
+from autotune.config.loader import override
+from autotune.config.schema import ACCURACY_MINIMUMS, Goal
 from autotune.diagnosis.explanation import LOW_SNR_DB
+from autotune.errors import AutotuneError
 from autotune.stages.stage import Failure
+from autotune.study.spec import StudySpec
 from autotune.study.speed import Speed
 
 
@@ -82,16 +86,41 @@ def rounded_down(value: float, digits: int) -> str:
     return f"{math.floor(round(value * 10**digits, 6)) / 10**digits:.{digits}f}"
 
 
+def minimums(goal: Goal) -> dict[str, float]:
+    """The goal's minimums on accuracy, by the name of the value that each applies to."""
+    stated = {key.removeprefix("min_"): getattr(goal, key) for key in ACCURACY_MINIMUMS}
+    return {metric: minimum for metric, minimum in stated.items() if minimum is not None}
+
+
+def goal_with(spec: StudySpec, flags: Flags) -> tuple[Goal, str | None]:
+    """The study's goal with the flags applied, and the key of its default minimum if it still has one.
+
+    A minimum that the user states takes the place of the default one.
+    """
+    goal, default = override(spec.goal, "goal", flags), spec.default_minimum
+    stated = [key for key in ACCURACY_MINIMUMS if getattr(flags, key) is not None]
+    if goal.min_accuracy_kept is not None and spec.accuracy is None:
+        raise AutotuneError(
+            "--min-accuracy-kept: this study has only agreement, because its task has no measure or an earlier "
+            "release made it. Use --min-agreement, or start a new study with --reuse."
+        )
+    if stated and default and default not in stated:
+        goal = goal.model_copy(update={default: None})
+    return goal, None if stated else default
+
+
 def accuracy_misses(goal: Goal, result: Quantized) -> list[str]:
     """The misses that are known before compiling. An unknown value never meets a minimum."""
     misses, agreement, snr_db = [], result.agreement, result.snr_db
-    if goal.min_agreement is not None and agreement is None:
-        misses.append("score_command gave no score" if goal.score_command else "agreement is unknown")
-    elif goal.min_agreement is not None and agreement is not None and agreement < goal.min_agreement:
-        misses.append(f"agreement {rounded_down(agreement, 3)} is under {goal.min_agreement:g}")
+    for metric, minimum in minimums(goal).items():
+        value, name = getattr(result, metric), metric.replace("_", " ")
+        if value is None:
+            misses.append("score_command gave no score" if goal.score_command else f"{name} is unknown")
+        elif value < minimum:
+            misses.append(f"{name} {rounded_down(value, 3)} is under {minimum:g}")
     least_snr = LOW_SNR_DB if goal.min_snr_db is None and agreement is None else goal.min_snr_db
     if least_snr is not None and snr_db is not None and snr_db < least_snr:
         misses.append(f"SNR {rounded_down(snr_db, 1)} dB is under {least_snr:g}")
     elif goal.min_snr_db is not None and snr_db is None:
         misses.append("SNR is unknown")
-    return misses
+    return list(dict.fromkeys(misses))

@@ -18,7 +18,6 @@ from autotune.study.spec import StudySpec
 from autotune.study.trial import OWN_TUNING, REPAIR, TrialResult, repairs_of, with_repairs
 
 RESULT = "result"  # the user attribute that autotune reads; all the rest follows from it
-OBJECTIVES = ("fps", "snr_db", "agreement")
 STATES = {
     "waiting": TrialState.WAITING,
     "running": TrialState.RUNNING,
@@ -27,6 +26,10 @@ STATES = {
     "pruned": TrialState.PRUNED,
     "interrupted": TrialState.FAIL,
 }
+
+
+def objectives(spec: StudySpec) -> list[str]:
+    return ["fps", "snr_db", "accuracy_kept" if spec.accuracy else "agreement"]
 
 
 def knob_distributions(spec: StudySpec) -> dict[str, BaseDistribution]:
@@ -66,7 +69,7 @@ def read_enqueued(spec: StudySpec, trial: FrozenTrial) -> dict[str, str]:
 
 def values(row: Verdict) -> list[float] | None:
     """The objectives of a trial that built. An unknown one counts as the worst."""
-    known = (row.fps, row.result.snr_db, row.result.agreement)
+    known = (row.fps, row.result.snr_db, row.result.main_accuracy)
     return [-math.inf if value is None else value for value in known] if row.result.status == "ok" else None
 
 

@@ -10,16 +10,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from autotune.config.flags import NO_FLAGS, Flags
-from autotune.config.loader import override
 from autotune.config.schema import Goal
-from autotune.study.goal import Verdict, check_goal, context_misses
+from autotune.study.goal import Verdict, check_goal, context_misses, goal_with, minimums, rounded_down
 from autotune.study.reader import Study, read_study
 from autotune.study.spec import StudySpec
 from autotune.study.speed import Speed, speeds
 from autotune.study.trial import TrialResult
 
 NEAR_TIE = 0.005  # of an estimated FPS; a measured one has its own spread
-_SAME_AGREEMENT = 0.001
+_SAME_ACCURACY = 0.001
 _STATUS_ORDER = ("ok", "failed", "pruned", "interrupted")
 
 
@@ -63,8 +62,8 @@ class Ranking:
             row for row in unmeasured if not (row.accuracy_misses or context_misses(self.goal, row.result))
         ]
         if self.goal.maximize == "accuracy" and self.winner:
-            least = (self.winner.result.agreement or 0) - _SAME_AGREEMENT
-            return [row for row in rivals if (row.result.agreement or 0) >= least]
+            least = (self.winner.result.main_accuracy or 0) - _SAME_ACCURACY
+            return [row for row in rivals if (row.result.main_accuracy or 0) >= least]
         return rivals
 
     def row(self, trial: int) -> RankedTrial | None:
@@ -75,20 +74,24 @@ def check_trial(spec: StudySpec, goal: Goal, result: TrialResult, speed: Speed |
     return RankedTrial(**vars(check_goal(spec, goal, result, speed)))
 
 
-def is_screened_out(study: Study, resolution: str) -> bool:
-    """Whether the resolution fails, or is already under the goal before quantization."""
-    score, minimum = study.float_scores[resolution], study.spec.goal.min_agreement
-    smaller = resolution != study.spec.native
-    return bool(
-        score.failure or (smaller and minimum and score.agreement is not None and score.agreement < minimum)
-    )
+def why_screened_out(study: Study, resolution: str) -> str | None:
+    """A resolution is ruled out if it fails, or is already under the goal before quantization."""
+    score = study.float_scores.get(resolution)
+    if score is None or score.failure:
+        return score.failure.summary if score and score.failure else None
+    for metric, minimum in minimums(study.spec.goal).items() if resolution != study.spec.native else ():
+        if (value := getattr(score, metric)) is not None and value < minimum:
+            return f"{metric.replace('_', ' ')} is {rounded_down(value, 3)} before quantization, under {minimum:g}."
+    return None
 
 
 def rank(study: Study, goal: Goal | None = None) -> Ranking:
     goal, measured = goal or study.spec.goal, speeds(study.measurements)
     finished = (result for result in study.trials.values() if result.status in _STATUS_ORDER)
     # A lower goal reopens a resolution, and the row that ruled it out no longer holds.
-    finished = (each for each in finished if each.role != "screen" or is_screened_out(study, each.resolution))
+    finished = (
+        each for each in finished if each.role != "screen" or why_screened_out(study, each.resolution)
+    )
     rows = [check_trial(study.spec, goal, result, measured.get(result.trial)) for result in finished]
     built = [row for row in rows if row.status == "ok"]
     ordered: list[RankedTrial] = []
@@ -124,8 +127,8 @@ def _in_order(rows: list[RankedTrial], goal: Goal) -> list[RankedTrial]:
 def _by_accuracy(rows: list[RankedTrial]) -> list[RankedTrial]:
     """SNR compares only within one graph, so it reorders a graph's rows among their own places."""
     groups: list[list[RankedTrial]] = []
-    for row in sorted(rows, key=lambda row: -_known(row.result.agreement)):
-        if not groups or not _agree_equally(groups[-1][0].result.agreement, row.result.agreement):
+    for row in sorted(rows, key=lambda row: -_known(row.result.main_accuracy)):
+        if not groups or not _equally_accurate(groups[-1][0].result.main_accuracy, row.result.main_accuracy):
             groups.append([])
         groups[-1].append(row)
     ordered = []
@@ -137,15 +140,15 @@ def _by_accuracy(rows: list[RankedTrial]) -> list[RankedTrial]:
     return ordered
 
 
-def _agree_equally(ours: float | None, theirs: float | None) -> bool:
+def _equally_accurate(ours: float | None, theirs: float | None) -> bool:
     if ours is None or theirs is None:
         return ours is theirs
-    return abs(ours - theirs) <= _SAME_AGREEMENT
+    return abs(ours - theirs) <= _SAME_ACCURACY
 
 
 def _mark_front(rows: list[RankedTrial]) -> None:
     """Among rows of one FPS source. A row is beaten only by one that has every value that it has."""
-    points = np.array([[row.fps, row.result.snr_db, row.result.agreement] for row in rows], float)
+    points = np.array([[row.fps, row.result.snr_db, row.result.main_accuracy] for row in rows], float)
     for row, point in zip(rows, points, strict=True):
         known = ~np.isnan(point)
         others, own = points[:, known], point[known]
@@ -155,4 +158,4 @@ def _mark_front(rows: list[RankedTrial]) -> None:
 def read_ranking(path: str | os.PathLike[str], flags: Flags = NO_FLAGS) -> tuple[Study, Ranking]:
     """A stored study, ranked under its own goal with any goal flags applied."""
     study = read_study(path)
-    return study, rank(study, override(study.spec.goal, "goal", flags))
+    return study, rank(study, goal_with(study.spec, flags)[0])

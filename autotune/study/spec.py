@@ -28,6 +28,7 @@ _IMAGES_AT_LEVEL_1 = "64"  # bias correction keeps each on the disk, about 55 MB
 class StudySpec(BuildSpec):
     arch: str
     seed: int
+    default_minimum: str | None = None  # the key in the goal that the user did not state
     start_nodes: list[str]
     script: str
     nms_config: dict[str, Any] | None

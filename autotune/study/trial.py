@@ -57,4 +57,5 @@ class TrialResult(Proposal, BuildResult):
     trial: int
     counted: bool = True  # towards --trials
     started: float = 0
+    is_confirmed: bool = False  # its last round had only samples that did not choose it
     outdated: bool = False  # it waits to be built again

@@ -12,6 +12,7 @@ def build(
     model: Annotated[Path, Argument(metavar="MODEL", help="An ONNX or float TFLite file.")],
     output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="The folder to write.")],
     calib: options.Calib = None,
+    val: options.Val = None,
     arch: options.Arch = None,
     preview: options.Preview = False,
     dfc_python: options.DfcPython = None,
@@ -25,7 +26,8 @@ def build(
     from autotune.cli.live import plain_listener
 
     flags = Flags(
-        calib=calib and calib.expanduser(),
+        calib=calib,
+        val=val,
         arch=arch,
         device=device,
         batch_size=batch_size,

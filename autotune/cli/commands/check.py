@@ -14,6 +14,7 @@ def check(
         Argument(metavar="[SEARCH.yaml | SCRIPT.alls | NMS.json]...", help="With none, the machine."),
     ] = None,
     calib: options.Calib = None,
+    val: options.Val = None,
     arch: options.Arch = None,
     script: options.Script = None,
     resolution: options.Resolution = None,
@@ -24,7 +25,7 @@ def check(
 ) -> None:
     """Find mistakes in seconds, before a long search."""
     flags = Flags(
-        calib=calib, arch=arch, script=script, resolution=resolution, device=device, isolate=isolate
+        calib=calib, val=val, arch=arch, script=script, resolution=resolution, device=device, isolate=isolate
     )
     paths, faulty = [path.expanduser() for path in files or ()], False
     for path in paths:

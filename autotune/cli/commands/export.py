@@ -18,10 +18,17 @@ def export(
     min_fps: options.MinFps = None,
     min_snr: options.MinSnr = None,
     min_agreement: options.MinAgreement = None,
+    min_accuracy_kept: options.MinKept = None,
 ) -> None:
     """Write the winner: its HEF, script, model and recipe."""
     from autotune.exporter.trial import export_trial
     from autotune.study.ranking import read_ranking
 
-    flags = Flags(maximize=maximize, min_fps=min_fps, min_snr=min_snr, min_agreement=min_agreement)
+    flags = Flags(
+        maximize=maximize,
+        min_fps=min_fps,
+        min_snr=min_snr,
+        min_agreement=min_agreement,
+        min_accuracy_kept=min_accuracy_kept,
+    )
     printing.say(export_trial(*read_ranking(study, flags), output.expanduser(), trial=trial, force=force))

@@ -13,6 +13,7 @@ def init(
         "search.yaml"
     ),
     calib: options.Calib = None,
+    val: options.Val = None,
     arch: options.Arch = None,
     script: options.Script = None,
     resolution: options.Resolution = None,
@@ -23,7 +24,7 @@ def init(
     from autotune.preflight.init import write_search_file
     from autotune.render import commands
 
-    flags = Flags(calib=calib, arch=arch, script=script, resolution=resolution, device=device)
+    flags = Flags(calib=calib, val=val, arch=arch, script=script, resolution=resolution, device=device)
     to_do = write_search_file(model, output.expanduser(), flags, force=force)
     then = [commands.line(name, output) for name in ("check", "run")]
     printing.say([f"Wrote {output}.", *to_do, "Then:", *then])

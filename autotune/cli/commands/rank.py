@@ -28,6 +28,7 @@ def rank(
     min_fps: options.MinFps = None,
     min_snr: options.MinSnr = None,
     min_agreement: options.MinAgreement = None,
+    min_accuracy_kept: options.MinKept = None,
 ) -> None:
     """List the trials, best first. Goal flags re-rank without compiling."""
     from autotune.render import table
@@ -36,7 +37,14 @@ def rank(
     if as_json and as_csv:
         raise AutotuneError("Choose one of --json and --csv.")
     found, ranking = read_ranking(
-        study, Flags(maximize=maximize, min_fps=min_fps, min_snr=min_snr, min_agreement=min_agreement)
+        study,
+        Flags(
+            maximize=maximize,
+            min_fps=min_fps,
+            min_snr=min_snr,
+            min_agreement=min_agreement,
+            min_accuracy_kept=min_accuracy_kept,
+        ),
     )
     if as_json:
         printing.say_json([table.json_row(found, row) for row in ranking.rows])

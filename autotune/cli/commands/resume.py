@@ -25,6 +25,7 @@ def resume(
     min_fps: options.MinFps = None,
     min_snr: options.MinSnr = None,
     min_agreement: options.MinAgreement = None,
+    min_accuracy_kept: options.MinKept = None,
 ) -> None:
     """Continue after a stop or a crash. Earlier flags are remembered."""
     from autotune.cli.closing import search
@@ -41,6 +42,7 @@ def resume(
         min_fps=min_fps,
         min_snr=min_snr,
         min_agreement=min_agreement,
+        min_accuracy_kept=min_accuracy_kept,
     )
     chosen = ResumeOptions(
         flags=flags, dfc_python=dfc_python, jobs=jobs, scheduler=scheduler, sampler=sampler

@@ -13,6 +13,7 @@ def run(
         list[Path], Argument(metavar="SEARCH.yaml... | MODEL", help="Several files share the time.")
     ],
     calib: options.Calib = None,
+    val: options.Val = None,
     arch: options.Arch = None,
     script: options.Script = None,
     resolution: options.Resolution = None,
@@ -39,6 +40,7 @@ def run(
     min_fps: options.MinFps = None,
     min_snr: options.MinSnr = None,
     min_agreement: options.MinAgreement = None,
+    min_accuracy_kept: options.MinKept = None,
 ) -> None:
     """Start a search. Flags override the file."""
     from autotune.cli.closing import search
@@ -46,6 +48,7 @@ def run(
     chosen = RunOptions(
         flags=Flags(
             calib=calib,
+            val=val,
             arch=arch,
             script=script,
             resolution=resolution,
@@ -60,6 +63,7 @@ def run(
             min_fps=min_fps,
             min_snr=min_snr,
             min_agreement=min_agreement,
+            min_accuracy_kept=min_accuracy_kept,
         ),
         dfc_python=dfc_python,
         jobs=jobs,

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import json
 from dataclasses import replace
-from typing import Literal
 
 from autotune.alls import nms, settings
 from autotune.alls.commands import essence
 from autotune.alls.conversions import PACKED, conversions_in
 from autotune.alls.syntax import Script
 from autotune.builder.compiler import Installation
-from autotune.builder.job import Job
+from autotune.builder.job import Job, Round
 from autotune.builder.result import Compiled, Quantized
 from autotune.compilers.dfc.hef_check import check_hef
 from autotune.compilers.dfc.installation import find_dfc
@@ -130,23 +129,22 @@ def _parse(job: Job, recipe: Recipe) -> Finished[Parsed]:
     )
 
 
-def _samples(
-    job: Job, recipe: Recipe, script: ModelScript, part: Literal["calibration", "held_out"]
-) -> tuple[Emulate, Inputs]:
-    """How the worker feeds one part of the data, and those files."""
+def _samples(job: Job, recipe: Recipe, script: ModelScript, held_out: Round | None) -> tuple[Emulate, Inputs]:
+    """How the worker feeds these held-out samples, or else those to calibrate, and their files."""
     parsed, tensors = _parse(job, recipe).reply, job.spec.chip_inputs
     layers = [f"{parsed.scope or recipe.net_name}/{layer}" for layer in parsed.input_layers(tensors)]
+    part = "held_out" if held_out else "calibration"
     request = Emulate(
         data={layer: f"{part}.{index}.npy" for index, layer in enumerate(layers)},
         outer_size=None
         if PACKED.keys() & conversions_in(script.script)
         else settings.outer_size(script.script),
     )
-    return request, job.data(recipe, script.script, part, parsed.input_shapes(tensors))
+    return request, job.data(recipe, script.script, held_out, parsed.input_shapes(tensors))
 
 
 def _optimize(job: Job, recipe: Recipe, script: ModelScript) -> Finished[Optimized]:
-    parsed, (feeding, arrays) = _parse(job, recipe), _samples(job, recipe, script, "calibration")
+    parsed, (feeding, arrays) = _parse(job, recipe), _samples(job, recipe, script, None)
     heads = parsed.reply.outputs if script.has_nms and _analyses_noise(script) else []
     scope = parsed.reply.scope or recipe.net_name
     request = Optimize(**dict(feeding), snr_layers=[f"{scope}/{layer}" for layer in heads])
@@ -162,23 +160,23 @@ def _optimize(job: Job, recipe: Recipe, script: ModelScript) -> Finished[Optimiz
 
 def _score(job: Job, recipe: Recipe, script: ModelScript, optimized: Finished[Optimized]) -> Scored:
     """A failure here costs the score, but not the HEF."""
-    request, arrays = _samples(job, recipe, script, "held_out")
-    try:
-        inputs = {**arrays, _OPTIMIZED: optimized.files[_OPTIMIZED]}
+
+    def score(samples: Round, earlier: Inputs) -> Finished[Scored]:
+        request, arrays = _samples(job, recipe, script, samples)
+        inputs, version = {**arrays, _OPTIMIZED: optimized.files[_OPTIMIZED]}, job.spec.compiler_version
         emulated = job.chain.run(
-            request,
-            Emulated,
-            inputs,
-            identity=_identity(job, recipe),
-            compiler_version=job.spec.compiler_version,
+            request, Emulated, inputs, identity=_identity(job, recipe), compiler_version=version
         )
-        scoring, inputs = job.scoring(recipe)
-        score = Score(**dict(scoring), outputs=emulated.reply.outputs, nms=script.has_nms)
-        scored = job.on_host(score, Scored, inputs | emulated.files).reply
+        scoring, inputs = job.scoring(recipe, samples)
+        scores = Score(**dict(scoring), outputs=emulated.reply.outputs, nms=script.has_nms)
+        scored = job.on_host(scores, Scored, inputs | emulated.files | earlier)
+        job.chain.cache.discard(emulated.files.values())
+        return scored
+
+    try:
+        return job.with_accuracy(job.in_rounds(score))
     except StageFailed as failed:
         return Scored(notes=[f"Agreement is unknown, because emulation failed: {failed.failure.summary}"])
-    job.chain.cache.discard(emulated.files.values())
-    return scored
 
 
 def _layer_behind(output: str, parsed: Parsed) -> str | None:

@@ -65,7 +65,7 @@ class Score(CutScoring):
 
     def _against_onnx(self, evaluator: Evaluator, floats: list[Rows], rounded: list[Rows]) -> Scored:
         graph, cut = self.graph, cut_at(self.graph, self.end_nodes, self.start_nodes)
-        [first] = preprocessed(self.dataset, range(1), self.inputs)
+        [first] = preprocessed(self.dataset, self.dataset.held_out[:1], self.inputs)
         matches = match_outputs(
             [array[0] for array in floats], Runner(graph.between(graph.inputs, cut.ends))(first)
         )
@@ -91,7 +91,7 @@ class Score(CutScoring):
             }
 
         scored = evaluator.score(
-            evaluator.pipeline(lambda _: map(ends, self.dataset.held_out), *tail_steps(cut))
+            evaluator.pipeline(lambda _: map(ends, range(len(rounded[0]))), *tail_steps(cut))
         )
         if strays := [nodes[tensor] for tensor, match in matches.items() if match.error > FAITHFUL_ERROR]:
             scored.notes.append(
@@ -111,7 +111,7 @@ class Score(CutScoring):
         def replay(arrays: list[Rows]) -> Step:
             return lambda _: (
                 {name: np.squeeze(arrays[index][at])[None] for index, name in names.items()}
-                for at in self.dataset.held_out
+                for at in range(len(arrays[0]))
             )
 
         layout = recognize_layout(next(iter(replay(floats)(()))), self.inputs[0].shape, {})

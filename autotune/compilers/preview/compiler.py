@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from autotune.alls import settings
 from autotune.builder.compiler import Installation
-from autotune.builder.job import Job
+from autotune.builder.job import Job, Round
 from autotune.builder.result import Compiled, Quantized
 from autotune.compilers.preview.fps import rough_fps
 from autotune.compilers.preview.stages import Preview, Previewed, Ranges
@@ -14,6 +14,7 @@ from autotune.findings import Finding
 from autotune.recipe import knobs
 from autotune.recipe.recipe import Recipe
 from autotune.recipe.script import ModelScript, write_script
+from autotune.stages.chain import Finished, Inputs
 from autotune.stages.stage import Stored
 
 
@@ -50,5 +51,12 @@ def _preview(job: Job, recipe: Recipe, script: ModelScript) -> Previewed:
     ends = sorted({node for nodes in job.spec.cuts.values() for node in nodes})  # one pass serves every cut
     request = Ranges(inputs=job.spec.inputs_at(recipe.resolution), end_nodes=ends)
     ranges = job.on_host(request, Stored, job.model(recipe.resolution))
-    (scoring, inputs), share = job.scoring(recipe), int(settings.compression_in(script.script) or 0) / 5
-    return job.on_host(Preview(**dict(scoring), share_4bit=share), Previewed, inputs | ranges.files).reply
+    share = int(settings.compression_in(script.script) or 0) / 5
+
+    def score(samples: Round, earlier: Inputs) -> Finished[Previewed]:
+        scoring, inputs = job.scoring(recipe, samples)
+        return job.on_host(
+            Preview(**dict(scoring), share_4bit=share), Previewed, inputs | ranges.files | earlier
+        )
+
+    return job.with_accuracy(job.in_rounds(score))

@@ -67,6 +67,7 @@ class Preview(CutScoring):
         values_in = sum(math.prod(graph.shapes[name]) for name in cut.starts)
         return Previewed(
             metrics=scored.metrics,
+            accuracy=scored.accuracy,
             notes=scored.notes,
             snr_db=meter.decibels(),
             share_4bit=share,

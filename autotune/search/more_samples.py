@@ -1,0 +1,48 @@
+"""Which finished trial is scored on more samples next. Most trials need only the first few."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+
+from autotune.builder.spec import Stops
+from autotune.search.history import History
+from autotune.study.trial import TrialResult
+
+_MEASURED_MAY_DIFFER = 0.1  # from an estimate, as a logarithm
+
+
+def undecided(history: History, skipped: Collection[int]) -> tuple[TrialResult, Stops] | None:
+    """The fastest trial that could win, and whose interval still holds the minimum."""
+    goal, speeds, leader = history.goal, history.known_log_fps, history.leader
+    to_beat = speeds.get(leader.result.trial, -math.inf) if leader and goal.maximize == "fps" else -math.inf
+    margin = _MEASURED_MAY_DIFFER if history.study.settings.device.host else 0
+    for row in sorted(history.built, key=lambda row: -speeds.get(row.result.trial, math.inf)):
+        result, speed = row.result, speeds.get(row.result.trial, math.inf)
+        could_win = row is leader or speed > to_beat - margin
+        is_open = result.accuracy and result.accuracy.is_open_at(goal.min_accuracy_kept)
+        stops = history.spec.more_samples(result.stops)
+        if could_win and is_open and stops and result.trial not in skipped:
+            return result, stops
+    return None
+
+
+def unconfirmed(history: History, skipped: Collection[int]) -> tuple[TrialResult, Stops] | None:
+    """The winner, if some samples did not choose it. The best of many trials is partly the luckiest."""
+    winner, count = history.ranking.winner, history.spec.held_out_count
+    if (
+        winner
+        and winner.result.accuracy
+        and winner.result.trial not in skipped
+        and winner.result.stops[-1] < count
+    ):
+        return winner.result, [*winner.result.stops, count]
+    return None
+
+
+def seconds_to_confirm(history: History) -> float:
+    """How long the winner's remaining samples will take, by those that it has had."""
+    if not (due := unconfirmed(history, ())):
+        return 0
+    (result, stops), scoring = due, ("float", "emulate", "score", "preview")
+    return sum(run.seconds for run in result.stages if run.name in scoring) * (stops[-1] / stops[-2] - 1)
