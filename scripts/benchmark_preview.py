@@ -99,10 +99,8 @@ def main() -> int:
             ours = timed(Preview(**request).run)
             theirs = timed(lambda: with_quantize_static(request))
             for name, (seconds, reply) in (("preview", ours), ("quantize_static", theirs)):
-                snr = min(reply.snr_db.values())
-                print(
-                    f"{name:16} {seconds:6.2f} s  SNR {snr:.1f} dB  agreement {reply.metrics['agreement']:.3f}"
-                )
+                snr, agreement = min(reply.snr_db.values()), reply.metrics["agreement"]
+                print(f"{name:16} {seconds:6.2f} s  SNR {snr:.1f} dB  agreement {agreement:.3f}")
             ratios.append(theirs[0] / ours[0])
     print(f"The preview is {statistics.median(ratios):.1f} times faster (median).")
     return int(statistics.median(ratios) < LEAST_SPEEDUP)

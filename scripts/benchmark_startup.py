@@ -13,7 +13,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from tests.studies import SPACE, built, failed, make_study, measured, save
+from autotune.study import database, optuna_trials
+from autotune.study.ranking import rank
+from tests.studies import SPACE, built, failed, make_study, measured
 
 TRIALS, ROUNDS = 1000, 5
 YARDSTICK = "import optuna, pandas"
@@ -31,7 +33,12 @@ def write_study(path):
         trials.append(built(fps, dice.uniform(0.8, 1), dice.uniform(10, 40), params=params))
         if number % 2:
             readings.append(measured(number, *(fps * dice.uniform(0.49, 0.51) for _ in range(3))))
-    save(make_study(*trials, measurements=readings), path)
+    study = make_study(*trials, measurements=readings)
+    study.path, rows = path, {row.result.trial: row for row in rank(study).rows}
+    with database.replaced(study) as stored:  # asking for each trial would take minutes
+        stored.add_trials(
+            optuna_trials.frozen(study.spec, each, rows[each.trial]) for each in study.trials.values()
+        )
 
 
 def seconds_for(arguments):

@@ -126,6 +126,8 @@ def test_work_grows_in_step_with_the_text(shape):
 @pytest.mark.parametrize("piece", ["#", "# \n", " ", "{", '"', "'a", "a", "[", "1.", "a/"])
 def test_a_megabyte_of_one_piece(tmp_path, piece):
     """A quadratic expression would not finish."""
-    for form in ("f({})", 'nms_postprocess("{}")'):
+    # An unknown command is only a warning, if it parses.
+    call = "warning" if piece in ("# \n", " ", "a", "1.", "a/") else "error"
+    for form, severity in (("f({})", call), ('nms_postprocess("{}")', "error")):
         [finding] = check_script(form.format(piece * (1_000_000 // len(piece))), "s", tmp_path)
-        assert finding.severity == "error" and len(finding.message) < 300
+        assert finding.severity == severity and len(finding.message) < 300

@@ -96,7 +96,7 @@ def test_every_truncation_is_named(read, header):
     ("data", "message"),
     [
         (b"", "not a HEF"),
-        (b"version https://git-lfs.github.com/spec/v1\n", "not a HEF"),
+        (b"<!DOCTYPE html><title>Sign in to download</title>\n", "not a HEF"),
         (MAGIC + struct.pack(">II60x", 9, 0), "header version 9"),
         (unchecked(b""), "no network"),
         (unchecked(field(2)), "no context"),
@@ -136,3 +136,8 @@ def test_any_bytes_give_a_result_or_a_clear_error(read, data):
         assert read(data).contexts > 0
     except AutotuneError as error:
         assert "model.hef" in str(error)
+
+
+def test_a_git_lfs_pointer_is_named(read):
+    with pytest.raises(AutotuneError, match="git lfs pull"):
+        read(b"version https://git-lfs.github.com/spec/v1\n")

@@ -91,11 +91,11 @@ def test_an_extra_that_hangs_keeps_the_fps(local, device, hef):
     assert future.result().fps == [200]
 
 
-def test_spoiled_figures_are_flagged(local, device, hef):
+def test_disturbed_measurements_are_flagged(local, device, hef):
     device.configure(fault="throttling")
     hef.write_bytes(build_hef(arch="hailo8l"))
     slower, hot = meter_on(local, "hailo8l").measure(hef, NEVER, runs=2, extras=False).disturbances
-    assert "Hailo-8L" in slower and "throttling" in hot
+    assert (slower, hot) == ("smaller_chip", "throttling")
 
 
 @pytest.mark.parametrize(

@@ -125,7 +125,9 @@ def test_an_export_with_nms_holds_all_that_rebuilds_it(searched, tmp_path):
         manifest["inputs"][0].items() >= {"shape": [64, 64, 3], "channels": "rgb", "range": "0-255"}.items()
     )
     header = (folder / "model.alls").read_text()
-    assert all(part in header for part in ("# arch: hailo8l", "64x64", *manifest["build"]["end_nodes"]))
+    assert all(
+        part in header for part in ("# autotune: arch: hailo8l", "64x64", *manifest["build"]["end_nodes"])
+    )
     assert rebuild(searched, folder, tmp_path) == read_hef(folder / "model.hef")
     assert contents(folder)["model.hef"] == written["model.hef"]
 

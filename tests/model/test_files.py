@@ -43,12 +43,12 @@ def test_external_weights_are_taken_in_and_missed_when_absent(tmp_path):
         ("my best.PT", b"PK", r"model='.*my best.PT' format"),
         ("model.hef", b"", "already compiled"),
         ("empty.onnx", b"", "not a whole ONNX model"),
-        ("pointer.onnx", b"version https://git-lfs.github.com/spec/v1\n", "not a whole ONNX model"),
+        ("pointer.onnx", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("half.onnx", graphs.classifier().SerializeToString()[:3000], "truncated"),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else None,
 )
-def test_a_file_that_is_no_graph_gets_its_cure(tmp_path, name, content, message):
+def test_a_file_that_is_no_graph_gets_its_fix(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(AutotuneError, match=message):
         read_onnx(tmp_path / name)

@@ -298,13 +298,14 @@ def test_refuses_suggestions_that_do_not_fit_the_rows(suggest, message):
 
 def posterior_at(*places):
     x, y, pool = np.array([[0.0], [1.0]]), np.array([3.0, -1.0]), np.array(places)[:, None]
-    return gaussian_process.posterior(x, y, pool, distances=np.array([50.0]), amplitude=2.0, noise=0.0)
+    return gaussian_process.posterior(x, y, pool, distances=np.array([50.0]), amplitude=2.0, noise=0.1)
 
 
 def test_posterior_follows_the_data():
     mean, std = posterior_at(0.0, 1.0)
-    assert mean == pytest.approx([3, -1], abs=1e-3)
-    assert std == pytest.approx([0, 0], abs=1e-3)
+    trust = 2**2 / (2**2 + 0.1**2)
+    assert mean == pytest.approx([3 * trust, -trust], abs=1e-3)
+    assert std == pytest.approx([0.1 * trust**0.5] * 2, abs=1e-3)
 
 
 def test_posterior_falls_back_to_the_prior_far_from_the_data():
