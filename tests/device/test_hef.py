@@ -43,7 +43,8 @@ def test_real_files(case):
     hef, [group] = read_hef(DATA / "hefs" / case["file"]), case["network_groups"]
     assert (hef.arch, hef.header_version) == (case["hw_arch"], case["header_version"])
     assert (hef.compiler_version, hef.network, hef.nms) == (case["sdk_version_str"], group["name"], None)
-    assert (hef.contexts, hef.estimated_fps) == (group["contexts"], group["bottleneck_fps"])
+    fps = group["bottleneck_fps"] if group["contexts"] == 1 else None  # or it is one context's FPS
+    assert (hef.contexts, hef.estimated_fps) == (group["contexts"], fps)
     for side in ("inputs", "outputs"):
         assert getattr(hef, side) == [Stream(stream["name"], stream["shape"]) for stream in group[side]]
 
@@ -51,11 +52,14 @@ def test_real_files(case):
 @pytest.mark.parametrize("nms", [None, {"classes": 3}])
 @pytest.mark.parametrize("arch", ["hailo8", "hailo8l", "hailo10h"])
 @pytest.mark.parametrize(("header", "compiler"), list(enumerate(["3.27.0", "3.29.0", "3.33.1", "5.2.0"])))
-def test_built_files(read, header, compiler, arch, nms):
+@pytest.mark.parametrize(("contexts", "fps"), [(1, 41.5), (3, None)])
+def test_built_files(read, header, compiler, arch, nms, contexts, fps):
     streams = {"inputs": {"in": (320, 640, 3)}, "outputs": {"a": (10, 20, 64), "b": (1, 1, 3)}}
-    hef = read(build_hef(arch=arch, compiler_version=compiler, contexts=3, fps=41.5, nms=nms, **streams))
+    hef = read(
+        build_hef(arch=arch, compiler_version=compiler, contexts=contexts, fps=41.5, nms=nms, **streams)
+    )
     assert (hef.arch, hef.header_version, hef.compiler_version) == (arch, header, compiler)
-    assert (hef.network, hef.contexts, hef.estimated_fps) == ("net", 3, 41.5)
+    assert (hef.network, hef.contexts, hef.estimated_fps) == ("net", contexts, fps)
     assert hef.inputs == [Stream("in", [320, 640, 3])]
     assert hef.outputs == [Stream("a", [10, 20, 64]), Stream("b", [1, 1, 3])]
     assert hef.nms == (nms and {"score_threshold": 0.2, "iou_threshold": 0.7, "max_per_class": 100, **nms})

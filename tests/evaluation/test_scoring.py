@@ -50,12 +50,14 @@ def test_snr_pools_samples_and_stays_finite():
 
 
 @pytest.fixture
-def score(tmp_path, monkeypatch):
+def score(tmp_path, tmp_path_factory, monkeypatch):
+    stored = tmp_path_factory.mktemp("stored") / "arrays.npz"
     monkeypatch.chdir(tmp_path)
 
     def run(code, **arrays):
         (tmp_path / "my score.py").write_text(code)
-        return run_score_command(f"'{sys.executable}' 'my score.py'", str(tmp_path), arrays)
+        np.savez(stored, **arrays)
+        return run_score_command(f"'{sys.executable}' 'my score.py'", str(tmp_path), stored)
 
     return run
 
