@@ -1,44 +1,35 @@
-"""Collecting a user's calibration data into a dataset."""
+"""Collecting a user's calibration and validation data into a dataset."""
 
 from __future__ import annotations
 
 import hashlib
 import os
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import islice
 from pathlib import Path
 
 import joblib
 import numpy as np
 
-from autotune.data import arrays, dataset, photos
+from autotune.data import arrays, dataset, photos, sources
+from autotune.data.labels.uniform import made_uniform
+from autotune.data.split import NO_RANDOM, Split
 from autotune.errors import AutotuneError
-from autotune.files import replacing, require_file, similar_path
+from autotune.files import file_hash, replacing, require_file
 from autotune.model.inputs import InputSpec
 from autotune.model.runtime import Array
 from autotune.values import Size
 
-_ARRAY_SUFFIXES = (".npy", ".npz")
-_NO_RANDOM = "Random calibration would make SNR meaningless, so real samples are required."
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 def sources_in(path: Path) -> tuple[list[Path], list[Path]]:
-    """List the photos and array files at `path`, in an order that looks random but never changes."""
-    if not os.path.exists(path):
-        raise AutotuneError(f"The calibration data {path} does not exist.{similar_path(path)}")
-    files = photos.find_files(path) if path.is_dir() else [path]
-    files.sort(key=lambda file: hashlib.sha256(os.fsencode(file.relative_to(path))).digest())
-    pictures = [file for file in files if file.suffix.lower() in photos.SUFFIXES]
-    array_files = [file for file in files if file.suffix.lower() in _ARRAY_SUFFIXES]
-    # Arrays among photos are labels or caches, and a single image among arrays is a preview.
-    pictures, array_files = ([], array_files) if array_files and len(pictures) < 2 else (pictures, [])
-    if not pictures and not array_files:
-        others = [suffix for suffix, _ in Counter(file.suffix for file in files).most_common(4) if suffix]
-        seen = f", only {', '.join(others)} files" if others else ""
-        raise AutotuneError(
-            f"{path} holds no images (JPEG, PNG, BMP, TIFF, WebP), .npy or .npz{seen}. {_NO_RANDOM}"
-        )
-    return pictures, array_files
+    """List the photos and array files that `path` calibrates on, in a fixed order that looks random."""
+    split = sources.calibration_split(path)
+    return split.photos, split.arrays
 
 
 def holds_model_ready_floats(path: Path, inputs: Sequence[InputSpec]) -> bool:
@@ -47,22 +38,164 @@ def holds_model_ready_floats(path: Path, inputs: Sequence[InputSpec]) -> bool:
     return bool(array_files) and not arrays.looks_raw(arrays.load_arrays(array_files[0], inputs)[0])
 
 
-def collect(path: Path, inputs: Sequence[InputSpec], most_calibration: int, target: Path) -> list[str]:
+def collect(
+    path: Path,
+    inputs: Sequence[InputSpec],
+    most_calibration: int,
+    target: Path,
+    validation: Path | None = None,
+) -> list[str]:
     """Write the dataset to `target`, and return warnings."""
-    pictures, array_files = sources_in(path)
-    most = most_calibration + dataset.MOST_HELD_OUT
-    if pictures and (len(inputs) > 1 or inputs[0].size is None or inputs[0].shape[2] not in (1, 3)):
+    calibration, held_out = sources.splits(path, validation)
+    _require_fit(calibration, held_out or calibration, inputs)
+    with replacing(target) as partial, dataset.writing(partial) as writer:
+        collector = _Collector(writer, inputs)
+        if held_out:
+            collector.hold_out(held_out)
+            if not writer.index:
+                found = f"{validation or path} contains no usable validation samples."
+                raise AutotuneError(" ".join([found, *collector.warnings()]))
+            count = collector.calibrate_beside(calibration, held_out, most_calibration)
+            needed = "1 is needed besides the validation samples" if count < 1 else None
+        else:
+            count = collector.add(calibration, most_calibration + dataset.MOST_HELD_OUT)
+            needed = "2 are needed" if count < 2 else None
+        if needed:
+            found = f"{path} contains {count} usable samples (without duplicates), and at least {needed}."
+            raise AutotuneError(" ".join([found, *collector.warnings(), NO_RANDOM]))
+    return collector.warnings()
+
+
+def _require_fit(calibration: Split, held_out: Split, inputs: Sequence[InputSpec]) -> None:
+    takes_a_photo = len(inputs) == 1 and inputs[0].size and inputs[0].shape[2] in (1, 3)
+    if (calibration.photos or held_out.photos) and not takes_a_photo:
         shapes = ", ".join(f"{spec.name} (N, {', '.join(map(str, spec.shape))})" for spec in inputs)
         raise AutotuneError(
             f"This model does not take a single photo. Give an .npz with an array per input: {shapes}."
         )
-    with replacing(target) as partial, dataset.writing(partial) as writer:
-        warnings = _add_photos(writer, pictures, path, most)
-        _add_arrays(writer, array_files, inputs, most)
-        if (count := len(writer.index)) < 2:
-            found = f"{path} contains {count} usable samples (without duplicates), and at least 2 are needed."
-            raise AutotuneError(" ".join([found, *warnings, _NO_RANDOM]))
-    return warnings
+    if calibration.arrays and held_out.photos and not inputs[0].mean:
+        raise AutotuneError(
+            "The validation data is photos, but the model's preprocessing is unknown. Set calibration.mean "
+            "and calibration.std, or give arrays for validation too."
+        )
+
+
+class _Collector:
+    def __init__(self, writer: dataset.DatasetWriter, inputs: Sequence[InputSpec]) -> None:
+        self._writer, self._inputs = writer, inputs
+        self._warnings: list[str] = []
+        self._skipped: list[str] = []
+        self._validation_arrays: set[str] = set()
+
+    def warnings(self) -> list[str]:
+        skipped = list(dict.fromkeys(self._skipped))
+        more = [f"Skipped {len(skipped) - 5} more unusable images."] * (len(skipped) > 5)
+        return [*dict.fromkeys(self._warnings), *skipped[:5], *more]
+
+    def add(
+        self, split: Split, most: int, admits: Callable[[Path, int, str], bool] = lambda *sample: True
+    ) -> int:
+        """Add different samples, and return how many. `admits` gets each one's file, bytes and hash."""
+        self._warnings += split.warnings
+        before = len(self._writer.index)
+        pictures = (p for p in self._photos(split) if admits(p[0], len(p[1]), p[3]))
+        for file, data, size, _ in islice(pictures, most):
+            self._writer.add_photo(split.name(file), data, size)
+        samples = (s for s in _array_samples(split.arrays, self._inputs) if admits(s[0], 0, s[3]))
+        for _, name, sample, _ in islice(samples, most):
+            self._writer.add_arrays(name, sample)
+        return len(self._writer.index) - before
+
+    def hold_out(self, split: Split) -> None:
+        """Add the validation samples and their labels."""
+        self._warnings += split.warnings
+        most, writer, labels = sources.MOST_VALIDATION, self._writer, []
+        for file, data, size, _ in islice(self._photos(split), most):
+            if split.read_labels:
+                found = split.read_labels(file, size)
+                if found.class_map is not None:  # written at once, since they are large
+                    writer.add_class_map(len(writer.index), found.class_map)
+                labels.append(replace(found, class_map=None))
+            writer.add_photo(split.name(file), data, size)
+        for _, name, sample, digest in _array_samples(split.arrays, self._inputs):
+            self._validation_arrays.add(digest)
+            if len(writer.index) < most:
+                writer.add_arrays(name, sample)
+        total = len(split.photos) or len(self._validation_arrays)
+        if total > most == len(writer.index):
+            self._warnings.append(f"Validation uses {most:,} of the {total:,} samples, which is the limit.")
+        labels, warnings = made_uniform(labels)
+        self._warnings += warnings
+        writer.end_held_out(labels, split.class_names)
+
+    def calibrate_beside(self, split: Split, held_out: Split, most: int) -> int:
+        """Add the calibration samples that do not validate, or that the user listed as both."""
+        both, by_bytes, hash_of = _listed_as_both(split, held_out), defaultdict(list), cache(file_hash)
+        for photo in filter(os.path.isfile, held_out.photos):
+            by_bytes[photo.stat().st_size].append(photo)
+        shared, left_out = [], []
+
+        def admits(file: Path, length: int, digest: str) -> bool:
+            if file in both:
+                shared.append(file)
+            elif digest in self._validation_arrays or any(
+                os.access(photo, os.R_OK) and hash_of(photo) == digest for photo in by_bytes[length]
+            ):
+                left_out.append(file)
+                return False
+            return True
+
+        count = self.add(split, most, admits)
+        if shared:
+            self._warnings.append(
+                f"{len(shared):,} samples both calibrate and validate, because they are listed as both. "
+                "Accuracy after quantization may look a little higher than it is on new samples."
+            )
+        if left_out:
+            self._warnings.append(
+                f"{len(left_out):,} calibration samples are also validation samples, such as "
+                f"{split.name(left_out[0])}. They do not calibrate."
+            )
+        return count
+
+    def _photos(self, split: Split) -> Iterator[tuple[Path, bytes, Size, str]]:
+        """Yield each usable photo once, with its bytes, size and hash."""
+        seen = set[str]()
+        with joblib.Parallel(n_jobs=-1, prefer="threads") as parallel:
+            for start in range(0, len(split.photos), 32):
+                batch = split.photos[start : start + 32]
+                examined = list(zip(batch, parallel(map(joblib.delayed(_examine), batch)), strict=True))
+                self._skipped += [
+                    f"Skipped {split.name(f)}: {why}." for f, why in examined if isinstance(why, str)
+                ]
+                for file, found in examined:
+                    # A copy of a held-out photo among the calibration ones would make the scores too high.
+                    if not isinstance(found, str) and (digest := _hash(found[0])) not in seen:
+                        seen.add(digest)
+                        yield file, *found, digest
+
+
+def _hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _listed_as_both(calibration: Split, held_out: Split) -> set[Path]:
+    """Return the calibration files that were named for validation too."""
+    real_folder = cache(lambda folder: Path(os.path.realpath(folder)))
+
+    def entries(split: Split) -> Iterator[tuple[Path, Path, Path]]:
+        for file in split.photos or split.arrays:
+            real, entry = real_folder(file.parent) / file.name, split.listed.get(file, split.root)
+            yield file, real, real if entry == file else real_folder(entry)
+
+    validating = {real: entry for _, real, entry in entries(held_out)}
+    common = {
+        file: (entry, validating[real]) for file, real, entry in entries(calibration) if real in validating
+    }
+    if len(common) == len(calibration.photos or calibration.arrays):
+        return set(common)
+    # A calibration folder that only contains the validation photos does not list them.
+    return {file for file, (mine, theirs) in common.items() if mine not in theirs.parents}
 
 
 def _examine(file: Path) -> tuple[bytes, Size] | str:
@@ -70,42 +203,18 @@ def _examine(file: Path) -> tuple[bytes, Size] | str:
         if not file.is_file() or file.stat().st_size > photos.MOST_FILE_BYTES:
             return "it is not a regular file, or is over 512 MB"
         data = file.read_bytes()
+        if data.startswith(_LFS_POINTER):
+            return "it is a Git LFS pointer, not the photo itself. Run `git lfs pull` in its repository"
         return data, photos.decode(data, at_least=64)[1]
     except (OSError, ValueError) as error:
         return str(error)
 
 
-def _add_photos(writer: dataset.DatasetWriter, files: list[Path], root: Path, most: int) -> list[str]:
-    skipped, seen = [], set[bytes]()
-    with joblib.Parallel(n_jobs=-1, prefer="threads") as parallel:
-        for start in range(0, len(files), 32):
-            batch = files[start : start + 32]
-            for file, found in zip(batch, parallel(map(joblib.delayed(_examine), batch)), strict=True):
-                name = file.name if file == root else str(file.relative_to(root))
-                if isinstance(found, str):
-                    skipped.append(f"Skipped {name}: {found}.")
-                # A copy of a held-out photo among the calibration ones would make the scores too high.
-                elif (digest := hashlib.sha256(found[0]).digest()) not in seen and len(seen) < most:
-                    seen.add(digest)
-                    writer.add_photo(name, *found)
-            if len(seen) >= most:
-                break
-    return skipped[:5] + [f"Skipped {len(skipped) - 5} more unusable images."] * (len(skipped) > 5)
-
-
-def _add_arrays(
-    writer: dataset.DatasetWriter, files: list[Path], inputs: Sequence[InputSpec], most: int
-) -> None:
-    seen = set[bytes]()
-    for name, sample in _array_samples(files, inputs):
-        if (digest := hashlib.sha256(b"".join(array.tobytes() for array in sample)).digest()) not in seen:
-            seen.add(digest)
-            writer.add_arrays(name, sample)
-        if len(seen) >= most:
-            break
-
-
-def _array_samples(files: list[Path], inputs: Sequence[InputSpec]) -> Iterator[tuple[str, list[Array]]]:
+def _array_samples(
+    files: list[Path], inputs: Sequence[InputSpec]
+) -> Iterator[tuple[Path, str, list[Array], str]]:
+    """Yield each sample once, with its file, name and hash."""
+    seen = set[str]()
     for file in files:
         require_file(file, "calibration data")
         found = arrays.load_arrays(file, inputs)
@@ -116,7 +225,9 @@ def _array_samples(files: list[Path], inputs: Sequence[InputSpec]) -> Iterator[t
                 _stored(arrays.read_sample(array, index) * scale + offset, spec, file)
                 for array, (scale, offset), spec in zip(found, conversions, inputs, strict=True)
             ]
-            yield f"{file.name}[{index}]", sample
+            if (digest := _hash(b"".join(array.tobytes() for array in sample))) not in seen:
+                seen.add(digest)
+                yield file, f"{file.name}[{index}]", sample, digest
 
 
 def _stored(sample: Array, spec: InputSpec, file: Path) -> Array:

@@ -1,9 +1,10 @@
-"""A study's own copy of its calibration data: one archive, split once, and resized when it is read."""
+"""A study's own copy of its samples and labels: one archive, split once, and resized when it is read."""
 
 from __future__ import annotations
 
 import io
 import json
+import re
 import zipfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,13 +15,16 @@ import numpy as np
 from PIL import Image
 
 from autotune.data import photos
+from autotune.data.stored_labels import StoredLabels, class_map_member, labels_member
 from autotune.errors import AutotuneError
 from autotune.model.inputs import InputSpec
 from autotune.model.runtime import Array
+from autotune.tasks.base import Labels, Placement
 from autotune.values import Size
 
 MOST_HELD_OUT = 128
 _INDEX = "index.json"
+_HEADER = "held_out."
 _BATCH = 16
 
 Sample = list[Array]  # one array per input
@@ -57,51 +61,113 @@ class DatasetWriter:
             self.store(f"{len(self.index)}.{input_index}.npy", buffer.getvalue())
         self.index.append((name, Size(*sample[0].shape[:2]) if sample[0].ndim == 3 else None))
 
+    def add_class_map(self, index: int, class_map: Array) -> None:
+        self.store(*class_map_member(index, class_map))
+
+    def end_held_out(self, labels: Sequence[Labels], class_names: Sequence[str]) -> None:
+        """Make the samples so far the held-out part. Without this call, it is the first fifth."""
+        for index, each in enumerate(labels):
+            self.store(*labels_member(index, each))
+        header = {"count": len(self.index), "labelled": bool(labels), "class_names": list(class_names)}
+        self.store(f"{_HEADER}0.json", json.dumps(header).encode())
+
 
 class Dataset:
-    """Reads the archive. The held-out samples come first, and are never used for calibration."""
+    """Reads the archive. The held-out samples come first."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        with zipfile.ZipFile(path) as archive:
-            index = json.loads(archive.read(_INDEX))
-            self.has_photos = "0.photo" in archive.namelist()
+        self._archive = archive = zipfile.ZipFile(path)  # stays open: its list of members is slow to read
+        self._members = set(archive.namelist())
+        index = json.loads(archive.read(_INDEX))
+        self.has_photos = "0.photo" in self._members
         self.names: list[str] = [name for name, _ in index]
         self.sizes = [Size(*(size or (1, 1))) for _, size in index]
-        self.held_out = range(held_out_count(len(index)))
+        header = json.loads(archive.read(headers[-1])) if (headers := _headers(archive)) else {}
+        self.held_out = range(header.get("count", held_out_count(len(index))))
         self.calibration = range(len(self.held_out), len(index))
+        self.class_names: list[str] = header.get("class_names", [])
+        self.labels: Sequence[Labels] | None = None  # of the held-out samples
+        if header.get("labelled"):
+            self.labels = StoredLabels(archive, len(self.held_out), header.get("numbers"))
 
-    def placements(self, spec: InputSpec) -> list[tuple[int, int, int, int]]:
-        return [photos.placement(self.sizes[i], spec.size or Size(1, 1), spec.fit) for i in self.held_out]
+    def placements(
+        self, spec: InputSpec, indices: Sequence[int] | None = None, view: photos.View | None = None
+    ) -> list[Placement]:
+        """Return each photo's place in the input. Without `indices`, those of all held-out samples."""
+        chosen = self.held_out if indices is None else indices
+        return [photos.placement(self.sizes[i], spec.size or Size(1, 1), spec.fit, view) for i in chosen]
 
     def picture(self, index: int) -> Image.Image:
-        with zipfile.ZipFile(self._path) as archive:
-            if self.has_photos:
-                return photos.decode(archive.read(f"{index}.photo"))[0]
-            return _as_image(np.load(io.BytesIO(archive.read(f"{index}.0.npy")))).convert("RGB")
+        if f"{index}.photo" in self._members:
+            return photos.decode(self._archive.read(f"{index}.photo"))[0]
+        return _as_image(self._array(index, 0)).convert("RGB")
 
-    def samples(self, indices: range, inputs: Sequence[InputSpec]) -> Iterator[Sample]:
+    def samples(
+        self, indices: Sequence[int], inputs: Sequence[InputSpec], view: photos.View | None = None
+    ) -> Iterator[Sample]:
         """Yield raw samples at the inputs' resolution, with only a few in memory at a time."""
-        with zipfile.ZipFile(self._path) as archive, ThreadPoolExecutor() as threads:
+        with ThreadPoolExecutor() as threads:
             for start in range(0, len(indices), _BATCH):
                 batch = indices[start : start + _BATCH]
-                yield from threads.map(lambda index: self._sample(archive, index, inputs), batch)
+                yield from threads.map(lambda index: self._sample(index, inputs, view), batch)
 
-    def _sample(self, archive: zipfile.ZipFile, index: int, inputs: Sequence[InputSpec]) -> Sample:
+    def _array(self, index: int, input_index: int) -> Array:
+        return np.asarray(np.load(io.BytesIO(self._archive.read(f"{index}.{input_index}.npy"))))
+
+    def _sample(self, index: int, inputs: Sequence[InputSpec], view: photos.View | None) -> Sample:
         spec, size = inputs[0], inputs[0].size
-        if self.has_photos and size:
-            image, photo = photos.decode(archive.read(f"{index}.photo"), at_least=2 * max(size))
-            pixels = photos.fitted(image.convert("L") if spec.shape[2] == 1 else image, photo, size, spec.fit)
+        if f"{index}.photo" in self._members and size:
+            image, photo = photos.decode(self._archive.read(f"{index}.photo"), at_least=2 * max(size))
+            image = image.convert("L") if spec.shape[2] == 1 else image
+            pixels = photos.fitted(image, photo, size, spec.fit, view)
             return [pixels[..., ::-1] if spec.channels == "bgr" else pixels]
-        sample = [np.load(io.BytesIO(archive.read(f"{index}.{at}.npy"))) for at in range(len(inputs))]
+        sample = [self._array(index, at) for at in range(len(inputs))]
         if size and sample[0].shape != spec.shape:
             if sample[0].dtype != np.uint8:
                 raise AutotuneError(
                     f"The calibration arrays cannot be resized to {size}: only raw pixels with a known "
                     "mean and std can be resized. Give photos instead, or keep the model's own resolution."
                 )
-            return [photos.fitted(_as_image(sample[0]), self.sizes[index], size, spec.fit)]
-        return sample
+            return [photos.fitted(_as_image(sample[0]), self.sizes[index], size, spec.fit, view)]
+        return [_viewed(a, view) if view and each.size else a for a, each in zip(sample, inputs, strict=True)]
+
+
+def _viewed(array: Array, view: photos.View) -> Array:
+    size = Size(*array.shape[:2])
+    if array.dtype == np.uint8:
+        return photos.fitted(_as_image(array), size, size, "stretch", view)
+    # The scale of such data is unknown, so each channel's mean stands for grey.
+    channels = [
+        photos.fitted(Image.fromarray(channel), size, size, "stretch", view, grey=float(channel.mean()))
+        for channel in array.transpose(2, 0, 1)
+    ]
+    return np.dstack(channels)
+
+
+def _headers(archive: zipfile.ZipFile) -> list[str]:
+    """List the descriptions of the held-out part. A ZIP member cannot be replaced, so the last one counts."""
+    return [name for name in archive.namelist() if name.startswith(_HEADER)]
+
+
+def renumber_classes(path: Path, names: Sequence[str]) -> bool:
+    """Give the archive's labels a model's class numbers, and return whether any number changed.
+
+    This needs every class of the labels to be among `names`, exactly once. Every later `Dataset` sees it.
+    """
+    with zipfile.ZipFile(path) as archive:
+        headers = _headers(archive)
+        header = json.loads(archive.read(headers[-1])) if headers else {}
+    mine, theirs = (
+        [re.sub(r"[\s_]+", " ", name).strip().casefold() for name in each]
+        for each in (header.get("class_names", []), names)
+    )
+    if mine == theirs[: len(mine)] or any(each.count(name) != 1 for name in mine for each in (mine, theirs)):
+        return False
+    numbers = [theirs.index(mine[number]) for number in header.get("numbers", range(len(mine)))]
+    with zipfile.ZipFile(path, "a") as archive:
+        content = json.dumps(header | {"class_names": list(names), "numbers": numbers})
+        DatasetWriter(archive).store(f"{_HEADER}{len(headers)}.json", content.encode())
+    return True
 
 
 def _as_image(pixels: Array) -> Image.Image:

@@ -6,6 +6,7 @@ import io
 import os
 import warnings
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -70,7 +71,8 @@ def decode(data: bytes, *, at_least: int | None = None) -> tuple[Image.Image, Si
         if at_least:
             image.draft(None, (at_least, at_least))
         image.load()
-        upright = _as_rgb(ImageOps.exif_transpose(image) or image)
+        ImageOps.exif_transpose(image, in_place=True)
+        upright = image if image.mode == "RGB" else _as_rgb(image)
         # Pillow turns some formats while loading them, so the result decides which side is the height.
         return upright, Size(*sorted((height, width), reverse=upright.height > upright.width))
     except Image.DecompressionBombError:
@@ -88,27 +90,51 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")  # alpha is dropped, as the usual training loaders do
 
 
-def placement(photo: Size, size: Size, fit: str) -> tuple[int, int, int, int]:
+class View(Protocol):
+    """Scales a fitted photo about the input's centre, then shifts it by fractions of the input: x, y."""
+
+    @property
+    def scale(self) -> float: ...
+    @property
+    def shift(self) -> tuple[float, float]: ...
+
+
+def placement(photo: Size, size: Size, fit: str, view: View | None = None) -> tuple[int, int, int, int]:
     """Return the left, top, width and height of the photo in the input. A crop extends outside it."""
-    if fit == "stretch":
-        return 0, 0, size.width, size.height
-    scale = (min if fit == "letterbox" else max)(size.height / photo.height, size.width / photo.width)
-    width, height = max(1, round(photo.width * scale)), max(1, round(photo.height * scale))
-    return (size.width - width) // 2, (size.height - height) // 2, width, height
+    width, height = size.width, size.height
+    if fit != "stretch":
+        scale = (min if fit == "letterbox" else max)(size.height / photo.height, size.width / photo.width)
+        width, height = max(1, round(photo.width * scale)), max(1, round(photo.height * scale))
+    x = y = 0
+    if view:
+        width, height = max(1, round(width * view.scale)), max(1, round(height * view.scale))
+        x, y = round(view.shift[0] * size.width), round(view.shift[1] * size.height)
+    return (size.width - width) // 2 + x, (size.height - height) // 2 + y, width, height
 
 
-def fitted(image: Image.Image, photo: Size, size: Size, fit: str) -> Array:
-    left, top, width, height = placement(photo, size, fit)
-    canvas = Image.new(image.mode, (size.width, size.height), (_LETTERBOX_GREY,) * len(image.getbands()))
+def fitted(
+    image: Image.Image,
+    photo: Size,
+    size: Size,
+    fit: str,
+    view: View | None = None,
+    *,
+    grey: float = _LETTERBOX_GREY,
+) -> Array:
+    left, top, width, height = placement(photo, size, fit, view)
+    canvas = Image.new(
+        image.mode, (size.width, size.height), (int(grey),) * 3 if image.mode == "RGB" else grey
+    )
     # Only the visible part is scaled: a crop of a long strip would otherwise take gigabytes.
-    shown = min(width, size.width), min(height, size.height)
     x, y = max(0, -left), max(0, -top)
-    right, bottom = x + shown[0], y + shown[1]
+    right, bottom = min(width, size.width - left), min(height, size.height - top)
     box = (
         x * image.width / width,
         y * image.height / height,
         right * image.width / width,
         bottom * image.height / height,
     )
-    canvas.paste(image.resize(shown, Image.Resampling.BILINEAR, box), (max(0, left), max(0, top)))
+    if right > x and bottom > y:
+        shown = image.resize((right - x, bottom - y), Image.Resampling.BILINEAR, box)
+        canvas.paste(shown, (max(0, left), max(0, top)))
     return np.asarray(canvas).reshape(*size, -1)

@@ -16,8 +16,10 @@ from autotune.builder.compiler import Compiler, Installation
 from autotune.builder.spec import SCRIPT_RULES, Source
 from autotune.config.loader import Origin
 from autotune.config.schema import SearchFile
-from autotune.data.collection import collect, sources_in
+from autotune.data import sources
+from autotune.data.collection import collect
 from autotune.data.dataset import Dataset
+from autotune.data.split import Split
 from autotune.errors import AutotuneError
 from autotune.evaluation.evaluator import DATA
 from autotune.evaluation.score_command import check_score_command, score_files
@@ -47,12 +49,26 @@ class Resolved:
     output_values: int  # that the chip gives for one sample
 
 
-def fingerprint(path: Path) -> str:
-    """A file's hash, or that of a folder's file names and sizes, which survive a copy to another machine."""
-    if not path.is_dir():
-        return file_hash(path)
-    files = [file for kind in sources_in(path) for file in kind if file.is_file()]
-    return value_hash([(os.fsencode(file.relative_to(path)).hex(), file.stat().st_size) for file in files])
+def fingerprint(path: Path, *, as_validation: bool = False) -> str:
+    """Hash a file, or a data set's labels and its samples' names and sizes, which survive a copy.
+
+    `as_validation` also covers the labels near a folder of photos.
+    """
+    if not sources.describes_a_set(path):
+        if not path.is_dir():
+            return file_hash(path)
+        if not as_validation:
+            return value_hash(_names_and_sizes(sources.calibration_split(path)))
+    splits = [sources.validation_split(path)] if as_validation else filter(None, sources.splits(path, None))
+    return value_hash(
+        file_hash(path) if path.is_file() else None,
+        [(_names_and_sizes(s), s.class_names, list(map(file_hash, s.label_files))) for s in splits],
+    )
+
+
+def _names_and_sizes(split: Split) -> list[tuple[str, int]]:
+    files = filter(os.path.isfile, split.photos or split.arrays)
+    return [(os.fsencode(split.name(file)).hex(), file.stat().st_size) for file in files]
 
 
 def resolve(

@@ -1,0 +1,185 @@
+"""A COCO JSON file: its photos, its classes and each photo's objects."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from autotune.data.labels import paths
+from autotune.data.labels.frame import Frame
+from autotune.data.split import Split, listed_photos
+from autotune.errors import AutotuneError
+from autotune.files import require_file
+from autotune.tasks.base import Array, Labels
+from autotune.values import Size
+
+Entry = Mapping[str, Any]
+_PHOTOS_SAMPLED = 50
+
+
+class NotCoco(AutotuneError):
+    """The file is something else."""
+
+
+def read_coco(path: Path) -> Split:
+    content = _load(path)
+    with _naming(path, "an entry of images, categories or annotations"):
+        annotations = defaultdict(list)
+        for annotation in content.get("annotations") or []:
+            annotations[str(annotation["image_id"])].append(annotation)
+        categories = _categories(content.get("categories") or [], content.get("annotations") or [])
+        numbers = {int(category["id"]): number for number, category in enumerate(categories)}
+        names = [str(category["name"]) for category in categories]
+        images, missing = _find_photos(path, content["images"])
+        is_labelled = any(str(image["id"]) in annotations for image in images.values())
+
+    def read(photo: Path, size: Size) -> Labels:
+        image = images[photo]
+        with _naming(path, f"the entry of {photo.name}"):
+            labelled = Size(int(image.get("height") or size.height), int(image.get("width") or size.width))
+            frame = Frame.of(photo, size, labelled, path)
+            return _labels(annotations[str(image["id"])], frame, numbers, path)
+
+    warnings = paths.missing_photos(path, missing)
+    if not is_labelled:
+        warnings.append(f"{path} has no annotations for its photos, so it gives no labels.")
+    return replace(
+        listed_photos({photo: photo for photo in images}),
+        read_labels=read if is_labelled else None,
+        label_files=[path],
+        class_names=names,
+        warnings=warnings,
+    )
+
+
+def _load(path: Path) -> Entry:
+    require_file(path, "COCO JSON")
+    try:
+        content = json.loads(path.read_bytes())
+    except json.JSONDecodeError as error:
+        raise AutotuneError(
+            f"{path}:{error.lineno}: this is not JSON ({error.msg}, column {error.colno}). Export it again."
+        ) from None
+    except (ValueError, RecursionError):
+        raise AutotuneError(f"{path} is not JSON in UTF-8. Export it again, or save it as UTF-8.") from None
+    if not isinstance(content, dict) or not content.get("images"):
+        raise NotCoco(
+            f"{path} is not a COCO JSON: it lists no images. Export the labels in COCO format, with images, "
+            "annotations and categories."
+        )
+    return content
+
+
+@contextmanager
+def _naming(path: Path, entry: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise AutotuneError(f"{path}: {entry} has no {error}. Add it, or export the file again.") from None
+    except (TypeError, ValueError, AttributeError, IndexError, OverflowError) as error:
+        raise AutotuneError(f"{path}: {entry} is not in COCO format ({error}). Fix that entry.") from None
+
+
+def _categories(categories: Sequence[Entry], annotations: Sequence[Entry]) -> list[Entry]:
+    ordered = sorted(categories, key=lambda category: int(category["id"]))
+    # Roboflow adds the project as the parent of all classes.
+    has_parent = (
+        len(ordered) > 1
+        and int(ordered[0]["id"]) == 0
+        and all(other.get("supercategory") == ordered[0]["name"] for other in ordered[1:])
+        and all(int(annotation["category_id"]) for annotation in annotations)
+    )
+    return ordered[has_parent:]
+
+
+def _find_photos(path: Path, images: Sequence[Entry]) -> tuple[dict[Path, Entry], list[str]]:
+    """Return each photo's entry, and the names of those that do not exist."""
+    # LVIS gives only an address, which ends with the photo's folder and name.
+    names = [
+        paths.as_written(image.get("file_name") or image.get("coco_url") or image["file_name"])
+        for image in images
+    ]
+    folders = _photo_folders(path)
+    sample = names[:: max(1, len(names) // _PHOTOS_SAMPLED)]
+    # Splits often use the same file names, so all photos come from one folder.
+    folder = max(folders, key=lambda f: sum(bool(paths.first_existing(paths.tails(n, [f]))) for n in sample))
+    places = [paths.first_existing(paths.tails(name, [folder])) for name in names]
+    if not any(places):
+        raise AutotuneError(
+            f"The photos of {path}, such as {names[0]}, were not found. Put them beside it, in "
+            f"{path.parent / 'images'} or in {path.absolute().parent.parent / 'images'}."
+        )
+    found = {place: image for place, image in zip(places, images, strict=True) if place}
+    return found, [str(name) for name, place in zip(names, places, strict=True) if not place]
+
+
+def _photo_folders(path: Path) -> list[Path]:
+    """List the folders near the file, with those that its name mentions first."""
+    home = Path(os.path.abspath(path)).parent
+    usual = [home, home / "images", home / "data", home.parent / "images", home.parent]
+    near = [folder for top in usual for folder in sorted(top.glob("[!.]*/")) if os.path.isdir(folder)]
+    near += [folder / "images" for folder in near]
+    words = _words(path.stem)
+    named = [f for f in near if words & _words(f.parent.name if f.name == "images" else f.name)]
+    # The best match is among the file's own folders, before those of its neighbours.
+    ranked = sorted([*named, *usual], key=lambda folder: not folder.is_relative_to(home))
+    return list(filter(os.path.isdir, dict.fromkeys([*ranked, *near])))
+
+
+def _words(name: str) -> set[str]:
+    return {"val" if word in paths.VAL_NAMES else word for word in re.findall("[a-z]+", name.lower())}
+
+
+def _labels(annotations: Sequence[Entry], frame: Frame, numbers: Mapping[int, int], path: Path) -> Labels:
+    classes, boxes, crowd, areas, masks, keypoints = [], [], [], [], [], []
+    for annotation in annotations:
+        entry = f"annotation {annotation.get('id', 'without an id')} of image {annotation['image_id']}"
+        with _naming(path, entry):
+            if (category := int(annotation["category_id"])) not in numbers:
+                raise AutotuneError(f"{path}: {entry} has category_id {category}. Add that id to categories.")
+            classes.append(numbers[category])
+            masks.append(frame.mask(annotation.get("segmentation")))
+            boxes.append(box := _box(annotation, masks[-1], frame))
+            crowd.append(bool(int(annotation.get("iscrowd") or 0)))
+            area = float(annotation.get("area") or 0) / np.prod(frame.labelled)
+            areas.append((area or np.prod(box[2:] - box[:2])) * np.prod(frame.size))
+            points = np.array(annotation.get("keypoints") or [], float).reshape(-1, 3)
+            keypoints.append(np.column_stack([frame.fractions(points[:, :2]), points[:, 2]]))
+    return Labels(
+        frame.size,
+        np.array(classes, int),
+        np.array(boxes, float).reshape(-1, 4),
+        np.array(crowd, bool),
+        np.array(areas, float),
+        masks,
+        _padded(keypoints),
+    )
+
+
+def _box(annotation: Entry, mask: Any, frame: Frame) -> Array:
+    if mask and not annotation.get("bbox"):
+        points = frame.points_in(mask)
+    else:
+        box = np.array(annotation["bbox"], float)
+        if box.shape != (4,) or box[2:].min() < 0:
+            raise ValueError("bbox must be left, top, width and height, in pixels")
+        points = frame.fractions(np.array([box[:2], box[:2] + box[2:]]))
+    return np.concatenate([points.min(0), points.max(0)])
+
+
+def _padded(keypoints: Sequence[Array]) -> Array | None:
+    most = max(map(len, keypoints), default=0)
+    return (
+        np.array([np.pad(points, [(0, most - len(points)), (0, 0)]) for points in keypoints])
+        if most
+        else None
+    )

@@ -1,0 +1,69 @@
+"""The files of one split of a data set, such as train or val."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from autotune.data import photos
+from autotune.errors import AutotuneError
+from autotune.tasks.base import Labels
+from autotune.values import Size
+
+NO_RANDOM = "Random calibration would make SNR meaningless, so real samples are required."
+_ARRAY_SUFFIXES = (".npy", ".npz")
+
+
+@dataclass(frozen=True)
+class Split:
+    """Photos or array files, in an order that looks random but never changes."""
+
+    root: Path  # sample names are relative to it
+    photos: list[Path]
+    arrays: list[Path] = field(default_factory=list)
+    listed: Mapping[Path, Path] = field(default_factory=dict)  # how a photo was named, if not by `root`
+    read_labels: Callable[[Path, Size], Labels] | None = None  # given a photo and its upright size
+    label_files: Sequence[Path] = ()
+    class_names: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+
+    def name(self, file: Path) -> str:
+        return _name(file, self.root)
+
+
+def _name(file: Path, root: Path) -> str:
+    return file.name if file == root else str(file.relative_to(root))
+
+
+def _shuffled(files: list[Path], root: Path) -> list[Path]:
+    return sorted(files, key=lambda file: hashlib.sha256(os.fsencode(_name(file, root))).digest())
+
+
+def is_photo(file: Path) -> bool:
+    return file.suffix.lower() in photos.SUFFIXES
+
+
+def listed_photos(listed: Mapping[Path, Path]) -> Split:
+    """Make a split of photos, each given with the folder or file by which the user named it."""
+    root = Path(os.path.commonpath(list({file.parent for file in listed})))
+    return Split(root, _shuffled(list(listed), root), listed=listed)
+
+
+def plain_files(path: Path) -> Split:
+    """Make a split of the photos or array files at `path`, without labels."""
+    files = _shuffled(photos.find_files(path) if path.is_dir() else [path], path)
+    pictures = list(filter(is_photo, files))
+    array_files = [file for file in files if file.suffix.lower() in _ARRAY_SUFFIXES]
+    # Arrays among photos are labels or caches, and a single image among arrays is a preview.
+    pictures, array_files = ([], array_files) if array_files and len(pictures) < 2 else (pictures, [])
+    if not pictures and not array_files:
+        others = [suffix for suffix, _ in Counter(file.suffix for file in files).most_common(4) if suffix]
+        seen = f", only {', '.join(others)} files" if others else ""
+        raise AutotuneError(
+            f"{path} holds no images (JPEG, PNG, BMP, TIFF, WebP), .npy or .npz{seen}. {NO_RANDOM}"
+        )
+    return Split(path, pictures, array_files)
