@@ -40,6 +40,7 @@ def read_coco(path: Path) -> Split:
         numbers = {int(category["id"]): number for number, category in enumerate(categories)}
         names = [str(category["name"]) for category in categories]
         images, missing = _find_photos(path, content["images"])
+        _require_pixels(path, content.get("annotations") or [])
         is_labelled = any(str(image["id"]) in annotations for image in images.values())
 
     def read(photo: Path, size: Size) -> Labels:
@@ -87,6 +88,14 @@ def _naming(path: Path, entry: str) -> Iterator[None]:
         raise AutotuneError(f"{path}: {entry} has no {error}. Add it, or export the file again.") from None
     except (TypeError, ValueError, AttributeError, IndexError, OverflowError) as error:
         raise AutotuneError(f"{path}: {entry} is not in COCO format ({error}). Fix that entry.") from None
+
+
+def _require_pixels(path: Path, annotations: Sequence[Entry]) -> None:
+    values = (float(value) for annotation in annotations for value in annotation.get("bbox") or ())
+    if 0 < max(values, default=0) <= 1:
+        raise AutotuneError(
+            f"{path}: every bbox is in fractions. Write left, top, width and height in pixels."
+        )
 
 
 def _categories(categories: Sequence[Entry], annotations: Sequence[Entry]) -> list[Entry]:

@@ -19,9 +19,9 @@ def as_written(text: str) -> PurePosixPath:
 
 def tails(path: PurePosixPath, bases: Sequence[Path]) -> Iterator[Path]:
     """Yield `path` below each base, then ever shorter ends of it."""
-    for start in range(len(path.parts)):
+    for start in range(len(path.parts) or 1):
         yield from (base.joinpath(*path.parts[start:]) for base in bases)
-        if _SPLIT.fullmatch(path.parts[start]) and len(path.parts) - start <= 2:
+        if start == len(path.parts) - 2 and _SPLIT.fullmatch(path.parts[start]) and not path.suffix:
             return  # without its split's name, valid/images could match the training photos
 
 

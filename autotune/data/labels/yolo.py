@@ -165,9 +165,10 @@ def _check_line(row: Sequence[float], form: Format, place: str) -> None:
         fix = (
             "Remove the score at its end." if len(row) == 6 else "For keypoints, set kpt_shape in data.yaml."
         )
+        fix = fix if len(row) > 5 else "Add the missing values."
         raise AutotuneError(
             f"{place}: the line has {len(row)} values. A box needs 5: class, centre x, centre y, width and "
-            f"height. A polygon needs the class and 3 or more x y pairs. {fix if len(row) > 5 else 'Add the rest.'}"
+            f"height. A polygon needs the class and 3 or more x y pairs. {fix}"
         )
     if row[0] % 1 or not 0 <= row[0] < 1e6:
         raise AutotuneError(
