@@ -1,0 +1,1 @@
+"""Accuracy in the metric of each task: measured with labels, and estimated without them."""

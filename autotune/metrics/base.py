@@ -1,0 +1,61 @@
+"""What every measure offers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from autotune.metrics.tally import Tally
+from autotune.tasks.base import Array, Labels, Placement, Prediction
+from autotune.values import Size
+
+
+@dataclass(frozen=True)
+class Details:
+    metrics: dict[str, float]
+    by_class: dict[int, float]  # the measure's own value, for each class that the labels hold
+
+
+class Measure(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def tally(self, predictions: Iterable[Prediction], truth: Iterable[Labels]) -> Tally:
+        """Compare each prediction with its labels, one sample at a time."""
+
+    def value(self, tally: Tally, weights: Array | None = None) -> float:
+        """Return the metric, or NaN if nothing counts. `weights` says how often each sample counts."""
+
+    def details(self, tally: Tally) -> Details: ...
+
+
+@dataclass(frozen=True)
+class View:
+    """Another place for the photo in the input: scaled about its centre, then shifted."""
+
+    scale: float = 1.0
+    right: float = 0.0  # in fractions of the photo's width
+    down: float = 0.0  # and of its height
+
+    def placed(self, usual: Placement) -> Placement:
+        """Return the photo's place in this view. It may extend outside the input."""
+        left, top, width, height = usual
+        new_width, new_height = (max(1, round(side * self.scale)) for side in (width, height))
+        left += round((width - new_width) / 2 + self.right * width)
+        top += round((height - new_height) / 2 + self.down * height)
+        return left, top, new_width, new_height
+
+
+class Estimate(Measure, Protocol):
+    """A measure whose labels are the float model's answers for other views of the photo.
+
+    The variant and the float model both differ from those, so merely differing cancels in their ratio.
+    Only that ratio has a meaning.
+    """
+
+    @property
+    def views(self) -> tuple[View, ...]: ...
+
+    def reference(self, predictions: Sequence[Prediction], size: Size) -> Labels:
+        """Make one sample's labels from its prediction in each view."""

@@ -1,0 +1,138 @@
+"""The metrics of each task: mAP, top-1 and mIoU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import ClassVar
+
+import numpy as np
+
+from autotune.metrics.base import Details
+from autotune.metrics.matching import match
+from autotune.metrics.precision import curves_of
+from autotune.metrics.shapes import cells
+from autotune.metrics.tally import Record, Tally
+from autotune.tasks.base import Array, Labels, Prediction
+
+IGNORED_CLASS = 255
+
+
+class _BySample:
+    def tally(self, predictions: Iterable[Prediction], truth: Iterable[Labels]) -> Tally:
+        return Tally(tuple(self._record(*pair) for pair in zip(predictions, truth, strict=True)))
+
+    def value(self, tally: Tally, weights: Array | None = None) -> float:
+        if not len(tally):
+            return math.nan
+        return self._value(tally, np.ones(len(tally)) if weights is None else np.asarray(weights, np.float64))
+
+    def _record(self, prediction: Prediction, labels: Labels) -> Record:
+        raise NotImplementedError
+
+    def _value(self, tally: Tally, weights: Array) -> float:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class MeanAveragePrecision(_BySample):
+    kinds: tuple[str, ...]  # box, mask, keypoint or oriented; the first one gives the value
+
+    @property
+    def name(self) -> str:
+        return f"{_prefix(self.kinds[0])}mAP50-95"
+
+    def _record(self, prediction: Prediction, labels: Labels) -> Record:
+        record = {}
+        for kind in self.kinds:
+            record[kind], record[f"{kind} truth"] = match(kind, prediction, labels)
+        return record
+
+    def _value(self, tally: Tally, weights: Array) -> float:
+        return mean(curves_of(tally, self.kinds[0], False).areas(weights))
+
+    def details(self, tally: Tally) -> Details:
+        metrics, by_class = {}, {}
+        for kind in self.kinds if len(tally) else ():
+            curves = curves_of(tally, kind, False)
+            areas = curves.areas(np.ones(len(tally)))
+            metrics |= {f"{_prefix(kind)}mAP50-95": mean(areas), f"{_prefix(kind)}mAP50": mean(areas[0])}
+            if kind == self.kinds[0]:
+                by_class = dict(zip(curves.classes.tolist(), areas.mean(axis=0).tolist(), strict=True))
+        return Details(metrics, by_class)
+
+
+class _ByCounts(_BySample):
+    """A measure whose rows hold a class, then how much of it is right, judged and labelled."""
+
+    name: ClassVar[str]
+
+    def details(self, tally: Tally) -> Details:
+        if not len(tally):
+            return Details({}, {})
+        classes, right, judged = self._totals(tally, np.ones(len(tally)))
+        by_class = dict(zip(classes.tolist(), (right / judged).tolist(), strict=True))
+        return Details({self.name: self.value(tally)}, by_class)
+
+    def _totals(self, tally: Tally, weights: Array) -> tuple[Array, Array, Array]:
+        rows, samples = _counts_of(tally)
+        right, judged, labelled = (
+            np.bincount(rows[:, 0], rows[:, at] * weights[samples]) for at in (1, 2, 3)
+        )
+        classes = np.flatnonzero(labelled)
+        return classes, right[classes], judged[classes]
+
+
+@lru_cache(maxsize=4)
+def _counts_of(tally: Tally) -> tuple[Array, Array]:
+    return tally.table("counts")
+
+
+class TopClass(_ByCounts):
+    name = "top-1"
+
+    def _record(self, prediction: Prediction, labels: Labels) -> Record:
+        rows = [[number, prediction.values.argmax() == number, 1, 1] for number in labels.classes[:1]]
+        return {"counts": np.array(rows, np.int64).reshape(-1, 4)}
+
+    def _value(self, tally: Tally, weights: Array) -> float:
+        _, right, judged = self._totals(tally, weights)
+        return float(right.sum() / judged.sum()) if len(judged) else math.nan
+
+
+class MeanIoU(_ByCounts):
+    """The mean is over the classes that the labels hold, as in mAP."""
+
+    name = "mIoU"
+
+    def _record(self, prediction: Prediction, labels: Labels) -> Record:
+        if labels.class_map is None:
+            return {"counts": np.zeros((0, 4), np.int64)}
+        known = labels.class_map != IGNORED_CLASS
+        mine = resampled(prediction.parts["classes"], known.shape)[known].astype(np.int64)
+        true = labels.class_map[known].astype(np.int64)
+        count = max(mine.max(initial=0), true.max(initial=0)) + 1
+        right, found, labelled = (
+            np.bincount(each, minlength=count) for each in (true[mine == true], mine, true)
+        )
+        rows = np.column_stack([np.arange(count), right, found + labelled - right, labelled])
+        return {"counts": rows[rows[:, 2] > 0]}
+
+    def _value(self, tally: Tally, weights: Array) -> float:
+        _, right, judged = self._totals(tally, weights)
+        return mean(right / judged)
+
+
+def resampled(grid: Array, shape: tuple[int, ...]) -> Array:
+    return np.asarray(grid[cells(shape[0], grid.shape[0])][:, cells(shape[1], grid.shape[1])])
+
+
+def mean(values: Array) -> float:
+    known = values[~np.isnan(values)]
+    return float(known.mean()) if len(known) else math.nan
+
+
+def _prefix(kind: str) -> str:
+    return "" if kind == "box" else f"{kind} "

@@ -1,0 +1,148 @@
+"""Matching one photo's detections to its labels, by COCO's rules. pycocotools loads on first use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from autotune.errors import AutotuneError
+from autotune.metrics import shapes
+from autotune.tasks.base import Array, Labels, Prediction
+from autotune.tasks.boxes import IOU_STEPS
+
+_MOST_DETECTIONS = 100  # of one class in one photo
+_MOST_POSES = 20
+_BODY_SHARE = 0.53  # of its box, where the labels state no area; as in Ultralytics
+
+Overlaps = Callable[[Array, Array], Array]  # of the detections and the objects at these indices
+Comparison = tuple[Overlaps, Array, Array]  # and which objects are crowds, and which others are ignored
+
+
+def match(kind: str, prediction: Prediction, labels: Labels) -> tuple[Array, Array]:
+    """Return a table of the detections, and the class of each object that counts.
+
+    A row holds the class, the score, and two sets of bits: the IoU steps at which the detection is
+    a hit, and those at which it is ignored.
+    """
+    values, classes = prediction.values.reshape(-1, 6), np.asarray(labels.classes, np.int64)
+    crowd = np.zeros(len(classes), bool) if labels.crowd is None else np.asarray(labels.crowd, bool)
+    overlaps, crowd, ignored = _COMPARISONS[kind](prediction, labels, crowd)
+    ignored = ignored | crowd
+    order = np.argsort(-values[:, 4], kind="stable")
+    tables = [np.zeros((0, 4))]
+    for number in np.unique(values[:, 5]):
+        found = order[values[order, 5] == number][: _MOST_POSES if kind == "keypoint" else _MOST_DETECTIONS]
+        tables.append(table := np.zeros((len(found), 4)))
+        table[:, :2] = values[found][:, [5, 4]]
+        wanted = np.flatnonzero(classes == number)
+        if len(wanted):
+            table[:, 2:] = _matched(overlaps(found, wanted), crowd[wanted], ignored[wanted])
+    return np.concatenate(tables), classes[~ignored]
+
+
+def _evaluator(kind: str, found: list[dict[str, Any]], truth: list[dict[str, Any]]) -> Any:
+    """Set up COCO's evaluator for one class in one photo. Its `evaluate` needs all photos, and prints."""
+    from pycocotools.cocoeval import COCOeval
+
+    evaluator = COCOeval(iouType=kind)
+    evaluator._dts[0, 0], evaluator._gts[0, 0] = found, truth
+    return evaluator
+
+
+def _matched(overlaps: Array, crowd: Array, ignored: Array) -> Array:
+    bits = np.zeros((len(overlaps), 2))
+    near = np.flatnonzero(overlaps.max(axis=1) >= IOU_STEPS[0])
+    if len(near):
+        evaluator = _evaluator(
+            "bbox",
+            [{"id": row + 1, "score": -row, "area": 0} for row in near],
+            [
+                {"id": at + 1, "iscrowd": crowd[at], "ignore": ignored[at], "area": 0}
+                for at in range(len(crowd))
+            ],
+        )
+        evaluator.ious[0, 0] = overlaps[near]
+        result = evaluator.evaluateImg(0, 0, (0, np.inf), len(near))
+        hits, skipped = result["dtMatches"] > 0, result["dtIgnore"]
+        bits[near] = (2 ** np.arange(len(IOU_STEPS)) @ np.array([hits & ~skipped, skipped])).T
+    return bits
+
+
+def _in_pixels(boxes: Array | None, labels: Labels) -> Array:
+    """Return each box's left, top, width and height."""
+    corners = np.zeros((len(labels.classes), 4)) if boxes is None else np.asarray(boxes, np.float64)
+    corners = corners.reshape(-1, 4) * (labels.size[::-1] * 2)
+    return np.column_stack([corners[:, :2], (corners[:, 2:] - corners[:, :2]).clip(0)])
+
+
+def _boxes(prediction: Prediction, labels: Labels, crowd: Array) -> Comparison:
+    from pycocotools import mask as coco
+
+    mine, true = (
+        _in_pixels(each, labels) for each in (prediction.values.reshape(-1, 6)[:, :4], labels.boxes)
+    )
+    return (lambda found, wanted: coco.iou(mine[found], true[wanted], crowd[wanted].tolist())), crowd, crowd
+
+
+def _masks(prediction: Prediction, labels: Labels, crowd: Array) -> Comparison:
+    from pycocotools import mask as coco
+
+    true = [shapes.labelled_mask(each, labels.size) for each in labels.masks or [None] * len(crowd)]
+    # An object without an outline cannot judge a mask, so whatever lies in its box is ignored.
+    crowd = crowd | np.array([each is None for each in true], bool)
+    boxes = _in_pixels(labels.boxes, labels)
+    true = [
+        each or coco.frPyObjects(box[None], *labels.size)[0] for each, box in zip(true, boxes, strict=True)
+    ]
+
+    def overlaps(found: Array, wanted: Array) -> Array:
+        mine = [shapes.run_lengths(prediction.parts["masks"][row], labels.size) for row in found]
+        return np.asarray(coco.iou(mine, [true[at] for at in wanted], crowd[wanted].tolist()))
+
+    return overlaps, crowd, crowd
+
+
+def _keypoints(prediction: Prediction, labels: Labels, crowd: Array) -> Comparison:
+    boxes, scale = _in_pixels(labels.boxes, labels), [*labels.size[::-1], 1]
+    areas = boxes[:, 2] * boxes[:, 3] * _BODY_SHARE if labels.areas is None else labels.areas
+    marked = (
+        np.zeros(len(crowd), bool) if labels.keypoints is None else (labels.keypoints[..., 2] > 0).any(-1)
+    )
+
+    def overlaps(found: Array, wanted: Array) -> Array:
+        mine = prediction.parts["keypoints"][found] * scale
+        points = mine.shape[1]
+        true = np.zeros((len(crowd), points, 3)) if labels.keypoints is None else labels.keypoints * scale
+        if true.shape[1] != points:
+            raise AutotuneError(
+                f"The model gives {points} keypoints for each object, but the labels have {true.shape[1]}. "
+                "Use the data set that the model was trained on."
+            )
+        evaluator = _evaluator(
+            "keypoints",
+            [{"score": 0, "keypoints": each.ravel()} for each in mine],
+            [{"keypoints": true[at].ravel(), "bbox": boxes[at], "area": areas[at]} for at in wanted],
+        )
+        if points != len(evaluator.params.kpt_oks_sigmas):
+            evaluator.params.kpt_oks_sigmas = np.full(points, 1 / points)
+        return np.asarray(evaluator.computeOks(0, 0))
+
+    return overlaps, crowd, ~marked
+
+
+def _oriented(prediction: Prediction, labels: Labels, crowd: Array) -> Comparison:
+    true = labels.corners
+    if true is None:
+        left, top, right, bottom = np.reshape([] if labels.boxes is None else labels.boxes, (-1, 4)).T
+        true = np.column_stack([left, top, right, top, right, bottom, left, bottom]).reshape(-1, 4, 2)
+
+    # Stretching a photo changes no ratio of areas, so fractions serve as well as pixels.
+    def overlaps(found: Array, wanted: Array) -> Array:
+        return shapes.polygon_overlaps(prediction.parts["corners"][found], true[wanted], crowd[wanted])
+
+    return overlaps, crowd, crowd
+
+
+_COMPARISONS = {"box": _boxes, "mask": _masks, "keypoint": _keypoints, "oriented": _oriented}
