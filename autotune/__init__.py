@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from autotune.errors import AutotuneError, NoWinner
 
 if TYPE_CHECKING:
-    from autotune.api import build, explain, export, results, resume, run
+    from autotune.api import build, evaluate, explain, export, results, resume, run
     from autotune.samplers.candidate import CandidateSampler
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "CandidateSampler",
     "NoWinner",
     "build",
+    "evaluate",
     "explain",
     "export",
     "results",

@@ -183,6 +183,23 @@ def _path_of(batch: Batch) -> Path:
     return batch.folder or studies[0].path
 
 
+def evaluate(
+    model: AnyPath,
+    *,
+    val: AnyPath | None = None,
+    calib: AnyPath | None = None,
+    resolution: str | Sequence[str] | None = None,
+) -> pd.DataFrame:
+    """Score a float model, or that of a search file, at each resolution: the keys of `autotune eval --json`."""
+    import pandas as pd
+
+    from autotune.api.evaluation import score_resolutions
+    from autotune.render.float_scores import json_rows
+
+    flags = Flags(val=val, calib=calib, resolution=resolution)
+    return pd.DataFrame(json_rows(*score_resolutions(user_path(model), flags, _logging_listener())))
+
+
 def results(
     study: AnyPath,
     *,

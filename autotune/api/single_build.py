@@ -91,7 +91,8 @@ def build_recipe(
         recipe = recipe.model_copy(update=update)
         executor = LocalExecutor(1, settings.limits, settings.dfc_python, use_gpu=settings.has_gpu)
         runner = StageRunner(StageCache(files), executor, settings.limits.disk)
-        result = Builder(spec, compiler, runner, settings.device.batch_size).build(recipe, StageProgress())
+        builder = Builder(spec, compiler, runner, settings.device.batch_size)
+        result = builder.build(recipe, StageProgress(), stops=[spec.held_out_count])
         if result.failure:
             raise NoWinner(*_failure_lines(result, files, output, [source, model]))
         speed = None
@@ -100,7 +101,9 @@ def build_recipe(
             speed = _measured(meter, files / result.hef, listener)
         verdict = check_goal(spec, spec.goal, result, speed)
         params = {**recipe.settings, knobs.RESOLUTION: recipe.resolution}
-        results = dict.fromkeys(("trial", "rank", "pareto", "role", "winner")) | table.json_values(verdict)
+        results = dict.fromkeys(("trial", "rank", "pareto", "role", "winner")) | table.json_values(
+            spec, verdict
+        )
         results |= {"params": knobs.as_written(params), "provisional": bool(result.hef and not speed)}
         shutil.rmtree(output / _LOGS, ignore_errors=True)
         lines = write_export(
@@ -118,7 +121,9 @@ def _as_search(
     if not is_model(model):
         raise AutotuneError(f"{model} is no .onnx or .tflite file. The order is: autotune build RECIPE MODEL")
     if flags.calib is None:
-        raise AutotuneError("Name the calibration data with --calib: a folder of photos, an .npy or an .npz.")
+        raise AutotuneError(
+            "Name the calibration data with --calib: a data.yaml, a folder of photos, an .npy or an .npz."
+        )
     resolutions = [recipe.resolution]
     if model.suffix.lower() != ".tflite":
         onnx_model = onnx_file.read_onnx(model)
@@ -134,7 +139,9 @@ def _as_search(
             **{name: [choice] for name, choice in knobs.as_written(recipe.settings).items()},
             knobs.RESOLUTION: resolutions,
         },
-        "goal": file.goal.model_dump(),
+        "goal": file.goal.model_dump(exclude_unset=True),
+        "outputs": file.outputs.model_dump(exclude_none=True),
+        "validation": flags.val,
     }
     search = validate(SearchFile, raw, origin, (), Path.cwd())
     sections = {name: override(getattr(search, name), name, flags) for name in ("limits", "device")}
@@ -143,7 +150,7 @@ def _as_search(
     places.update({("space", name): (name,) for name in knobs.GRAPH})
     places["calibration",] = ("preprocessing",)
     labels = {key: origin.of(place).removesuffix(": ") for key, place in places.items()}
-    labels.update({("calibration", "data"): "--calib", ("model",): str(model)})
+    labels.update({("calibration", "data"): "--calib", ("validation",): "--val", ("model",): str(model)})
     return search.model_copy(update={"space": space, **sections}), Origin(
         origin.file, origin.lines, {**labels, **origin.flags}, folder=file.score_folder
     )
@@ -210,6 +217,7 @@ def _closing_lines(spec: StudySpec, verdict: Verdict, written: list[str]) -> lis
     if verdict.failure:
         raise NoWinner(*lines, f"The HEF could not be measured. {verdict.failure.summary}")
     lines.append(f"Result: {wording.speed(verdict)}, {wording.accuracy(verdict)}.")
+    lines += summary.too_few_samples(verdict.result.accuracy, spec.goal) if verdict.result.accuracy else []
     if verdict.misses:
         raise NoWinner(*lines, f"It misses the recipe's goal: {' and '.join(verdict.misses)}.")
     return [*lines, "It meets the recipe's goal."]

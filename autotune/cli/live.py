@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import TextIO
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -71,12 +72,12 @@ def _view(progress: Progress) -> Group:
     return Group(*lines)
 
 
-def plain_listener() -> Listener:
+def plain_listener(stream: TextIO | None = None) -> Listener:
     shown = time.monotonic()
 
     def notify(finding: Finding) -> None:
         stamp = time.strftime("%Y-%m-%d %H:%M:%S")
-        printing.say([f"{stamp} {line}" for line in str(finding).split("\n")], wrap=False)
+        printing.say([f"{stamp} {line}" for line in str(finding).split("\n")], stream, wrap=False)
 
     def show(progress: Progress) -> None:
         nonlocal shown

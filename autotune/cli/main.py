@@ -17,7 +17,7 @@ app = typer.Typer(
 )
 _COMMANDS = (
     *("demo", "init", "check", "run", "resume", "status", "rank", "show", "measure", "export", "build"),
-    *("report", "explain", "inspect", "clean"),
+    *("eval", "report", "explain", "inspect", "clean"),
 )
 for _name in _COMMANDS:
     app.command()(getattr(import_module(f"autotune.cli.commands.{_name}"), _name))

@@ -33,6 +33,10 @@ class Origin:
     doubts: list[str] = field(default_factory=list)  # valid values that may not be what was meant
     folder: Path | None = None  # where score_command runs, if not beside the file
 
+    @property
+    def score_folder(self) -> Path:
+        return self.folder or (self.file.absolute().parent if self.file else Path.cwd())
+
     def of(self, key: Key) -> str:
         for length in range(len(key), 0, -1):
             if key[:length] in self.flags:

@@ -44,9 +44,14 @@ def collect(
     most_calibration: int,
     target: Path,
     validation: Path | None = None,
+    *,
+    for_estimate: bool = False,
 ) -> list[str]:
-    """Write the dataset to `target`, and return warnings."""
-    calibration, held_out = sources.splits(path, validation)
+    """Write the dataset to `target`, and return warnings. `for_estimate` holds more plain samples out."""
+    if most_calibration:
+        calibration, held_out = sources.splits(path, validation)
+    else:
+        calibration = held_out = sources.validation_split(validation or path)
     _require_fit(calibration, held_out or calibration, inputs)
     with replacing(target) as partial, dataset.writing(partial) as writer:
         collector = _Collector(writer, inputs)
@@ -55,10 +60,13 @@ def collect(
             if not writer.index:
                 found = f"{validation or path} contains no usable validation samples."
                 raise AutotuneError(" ".join([found, *collector.warnings()]))
-            count = collector.calibrate_beside(calibration, held_out, most_calibration)
-            needed = "1 is needed besides the validation samples" if count < 1 else None
+            count = most_calibration and collector.calibrate_beside(calibration, held_out, most_calibration)
+            needed = "1 is needed besides the validation samples" if most_calibration and not count else None
         else:
-            count = collector.add(calibration, most_calibration + dataset.MOST_HELD_OUT)
+            most_held_out = dataset.MOST_FOR_ESTIMATE if for_estimate else dataset.MOST_HELD_OUT
+            count = collector.add(calibration, most_calibration + most_held_out)
+            if for_estimate:
+                writer.hold_out(dataset.held_out_for_estimate(count, most_calibration))
             needed = "2 are needed" if count < 2 else None
         if needed:
             found = f"{path} contains {count} usable samples (without duplicates), and at least {needed}."
@@ -126,7 +134,7 @@ class _Collector:
             self._warnings.append(f"Validation uses {most:,} of the {total:,} samples, which is the limit.")
         labels, warnings = made_uniform(labels)
         self._warnings += warnings
-        writer.end_held_out(labels, split.class_names)
+        writer.hold_out(len(writer.index), labels, split.class_names)
 
     def calibrate_beside(self, split: Split, held_out: Split, most: int) -> int:
         """Add the calibration samples that do not validate, or that the user listed as both."""

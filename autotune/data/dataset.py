@@ -17,12 +17,15 @@ from PIL import Image
 from autotune.data import photos
 from autotune.data.stored_labels import StoredLabels, class_map_member, labels_member
 from autotune.errors import AutotuneError
+from autotune.metrics.base import View
 from autotune.model.inputs import InputSpec
 from autotune.model.runtime import Array
 from autotune.tasks.base import Labels, Placement
 from autotune.values import Size
 
 MOST_HELD_OUT = 128
+MOST_FOR_ESTIMATE = 1024
+_IMAGES_AT_LEVEL_3 = 256
 _INDEX = "index.json"
 _HEADER = "held_out."
 _BATCH = 16
@@ -32,6 +35,14 @@ Sample = list[Array]  # one array per input
 
 def held_out_count(total: int) -> int:
     return min(MOST_HELD_OUT, max(1, total // 5))
+
+
+def held_out_for_estimate(total: int, calibration_wanted: int) -> int:
+    """An estimate needs more samples than agreement does. Calibration keeps what its levels need."""
+    if total - calibration_wanted >= MOST_HELD_OUT:
+        return min(total - calibration_wanted, MOST_FOR_ESTIMATE)
+    spare = total - _IMAGES_AT_LEVEL_3 if total * 0.8 >= _IMAGES_AT_LEVEL_3 else min(total - 64, total // 2)
+    return max(held_out_count(total), min(spare, MOST_HELD_OUT))
 
 
 @contextmanager
@@ -64,11 +75,11 @@ class DatasetWriter:
     def add_class_map(self, index: int, class_map: Array) -> None:
         self.store(*class_map_member(index, class_map))
 
-    def end_held_out(self, labels: Sequence[Labels], class_names: Sequence[str]) -> None:
-        """Make the samples so far the held-out part. Without this call, it is the first fifth."""
+    def hold_out(self, count: int, labels: Sequence[Labels] = (), class_names: Sequence[str] = ()) -> None:
+        """Make the first samples the held-out part. Without this call, it is the first fifth."""
         for index, each in enumerate(labels):
             self.store(*labels_member(index, each))
-        header = {"count": len(self.index), "labelled": bool(labels), "class_names": list(class_names)}
+        header = {"count": count, "labelled": bool(labels), "class_names": list(class_names)}
         self.store(f"{_HEADER}0.json", json.dumps(header).encode())
 
 
@@ -91,7 +102,7 @@ class Dataset:
             self.labels = StoredLabels(archive, len(self.held_out), header.get("numbers"))
 
     def placements(
-        self, spec: InputSpec, indices: Sequence[int] | None = None, view: photos.View | None = None
+        self, spec: InputSpec, indices: Sequence[int] | None = None, view: View | None = None
     ) -> list[Placement]:
         """Return each photo's place in the input. Without `indices`, those of all held-out samples."""
         chosen = self.held_out if indices is None else indices
@@ -103,7 +114,7 @@ class Dataset:
         return _as_image(self._array(index, 0)).convert("RGB")
 
     def samples(
-        self, indices: Sequence[int], inputs: Sequence[InputSpec], view: photos.View | None = None
+        self, indices: Sequence[int], inputs: Sequence[InputSpec], view: View | None = None
     ) -> Iterator[Sample]:
         """Yield raw samples at the inputs' resolution, with only a few in memory at a time."""
         with ThreadPoolExecutor() as threads:
@@ -114,7 +125,7 @@ class Dataset:
     def _array(self, index: int, input_index: int) -> Array:
         return np.asarray(np.load(io.BytesIO(self._archive.read(f"{index}.{input_index}.npy"))))
 
-    def _sample(self, index: int, inputs: Sequence[InputSpec], view: photos.View | None) -> Sample:
+    def _sample(self, index: int, inputs: Sequence[InputSpec], view: View | None) -> Sample:
         spec, size = inputs[0], inputs[0].size
         if f"{index}.photo" in self._members and size:
             image, photo = photos.decode(self._archive.read(f"{index}.photo"), at_least=2 * max(size))
@@ -132,7 +143,7 @@ class Dataset:
         return [_viewed(a, view) if view and each.size else a for a, each in zip(sample, inputs, strict=True)]
 
 
-def _viewed(array: Array, view: photos.View) -> Array:
+def _viewed(array: Array, view: View) -> Array:
     size = Size(*array.shape[:2])
     if array.dtype == np.uint8:
         return photos.fitted(_as_image(array), size, size, "stretch", view)

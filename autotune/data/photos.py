@@ -6,12 +6,12 @@ import io
 import os
 import warnings
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from autotune.errors import AutotuneError
+from autotune.metrics.base import View
 from autotune.model.runtime import Array
 from autotune.values import Size
 
@@ -90,26 +90,14 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")  # alpha is dropped, as the usual training loaders do
 
 
-class View(Protocol):
-    """Scales a fitted photo about the input's centre, then shifts it by fractions of the input: x, y."""
-
-    @property
-    def scale(self) -> float: ...
-    @property
-    def shift(self) -> tuple[float, float]: ...
-
-
 def placement(photo: Size, size: Size, fit: str, view: View | None = None) -> tuple[int, int, int, int]:
     """Return the left, top, width and height of the photo in the input. A crop extends outside it."""
     width, height = size.width, size.height
     if fit != "stretch":
         scale = (min if fit == "letterbox" else max)(size.height / photo.height, size.width / photo.width)
         width, height = max(1, round(photo.width * scale)), max(1, round(photo.height * scale))
-    x = y = 0
-    if view:
-        width, height = max(1, round(width * view.scale)), max(1, round(height * view.scale))
-        x, y = round(view.shift[0] * size.width), round(view.shift[1] * size.height)
-    return (size.width - width) // 2 + x, (size.height - height) // 2 + y, width, height
+    usual = (size.width - width) // 2, (size.height - height) // 2, width, height
+    return view.placed(usual) if view else usual
 
 
 def fitted(

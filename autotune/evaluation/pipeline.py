@@ -49,12 +49,14 @@ class Pipeline:
             stream = step(stream)
         return stream
 
-    def predictions(self, dataset: Dataset, outputs: Iterable[Tensors] | None = None) -> Iterator[Prediction]:
-        """Decode `outputs`, or else run the steps and decode theirs."""
+    def predictions(
+        self, dataset: Dataset, outputs: Iterable[Tensors] | None = None, indices: range | None = None
+    ) -> Iterator[Prediction]:
+        """Decode the `outputs` for `indices`, or else run the steps on the held-out samples."""
         first = self.inputs[0]
         for tensors, place in zip(
             outputs or self.outputs(dataset),
-            dataset.placements(first, dataset.held_out, self.view),
+            dataset.placements(first, indices, self.view),
             strict=True,
         ):
             yield self.task.decode(tensors, first.size, place)

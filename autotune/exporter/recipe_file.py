@@ -18,13 +18,14 @@ from autotune.alls.retarget import Layer
 from autotune.alls.syntax import without_invisibles
 from autotune.config.flags import Flags
 from autotune.config.loader import Origin, validate
-from autotune.config.schema import Goal, Names, Preprocessing, Section, UserPath
+from autotune.config.schema import Goal, Names, Outputs, Preprocessing, Section, UserPath
 from autotune.config.yaml_reader import read_yaml
 from autotune.errors import AutotuneError
 from autotune.exporter.build import Build
 from autotune.recipe import knobs
 from autotune.recipe.recipe import Recipe
 from autotune.recipe.repairs import parse_repair
+from autotune.study.goal import minimums
 
 RECIPE_FILE = "recipe.yaml"
 _FORMAT = 1
@@ -52,6 +53,7 @@ class RecipeFile(Section):
     start_nodes: Names = []
     end_nodes: Names = []
     preprocessing: Preprocessing = Preprocessing()
+    outputs: Outputs = Outputs()
     settings: _Settings = _Settings()
     repairs: list[Annotated[str, BeforeValidator(parse_repair)]] = []
     add_nms: bool = False
@@ -108,6 +110,8 @@ def write_recipe_file(build: Build, path: Path, final_folder: Path) -> None:
         knobs=knobs.KNOBS,
         nms_config=recipe.nms_config and json.dumps(recipe.nms_config, indent=2),
         goal=build.goal,
+        has_minimum=bool(minimums(build.goal)),
+        outputs=build.spec.outputs,
         score_folder=os.path.relpath(Path(build.spec.score_folder).resolve(), final_folder.resolve()),
         flow=lambda value: yaml.safe_dump([value], default_flow_style=True, width=1e9, allow_unicode=True)[
             1:-2

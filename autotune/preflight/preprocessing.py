@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from autotune.model.graph import channels_last
 from autotune.model.inputs import InputSpec
 
 _UNKNOWN = """The model's preprocessing is unknown, and a wrong guess would spoil every result. \
-State it in a search file (`autotune init MODEL` writes one):
+State it in a search file (`autotune init MODEL` writes one), or give labelled photos with --val:
 
 calibration:
   data: {data}
@@ -28,6 +29,14 @@ calibration:
   fit: stretch      # or letterbox, crop"""
 
 Statistics = tuple[list[float], list[float]]
+
+
+class Family(NamedTuple):
+    """A kind of model that takes RGB in 0-1."""
+
+    evidence: str
+    fit: str
+    is_certain: bool = False
 
 
 class UnknownPreprocessing(AutotuneError):
@@ -46,24 +55,24 @@ def takes_photos(spec: InputSpec) -> bool:
     return spec.size is not None and spec.shape[2] in (1, 3)
 
 
-def family_of(metadata: Mapping[str, str], *, has_yolo_head: bool) -> tuple[str, str] | None:
-    """The evidence that a model takes RGB in 0-1, and how its family fits a photo."""
+def family_of(metadata: Mapping[str, str], *, has_yolo_head: bool) -> Family | None:
     if {"stride", "names"} <= set(metadata) or "ultralytics" in metadata.get("author", "").lower():
-        return "its Ultralytics metadata", "crop" if metadata.get("task") == "classify" else "letterbox"
-    return ("its YOLO head", "letterbox") if has_yolo_head else None
+        fit = "crop" if metadata.get("task") == "classify" else "letterbox"
+        return Family("its Ultralytics metadata", fit, is_certain=True)
+    return Family("its YOLO head", "letterbox") if has_yolo_head else None
 
 
 def infer_inputs(
     inputs: list[InputSpec],
     calibration: Calibration,
     script: Script | None,
-    family: tuple[str, str] | None,
+    family: Family | None,
     *,
     starts_inside: bool,
 ) -> tuple[list[InputSpec], str]:
     """The inputs with their preprocessing, and a sentence that states it."""
     specs, sentences = [], []
-    fit = calibration.fit or (family[1] if family else "stretch")
+    fit = calibration.fit or (family.fit if family else "stretch")
     for index, bare in enumerate(inputs):
         spec = replace(bare, channels=calibration.channels or "rgb", fit=fit)
         scripted = _scripted(script, index)
@@ -78,14 +87,14 @@ def infer_inputs(
         from_script = None if starts_inside else scripted
         known, source = from_script, "the script's normalization"
         if not known and family and takes_photos(spec):
-            known, source = ([0.0], [255.0]), family[0]
+            known, source = ([0.0], [255.0]), family.evidence
         if _is_stated_for(spec, inputs, calibration):
             known, source = _stated(calibration, known, from_script, spec), "the search file"
         if known and spec.size:
             mean, std = _per_channel(known[0], spec, "mean"), _per_channel(known[1], spec, "std")
             on_chip = bool(scripted) or (script is None and not starts_inside)
             spec = replace(spec, mean=mean, std=std, normalized_on_chip=on_chip)
-            sentences.append(_assumption(spec, source, named=len(inputs) > 1))
+            sentences.append(assumption(spec, source, named=len(inputs) > 1))
         specs.append(spec)
     if sentences:
         rest = [f"'{spec.name}' goes to the model as it is." for spec in specs if not spec.mean]
@@ -110,7 +119,7 @@ def _is_stated_for(spec: InputSpec, inputs: list[InputSpec], calibration: Calibr
     return len(inputs) == 1 or (takes_photos(spec) and fits)
 
 
-def _assumption(spec: InputSpec, source: str, *, named: bool) -> str:
+def assumption(spec: InputSpec, source: str, *, named: bool = False) -> str:
     colours = {1: "grey", 3: spec.channels.upper()}.get(spec.shape[2], f"{spec.shape[2]}-channel")
     where = f" for '{spec.name}'" if named else ""
     formula = f"(x - {written(spec.mean)}) / {written(spec.std)}"

@@ -16,9 +16,10 @@ from autotune.config.schema import SearchFile
 from autotune.data.dataset import Dataset
 from autotune.errors import AutotuneError, suggestion
 from autotune.evaluation.pipeline import host_step
+from autotune.evaluation.score_command import check_score_command
 from autotune.findings import Finding
 from autotune.model import onnx_file, support
-from autotune.model.cuts import cut_at, start_tensors
+from autotune.model.cuts import cut_at, propose_cuts, start_tensors
 from autotune.model.graph import WEIGHTED_OPS, fold, is_resizable_as_exported, label
 from autotune.model.heads import Head, recognize_head
 from autotune.model.inputs import InputSpec
@@ -26,6 +27,7 @@ from autotune.model.resize import at_size, stride_of
 from autotune.model.tflite import read_tflite
 from autotune.preflight import sizes
 from autotune.preflight.cut_choice import choose_cuts
+from autotune.preflight.labelled_check import FULL_MAP, LabelledModel
 from autotune.preflight.preprocessing import bare_inputs, takes_photos
 from autotune.preflight.task_detection import NothingDetected, check_detections, detect_layout
 from autotune.recipe import knobs
@@ -58,8 +60,8 @@ def _require_stride_of_maps(model: onnx.ModelProto, size: Size) -> None:
 class OnnxSource:
     file_name = "model.onnx"
 
-    def __init__(self, search: SearchFile, origin: Origin) -> None:
-        self._search, self._origin = search, origin
+    def __init__(self, search: SearchFile, origin: Origin, *, for_chip: bool = True) -> None:
+        self._search, self._origin, self.for_chip = search, origin, for_chip
         with origin.blame("model"):
             model, was_half = onnx_file.read_widened(search.model)
             # A dynamic export has no size of its own, so the largest that is asked for is the reference.
@@ -71,7 +73,7 @@ class OnnxSource:
         with origin.blame("model"):
             self._graph = fold(model, largest if sizeless else None)
         graph = self._graph
-        self.metadata = onnx_file.metadata(model)
+        self.metadata, self.class_names = onnx_file.metadata(model), onnx_file.class_names(model)
         self.inputs = bare_inputs({name: graph.shapes[name] for name in graph.inputs})
         self.native = str(graph.size or NO_SIZE)
         with origin.blame("start_nodes"):
@@ -79,11 +81,14 @@ class OnnxSource:
             self.chip_inputs = start_tensors(graph, self.start_nodes)
         self.starts_inside = not set(self.chip_inputs) <= set(graph.inputs)
         self.gives_vectors = all(is_vector(graph.shapes.get(name, ())) for name in graph.outputs)
-        self.cuts, self.findings = choose_cuts(graph, search.space.end_nodes, self.start_nodes, origin)
-        if was_half:
-            self.findings.append(
-                Finding("note", "The model is in half precision, and is widened to float32.")
-            )
+        self.findings = [
+            Finding("note", "The model is in half precision, and is widened to float32.")
+        ] * was_half
+        if not for_chip:  # a head still tells the model's family
+            self.cuts = propose_cuts(graph)
+            return
+        self.cuts, of_cuts = choose_cuts(graph, search.space.end_nodes, self.start_nodes, origin)
+        self.findings += of_cuts
         with origin.blame("start_nodes"):
             chip_nodes = [cut_at(graph, ends, self.start_nodes).body_nodes for ends in self.cuts.values()]
         ends = [cut_at(graph, nodes, self.start_nodes).ends for nodes in self.cuts.values()]
@@ -128,6 +133,14 @@ class OnnxSource:
                 raise
             self.findings.append(Finding("warning", str(error)))
         return task
+
+    def with_labels(self, dataset: Dataset) -> LabelledModel:
+        model, stated = host_step(self._graph.whole()), self._search.outputs
+        return LabelledModel(
+            model,
+            dataset,
+            lambda spec: TaskSpec(detect_layout(model, dataset, [spec], self.metadata, stated)[0], *FULL_MAP),
+        )
 
     def sizes(self, aspect: float | None) -> list[str]:
         for size, path in self._search.exports.items():
@@ -201,6 +214,7 @@ class TfliteSource:
     """Only the DFC can run or cut a TFLite model."""
 
     file_name = "model.tflite"
+    for_chip = True
 
     def __init__(self, search: SearchFile, origin: Origin, compiler: Compiler) -> None:
         with origin.blame("model"):
@@ -209,7 +223,7 @@ class TfliteSource:
                 raise AutotuneError(
                     "The preview runs ONNX only. Search a TFLite model with the DFC, or export it to ONNX."
                 )
-        self.metadata, self.findings = dict[str, str](), list[Finding]()
+        self.metadata, self.class_names, self.findings = dict[str, str](), list[str](), list[Finding]()
         self.inputs = bare_inputs(model.inputs, nhwc=True)
         self.native = str(self.inputs[0].size or NO_SIZE)
         self.start_nodes, self.chip_inputs, self.starts_inside = list[str](), list(model.inputs), False
@@ -248,6 +262,9 @@ SourceModel = OnnxSource | TfliteSource
 
 
 def load_model(search: SearchFile, origin: Origin, compiler: Compiler = DFC) -> SourceModel:
+    if search.goal.score_command:
+        with origin.blame("goal", "score_command"):
+            check_score_command(search.goal.score_command, origin.score_folder)
     if search.model.suffix.lower() == ".tflite":
         return TfliteSource(search, origin, compiler)
     return OnnxSource(search, origin)

@@ -126,8 +126,8 @@ def too_few_samples(accuracy: Accuracy, goal: Goal) -> list[str]:
     if not accuracy.is_open_at(goal.min_accuracy_kept):
         return []
     return [
-        f"{accuracy.samples} samples are too few to tell if it really keeps {goal.min_accuracy_kept:g}: the 90% "
-        "interval holds that minimum. More validation data makes the interval narrower."
+        f"{accuracy.samples} samples are too few to tell if it really keeps {goal.min_accuracy_kept:g}: "
+        "the 90% interval holds that minimum. More validation data makes the interval narrower."
     ]
 
 

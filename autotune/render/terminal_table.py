@@ -19,6 +19,7 @@ from autotune.study.spec import StudySpec
 Columns = list[tuple[str, list[str]]]  # headings with their cells
 
 _SOURCE_MARKS = {"device": "meas", "compiler": "est", "preview": "rough", None: ""}
+_ESTIMATE = "an estimate of the share of the float model's accuracy"
 _MARKS = {
     "*": "Pareto front",
     "x": "misses the goal",
@@ -47,7 +48,7 @@ def ranking_lines(study: Study, ranking: Ranking, width: int) -> list[str]:
 def built_lines(study: Study, ranking: Ranking, rows: Sequence[RankedTrial], width: int) -> list[str]:
     """A column for each knob if they fit, and otherwise one that says what differs from the baseline."""
     spec, varied, values = study.spec, varied_knobs(study, rows), _value_columns(ranking, rows)
-    console = Console(width=width, file=io.StringIO(), color_system=None, markup=False, emoji=False)
+    console = _console(width)
     by_knob = [
         (knob, [wording.choice(spec, knob, row.result.params[knob]) for row in rows]) for knob in varied
     ]
@@ -61,8 +62,19 @@ def built_lines(study: Study, ranking: Ranking, rows: Sequence[RankedTrial], wid
             False,
             "fold",
         )
-    lines = ["".join(part.text for part in line).rstrip() for line in console.render_lines(table)]
-    return lines + textwrap.wrap(_legend(spec, values, varied), width)
+    return _lines(table, console) + textwrap.wrap(_legend(spec, values, varied), width)
+
+
+def table_lines(columns: Columns, width: int) -> list[str]:
+    return _lines(_table(columns), _console(width))
+
+
+def _console(width: int) -> Console:
+    return Console(width=width, file=io.StringIO(), color_system=None, markup=False, emoji=False)
+
+
+def _lines(table: Table, console: Console) -> list[str]:
+    return ["".join(part.text for part in line).rstrip() for line in console.render_lines(table)]
 
 
 def _table(columns: Columns) -> Table:
@@ -120,9 +132,8 @@ def _legend(spec: StudySpec, values: Columns, varied: list[str]) -> str:
     if any("?" in column for column in cells.values()):
         parts.append("? unknown")
     if "kept" in cells and spec.accuracy:
-        parts.append(
-            f"kept: {'an estimate of ' * (spec.accuracy.basis == 'estimate')}the share of the float model's {spec.accuracy.metric}"
-        )
+        share = f"the share of the float model's {spec.accuracy.metric}"
+        parts.append(f"kept: {_ESTIMATE if spec.accuracy.basis == 'estimate' else share}")
     if "ctx" in cells:
         parts.append("ctx: contexts")
     parts.append("SNR is in dB")

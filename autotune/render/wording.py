@@ -158,7 +158,7 @@ def accuracy_measure(spec: BuildSpec) -> str:
     how = f"the share of the float model's {spec.accuracy.metric} against the labels"
     if spec.accuracy.basis == "estimate":
         how = "an estimate, from the float model's own answers. With labels (--val) it is measured"
-    cut = f" Both sides count boxes from a score of {spec.task.least_score:g}, after NMS at IoU {spec.task.iou:g}."
+    cut = f" Boxes count from a score of {spec.task.least_score:g}, after NMS at IoU {spec.task.iou:g}."
     return f"Accuracy kept is {how}.{cut if detects(spec.task) else ''}"
 
 

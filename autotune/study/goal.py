@@ -101,8 +101,8 @@ def goal_with(spec: StudySpec, flags: Flags) -> tuple[Goal, str | None]:
     stated = [key for key in ACCURACY_MINIMUMS if getattr(flags, key) is not None]
     if goal.min_accuracy_kept is not None and spec.accuracy is None:
         raise AutotuneError(
-            "--min-accuracy-kept: this study has only agreement, because its task has no measure or an earlier "
-            "release made it. Use --min-agreement, or start a new study with --reuse."
+            "--min-accuracy-kept: this study has only agreement, because its task has no measure or an "
+            "earlier release made it. Use --min-agreement, or start a new study with --reuse."
         )
     if stated and default and default not in stated:
         goal = goal.model_copy(update={default: None})

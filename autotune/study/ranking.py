@@ -81,7 +81,8 @@ def why_screened_out(study: Study, resolution: str) -> str | None:
         return score.failure.summary if score and score.failure else None
     for metric, minimum in minimums(study.spec.goal).items() if resolution != study.spec.native else ():
         if (value := getattr(score, metric)) is not None and value < minimum:
-            return f"{metric.replace('_', ' ')} is {rounded_down(value, 3)} before quantization, under {minimum:g}."
+            name = metric.replace("_", " ")
+            return f"{name} is {rounded_down(value, 3)} before quantization, under {minimum:g}."
     return None
 
 

@@ -2,7 +2,6 @@ import json
 import shutil
 import zlib
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from autotune.data import sources
 from autotune.data.collection import collect, holds_model_ready_floats, sources_in
 from autotune.data.dataset import Dataset, renumber_classes
 from autotune.errors import AutotuneError
+from autotune.metrics.base import View
 from autotune.model.inputs import InputSpec
 from autotune.preflight.resolve import fingerprint
 from tests.shared import DATA, needs_data
@@ -322,7 +322,7 @@ def test_arrays_validate_beside_photos_or_arrays(tmp_path, gather, validate):
 def test_a_view_puts_the_photo_at_its_placement(tmp_path, validate, fit, scale, shift):
     Image.new("RGB", (40, 20), "white").save(tmp_path / "white.png")
     data, spec = validate(tmp_path / "white.png")[0], replace(SPEC, fit=fit)
-    view = SimpleNamespace(scale=scale, shift=shift)
+    view = View(scale, *shift)
     ((left, top, width, height),) = data.placements(spec, [0], view)
     assert width == round(scale * data.placements(spec)[0][2])
     assert abs(left + width / 2 - 20 - 40 * shift[0]) <= 0.5
@@ -334,7 +334,7 @@ def test_a_view_puts_the_photo_at_its_placement(tmp_path, validate, fit, scale, 
 def test_a_view_of_float_arrays(tmp_path, gather):
     np.save(tmp_path / "a.npy", np.random.default_rng(0).normal(size=(3, 40, 40, 3)))
     data, _ = gather(tmp_path / "a.npy", spec=(spec := replace(SPEC, mean=None, std=None)))
-    moved = next(data.samples([0], [spec], SimpleNamespace(scale=1, shift=(0.25, 0))))[0]
+    moved = next(data.samples([0], [spec], View(1, 0.25)))[0]
     assert (moved[:, 10:] == next(data.samples([0], [spec]))[0][:, :30]).all()
 
 

@@ -1,0 +1,60 @@
+"""`autotune eval`: the float model's accuracy at each resolution, with no compiler and no study."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from autotune.api.signals import stopping_on_signals
+from autotune.builder.build import Builder
+from autotune.builder.result import FloatScore
+from autotune.builder.spec import BuildSpec
+from autotune.compilers.registry import PREVIEW
+from autotune.config.flags import Flags
+from autotune.config.loader import is_model, load_search
+from autotune.errors import AutotuneError
+from autotune.executors.local import LocalExecutor
+from autotune.files import scratch_folder
+from autotune.findings import Finding
+from autotune.preflight.float_model import examine
+from autotune.preflight.source_model import OnnxSource
+from autotune.search.session import Listener
+from autotune.stages.cache import StageCache
+from autotune.stages.runner import StageRunner
+from autotune.stages.stage import StageProgress
+from autotune.values import ARCHS
+
+
+def score_resolutions(
+    source: Path, flags: Flags, listener: Listener
+) -> tuple[BuildSpec, dict[str, FloatScore]]:
+    """Score the float model on all the validation data. `source` is a model or a search file."""
+    if is_model(source) and not (flags.val or flags.calib):
+        raise AutotuneError(
+            "Name the data with --val: a data.yaml, a COCO JSON file, class folders or photos."
+        )
+    # Neither a chip nor calibration data is used, but a search must name both.
+    search, origin = load_search(source, replace(flags, arch=ARCHS[0], calib=flags.calib or flags.val))
+    if flags.val:
+        origin.flags["calibration", "data"] = "--val"
+    if search.model.suffix.lower() == ".tflite":
+        raise AutotuneError("Only the DFC can run a TFLite model. Export it to ONNX for `autotune eval`.")
+    model = OnnxSource(search, origin, for_chip=False)
+    beside = Path.cwd() if os.access(".", os.W_OK) else Path(tempfile.gettempdir())
+    with stopping_on_signals(listener), scratch_folder(beside, "eval") as files:
+        (files / "inputs").mkdir()
+        examined = examine(search, origin, model, files / "inputs")
+        for finding in examined.findings:
+            listener.notify(finding)
+        spec, scores = examined.spec, {}
+        runner = StageRunner(StageCache(files), LocalExecutor(1, search.limits, None), search.limits.disk)
+        for resolution in examined.resolutions:
+            listener.notify(Finding("note", f"Scoring {resolution}."))
+            scores[resolution] = score = Builder(spec, PREVIEW, runner).score_in_float(
+                resolution, StageProgress(), [spec.held_out_count]
+            )
+            if score.failure:
+                raise AutotuneError(f"The model could not be scored at {resolution}. {score.failure.summary}")
+    return spec, scores

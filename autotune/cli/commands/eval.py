@@ -1,0 +1,28 @@
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from autotune.cli import options, printing
+from autotune.config.flags import Flags
+
+
+def eval(
+    model: Annotated[Path, Argument(metavar="MODEL", help="An ONNX file, or a search file.")],
+    val: options.Val = None,
+    calib: options.Calib = None,
+    resolution: options.Resolution = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Show what each resolution costs in accuracy, with no compiler."""
+    from autotune.api.evaluation import score_resolutions
+    from autotune.cli.live import plain_listener
+    from autotune.render.float_scores import json_rows, score_lines
+
+    flags = Flags(val=val, calib=calib, resolution=resolution or None)
+    spec, scores = score_resolutions(model.expanduser(), flags, plain_listener(sys.stderr))
+    if as_json:
+        printing.say_json(json_rows(spec, scores))
+    else:
+        printing.say(score_lines(spec, scores, printing.width()))

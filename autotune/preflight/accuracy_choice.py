@@ -1,0 +1,64 @@
+"""How a model's accuracy is scored, and which minimum applies when the user states none."""
+
+from __future__ import annotations
+
+from autotune.config.schema import ACCURACY_MINIMUMS, DEFAULT_MINIMUM, Goal, SearchFile
+from autotune.data.dataset import Dataset
+from autotune.errors import AutotuneError
+from autotune.evaluation.accuracy import AccuracySpec, measure_with_labels
+from autotune.evaluation.evaluator import OWN_SCORE
+from autotune.findings import Finding
+from autotune.metrics.measures import estimate_for
+from autotune.model.inputs import InputSpec
+from autotune.preflight.source_model import OnnxSource, SourceModel
+from autotune.tasks.base import TaskSpec
+from autotune.tasks.registry import task_name
+
+
+def choose_accuracy(
+    search: SearchFile,
+    model: SourceModel,
+    dataset: Dataset,
+    inputs: list[InputSpec],
+    thresholds: tuple[float, float],
+) -> tuple[AccuracySpec | None, list[Finding], TaskSpec]:
+    """Find the model's task and its measure. Raises if the float model scores near zero on the labels."""
+    labels, findings = None if search.goal.score_command else dataset.labels, []
+    if (
+        labels
+        and isinstance(model, OnnxSource)
+        and (why := model.with_labels(dataset).why_near_zero(inputs[0]))
+    ):
+        # Labels that merely lie in a folder of calibration photos may be for another model.
+        if search.validation or not search.calibration.data.is_dir():
+            raise AutotuneError(why, key=("validation",) if search.validation else ())
+        labels, findings = None, [Finding("warning", f"The labels are not used. {why}")]
+    task = model.detect_task(dataset, inputs, *thresholds)
+    name = task_name(task)
+    if search.goal.score_command and isinstance(model, OnnxSource):
+        return AccuracySpec(basis="score_command", task=name, metric=OWN_SCORE), findings, task
+    if labels and (measure := measure_with_labels(name, labels)):
+        return AccuracySpec(basis="labels", task=name, metric=measure.name), findings, task
+    if labels:
+        findings.append(
+            Finding("warning", f"The labels cannot score the task '{name}', so they are not used.")
+        )
+    estimate = estimate_for(name)
+    return (
+        AccuracySpec(basis="estimate", task=name, metric=estimate.name) if estimate else None,
+        findings,
+        task,
+    )
+
+
+def with_default_minimum(goal: Goal, accuracy: AccuracySpec | None) -> tuple[Goal, str | None, list[Finding]]:
+    """The goal that applies, and the key of its minimum if the user did not state that."""
+    stated = {key: getattr(goal, key) for key in ACCURACY_MINIMUMS if key in goal.model_fields_set}
+    has_measure, findings = accuracy and accuracy.basis != "score_command", []
+    default = None if stated else "min_accuracy_kept" if has_measure else "min_agreement"
+    if accuracy is None and (minimum := stated.pop("min_accuracy_kept", None)) is not None:
+        stated.setdefault("min_agreement", min(minimum, 1))
+        why = "autotune knows no measure of accuracy for this model's outputs, so min_accuracy_kept does not apply."
+        findings.append(Finding("warning", f"{why} The goal has min_agreement: {stated['min_agreement']}."))
+    minimums = dict.fromkeys(ACCURACY_MINIMUMS) | ({default: DEFAULT_MINIMUM} if default else stated)
+    return goal.model_copy(update=minimums), default, findings

@@ -1,0 +1,222 @@
+"""The float model on the user's data: its preprocessing, its task and its resolutions. No compiler is used."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from autotune.alls import conversions, nms, settings
+from autotune.alls.syntax import Script, parse
+from autotune.builder.spec import SCRIPT_RULES, BuildSpec, Source
+from autotune.config.loader import Origin
+from autotune.config.schema import SearchFile
+from autotune.data.collection import collect, sources_in
+from autotune.data.dataset import Dataset, renumber_classes
+from autotune.data.sources import splits, validation_split
+from autotune.errors import AutotuneError
+from autotune.evaluation.evaluator import DATA
+from autotune.evaluation.score_command import score_files
+from autotune.files import file_hash, value_hash
+from autotune.findings import Finding
+from autotune.model.inputs import InputSpec
+from autotune.preflight import preprocessing, sizes
+from autotune.preflight.accuracy_choice import choose_accuracy
+from autotune.preflight.labelled_check import FULL_MAP
+from autotune.preflight.own_script import OwnScript, fit_to_head, read_own_script
+from autotune.preflight.source_model import OnnxSource, SourceModel, asked_sizes, can_resize
+from autotune.recipe import knobs
+from autotune.recipe.script import NMS_IOU, NMS_SCORE
+from autotune.render.wording import accuracy_measure
+from autotune.tasks.base import TaskSpec
+from autotune.tasks.registry import task_for
+
+_LEAST_SCORE_ON_HOST = 0.05
+_FEW_HELD_OUT = 10
+_TO_BE_TRIED = preprocessing.Family("the usual values", "stretch")
+
+
+@dataclass(frozen=True)
+class FloatModel:
+    spec: BuildSpec  # without a compiler
+    script: Script
+    nms_config: nms.NmsConfig | None
+    resolutions: list[str]
+    findings: list[Finding]
+
+
+def fingerprint(path: Path) -> str:
+    """A file's hash, or that of a folder's file names and sizes, which survive a copy to another machine."""
+    if not path.is_dir():
+        return file_hash(path)
+    files = [file for kind in sources_in(path) for file in kind if file.is_file()]
+    return value_hash(
+        [(os.fsencode(os.path.relpath(file, path)).hex(), file.stat().st_size) for file in files]
+    )
+
+
+def examine(
+    search: SearchFile, origin: Origin, model: SourceModel, folder: Path, own: OwnScript | None = None
+) -> FloatModel:
+    """Check the model and the data together, and copy both to `folder`."""
+    with origin.blame("script"):
+        own = own or read_own_script(search)
+    heads, first_cut = model.heads(), next(iter(model.cuts), "")
+    family = preprocessing.family_of(model.metadata, has_yolo_head=bool(heads))
+    own = fit_to_head(own, heads[first_cut]) if own and first_cut in heads else own
+    findings, nms_config = ([*own.findings], own.nms_config) if own else ([], None)
+    if (own and not own.add_nms) or search.nms == "off":
+        heads = {}
+
+    with origin.blame("calibration", "data"):
+        inputs, dataset, of_data = _inputs_and_data(search, model, own, family, folder / DATA)
+        script = own.script if own else parse(preprocessing.normalization_lines(inputs))
+        has_nms = settings.has_nms(script)
+        thresholds = _thresholds(nms.settings_in(script, nms_config), has_nms=has_nms or bool(heads))
+        accuracy, of_accuracy, task = choose_accuracy(
+            search, model, dataset, inputs, thresholds if model.for_chip else FULL_MAP
+        )
+    resolutions, of_resolutions = _resolutions(search, origin, model, inputs, dataset, task)
+
+    # The script's NMS decodes only the heads.
+    only_heads = has_nms and first_cut and not search.space.end_nodes
+    cuts = {first_cut: model.cuts[first_cut]} if only_heads else model.cuts
+    exports = {size: path for size, path in search.exports.items() if size != model.native}
+    spec = BuildSpec(
+        name=search.model.stem,
+        compiler="",
+        compiler_version="",
+        script_rules=SCRIPT_RULES,
+        score_files=score_files(search.goal.score_command, origin.score_folder),
+        goal=search.goal,
+        score_folder=str(origin.score_folder),
+        model=_kept(search.model, folder / model.file_name, model.copy),
+        exports={
+            size: _kept(path, folder / f"model-{size}.onnx", model.copy) for size, path in exports.items()
+        },
+        data=_kept(search.calibration.data, folder / DATA, lambda source, target: None),
+        script_file=_kept(search.script, folder / "base.alls", shutil.copyfile) if search.script else None,
+        calibration_count=len(dataset.calibration),
+        held_out_count=len(dataset.held_out),
+        inputs=inputs,
+        native=model.native,
+        chip_inputs=model.chip_inputs,
+        has_front=model.starts_inside and not script.find("normalization"),
+        cuts=cuts,
+        heads={name: head for name, head in heads.items() if name in cuts},
+        task=task,
+        accuracy=accuracy,
+        class_names=model.class_names or dataset.class_names,
+        outputs=search.outputs.model_dump(exclude_none=True),
+    )
+    findings = [*model.findings, *findings, *of_data, *of_accuracy, *_data_findings(spec), *of_resolutions]
+    doubts = [Finding("warning", doubt) for doubt in origin.doubts]
+    return FloatModel(spec, script, nms_config, resolutions, doubts + findings)
+
+
+def _inputs_and_data(
+    search: SearchFile,
+    model: SourceModel,
+    own: OwnScript | None,
+    family: preprocessing.Family | None,
+    target: Path,
+) -> tuple[list[InputSpec], Dataset, list[Finding]]:
+    """Collect the data, and settle the preprocessing. Labels settle it where the user did not."""
+    stated, script = search.calibration, own.script if own else None
+    is_open = not (stated.mean or stated.std or (script and settings.normalizations(script)))
+    may_try = is_open and not (family and family.is_certain) and can_resize(model, raw_pixels=True)
+    if may_try:
+        path, validation = stated.data, search.validation
+        held_out = splits(path, validation)[1] if model.for_chip else validation_split(validation or path)
+        may_try = bool(held_out and held_out.read_labels)
+
+    def infer(family: preprocessing.Family | None) -> tuple[list[InputSpec], str]:
+        return preprocessing.infer_inputs(
+            model.inputs, stated, script, family, starts_inside=model.starts_inside
+        )
+
+    inputs, assumption = infer(family or (_TO_BE_TRIED if may_try else None))
+    if script:
+        conversions.require_emulated(script)
+    wanted = settings.images_wanted(script or parse("")) if model.for_chip else 0
+    # A search with min_agreement keeps the split that its minimum was chosen on.
+    for_estimate = not {"min_agreement", "score_command"} & search.goal.model_fields_set
+    warnings = collect(stated.data, inputs, wanted, target, search.validation, for_estimate=for_estimate)
+    findings = [Finding("warning", text) for text in warnings]
+    if model.class_names and renumber_classes(target, model.class_names):
+        findings.append(Finding("note", "The labels' classes are matched to the model's by their names."))
+    dataset = Dataset(target)
+    if may_try and isinstance(model, OnnxSource):
+        best = model.with_labels(dataset).best_preprocessing(inputs[0], stated)
+        if best is None:
+            inputs, assumption = infer(family)
+        else:
+            source = f"its {best.measure.name} on the labels, the best of the usual choices"
+            inputs, assumption = [best.spec], preprocessing.assumption(best.spec, source)
+    return inputs, dataset, [Finding("note", assumption), *findings]
+
+
+def _kept(original: Path, copy: Path, write: Callable[[Path, Path], object]) -> Source:
+    write(original, copy)
+    return Source(
+        name=copy.name,
+        sha256=file_hash(copy),
+        origin=str(original.absolute()),
+        fingerprint=fingerprint(original),
+    )
+
+
+def _thresholds(config: nms.NmsConfig, *, has_nms: bool) -> tuple[float, float]:
+    """The least score and the IoU, so that the float model and a variant both get the HEF's own NMS."""
+    least_score = config.get("nms_scores_th", NMS_SCORE if has_nms else _LEAST_SCORE_ON_HOST)
+    return least_score, config.get("nms_iou_th", NMS_IOU)
+
+
+def _data_findings(spec: BuildSpec) -> Iterator[Finding]:
+    counts = f"{spec.held_out_count} held out"
+    counts = f"{spec.calibration_count} to calibrate, {counts}" if spec.calibration_count else counts
+    yield Finding("note", f"Samples: {counts}. {accuracy_measure(spec)}")
+    if spec.held_out_count < _FEW_HELD_OUT:
+        few = f"Accuracy rests on only {spec.held_out_count} held-out samples."
+        yield Finding("warning", f"{few} Give a few hundred images or more.")
+    if spec.script_file and spec.inputs[0].mean and not spec.inputs[0].normalized_on_chip:
+        yield Finding(
+            "warning", "The script has no normalization, so the host must normalize the HEF's input."
+        )
+
+
+def _resolutions(
+    search: SearchFile,
+    origin: Origin,
+    model: SourceModel,
+    inputs: list[InputSpec],
+    dataset: Dataset,
+    task: TaskSpec,
+) -> tuple[list[str], list[Finding]]:
+    others = [(index, size) for index, size in asked_sizes(search) if str(size) != model.native]
+    if not can_resize(model, raw_pixels=bool(inputs[0].mean)):
+        if others or search.exports:
+            key = ("space", knobs.RESOLUTION, others[0][0]) if others else ("exports",)
+            raise AutotuneError(
+                f"{origin.of(key)}Only an ONNX model with one image input, calibrated on raw pixels, can "
+                "be resized. Use native."
+            )
+        return [model.native], []
+    aspect = sizes.photo_aspect(dataset.sizes)
+    if not task_for(task).compares_resolutions and not search.goal.score_command:
+        warning = (
+            "The layout of the model's outputs is unknown, so they are compared at the native resolution "
+            "only. Set goal.score_command to search resolutions with your own metric."
+        )
+        return [model.native], [Finding("warning", warning)]
+    if task_for(task).shrinks_with_input and not (search.space.resolution or search.exports):
+        note = (
+            "A smaller input would shrink the model's output, so other resolutions are tried only if listed."
+        )
+        return [model.native], [Finding("note", note)]
+    warnings = filter(None, (sizes.orientation_warning(size, aspect) for _, size in others))
+    return model.sizes(None if inputs[0].fit == "crop" else aspect), [
+        Finding("warning", each) for each in warnings
+    ]

@@ -1,0 +1,154 @@
+"""What labels say about the float model: which preprocessing suits it, and why it scores near zero."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+
+from autotune.config.schema import Preprocessing
+from autotune.data.dataset import Dataset
+from autotune.errors import AutotuneError
+from autotune.evaluation.accuracy import measure_with_labels
+from autotune.evaluation.pipeline import Pipeline, Step, preprocessed
+from autotune.metrics.labelled import TopClass
+from autotune.metrics.measures import Measure
+from autotune.model.inputs import InputSpec
+from autotune.preflight.preprocessing import written
+from autotune.tasks.base import Prediction, TaskSpec
+from autotune.tasks.registry import class_count, detects, task_for, task_name
+
+FULL_MAP = (0.01, 0.6)  # the least score and the IoU of a model's full mAP
+_FEW, _MANY = 16, 96  # photos, to drop what is clearly wrong and to choose among the rest
+_NEAR_ZERO = 0.03
+_CLOSE = 0.6  # of the best score on few photos
+_CLEARLY_BETTER = 1.02
+_IMAGENET_MEAN, _IMAGENET_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
+_USUAL = (  # mean and std for RGB
+    ((0.0,) * 3, (255.0,) * 3),
+    (_IMAGENET_MEAN, _IMAGENET_STD),
+    ((127.5,) * 3, (127.5,) * 3),
+    ((0.0,) * 3, (1.0,) * 3),
+    (_IMAGENET_MEAN, (1.0,) * 3),
+)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The float model's answers for the first labelled photos, with one preprocessing."""
+
+    spec: InputSpec
+    task: TaskSpec
+    measure: Measure
+    predictions: list[Prediction]
+    value: float
+
+
+class LabelledModel:
+    def __init__(self, model: Step, dataset: Dataset, find_task: Callable[[InputSpec], TaskSpec]) -> None:
+        self._model, self._dataset, self._labels = model, dataset, dataset.labels or []
+        self._find_task, self.read = cache(find_task), cache(self._read)
+
+    def _read(self, spec: InputSpec, count: int) -> Reading | None:
+        """None if the labels cannot score what the outputs then look like."""
+        try:
+            task = self._find_task(spec)
+        except AutotuneError:  # a wrong preprocessing can give only zeros
+            return None
+        if not (measure := measure_with_labels(task_name(task), self._labels)):
+            return None
+        first = self._dataset.held_out[:count]
+        outputs = self._model(preprocessed(self._dataset, first, [spec]))
+        predictions = list(Pipeline([spec], [], task_for(task)).predictions(self._dataset, outputs, first))
+        value = measure.value(measure.tally(predictions, (self._labels[index] for index in first)))
+        return Reading(spec, task, measure, predictions, float(np.nan_to_num(value)))
+
+    def best_preprocessing(self, first: InputSpec, stated: Preprocessing) -> Reading | None:
+        """Try the usual few for each part that is not stated. `first` wins unless another is clearly better."""
+        best = self._best(list(_normalizations(first)))
+        if best and not stated.channels and first.shape[2] == 3:
+            best = self._best([best.spec, _other_channel_order(best.spec)])
+        if best and not stated.fit:
+            fits = ("letterbox", "stretch") if detects(best.task) else ("stretch", "crop", "letterbox")
+            usual = "letterbox" if detects(best.task) else best.spec.fit
+            best = self._best([replace(best.spec, fit=fit) for fit in dict.fromkeys([usual, *fits])])
+        return best
+
+    def _best(self, specs: list[InputSpec]) -> Reading | None:
+        if not (readings := [each for spec in specs if (each := self.read(spec, _FEW))]):
+            return None
+        top = max(each.value for each in readings)
+        close = [each for each in readings if each.value >= _CLOSE * top]
+        if len(close) > 1:
+            close = [self.read(each.spec, _MANY) or each for each in close]
+        top = max(each.value for each in close)
+        return next(each for each in close if each.value * _CLEARLY_BETTER >= top)
+
+    def why_near_zero(self, spec: InputSpec) -> str | None:
+        """A message with the likely cause, if the float model scores near zero."""
+        for count in (_FEW, _MANY):
+            reading = self.read(spec, count)
+            if reading is None or not self._is_near_zero(reading):
+                return None
+        assert reading
+        return (
+            f"The float model's {reading.measure.name} is only {reading.value:.3f} on "
+            f"{len(reading.predictions)} labelled photos. {self._likely_cause(reading)}"
+        )
+
+    def _is_near_zero(self, reading: Reading) -> bool:
+        guessing = 1 / (class_count(reading.task) or 1) if isinstance(reading.measure, TopClass) else 0
+        return reading.value < max(_NEAR_ZERO, min(1.2 * guessing, 0.4))
+
+    def _likely_cause(self, reading: Reading) -> str:
+        order = (
+            "The likely cause is the class order: the labels number the classes differently from the model. "
+            "List the classes in the model's order, or give photos without labels to get an estimate."
+        )
+        if detects(reading.task) and self._without_classes(reading) > max(3 * reading.value, 2 * _NEAR_ZERO):
+            return f"Its boxes are in the right places. {order}"
+        other = self.best_preprocessing(reading.spec, Preprocessing()) if reading.spec.mean else None
+        if other and not self._is_near_zero(other) and other.value > 2 * reading.value:
+            spec = other.spec
+            return (
+                f"The likely cause is the preprocessing: it scores {other.value:.3f} with mean: "
+                f"{written(spec.mean)}, std: {written(spec.std)}, channels: {spec.channels} and fit: "
+                f"{spec.fit}. Set these under calibration in a search file."
+            )
+        if not detects(reading.task):
+            return f"No usual preprocessing does better. {order}"
+        return (
+            "No usual preprocessing or class order does better, so the likely cause is the label format. A "
+            "YOLO line is `class x_centre y_centre width height`, in fractions of the photo, and a COCO bbox "
+            "is [left, top, width, height] in pixels. Also check that the labels belong to these photos."
+        )
+
+    def _without_classes(self, reading: Reading) -> float:
+        def predictions() -> Iterator[Prediction]:
+            for each in reading.predictions:
+                yield replace(each, values=each.values * [1, 1, 1, 1, 1, 0])
+
+        truth = (self._labels[index] for index in range(len(reading.predictions)))
+        labels = (replace(each, classes=each.classes * 0) for each in truth)
+        return reading.measure.value(reading.measure.tally(predictions(), labels))
+
+
+def _normalizations(first: InputSpec) -> Iterator[InputSpec]:
+    yield first
+    for mean, std in _USUAL:
+        if first.shape[2] == 1:
+            spec = replace(
+                first, mean=(round(float(np.mean(mean)), 3),), std=(round(float(np.mean(std)), 3),)
+            )
+        else:
+            spec = replace(first, mean=mean, std=std, channels="rgb")
+            spec = _other_channel_order(spec) if first.channels == "bgr" else spec
+        if spec != first:
+            yield spec
+
+
+def _other_channel_order(spec: InputSpec) -> InputSpec:
+    mean, std = (values and values[::-1] for values in (spec.mean, spec.std))
+    return replace(spec, channels="bgr" if spec.channels == "rgb" else "rgb", mean=mean, std=std)

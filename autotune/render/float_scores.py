@@ -1,0 +1,40 @@
+"""What `autotune eval` shows: the float model's score at each resolution."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from autotune.builder.result import FloatScore
+from autotune.builder.spec import BuildSpec
+from autotune.render.table import accuracy_values
+from autotune.render.terminal_table import Columns, table_lines
+from autotune.study.goal import rounded_down
+
+
+def json_rows(spec: BuildSpec, scores: Mapping[str, FloatScore]) -> list[dict[str, Any]]:
+    return [
+        {"resolution": resolution, **accuracy_values(spec, score.accuracy), "agreement": score.agreement}
+        for resolution, score in scores.items()
+    ]
+
+
+def score_lines(spec: BuildSpec, scores: Mapping[str, FloatScore], width: int) -> list[str]:
+    columns: Columns = [
+        ("resolution", list(scores)),
+        ("pixels", [f"{spec.pixel_share(resolution):.0%}" for resolution in scores]),
+    ]
+    accuracies = [score.accuracy for score in scores.values() if score.accuracy]
+    if len(accuracies) < len(scores):
+        shown = [rounded_down(each.agreement, 3) if each.agreement else "-" for each in scores.values()]
+        return table_lines([*columns, ("agreement", shown)], width)
+    is_estimate = spec.accuracy and spec.accuracy.basis == "estimate"
+    columns.append(
+        ("estimate\nof kept" if is_estimate else "kept", [rounded_down(a.kept, 3) for a in accuracies])
+    )
+    if intervals := [each.interval for each in accuracies if each.interval]:
+        columns.append(("90% interval", [f"{low:.3f} to {high:.3f}" for low, high in intervals]))
+    floats = accuracies[0].metrics
+    columns += [(name, [f"{each.metrics[name][0]:.3f}" for each in accuracies]) for name in floats]
+    native = ", ".join(f"{name} {value:.3f}" for name, (_, value) in floats.items())
+    return [*table_lines(columns, width), *([f"At {spec.native}: {native}."] if floats else [])]
