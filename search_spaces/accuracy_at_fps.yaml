@@ -15,6 +15,6 @@ space:
 goal:
   maximize: accuracy
   min_fps: 30                 # without a device (see below), the compiler's estimate is used
-  min_agreement: 0.8
+  min_accuracy_kept: 0.8
 budget: {hours: 8}
 # device: {host: pi@raspberrypi, batch_size: 1}

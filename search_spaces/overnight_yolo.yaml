@@ -17,6 +17,6 @@ space:                        # resolution and end_nodes are chosen to suit the 
 
 goal:
   maximize: fps
-  min_agreement: 0.95
+  min_accuracy_kept: 0.95
 budget: {until: "07:00"}
 # device: {host: pi@raspberrypi, batch_size: 1}

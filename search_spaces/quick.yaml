@@ -13,6 +13,6 @@ space:
   fps_target: none
 
 goal:
-  min_agreement: 0.9          # low, because a higher optimization_level would recover some accuracy
+  min_accuracy_kept: 0.9      # low, because a higher optimization_level would recover some accuracy
 budget: {hours: 1}
 limits: {compile: 30m, stall: 15m}

@@ -16,6 +16,6 @@ space:                        # every proposed resolution and end_nodes entry ma
     reshapes: ["", "allocator_param(automatic_reshapes=disabled)"]
 
 goal:
-  min_agreement: 0.8          # raise it later, with resume --min-agreement
+  min_accuracy_kept: 0.8      # raise it later, with resume --min-accuracy-kept
 budget: {hours: 6}
 limits: {compile: 1h, stall: 20m}

@@ -39,7 +39,7 @@ calibration:
 space:
   resolution: [native, 192x192, 160x160, 128x128]
 goal:
-  min_agreement: 0.8    # lower than the default, so that smaller resolutions can meet the goal
+  min_accuracy_kept: 0.8    # lower than the default, so that smaller resolutions can meet the goal
 budget:
   trials: {trials}
 """

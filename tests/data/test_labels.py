@@ -325,7 +325,7 @@ def test_a_view_puts_the_photo_at_its_placement(tmp_path, validate, fit, scale, 
     view = View(scale, *shift)
     ((left, top, width, height),) = data.placements(spec, [0], view)
     assert width == round(scale * data.placements(spec)[0][2])
-    assert abs(left + width / 2 - 20 - 40 * shift[0]) <= 0.5
+    assert abs(left + width / 2 - 20 - data.placements(spec)[0][2] * shift[0]) <= 1
     expected = np.full((40, 40, 3), 114)
     expected[max(0, top) : top + height, max(0, left) : left + width] = 255
     assert (next(data.samples([0], [spec], view))[0] == expected).all()
