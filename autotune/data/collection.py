@@ -172,7 +172,7 @@ class _Collector:
                     # A copy of a held-out photo among the calibration ones would make the scores too high.
                     if not isinstance(found, str) and (digest := _hash(found[0])) not in seen:
                         seen.add(digest)
-                        yield file, *found, digest
+                        yield file, found[0], found[1], digest
 
 
 def _hash(data: bytes) -> str:

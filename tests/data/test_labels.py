@@ -80,6 +80,7 @@ def names_in(data, part):
     "text",
     [
         USUAL,
+        "```yaml\ntrain:\xa0images/train\nval: images/val\nnames:\n\t0: cat\n\t1: ' hot\xa0dog'\n```",
         "path: ROOT\n" + USUAL,
         "path: ../datasets/pets\n" + USUAL,
         "path: /content/drive/pets\n" + USUAL,
@@ -260,6 +261,7 @@ def test_coco_labels_turn_with_the_photo(tmp_path, validate, orientation, box):
         ({"annotation": {"bbox": [1, 2]}}, "bbox must be"),
         ({"annotation": {"bbox": [0.1, 0.1, 0.5, 0.5]}}, "in fractions"),
         ({"annotation": {"segmentation": {"size": [20, 40], "counts": [3]}}}, "do not add up"),
+        ({"annotation": {"area": float("nan")}}, "area must be"),
         ({"annotations": [{}]}, "has no 'image_id'"),
         ({"image": {"file_name": "lost.png"}}, "were not found"),
         ({"image": {"width": 20, "height": 40}}, "a width of 20"),

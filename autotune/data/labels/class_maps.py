@@ -38,7 +38,7 @@ def resized(values: Array, size: Size) -> Array:
     rows, columns = (
         (2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(values.shape, size, strict=True)
     )
-    return values[rows][:, columns]
+    return np.asarray(values[rows][:, columns])
 
 
 def is_readable(file: Path) -> bool:

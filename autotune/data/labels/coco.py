@@ -16,6 +16,7 @@ import numpy as np
 
 from autotune.data.labels import paths
 from autotune.data.labels.frame import Frame
+from autotune.data.labels.names import class_names
 from autotune.data.split import Split, listed_photos
 from autotune.errors import AutotuneError
 from autotune.files import require_file
@@ -38,7 +39,7 @@ def read_coco(path: Path) -> Split:
             annotations[str(annotation["image_id"])].append(annotation)
         categories = _categories(content.get("categories") or [], content.get("annotations") or [])
         numbers = {int(category["id"]): number for number, category in enumerate(categories)}
-        names = [str(category["name"]) for category in categories]
+        names = class_names(category["name"] for category in categories)
         images, missing = _find_photos(path, content["images"])
         _require_pixels(path, content.get("annotations") or [])
         is_labelled = any(str(image["id"]) in annotations for image in images.values())
@@ -160,6 +161,8 @@ def _labels(annotations: Sequence[Entry], frame: Frame, numbers: Mapping[int, in
             boxes.append(box := _box(annotation, masks[-1], frame))
             crowd.append(bool(int(annotation.get("iscrowd") or 0)))
             area = float(annotation.get("area") or 0) / np.prod(frame.labelled)
+            if not 0 <= area < np.inf:
+                raise ValueError("area must be a number of pixels")
             areas.append((area or np.prod(box[2:] - box[:2])) * np.prod(frame.size))
             points = np.array(annotation.get("keypoints") or [], float).reshape(-1, 3)
             keypoints.append(np.column_stack([frame.fractions(points[:, :2]), points[:, 2]]))

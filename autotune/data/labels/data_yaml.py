@@ -13,6 +13,7 @@ import yaml
 
 from autotune.data import photos
 from autotune.data.labels import paths
+from autotune.data.labels.names import class_names
 from autotune.data.labels.yolo import Format
 from autotune.data.split import Split, is_photo, listed_photos
 from autotune.errors import AutotuneError
@@ -127,7 +128,7 @@ class DataYaml:
             names = [numbered[number] for number in range(len(numbered))]
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             raise AutotuneError(f"{self.path}: names must be a list. Write it as `names: [cat, dog]`.")
-        return [name.strip() for name in names]
+        return class_names(names)
 
     def _keypoints(self) -> tuple[int, int] | None:
         if not (shape := self._entries.get("kpt_shape")):
@@ -162,6 +163,8 @@ class DataYaml:
 def _load(path: Path) -> dict[str, Any]:
     """Read the entries with every scalar as text, so that a class called `no` or `007` keeps its name."""
     text = read_text(path, "data.yaml", most_bytes=4 << 20)
+    # Text from a web page or a chat has no-break spaces, tabs and code fences.
+    text = re.sub("(?m)^```.*", "", text.replace("\xa0", " ").expandtabs(2))
     try:
         entries = yaml.load(text, Loader=yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:

@@ -40,8 +40,10 @@ class Frame:
     def fractions(self, points: Array) -> Array:
         if not np.isfinite(points).all():
             raise ValueError("a coordinate is not a number")
-        points = points / self.labelled[::-1]
-        return np.where(self.mirrors, 1 - points[:, ::-1], points[:, ::-1]) if self.mirrors else points
+        points = points / np.array(self.labelled[::-1])
+        if self.mirrors:
+            points = np.where(self.mirrors, 1 - points[:, ::-1], points[:, ::-1])
+        return np.asarray(points)
 
     def mask(self, segmentation: Any) -> Any:
         """Return COCO's polygons or RLE in the upright photo's pixels, or None if there are none."""
