@@ -51,6 +51,7 @@ class BuildSpec(BaseModel):
     model: Source
     exports: dict[str, Source]  # by resolution
     data: Source
+    validation: Source | None = None  # its samples are in the same archive
     script_file: Source | None
     calibration_count: int
     held_out_count: int

@@ -13,7 +13,8 @@ from autotune.alls.syntax import Script, parse
 from autotune.builder.spec import SCRIPT_RULES, BuildSpec, Source
 from autotune.config.loader import Origin
 from autotune.config.schema import SearchFile
-from autotune.data.collection import collect, sources_in
+from autotune.data.collection import collect
+from autotune.data.fingerprint import fingerprint
 from autotune.data.dataset import Dataset, renumber_classes
 from autotune.data.sources import splits, validation_split
 from autotune.errors import AutotuneError
@@ -45,16 +46,6 @@ class FloatModel:
     nms_config: nms.NmsConfig | None
     resolutions: list[str]
     findings: list[Finding]
-
-
-def fingerprint(path: Path) -> str:
-    """A file's hash, or that of a folder's file names and sizes, which survive a copy to another machine."""
-    if not path.is_dir():
-        return file_hash(path)
-    files = [file for kind in sources_in(path) for file in kind if file.is_file()]
-    return value_hash(
-        [(os.fsencode(os.path.relpath(file, path)).hex(), file.stat().st_size) for file in files]
-    )
 
 
 def examine(
@@ -97,6 +88,8 @@ def examine(
             size: _kept(path, folder / f"model-{size}.onnx", model.copy) for size, path in exports.items()
         },
         data=_kept(search.calibration.data, folder / DATA, lambda source, target: None),
+        validation=search.validation
+        and _kept(search.validation, folder / DATA, lambda source, target: None, as_validation=True),
         script_file=_kept(search.script, folder / "base.alls", shutil.copyfile) if search.script else None,
         calibration_count=len(dataset.calibration),
         held_out_count=len(dataset.held_out),
@@ -158,13 +151,13 @@ def _inputs_and_data(
     return inputs, dataset, [Finding("note", assumption), *findings]
 
 
-def _kept(original: Path, copy: Path, write: Callable[[Path, Path], object]) -> Source:
+def _kept(original: Path, copy: Path, write: Callable[[Path, Path], object], *, as_validation: bool = False) -> Source:
     write(original, copy)
     return Source(
         name=copy.name,
         sha256=file_hash(copy),
         origin=str(original.absolute()),
-        fingerprint=fingerprint(original),
+        fingerprint=fingerprint(original, as_validation=as_validation),
     )
 
 

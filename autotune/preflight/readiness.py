@@ -14,7 +14,7 @@ from autotune.device.meter import Meter, connect
 from autotune.errors import AutotuneError
 from autotune.files import file_hash
 from autotune.findings import Finding
-from autotune.preflight.float_model import fingerprint
+from autotune.data.fingerprint import fingerprint
 from autotune.sandbox.isolation import why_no_isolation
 from autotune.study.reader import Study
 from autotune.study.spec import StudySpec

@@ -13,7 +13,7 @@ from autotune.data.dataset import Dataset, renumber_classes
 from autotune.errors import AutotuneError
 from autotune.metrics.base import View
 from autotune.model.inputs import InputSpec
-from autotune.preflight.resolve import fingerprint
+from autotune.data.fingerprint import fingerprint
 from tests.shared import DATA, needs_data
 
 SPEC = InputSpec("images", (40, 40, 3), True, (0, 0, 0), (255, 255, 255))
