@@ -295,6 +295,55 @@ class Device(Section):
     )
 
 
+def _anchors(value: object) -> object:
+    """One list for each stride, of widths and heights in turn or in pairs."""
+    if not (isinstance(value, list) and value and all(isinstance(level, list) for level in value)):
+        raise ValueError("Give one list for each stride, as in [[10, 13, 16, 30], [30, 61, 62, 45]].")
+    levels = [
+        [side for item in level for side in (item if isinstance(item, list) else [item])] for level in value
+    ]
+    if any(not level or len(level) % 2 for level in levels):
+        raise ValueError("Each anchor needs a width and a height, in pixels.")
+    return [[values.positive(side) for side in level] for level in levels]
+
+
+def _variances(value: object) -> object:
+    if not isinstance(value, list) or len(value) != 2:
+        raise ValueError("Give two numbers, for the centre and the size, as in [0.1, 0.2].")
+    return [values.positive(each) for each in value]
+
+
+LAYOUTS = (
+    *("yolov8", "yolov5", "yolov5_raw", "yolox", "distances", "nanodet", "fastestdet", "ssd", "detr"),
+    *("boxes_and_scores", "top_k", "yunet", "classification", "embedding", "semantic", "dense", "unknown"),
+)
+_BOX_TASKS = ("detection", "segmentation", "pose", "oriented_boxes")
+
+
+class Outputs(Section):
+    """How to read the model's outputs, where the graph does not show it."""
+
+    layout: Annotated[str | None, _one_of(*LAYOUTS), _hints(*LAYOUTS)] = None
+    task: Annotated[str | None, _one_of(*_BOX_TASKS), _hints(*_BOX_TASKS)] = Field(
+        default=None, description="What a detector gives besides its boxes."
+    )
+    classes: Count = Field(default=None, description="The number of classes, without a background.")
+    keypoints: Count = Field(default=None, description="The number of keypoints of an object.")
+    strides: Annotated[
+        list[Annotated[int, BeforeValidator(values.count)]] | None,
+        BeforeValidator(_as_values),
+        _list_schema(),
+    ] = Field(default=None, description="The stride of each grid, in pixels.")
+    anchors: Annotated[
+        list[list[float]] | None, BeforeValidator(_anchors), WithJsonSchema({"type": "array"})
+    ] = Field(
+        default=None, description="For each stride, the anchors or SSD priors: width, height, ... in pixels."
+    )
+    variances: Annotated[list[float] | None, BeforeValidator(_variances)] = Field(
+        default=None, description="Of an SSD, by default [0.1, 0.2]."
+    )
+
+
 class SearchFile(Section):
     """An autotune search. Paths are relative to this file."""
 
@@ -315,6 +364,7 @@ class SearchFile(Section):
         BeforeValidator(_nms),
         WithJsonSchema({"type": ["string", "boolean"], "examples": ["auto", "off"]}),
     ] = Field("auto", description="auto adds nms_postprocess where the head allows it.")
+    outputs: Outputs = Field(default_factory=Outputs)
     space: Space = Field(default_factory=lambda: Space.model_validate({}))
     goal: Goal = Field(default_factory=Goal)
     budget: Budget = Field(default_factory=Budget)

@@ -1,19 +1,32 @@
-"""Recognizing the YOLO heads that the DFC's NMS can decode.
+"""Recognizing the heads that the DFC's NMS can decode on the CPU.
 
-A guess from shapes counts only if decoding random head outputs gives what the model's own tail gives.
+A guess from shapes counts only if decoding random head outputs as the DFC does gives what the model's own
+tail gives, or its tail and the decoder of its layout.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from autotune.model.cuts import Cut
 from autotune.model.graph import label
 from autotune.model.runtime import Array, Runner, Tensors
+from autotune.tasks.base import Layout
+from autotune.tasks.detection import Detection, read
+from autotune.tasks.grids import CELL_KINDS, YOLOV5_RAW, Reading, grid_of
+from autotune.tasks.scores import sigmoid
+from autotune.tasks.tables import TABLE_KINDS
+
+# By the number of layers at a stride: the meta_arch, the layout that it decodes, and its keys for the layers.
+_FAMILIES = {
+    1: ("yolov8", "nanodet", ("combined_layer",)),
+    2: ("yolov8", "distances", ("reg_layer", "cls_layer")),
+    3: ("yolox", "yolox", ("reg_layer", "objectness_layer", "cls_layer")),
+}
 
 
 @dataclass(frozen=True)
@@ -31,13 +44,15 @@ class Head:
     regression_length: int | None = None
 
 
-def sigmoid(values: Array) -> Array:
-    return np.asarray(0.5 + 0.5 * np.tanh(values / 2))
+def recognize_head(cut: Cut, layout: Layout | None = None) -> Head | None:
+    """Find the head at a cut. Without the outputs' layout, only YOLOv5's and YOLOv8's are found.
 
-
-def recognize_head(cut: Cut) -> Head | None:
+    Only those two say that a model takes RGB from 0 to 1.
+    """
     graph, size = cut.graph, cut.graph.size
-    if size is None or not cut.tail_nodes or any(len(graph.shapes[end]) != 4 for end in cut.ends):
+    if layout and layout.kind in Detection.kinds and layout.task not in ("", Detection.name):
+        return None  # NMS would drop the masks, keypoints or angles
+    if size is None or any(len(graph.shapes[end]) != 4 for end in cut.ends):
         return None
     if any(graph.producers[end].op_type != "Conv" for end in cut.ends):
         return None
@@ -46,15 +61,52 @@ def recognize_head(cut: Cut) -> Head | None:
         # A size off the stride leaves part of a cell over, which matters least along the longer side.
         pixels, cells = max(zip(size, graph.shapes[end][2:], strict=True))
         levels.setdefault(2 ** max(0, round(math.log2(pixels / cells))), []).append(end)
-    tail, random = Runner(cut.tail()), np.random.default_rng(0)
+    tail, random = Runner(cut.tail()) if cut.tail_nodes else dict, np.random.default_rng(0)
     noise = {end: random.normal(size=graph.shapes[end]).astype(np.float32) for end in cut.ends}
-    per_level = {len(ends) for ends in levels.values()}
+    per_level, outputs, head = {len(ends) for ends in levels.values()}, tail(noise), None
     if per_level == {2}:
-        return _anchor_free(cut, levels, noise, tail(noise)[graph.outputs[0]])
+        head = _anchor_free(cut, levels, noise, outputs[graph.outputs[0]])
     if per_level == {1}:
         blank = tail({end: np.zeros_like(values) for end, values in noise.items()})[graph.outputs[0]]
-        return _anchored(cut, levels, noise, tail(noise)[graph.outputs[0]], blank)
-    return None
+        head = _anchored(cut, levels, noise, outputs[graph.outputs[0]], blank)
+    if head is None and layout and layout.kind in (*TABLE_KINDS, *CELL_KINDS) and len(per_level) == 1:
+        return _like_decoder(cut, levels, noise, layout, read(outputs, layout, size))
+    return head
+
+
+def _like_decoder(
+    cut: Cut, levels: dict[int, list[str]], noise: Tensors, layout: Layout, expected: Reading
+) -> Head | None:
+    """Try each role for each layer, until the DFC's decoding gives the expected boxes and scores."""
+    size, classes, count = cut.graph.size, expected.scores.shape[1], len(next(iter(levels.values())))
+    is_anchored = layout.kind == YOLOV5_RAW
+    if size is None or count not in _FAMILIES or (is_anchored and tuple(levels) != layout.strides):
+        return None
+    meta_arch, kind, keys = ("yolov5", YOLOV5_RAW, ("encoded_layer",)) if is_anchored else _FAMILIES[count]
+    wanted, branches, at, lengths = np.hstack(expected[:2]), [], 0, set()
+    for level, (stride, ends) in enumerate(levels.items()):
+        channels, anchors = sum(noise[end].shape[1] for end in ends), layout.anchors[level : level + 1]
+        bins = (channels - classes) // 4 if meta_arch == "yolov8" else 1
+        values = 4 * bins + classes if meta_arch == "yolov8" else layout.per_cell * (5 + classes)
+        if len(ends) != len(keys) or channels != values or (meta_arch == "yolov8" and bins < 2):
+            return None
+        if any(noise[end].shape[2:] != grid_of(size, stride) for end in ends):
+            return None
+        dfc = Layout(kind, (), classes, strides=(stride,), anchors=anchors, bins=bins, logits=True)
+        dfc = replace(dfc, per_cell=layout.per_cell if is_anchored else 1)
+        for order in itertools.permutations(ends):
+            decoded = np.hstack(read(noise, replace(dfc, outputs=order), size)[:2])
+            if _agrees(decoded, wanted[at : at + len(decoded)]):
+                break
+        else:
+            return None
+        nodes = {key: label(cut.graph.producers[end]) for key, end in zip(keys, order, strict=True)}
+        sides = {"w": list(anchors[0][::2]), "h": list(anchors[0][1::2])} if anchors else {}
+        branches.append(Branch(stride, nodes, sides))
+        at, lengths = at + len(decoded), lengths | {bins}
+    if at != len(wanted) or len(lengths) > 1:
+        return None
+    return Head(meta_arch, classes, branches, bins if meta_arch == "yolov8" else None)
 
 
 def _agrees(decoded: Array, expected: Array) -> bool:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ast
+import json
 import re
 import shlex
+from contextlib import suppress
 from pathlib import Path
 
 import onnx
@@ -93,6 +96,19 @@ def names(model: onnx.ModelProto) -> set[str]:
 
 def metadata(model: onnx.ModelProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in model.metadata_props}
+
+
+def class_names(model: onnx.ModelProto) -> list[str]:
+    """The class names in the metadata, by number: Ultralytics' dict, or JSON. Empty if there are none."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError):
+            found = parse(metadata(model).get("names", ""))
+            if isinstance(found, dict):
+                numbered = {int(number): name for number, name in found.items()}
+                found = [numbered[number] for number in range(len(numbered))]
+            if isinstance(found, list):
+                return [str(name) for name in found]
+    return []
 
 
 def exported_size(model: onnx.ModelProto) -> Size | None:

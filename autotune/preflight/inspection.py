@@ -35,6 +35,7 @@ def _tflite(path: Path) -> dict[str, Any]:
     warning = "A TFLite model is searched with the DFC only, at its native size, and with cuts that you name."
     return {
         "inputs": inputs,
+        "task": "unknown",
         "parameters": None,
         "ops": None,
         "end_nodes": [model.outputs],
@@ -48,6 +49,7 @@ def _onnx(path: Path, size: Size | None) -> dict[str, Any]:
     from autotune.model.cuts import propose_cuts
     from autotune.model.graph import fold, is_resizable_as_exported
     from autotune.model.resize import at_size, stride_of
+    from autotune.preflight.task_detection import task_by_structure
 
     model, warnings = onnx_file.read_onnx(path), []
     if is_resizable_as_exported(model) and not (size or onnx_file.exported_size(model)):
@@ -65,6 +67,7 @@ def _onnx(path: Path, size: Size | None) -> dict[str, Any]:
         "outputs": [{"name": name, "shape": list(graph.shapes.get(name, ()))} for name in graph.outputs],
         "size": str(graph.size) if graph.size else None,
         "stride": stride_of(graph),
+        "task": task_by_structure(graph),
         "parameters": parameters,
         "ops": operations,
         "operators": dict(Counter(node.op_type for node in graph.nodes).most_common()),

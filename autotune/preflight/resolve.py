@@ -80,8 +80,7 @@ def resolve(
     family = preprocessing.family_of(model.metadata, has_yolo_head=bool(heads))
     own = fit_to_head(own, heads[first_cut]) if own and first_cut in heads else own
     findings, nms_config = ([*own.findings], own.nms_config) if own else ([], None)
-    if (own and not own.add_nms) or search.nms == "off":
-        heads = {}
+    adds_nms = search.nms != "off" and (not own or own.add_nms)
 
     with origin.blame("calibration", "data"):
         inputs, assumption = preprocessing.infer_inputs(
@@ -95,9 +94,10 @@ def resolve(
         conversions.require_emulated(script)
         skipped = collect(search.calibration.data, inputs, settings.images_wanted(script), folder / DATA)
         dataset, has_nms = Dataset(folder / DATA), settings.has_nms(script)
-        task = model.detect_task(
-            dataset, inputs, *_thresholds(nms.settings_in(script, nms_config), has_nms=has_nms or bool(heads))
-        )
+        nms_settings = nms.settings_in(script, nms_config)
+        task = model.detect_task(dataset, inputs, *_thresholds(nms_settings, has_nms=has_nms))
+    heads = model.heads(task.layout) if adds_nms else {}  # most heads show only with the outputs' layout
+    task = TaskSpec(task.layout, *_thresholds(nms_settings, has_nms=has_nms or bool(heads)))
     findings += [Finding("note", assumption), *(Finding("warning", text) for text in skipped)]
 
     # The script's NMS decodes only the heads.

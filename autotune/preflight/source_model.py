@@ -105,9 +105,9 @@ class OnnxSource:
             hint = suggestion(name, [*graph.inputs, *map(label, graph.nodes)])
             raise AutotuneError(f"The model has no node or input '{name}'.{hint}") from None
 
-    def heads(self) -> dict[str, Head]:
+    def heads(self, layout: Layout | None = None) -> dict[str, Head]:
         found = {
-            name: recognize_head(cut_at(self._graph, nodes, self.start_nodes))
+            name: recognize_head(cut_at(self._graph, nodes, self.start_nodes), layout)
             for name, nodes in self.cuts.items()
         }
         return {name: head for name, head in found.items() if head}
@@ -120,7 +120,9 @@ class OnnxSource:
         self, dataset: Dataset, inputs: list[InputSpec], least_score: float, iou: float
     ) -> TaskSpec:
         model = host_step(self._graph.whole())
-        task = TaskSpec(detect_layout(model, dataset, inputs, self.metadata), least_score, iou)
+        layout, findings = detect_layout(model, dataset, inputs, self.metadata, self._search.outputs)
+        task = TaskSpec(layout, least_score, iou)
+        self.findings += [finding for finding in findings if finding not in self.findings]
         try:
             self.findings += check_detections(model, dataset, inputs, task) if detects(task) else []
         except NothingDetected as error:
@@ -226,7 +228,7 @@ class TfliteSource:
                 for node in (node for node in nodes if node not in model.tensors):
                     raise AutotuneError(f"The model has no node '{node}'.{suggestion(node, model.tensors)}")
 
-    def heads(self) -> dict[str, Head]:
+    def heads(self, layout: Layout | None = None) -> dict[str, Head]:
         return {}
 
     def rough_fps(self) -> float | None:

@@ -62,17 +62,25 @@ def _with_nms(script: Script, head: Head, layers: Layers) -> ModelScript:
     for number, branch in enumerate(head.branches, 1):
         names = {key: layer_of[node] for key, node in branch.nodes.items()}
         decoders.append({"name": f"bbox_decoder{number}", **branch.anchors, "stride": branch.stride, **names})
-        if "cls_layer" in names:
-            script = editing.append(script, f"change_output_activation({names['cls_layer']}, sigmoid)")
-    anchor_free = {"regression_length": head.regression_length, "background_removal_index": 0}
+        # As in the Model Zoo, a combined layer gets no such line: it also holds the boxes.
+        for layer in (names[key] for key in ("objectness_layer", "cls_layer") if key in names):
+            script = editing.append(script, f"change_output_activation({layer}, sigmoid)")
+    by_family = {
+        "yolov8": {
+            "background_removal": False,
+            "regression_length": head.regression_length,
+            "background_removal_index": 0,
+        },
+        "yolov5": {"background_removal": False},
+        "yolox": {"number_of_detection_heads": len(decoders)},
+    }
     config = {
         "nms_scores_th": NMS_SCORE,
         "nms_iou_th": NMS_IOU,
         "image_dims": None,
         "max_proposals_per_class": NMS_PROPOSALS,
         "classes": head.classes,
-        "background_removal": False,
-        **(anchor_free if head.regression_length else {}),
+        **by_family[head.meta_arch],
         "bbox_decoders": decoders,
     }
     if head.meta_arch == "yolov5":

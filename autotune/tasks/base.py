@@ -62,7 +62,33 @@ class Layout:
     fractions: bool = False  # boxes are in fractions of the input, not pixels
     centred: bool = True  # boxes are a centre and a size, not two corners
     background: bool = False  # class 0 is no object
-    channels_first: bool = True  # of a map; of a yolov8 table, that each box is a column
+    channels_first: bool = True  # of a map; of a yolov8 or undecoded table, that each box is a column
+    task: str = ""  # the name of a task, if not the first one that decodes this kind
+    strides: tuple[int, ...] = ()  # of the grids that undecoded boxes are relative to
+    pieces: int = 1  # so many outputs in a row hold the same values, each for one stride
+    per_cell: int = 1  # boxes of a grid's cell
+    anchors: tuple[tuple[float, ...], ...] = ()  # for each stride: width, height, width... in pixels
+    offset: float = 0.5  # where in its cell distances start, in strides
+    bins: int = 1  # of the distribution over each distance; 1 is the distance itself
+    logits: bool = False  # the scores lack their sigmoid, or their softmax if there is a background
+    variances: tuple[float, ...] = ()  # that scale an SSD's offsets: of the centre, and of the size
+    columns: tuple[int, ...] = ()  # of chosen boxes: where x1, y1, x2, y2, score and class are
+    counted: bool = False  # the last output says how many of the chosen boxes are real
+    prototypes: str = ""  # the output that masks are mixed from
+    keypoints: int = 0
+
+
+@dataclass(frozen=True)
+class Stated:
+    """What the user or the model's metadata says about the outputs."""
+
+    layout: str = ""  # a kind, or the name of a task that has no boxes
+    task: str = ""
+    classes: int = 0
+    keypoints: int = 0
+    strides: tuple[int, ...] = ()
+    anchors: tuple[tuple[float, ...], ...] = ()
+    variances: tuple[float, ...] = (0.1, 0.2)
 
 
 @dataclass(frozen=True)
@@ -75,9 +101,11 @@ class TaskSpec:
 
 
 class Task(Protocol):
+    name: ClassVar[str]
     kinds: ClassVar[tuple[str, ...]]  # the layouts that it decodes
     metrics: ClassVar[Mapping[str, str]]  # by name, what each one measures
     compares_resolutions: ClassVar[bool]
+    shrinks_with_input: ClassVar[bool]  # a smaller input gives a smaller result, which no score shows
 
     def __init__(self, spec: TaskSpec) -> None: ...
 

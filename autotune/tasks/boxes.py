@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from autotune.tasks.base import Array
 
 _MOST_CANDIDATES = 3000
 _MOST_DETECTIONS = 300
+_BLOCK = 128
 IOU_STEPS = tuple(step / 100 for step in range(50, 100, 5))
 
 
@@ -20,31 +21,65 @@ def corners(centred: Array) -> Array:
 
 def overlaps(first: Array, second: Array) -> Array:
     """The IoU of every pair, or 0 where the classes differ."""
-    a, b = first[:, None], second[None]
-    common = (np.minimum(a[..., 2:4], b[..., 2:4]) - np.maximum(a[..., :2], b[..., :2])).clip(0).prod(-1)
-    areas = [(boxes[..., 2:4] - boxes[..., :2]).clip(0).prod(-1) for boxes in (a, b)]
-    return np.asarray(common / np.maximum(areas[0] + areas[1] - common, 1e-12) * (a[..., 5] == b[..., 5]))
+    shared = np.zeros((len(first), len(second)))
+    rows, columns = np.nonzero(first[:, 5, None] == second[:, 5])
+    shared[rows, columns] = paired_overlaps(first[rows], second[columns])
+    return shared
+
+
+def paired_overlaps(first: Array, second: Array) -> Array:
+    """The IoU of each box with the one in the same row."""
+    common = _areas(np.maximum(first[:, :2], second[:, :2]), np.minimum(first[:, 2:4], second[:, 2:4]))
+    both = _areas(first[:, :2], first[:, 2:4]) + _areas(second[:, :2], second[:, 2:4])
+    return np.asarray(common / np.maximum(both - common, 1e-12))
+
+
+def _areas(near: Array, far: Array) -> Array:
+    sides = np.maximum(far - near, 0)
+    return np.asarray(sides[:, 0] * sides[:, 1])
 
 
 def candidates(boxes: Array, scores: Array, least_score: float) -> Array:
-    """One row for each box and class that scores enough, as the chip's NMS counts them."""
+    """One row for each box and class that scores enough, as the chip's NMS counts them.
+
+    A seventh column holds the box's row in `boxes`.
+    """
     rows, classes = np.nonzero(scores >= least_score)
-    return np.column_stack([boxes[rows], scores[rows, classes], classes]).astype(np.float64)
+    return np.column_stack([boxes[rows], scores[rows, classes], classes, rows]).astype(np.float64)
 
 
-def suppress(found: Array, iou: float) -> Array:
-    rest, kept = found[np.argsort(-found[:, 4], kind="stable")[:_MOST_CANDIDATES]], list[Array]()
-    while len(rest) and len(kept) < _MOST_DETECTIONS:
-        kept.append(rest[0])
-        rest = rest[1:][overlaps(rest[:1], rest[1:])[0] <= iou]
-    return np.array(kept).reshape(-1, 6)
+def best_first(found: Array, most: int = _MOST_DETECTIONS) -> Array:
+    return found[np.argsort(-found[:, 4], kind="stable")[:most]]
 
 
-def average_precision(found: Sequence[Array], truth: Sequence[Array], iou: float) -> float:
-    """Over all images and classes at once, so that a class with one box cannot swing the figure."""
+def suppress(found: Array, iou: float, overlap: Callable[[Array, Array], Array] = overlaps) -> Array:
+    """Greedy NMS. It takes a block of boxes at a time, so that one array holds their overlaps."""
+    found = best_first(found, _MOST_CANDIDATES)
+    kept = found[:0]
+    for start in range(0, len(found), _BLOCK):
+        block = found[start : start + _BLOCK]
+        block = block[(overlap(block, kept) <= iou).all(axis=1)]
+        beats, alive = np.triu(overlap(block, block) > iou, 1), np.ones(len(block), bool)
+        for row in np.flatnonzero(beats.any(axis=1)):
+            if alive[row]:
+                alive &= ~beats[row]
+        kept = np.concatenate([kept, block[alive]])
+        if len(kept) >= _MOST_DETECTIONS:
+            break
+    return kept[:_MOST_DETECTIONS]
+
+
+def average_precision(
+    found: Sequence[Array], truth: Sequence[Array], iou: float, shared: Sequence[Array] | None = None
+) -> float:
+    """Over all images and classes at once, so that a class with one box cannot swing the figure.
+
+    `shared` holds each image's overlaps, if they are not those of the boxes.
+    """
+    shared = shared or [overlaps(*pair) for pair in zip(found, truth, strict=True)]
     total = sum(map(len, truth))
     scores = np.concatenate([boxes[:, 4] for boxes in found])
-    hits = np.concatenate([_hits(boxes, wanted, iou) for boxes, wanted in zip(found, truth, strict=True)])
+    hits = np.concatenate([_hits(boxes, each.copy(), iou) for boxes, each in zip(found, shared, strict=True)])
     if not total or not len(hits):
         return 0.0
     hits = hits[np.argsort(-scores, kind="stable")]
@@ -52,8 +87,8 @@ def average_precision(found: Sequence[Array], truth: Sequence[Array], iou: float
     return float(np.maximum.accumulate(precision[::-1])[::-1][hits].sum() / total)
 
 
-def _hits(found: Array, truth: Array, iou: float) -> Array:
-    hits, shared = np.zeros(len(found), bool), overlaps(found, truth)
+def _hits(found: Array, shared: Array, iou: float) -> Array:
+    hits = np.zeros(len(found), bool)
     near = np.flatnonzero((shared >= iou).any(axis=1))
     for row in near[np.argsort(-found[near, 4], kind="stable")]:
         best = shared[row].argmax()

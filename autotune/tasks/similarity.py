@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
 
 from autotune.tasks.base import AGREEMENT, Array, Layout, Placement, Prediction, TaskSpec, Tensors
+from autotune.tasks.maps import is_map, over_photo, photo_grid
+from autotune.tasks.scores import are_chances, are_whole, sums_to_one
 from autotune.values import Size
 
 _MOST_VALUES = 150_000  # kept of one sample's maps or raw outputs
+_MOST_CLASS_CELLS = 256  # a side
+_EMBEDDING_LENGTHS = (128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048, 4096)
 
 
 def is_vector(shape: tuple[int, ...]) -> bool:
@@ -19,9 +24,11 @@ def is_vector(shape: tuple[int, ...]) -> bool:
 
 
 class Unknown:
+    name: ClassVar[str] = "unknown"
     kinds: ClassVar[tuple[str, ...]] = ("unknown",)
     metrics: ClassVar[Mapping[str, str]] = {AGREEMENT: "mean-removed cosine of raw outputs"}
     compares_resolutions: ClassVar[bool] = False
+    shrinks_with_input: ClassVar[bool] = False
 
     def __init__(self, spec: TaskSpec) -> None:
         self.layout = spec.layout
@@ -45,8 +52,9 @@ class Unknown:
 
 
 class Vector(Unknown):
-    """A classifier's scores, or an embedding."""
+    """A classifier's scores."""
 
+    name: ClassVar[str] = "classification"
     kinds: ClassVar[tuple[str, ...]] = ("vector",)
     metrics: ClassVar[Mapping[str, str]] = {AGREEMENT: "mean-removed cosine"}
     compares_resolutions: ClassVar[bool] = True
@@ -56,12 +64,39 @@ class Vector(Unknown):
         outputs: Tensors, input_shape: tuple[int, ...], metadata: Mapping[str, str]
     ) -> Layout | None:
         vectors = all(array.size and is_vector(array.shape) for array in outputs.values())
-        return Layout("vector", tuple(outputs)) if vectors else None
+        if not vectors:
+            return None
+        values = next(iter(outputs.values())).ravel()
+        if len(outputs) > 1 or len(values) == 1:
+            return Layout("vector", tuple(outputs), task=OtherVectors.name)
+        if "names" not in metadata and _is_embedding(values):
+            return Layout("vector", tuple(outputs), task=Embedding.name)
+        return Layout("vector", tuple(outputs), len(values))
+
+
+class Embedding(Vector):
+    name: ClassVar[str] = "embedding"
+
+
+class OtherVectors(Vector):
+    """Several vectors, or one number. They are comparable at every resolution, whatever they mean."""
+
+    name: ClassVar[str] = "unknown"
+
+
+def _is_embedding(values: Array) -> bool:
+    if sums_to_one(values, 0):
+        return False
+    has_unit_length = abs(np.linalg.norm(values) - 1) < 1e-3
+    is_pooled = values.min() >= 0 and values.max() > 1
+    return bool(has_unit_length or (is_pooled and len(values) >= 64) or len(values) in _EMBEDDING_LENGTHS)
 
 
 class Dense(Unknown):
     """Maps with a value for each place in the photo."""
 
+    name: ClassVar[str] = "dense"
+    shrinks_with_input: ClassVar[bool] = True
     kinds: ClassVar[tuple[str, ...]] = ("dense",)
     metrics: ClassVar[Mapping[str, str]] = {AGREEMENT: "mean-removed cosine of resampled maps"}
     compares_resolutions: ClassVar[bool] = True
@@ -70,38 +105,80 @@ class Dense(Unknown):
     def recognize(
         outputs: Tensors, input_shape: tuple[int, ...], metadata: Mapping[str, str]
     ) -> Layout | None:
+        layout = Dense.layout_of_maps(outputs, input_shape)
+        if not layout or len({_maps(each, layout).shape[1:] for each in outputs.values()}) > 2:
+            return None  # a pyramid of maps is the head of some detector
+        is_semantic = metadata.get("task") == Semantic.name or _holds_classes(
+            _maps(outputs[layout.outputs[0]], layout)
+        )
+        return Semantic.layout_of(layout, outputs) if is_semantic else layout
+
+    @staticmethod
+    def layout_of_maps(outputs: Tensors, input_shape: tuple[int, ...]) -> Layout | None:
         for channels_first, axes in ((True, slice(-2, None)), (False, slice(1, 3))):
             if all(
-                each.ndim in (3, 4) and _is_map(each.shape[axes], input_shape) for each in outputs.values()
+                each.ndim in (3, 4) and is_map(each.shape[axes], input_shape) for each in outputs.values()
             ):
                 return Layout("dense", tuple(outputs), channels_first=channels_first)
         return None
 
     def decode(self, outputs: Tensors, size: Size | None, placement: Placement) -> Prediction:
         assert size, "only a model that takes an image gives maps"
-        arrays = self._arrays(outputs)
-        return Prediction(
-            np.concatenate([self._resampled(array, size, placement, len(arrays)) for array in arrays])
-        )
-
-    def _resampled(self, array: Array, size: Size, placement: Placement, among: int) -> Array:
-        """Bilinear samples on one grid over the photo, so that padding and input size drop out."""
-        maps = array if array.ndim == 3 else array[0]
-        if array.ndim == 4 and not self.layout.channels_first:
-            maps = maps.transpose(2, 0, 1)
-        steps = max(4, min(192, int(math.sqrt(_MOST_VALUES / among / len(maps)))))
-        left, top, width, height = placement
-        for axis, start, extent, side in ((1, top, height, size.height), (2, left, width, size.width)):
-            cells = maps.shape[axis]
-            at = ((start + (np.arange(steps) + 0.5) / steps * extent) / side * cells - 0.5).clip(0, cells - 1)
-            weight = (at % 1).reshape([-1] + [1] * (2 - axis))
-            below, above = (maps.take(nearest(at).astype(int), axis) for nearest in (np.floor, np.ceil))
-            maps = below * (1 - weight) + above * weight
-        return np.asarray(maps - maps.mean(axis=(1, 2), keepdims=True), np.float32).ravel()
+        arrays, values = self._arrays(outputs), []
+        for maps in (_maps(array, self.layout) for array in arrays):
+            steps = max(4, min(192, int(math.sqrt(_MOST_VALUES / len(arrays) / len(maps)))))
+            maps = over_photo(maps, size, placement, Size(steps, steps))
+            values.append(np.asarray(maps - maps.mean(axis=(1, 2), keepdims=True), np.float32).ravel())
+        return Prediction(np.concatenate(values))
 
 
-def _is_map(sides: tuple[int, ...], image: tuple[int, ...]) -> bool:
-    return len(image) == 3 and min(sides) >= 4 and abs(sides[0] * image[1] / image[0] - sides[1]) <= 1
+class Semantic(Dense):
+    """A class for each place in the photo. The first output holds the classes' scores, or their numbers."""
+
+    name: ClassVar[str] = "semantic"
+    shrinks_with_input: ClassVar[bool] = False
+
+    @staticmethod
+    def layout_of(dense: Layout, outputs: Tensors) -> Layout:
+        maps = _maps(outputs[dense.outputs[0]], dense)
+        if len(maps) > 1:
+            return replace(dense, task=Semantic.name, classes=len(maps))
+        if maps.dtype.kind in "iub" or (maps.max() > 1 and are_whole(maps)):  # class numbers
+            return replace(dense, task=Semantic.name)
+        return replace(dense, task=Semantic.name, classes=2, logits=not are_chances(maps))
+
+    def decode(self, outputs: Tensors, size: Size | None, placement: Placement) -> Prediction:
+        assert size, "only a model that takes an image gives maps"
+        maps, grid = _maps(self._arrays(outputs)[0], self.layout), photo_grid(placement, _MOST_CLASS_CELLS)
+        are_numbers = len(maps) == 1 and not self.layout.classes
+        maps = over_photo(maps, size, placement, grid, nearest=are_numbers)
+        if len(maps) > 1:
+            classes = maps.argmax(axis=0)
+        else:
+            classes = maps[0].round() if are_numbers else maps[0] > (0 if self.layout.logits else 0.5)
+        values = super().decode(outputs, size, placement).values
+        return Prediction(values, {"classes": classes.clip(0, 2**15 - 1).astype(np.int16)})
+
+
+def _maps(array: Array, layout: Layout) -> Array:
+    if array.ndim == 3:
+        return array
+    return np.asarray(array[0] if layout.channels_first else array[0].transpose(2, 0, 1))
+
+
+def _holds_classes(maps: Array) -> bool:
+    """Whether one channel clearly wins over whole regions, as it does in no picture or heat map."""
+    if len(maps) == 1:
+        return maps.dtype.kind in "ib"
+    if sums_to_one(maps, 0):
+        return True
+    # Two or three channels may as well be a flow or a picture. A softmax's inputs pull against each other.
+    if maps.min() >= 0 or (
+        len(maps) <= 3 and np.abs(maps.sum(axis=0)).mean() > np.ptp(maps, axis=0).mean() / 2
+    ):
+        return False
+    winners, ranked = maps.argmax(axis=0), np.sort(maps[:, ::2, ::2], axis=0)
+    return bool((winners[:, 1:] == winners[:, :-1]).mean() > 0.9 and np.median(ranked[-1] - ranked[-2]) > 1)
 
 
 def _common_part(reference: Sequence[Prediction]) -> Array:

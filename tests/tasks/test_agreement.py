@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from autotune.tasks import boxes
-from autotune.tasks.base import Layout, TaskSpec
+from autotune.tasks.base import Layout, Prediction, TaskSpec
 from autotune.tasks.detection import NMS_OUTPUT
 from autotune.tasks.registry import recognize_layout, task_for
 from autotune.values import Size
@@ -59,12 +59,14 @@ def test_every_detector_gives_the_same_box_in_the_photo(name):
     kind, arrays, metadata = DETECTORS[name]
     task, outputs = recognized(arrays, metadata)
     assert task.layout.kind == kind
-    np.testing.assert_allclose(task.decode(outputs, SIZE, LETTERBOXED), [[0.3, 0.4, 0.7, 0.6, 0.9, 1]], 1e-5)
+    np.testing.assert_allclose(
+        task.decode(outputs, SIZE, LETTERBOXED).values, [[0.3, 0.4, 0.7, 0.6, 0.9, 1]], 1e-5
+    )
 
 
 def test_a_background_class_is_no_object():
     task, outputs = recognized([np.hstack([1 - BEST, BEST])[None], CORNERS[None]])
-    assert task.decode(outputs, SIZE, WHOLE)[:, 4:].tolist() == [[pytest.approx(0.9), 0]]
+    assert task.decode(outputs, SIZE, WHOLE).values[:, 4:].tolist() == [[pytest.approx(0.9), 0]]
 
 
 def test_a_one_class_v5_is_not_taken_for_a_list_of_chosen_boxes():
@@ -95,7 +97,7 @@ def test_the_chips_nms_output_has_y_first():
     output[1, :, 0] = 0.4, 0.4, 0.6, 0.6, 0.9
     output[2, :, 0] = 0.1, 0.0, 0.2, 0.2, 0.9  # in the padding
     found = task_of(Layout(NMS_OUTPUT, (NMS_OUTPUT,))).decode({NMS_OUTPUT: output}, SIZE, LETTERBOXED)
-    np.testing.assert_allclose(found, [[0.3, 0.4, 0.7, 0.6, 0.9, 1]])
+    np.testing.assert_allclose(found.values, [[0.3, 0.4, 0.7, 0.6, 0.9, 1]])
 
 
 def box(left, score=0.9, kind=0):
@@ -126,12 +128,16 @@ def test_suppression_is_per_class():
 
 
 def test_only_confident_boxes_must_be_found_again():
-    task, reference = task_of(Layout("yolov8", ())), [np.array([box(0), box(20, 0.2)])]
-    assert task.score([np.array([box(1)])], reference) == {"agreement": 1, "map_50_95": 0.7}
+    task, reference = task_of(Layout("yolov8", ())), [Prediction(np.array([box(0), box(20, 0.2)]))]
+    assert task.score([Prediction(np.array([box(1)]))], reference) == {"agreement": 1, "map_50_95": 0.7}
 
 
 def cosine(predictions, reference):
-    return task_of(Layout("vector", ())).score(list(predictions), list(reference)).get("agreement")
+    return (
+        task_of(Layout("vector", ()))
+        .score(*([Prediction(each) for each in side] for side in (predictions, reference)))
+        .get("agreement")
+    )
 
 
 def test_what_all_samples_share_earns_no_agreement():
@@ -146,7 +152,7 @@ def test_cosine_of_odd_outputs():
     assert cosine(ragged, ragged) == cosine(np.ones((5, 3)), np.ones((5, 3))) == 1
     assert cosine(ragged[::-1], ragged) is None
     task, outputs = recognized([np.array([[np.nan, np.inf, -np.inf]])])
-    assert 0 <= cosine([task.decode(outputs, SIZE, WHOLE)], [noise(3)]) <= 1
+    assert 0 <= cosine([task.decode(outputs, SIZE, WHOLE).values], [noise(3)]) <= 1
 
 
 def test_maps_agree_across_sizes_and_padding():

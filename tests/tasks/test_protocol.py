@@ -10,8 +10,9 @@ import pytest
 import autotune.tasks
 from autotune.tasks.base import AGREEMENT, TaskSpec
 from autotune.tasks.detection import Detection
+from autotune.tasks.instances import OrientedBoxes, Pose, Segmentation
 from autotune.tasks.registry import TASKS, recognize_layout, task_for
-from autotune.tasks.similarity import Dense, Unknown, Vector
+from autotune.tasks.similarity import Dense, Embedding, OtherVectors, Semantic, Unknown, Vector
 from autotune.values import Size
 
 SIZE, WHOLE = Size(100, 200), (0, 0, 200, 100)
@@ -24,12 +25,33 @@ def detections(random):
     return np.hstack([places, scores]).T[None]
 
 
-# A model's output for one photo.
+def with_extras(random, extras):
+    return np.concatenate([detections(random), extras.T[None]], axis=1)
+
+
+def keypoints(random):
+    return random.uniform(0, [200, 100, 1], (120, 5, 3)).reshape(120, -1)
+
+
+def regions(random):
+    return 9 * np.eye(5)[random.integers(5, size=(2, 2))].repeat(25, 0).repeat(50, 1)[None] - 2
+
+
+# A model's outputs for one photo.
 SAMPLES = {
-    Detection: detections,
-    Vector: lambda random: random.normal(size=(1, 100)),
-    Dense: lambda random: random.normal(size=(1, 3, 25, 50)),
-    Unknown: lambda random: random.normal(size=(1, 40, 97)),
+    Detection: lambda random: [detections(random)],
+    Segmentation: lambda random: [
+        with_extras(random, random.normal(size=(120, 8))),
+        random.normal(size=(1, 8, 25, 50)),
+    ],
+    Pose: lambda random: [with_extras(random, keypoints(random))],
+    OrientedBoxes: lambda random: [with_extras(random, random.uniform(-0.7, 2.3, (120, 1)))],
+    Vector: lambda random: [random.normal(size=(1, 100))],
+    Embedding: lambda random: [random.normal(size=(1, 512))],
+    OtherVectors: lambda random: [random.normal(size=(1, 63)), random.normal(size=(1, 1))],
+    Dense: lambda random: [random.normal(size=(1, 3, 25, 50))],
+    Semantic: lambda random: [regions(random)],
+    Unknown: lambda random: [random.normal(size=(1, 40, 97))],
 }
 
 
@@ -40,7 +62,8 @@ def task_type(request):
 
 @pytest.fixture
 def outputs(task_type):
-    return [{"output": SAMPLES[task_type](np.random.default_rng(seed))} for seed in range(6)]
+    samples = [SAMPLES[task_type](np.random.default_rng(seed)) for seed in range(6)]
+    return [dict(zip(("output", "second"), arrays, strict=False)) for arrays in samples]
 
 
 @pytest.fixture
@@ -57,7 +80,7 @@ def test_every_task_has_a_sample():
 
 
 def test_no_two_tasks_claim_one_kind_of_layout():
-    kinds = [kind for task in TASKS for kind in task.kinds]
+    kinds = [(kind, task.name) for task in TASKS for kind in task.kinds]
 
     assert len(kinds) == len(set(kinds))
 
@@ -82,13 +105,21 @@ def test_predictions_for_other_photos_agree_little(task, outputs):
 
 
 def test_a_ruined_model_still_gets_a_score(task, outputs):
-    ruined = [{"output": each["output"] * np.nan} for each in outputs]
+    ruined = [{name: array * np.nan for name, array in each.items()} for each in outputs]
 
     assert 0 <= task.score(decoded(task, ruined), decoded(task, outputs))[AGREEMENT] < 0.5
 
 
+def test_an_empty_prediction_has_the_same_parts(task, outputs):
+    [full], [empty] = decoded(task, outputs[:1]), decoded(task, [{n: 0 * a for n, a in outputs[0].items()}])
+
+    assert {name: part.shape[1:] for name, part in empty.parts.items()} == {
+        name: part.shape[1:] for name, part in full.parts.items()
+    }
+
+
 def test_decoding_leaves_the_outputs_alone(task, outputs):
-    outputs = [{"output": each["output"].astype(np.float32)} for each in outputs]
+    outputs = [{name: array.astype(np.float32) for name, array in each.items()} for each in outputs]
     before = outputs[0]["output"].copy()
 
     decoded(task, outputs)

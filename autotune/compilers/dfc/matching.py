@@ -13,8 +13,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autotune.model.heads import sigmoid
 from autotune.model.runtime import Array, Tensors
+from autotune.tasks.scores import sigmoid
 
 FAITHFUL_ERROR = 0.05
 _LEAST_CHANCE = 1e-6

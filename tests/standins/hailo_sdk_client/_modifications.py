@@ -86,7 +86,8 @@ def _activate(hn, plan, layer, activation):
 
 def _attach_nms(hn, plan):
     config = plan["nms"]
-    for decoder in config["bbox_decoders"]:
+    # The Zoo's YOLOX ends at its sigmoids, and nothing says that the DFC would add them.
+    for decoder in config["bbox_decoders"] if config["meta_arch"] != "yolox" else ():
         for key in {"cls_layer", "encoded_layer"} & set(decoder):
             _activate(hn, plan, decoder[key], "sigmoid")
     for name in _network.of_type(hn, "output_layer"):

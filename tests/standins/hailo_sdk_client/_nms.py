@@ -16,6 +16,7 @@ _LAYER_KEYS = {
     "yolov6": ("reg_layer", "cls_layer"),
     "ssd": ("reg_layer", "cls_layer"),
 }
+_OWN_KEYS = {"yolov8": ("regression_length",), "yolox": ("number_of_detection_heads",)}
 _SHARED = ("nms_scores_th", "nms_iou_th", "image_dims", "max_proposals_per_class", "classes", "bbox_decoders")
 
 
@@ -35,11 +36,11 @@ def configure(hn, statement, path):
     size = _network.shape_of(hn, _network.of_type(hn, "input_layer")[0])[1:3]
     if path is None:
         config = dict(zip(_SHARED, (0.3, 0.7, size, 100, 80, [{"stride": x} for x in (8, 16, 32)])))
-        config["regression_length"] = 16
+        config.update(regression_length=16, number_of_detection_heads=3)
     else:
         with open(path) as file:
             config = json.load(file)
-    for key in _SHARED + (("regression_length",) if kind == "yolov8" else ()):
+    for key in _SHARED + _OWN_KEYS.get(kind, ()):
         _require(key in config, f"The NMS configuration has no {key}")
     config.update(meta_arch=kind, classes=statement.options.get("classes", config["classes"]))
     config["bbox_decoding_only"] = statement.options.get("bbox_decoding_only") == "True"
@@ -47,7 +48,8 @@ def configure(hn, statement, path):
         config["image_dims"] == size, f"image_dims {config['image_dims']} differ from the input's {size}"
     )
     for decoder in config["bbox_decoders"]:
-        for key in _LAYER_KEYS[kind]:
+        is_combined = kind == "yolov8" and "combined_layer" in decoder
+        for key in ("combined_layer",) if is_combined else _LAYER_KEYS[kind]:
             channels = _channels(config, decoder, key)
             name = decoder.get(key) or _infer_layer(hn, size, decoder, channels)
             decoder[key] = name = _network.find(hn, name)
@@ -61,7 +63,10 @@ def configure(hn, statement, path):
 
 def _channels(config, decoder, key):
     if config["meta_arch"] == "yolov8":
-        return 4 * config["regression_length"] if key == "reg_layer" else config["classes"]
+        boxes, classes = 4 * config["regression_length"], config["classes"]
+        return {"reg_layer": boxes, "cls_layer": classes, "combined_layer": classes + boxes}[key]
+    if config["meta_arch"] == "yolox":
+        return {"reg_layer": 4, "objectness_layer": 1, "cls_layer": config["classes"]}[key]
     if config["meta_arch"] == "yolov5":
         return len(decoder.get("w", ())) * (5 + config["classes"])
     return None
@@ -90,9 +95,11 @@ def _require(condition, message):
 
 def run(config, heads):
     """Turn one image's (H, W, C) heads into (classes, 5, proposals)."""
-    decode = {"yolov8": _decode_yolov8, "yolov5": _decode_yolov5}.get(config["meta_arch"])
+    decode = {"yolov8": _decode_yolov8, "yolov5": _decode_yolov5, "yolox": _decode_yolox}.get(
+        config["meta_arch"]
+    )
     if decode is None or config["bbox_decoding_only"]:
-        raise NotImplementedError("The stand-in emulates whole yolov8 and yolov5 NMS only")
+        raise NotImplementedError("The stand-in emulates whole yolov8, yolov5 and yolox NMS only")
     decoded = [decode(config, decoder, heads) for decoder in config["bbox_decoders"]]
     boxes = np.concatenate([x.reshape(-1, 4) for x, _ in decoded]) / np.tile(config["image_dims"], 2)
     scores = np.concatenate([x.reshape(-1, config["classes"]) for _, x in decoded])
@@ -119,13 +126,24 @@ def _cells(head):
 
 
 def _decode_yolov8(config, decoder, heads):
-    raw = heads[decoder["reg_layer"]]
+    if "combined_layer" in decoder:  # the Zoo's NanoDet scripts add no sigmoid, so the DFC must
+        logits, raw = np.split(heads[decoder["combined_layer"]], [config["classes"]], -1)
+        scores = 0.5 + 0.5 * np.tanh(logits / 2)
+    else:
+        raw, scores = heads[decoder["reg_layer"]], heads[decoder["cls_layer"]]
     bins = raw.reshape(*raw.shape[:2], 4, -1)
     weights = np.exp(bins - bins.max(-1, keepdims=True))
     reach = (weights * np.arange(config["regression_length"])).sum(-1) / weights.sum(-1)
     centres = _cells(raw) + 0.5
     boxes = np.concatenate([centres - reach[..., [1, 0]], centres + reach[..., [3, 2]]], -1)
-    return boxes * decoder["stride"], heads[decoder["cls_layer"]]
+    return boxes * decoder["stride"], scores
+
+
+def _decode_yolox(config, decoder, heads):
+    raw = heads[decoder["reg_layer"]]
+    centres, halves = raw[..., [1, 0]] + _cells(raw), np.exp(raw[..., [3, 2]]) / 2
+    boxes = np.concatenate([centres - halves, centres + halves], -1) * decoder["stride"]
+    return boxes, heads[decoder["objectness_layer"]] * heads[decoder["cls_layer"]]
 
 
 def _decode_yolov5(config, decoder, heads):

@@ -1,0 +1,143 @@
+"""Reading undecoded heads, whose boxes are relative to the cells of a grid for each stride."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from autotune.tasks import boxes
+from autotune.tasks.base import Array, Layout
+from autotune.tasks.scores import sigmoid, softmax
+from autotune.values import Size
+
+YOLOV5_RAW = "yolov5_raw"
+_MOST_EXPONENT = 10
+
+
+class Reading(NamedTuple):
+    """All that a detector proposes, with a row for each box."""
+
+    places: Array  # x1, y1, x2, y2 in the input's pixels
+    scores: Array  # a column for each class
+    extras: Array  # mask weights, keypoints or an angle
+
+
+class Cells(NamedTuple):
+    """The cell that each row of a head belongs to."""
+
+    at: Array  # column and row
+    strides: Array
+    anchors: Array  # the number of the row's anchor, counted over all strides
+
+
+def grid_of(size: Size, stride: int) -> tuple[int, int]:
+    return math.ceil(size.height / stride), math.ceil(size.width / stride)
+
+
+def cells_of(layout: Layout, size: Size) -> Cells:
+    levels = []
+    for level, stride in enumerate(layout.strides):
+        slot, row, column = np.indices((layout.per_cell, *grid_of(size, stride)))
+        table = np.stack([column, row, np.full_like(row, stride), slot + level * layout.per_cell], axis=-1)
+        levels.append((table if layout.kind == YOLOV5_RAW else table.transpose(1, 2, 0, 3)).reshape(-1, 4))
+    table = np.concatenate(levels)
+    return Cells(table[:, :2], table[:, 2:3], table[:, 3])
+
+
+def rows_of(array: Array, layout: Layout) -> Array:
+    """One output, as a map or a table, with a row for each box."""
+    if array.ndim == 4:
+        maps = array[0] if layout.channels_first else array[0].transpose(2, 0, 1)
+        maps = maps.reshape(layout.per_cell, len(maps) // layout.per_cell, -1)
+        array = maps.transpose(0, 2, 1) if layout.kind == YOLOV5_RAW else maps.transpose(2, 0, 1)
+    elif array.ndim < 4 and layout.channels_first:
+        array = array.swapaxes(-1, -2)
+    return array.reshape(-1, array.shape[-1])
+
+
+def table_of(arrays: Sequence[Array], layout: Layout) -> Array:
+    """All outputs as one table: strides below each other, and boxes, scores and extras side by side."""
+    rows = [rows_of(array, layout) for array in arrays]
+    return np.hstack([np.vstack(rows[at : at + layout.pieces]) for at in range(0, len(rows), layout.pieces)])
+
+
+def read_grid(arrays: Sequence[Array], layout: Layout, size: Size) -> Reading:
+    if layout.kind == "ssd":
+        return _ssd(arrays, layout, size)
+    return _READERS[layout.kind](table_of(arrays, layout), cells_of(layout, size), layout, size)
+
+
+def _chances(values: Array, layout: Layout) -> Array:
+    return sigmoid(values) if layout.logits else values
+
+
+def _with_objectness(centres: Array, sides: Array, table: Array, layout: Layout) -> Reading:
+    scores = _chances(table[:, 4 : 5 + layout.classes], layout)
+    places = boxes.corners(np.hstack([centres, sides]))
+    return Reading(places, scores[:, :1] * scores[:, 1:], table[:, 5 + layout.classes :])
+
+
+def _yolox(table: Array, cells: Cells, layout: Layout, size: Size) -> Reading:
+    sides = np.exp(table[:, 2:4].clip(max=_MOST_EXPONENT)) * cells.strides
+    return _with_objectness((cells.at + table[:, :2]) * cells.strides, sides, table, layout)
+
+
+def _yolov5(table: Array, cells: Cells, layout: Layout, size: Size) -> Reading:
+    doubled = 2 * _chances(table[:, :4], layout)
+    sides = doubled[:, 2:] ** 2 * np.reshape(layout.anchors, (-1, 2))[cells.anchors]
+    return _with_objectness((cells.at + doubled[:, :2] - 0.5) * cells.strides, sides, table, layout)
+
+
+def _distances(table: Array, cells: Cells, layout: Layout, size: Size) -> Reading:
+    """The distances from a point in the cell to the box's four edges come first, then the scores."""
+    reach, scores, extras = np.split(table, [4 * layout.bins, 4 * layout.bins + layout.classes], axis=1)
+    if layout.bins > 1:
+        reach = softmax(reach.reshape(len(reach), 4, -1)) @ np.arange(layout.bins, dtype=np.float32)
+    if layout.keypoints:
+        points = extras.reshape(len(extras), layout.keypoints, -1)
+        places = (points[..., :2] * 2 + cells.at[:, None]) * cells.strides[:, None]
+        extras = np.concatenate([places, sigmoid(points[..., 2:])], axis=2).reshape(len(extras), -1)
+    start = cells.at + layout.offset
+    places = np.hstack([start - reach[:, :2], start + reach[:, 2:]]) * cells.strides
+    return Reading(places, _chances(scores, layout), extras)
+
+
+def _nanodet(table: Array, cells: Cells, layout: Layout, size: Size) -> Reading:
+    return _distances(np.roll(table, -layout.classes, axis=1), cells, layout, size)
+
+
+def _fastestdet(table: Array, cells: Cells, layout: Layout, size: Size) -> Reading:
+    centres, sides = (cells.at + np.tanh(table[:, 1:3])) * cells.strides, sigmoid(table[:, 3:5]) * size[::-1]
+    objects, classes = table[:, :1].clip(0, 1), table[:, 5:].clip(0, 1)
+    scores = objects**0.6 * classes**0.4 * (classes == classes.max(axis=1, keepdims=True))
+    return Reading(boxes.corners(np.hstack([centres, sides])), scores, table[:, :0])
+
+
+def _ssd(arrays: Sequence[Array], layout: Layout, size: Size) -> Reading:
+    """The priors' centres are spread evenly over the input, also where a stride does not divide it."""
+    levels = []
+    for stride, anchors in zip(layout.strides, layout.anchors, strict=True):
+        grid, sides = grid_of(size, stride), np.reshape(anchors, (-1, 2))
+        centres = (np.indices(grid).reshape(2, -1).T + 0.5) / grid * size
+        levels.append(np.hstack([centres[:, ::-1].repeat(len(sides), 0), np.tile(sides, (len(centres), 1))]))
+    priors, offsets, scores = np.concatenate(levels), arrays[0][0], arrays[1][0]
+    centres = priors[:, :2] + offsets[:, :2] * layout.variances[0] * priors[:, 2:]
+    sides = priors[:, 2:] * np.exp((offsets[:, 2:] * layout.variances[1]).clip(max=_MOST_EXPONENT))
+    scores = softmax(scores) if layout.logits and layout.background else _chances(scores, layout)
+    return Reading(
+        boxes.corners(np.hstack([centres, sides])), scores[:, int(layout.background) :], priors[:, :0]
+    )
+
+
+_READERS: dict[str, Callable[[Array, Cells, Layout, Size], Reading]] = {
+    "yolox": _yolox,
+    YOLOV5_RAW: _yolov5,
+    "distances": _distances,
+    "nanodet": _nanodet,
+    "fastestdet": _fastestdet,
+}
+CELL_KINDS = tuple(_READERS)
+GRID_KINDS = (*CELL_KINDS, "ssd")
