@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from autotune.config.schema import ACCURACY_MINIMUMS, DEFAULT_MINIMUM, Goal, SearchFile
 from autotune.data.dataset import Dataset
 from autotune.errors import AutotuneError
@@ -11,44 +13,36 @@ from autotune.findings import Finding
 from autotune.metrics.measures import estimate_for
 from autotune.model.inputs import InputSpec
 from autotune.preflight.source_model import OnnxSource, SourceModel
-from autotune.tasks.base import TaskSpec
+from autotune.tasks.base import Labels, TaskSpec
 from autotune.tasks.registry import task_name
 
 
+def usable_labels(
+    search: SearchFile, model: SourceModel, dataset: Dataset, spec: InputSpec
+) -> tuple[Sequence[Labels] | None, list[Finding]]:
+    """The labels to score on. Raises if the float model scores near zero on them."""
+    if search.goal.score_command or not (dataset.labels and isinstance(model, OnnxSource)):
+        return None, []
+    if not (why := model.with_labels(dataset).why_near_zero(spec)):
+        return dataset.labels, []
+    # Labels that merely lie in a folder of calibration photos may be for another model.
+    if search.validation or not search.calibration.data.is_dir() or not model.for_chip:
+        raise AutotuneError(why, key=("validation",) if search.validation else ())
+    return None, [Finding("warning", f"The labels are not used. {why}")]
+
+
 def choose_accuracy(
-    search: SearchFile,
-    model: SourceModel,
-    dataset: Dataset,
-    inputs: list[InputSpec],
-    thresholds: tuple[float, float],
-) -> tuple[AccuracySpec | None, list[Finding], TaskSpec]:
-    """Find the model's task and its measure. Raises if the float model scores near zero on the labels."""
-    labels, findings = None if search.goal.score_command else dataset.labels, []
-    if (
-        labels
-        and isinstance(model, OnnxSource)
-        and (why := model.with_labels(dataset).why_near_zero(inputs[0]))
-    ):
-        # Labels that merely lie in a folder of calibration photos may be for another model.
-        if search.validation or not search.calibration.data.is_dir():
-            raise AutotuneError(why, key=("validation",) if search.validation else ())
-        labels, findings = None, [Finding("warning", f"The labels are not used. {why}")]
-    task = model.detect_task(dataset, inputs, *thresholds)
+    goal: Goal, task: TaskSpec, labels: Sequence[Labels] | None
+) -> tuple[AccuracySpec | None, list[Finding]]:
     name = task_name(task)
-    if search.goal.score_command and isinstance(model, OnnxSource):
-        return AccuracySpec(basis="score_command", task=name, metric=OWN_SCORE), findings, task
+    if goal.score_command:
+        return AccuracySpec(basis="score_command", task=name, metric=OWN_SCORE), []
     if labels and (measure := measure_with_labels(name, labels)):
-        return AccuracySpec(basis="labels", task=name, metric=measure.name), findings, task
-    if labels:
-        findings.append(
-            Finding("warning", f"The labels cannot score the task '{name}', so they are not used.")
-        )
+        return AccuracySpec(basis="labels", task=name, metric=measure.name), []
+    unused = [Finding("warning", f"The labels cannot score the task '{name}', so they are not used.")]
     estimate = estimate_for(name)
-    return (
-        AccuracySpec(basis="estimate", task=name, metric=estimate.name) if estimate else None,
-        findings,
-        task,
-    )
+    accuracy = AccuracySpec(basis="estimate", task=name, metric=estimate.name) if estimate else None
+    return accuracy, unused if labels else []
 
 
 def with_default_minimum(goal: Goal, accuracy: AccuracySpec | None) -> tuple[Goal, str | None, list[Finding]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,17 +13,17 @@ from autotune.builder.spec import SCRIPT_RULES, BuildSpec, Source
 from autotune.config.loader import Origin
 from autotune.config.schema import SearchFile
 from autotune.data.collection import collect
-from autotune.data.fingerprint import fingerprint
 from autotune.data.dataset import Dataset, renumber_classes
+from autotune.data.fingerprint import fingerprint
 from autotune.data.sources import splits, validation_split
 from autotune.errors import AutotuneError
 from autotune.evaluation.evaluator import DATA
 from autotune.evaluation.score_command import score_files
-from autotune.files import file_hash, value_hash
+from autotune.files import file_hash
 from autotune.findings import Finding
 from autotune.model.inputs import InputSpec
 from autotune.preflight import preprocessing, sizes
-from autotune.preflight.accuracy_choice import choose_accuracy
+from autotune.preflight.accuracy_choice import choose_accuracy, usable_labels
 from autotune.preflight.labelled_check import FULL_MAP
 from autotune.preflight.own_script import OwnScript, fit_to_head, read_own_script
 from autotune.preflight.source_model import OnnxSource, SourceModel, asked_sizes, can_resize
@@ -58,17 +57,20 @@ def examine(
     family = preprocessing.family_of(model.metadata, has_yolo_head=bool(heads))
     own = fit_to_head(own, heads[first_cut]) if own and first_cut in heads else own
     findings, nms_config = ([*own.findings], own.nms_config) if own else ([], None)
-    if (own and not own.add_nms) or search.nms == "off":
-        heads = {}
+    adds_nms = search.nms != "off" and (not own or own.add_nms)
 
     with origin.blame("calibration", "data"):
         inputs, dataset, of_data = _inputs_and_data(search, model, own, family, folder / DATA)
         script = own.script if own else parse(preprocessing.normalization_lines(inputs))
-        has_nms = settings.has_nms(script)
-        thresholds = _thresholds(nms.settings_in(script, nms_config), has_nms=has_nms or bool(heads))
-        accuracy, of_accuracy, task = choose_accuracy(
-            search, model, dataset, inputs, thresholds if model.for_chip else FULL_MAP
-        )
+        has_nms, nms_settings = settings.has_nms(script), nms.settings_in(script, nms_config)
+        labels, of_labels = usable_labels(search, model, dataset, inputs[0])
+        layout = model.detect_task(dataset, inputs, *_thresholds(nms_settings, has_nms=has_nms)).layout
+    heads = model.heads(layout) if adds_nms else {}  # most heads show only with the outputs' layout
+    thresholds = _thresholds(nms_settings, has_nms=has_nms or bool(heads)) if model.for_chip else FULL_MAP
+    task = TaskSpec(layout, *thresholds)
+    accuracy, of_accuracy = (
+        choose_accuracy(search.goal, task, labels) if isinstance(model, OnnxSource) else (None, [])
+    )
     resolutions, of_resolutions = _resolutions(search, origin, model, inputs, dataset, task)
 
     # The script's NMS decodes only the heads.
@@ -104,7 +106,15 @@ def examine(
         class_names=model.class_names or dataset.class_names,
         outputs=search.outputs.model_dump(exclude_none=True),
     )
-    findings = [*model.findings, *findings, *of_data, *of_accuracy, *_data_findings(spec), *of_resolutions]
+    findings = [
+        *model.findings,
+        *findings,
+        *of_data,
+        *of_labels,
+        *of_accuracy,
+        *_data_findings(spec),
+        *of_resolutions,
+    ]
     doubts = [Finding("warning", doubt) for doubt in origin.doubts]
     return FloatModel(spec, script, nms_config, resolutions, doubts + findings)
 
@@ -151,7 +161,9 @@ def _inputs_and_data(
     return inputs, dataset, [Finding("note", assumption), *findings]
 
 
-def _kept(original: Path, copy: Path, write: Callable[[Path, Path], object], *, as_validation: bool = False) -> Source:
+def _kept(
+    original: Path, copy: Path, write: Callable[[Path, Path], object], *, as_validation: bool = False
+) -> Source:
     write(original, copy)
     return Source(
         name=copy.name,

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from autotune.builder.compiler import Installation
 from autotune.compilers.registry import COMPILERS
+from autotune.data.fingerprint import fingerprint
 from autotune.device.faults import DeviceError
 from autotune.device.meter import Meter, connect
 from autotune.errors import AutotuneError
 from autotune.files import file_hash
 from autotune.findings import Finding
-from autotune.data.fingerprint import fingerprint
 from autotune.sandbox.isolation import why_no_isolation
 from autotune.study.reader import Study
 from autotune.study.spec import StudySpec
@@ -64,9 +64,13 @@ def check_inputs(study: Study) -> Iterator[Finding]:
     sources = {
         "model": spec.model,
         "calibration data": spec.data,
+        "validation data": spec.validation,
+        "script": spec.script_file,
         **{f"{size} export": source for size, source in spec.exports.items()},
     }
-    for what, source in (sources | ({"script": spec.script_file} if spec.script_file else {})).items():
+    for what, source in sources.items():
+        if source is None:
+            continue
         copy = study.files / "inputs" / source.name
         if not copy.is_file() or file_hash(copy) != source.sha256:
             raise AutotuneError(
@@ -74,7 +78,10 @@ def check_inputs(study: Study) -> Iterator[Finding]:
                 f"{study.files.name} whole along with {study.path.name}, or start a new study."
             )
         with suppress(AutotuneError, OSError):
-            if fingerprint(Path(source.origin)) != source.fingerprint:
+            if (
+                fingerprint(Path(source.origin), as_validation=source is spec.validation)
+                != source.fingerprint
+            ):
                 yield Finding(
                     "warning",
                     f"The {what} {source.origin} has changed since this study began. The study keeps to "
