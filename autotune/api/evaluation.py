@@ -43,7 +43,7 @@ def score_resolutions(
         raise AutotuneError("Only the DFC can run a TFLite model. Export it to ONNX for `autotune eval`.")
     model = OnnxSource(search, origin, for_chip=False)
     beside = Path.cwd() if os.access(".", os.W_OK) else Path(tempfile.gettempdir())
-    with stopping_on_signals(listener), scratch_folder(beside, "eval") as files:
+    with stopping_on_signals(listener), scratch_folder(beside, "check") as files:
         (files / "inputs").mkdir()
         examined = examine(search, origin, model, files / "inputs")
         for finding in examined.findings:

@@ -89,9 +89,8 @@ def examine(
         exports={
             size: _kept(path, folder / f"model-{size}.onnx", model.copy) for size, path in exports.items()
         },
-        data=_kept(search.calibration.data, folder / DATA, lambda source, target: None),
-        validation=search.validation
-        and _kept(search.validation, folder / DATA, lambda source, target: None, as_validation=True),
+        data=_kept(search.calibration.data, folder / DATA),
+        validation=_kept(search.validation, folder / DATA, as_validation=True) if search.validation else None,
         script_file=_kept(search.script, folder / "base.alls", shutil.copyfile) if search.script else None,
         calibration_count=len(dataset.calibration),
         held_out_count=len(dataset.held_out),
@@ -162,9 +161,14 @@ def _inputs_and_data(
 
 
 def _kept(
-    original: Path, copy: Path, write: Callable[[Path, Path], object], *, as_validation: bool = False
+    original: Path,
+    copy: Path,
+    write: Callable[[Path, Path], object] | None = None,
+    *,
+    as_validation: bool = False,
 ) -> Source:
-    write(original, copy)
+    if write:
+        write(original, copy)
     return Source(
         name=copy.name,
         sha256=file_hash(copy),

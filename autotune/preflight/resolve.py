@@ -59,8 +59,11 @@ def resolve(
     }
     scope = scope_in(script, nms.layer_names(examined.nms_config or {}))
     goal, default_minimum, of_goal = with_default_minimum(search.goal, base.accuracy)
+    base = base.model_copy(
+        update={"compiler": compiler.name, "compiler_version": installation.version, "goal": goal}
+    )
     spec = StudySpec(
-        **dict(base) | {"compiler": compiler.name, "compiler_version": installation.version, "goal": goal},
+        **dict(base),
         default_minimum=default_minimum,
         arch=search.arch,
         seed=seed,
