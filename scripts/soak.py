@@ -1,15 +1,17 @@
-"""Kill `run` and `resume` with SIGKILL at seeded random instants, and check what survives.
+"""Disturb whole searches at seeded random instants, and check that they end like undisturbed ones.
 
-    python scripts/soak.py [--kills 200] [--seed 0]
+    python -m scripts.soak [--injections 1000] [--seed 0]
+    python -m scripts.soak --kills 200
 
+--injections hits each kind of stage with signals, a full disk and damaged files: see tests/runs/injection.py.
+
+--kills sends only SIGKILL to `run` and `resume`, also between stages, and checks that no work is done twice.
 Half of the kills come after a random delay. The others wait for a write to the database or to the stage
-cache, since those last milliseconds and a delay would rarely meet them. Each study is resumed until it ends,
-and must then match one that was never killed.
+cache, since those last milliseconds and a delay would rarely meet them.
 """
 
 import argparse
 import contextlib
-import multiprocessing
 import os
 import random
 import shutil
@@ -23,12 +25,13 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import optuna
+import psutil
 
-from autotune.cli.main import main as autotune
 from autotune.files import file_hash
 from autotune.stages.cache import StageCache
 from autotune.study.reader import read_study
 from tests.project import wait_for
+from tests.runs import injection
 from tests.runs.support import processes_in, small_project
 
 SPACE = {"max_utilization": ["default", 0.8], "compiler_effort": [0, 1]}
@@ -37,25 +40,9 @@ LONGEST_DELAY = 0.25  # of an unbroken study
 MOST_WRITES_SKIPPED = 5
 
 
-def command_line(arguments, folder):
-    os.chdir(folder)
-    multiprocessing.set_start_method("fork", force=True)  # as in a plain run, whose semaphores have no name
-    os.environ["TMPDIR"] = tempfile.tempdir = str(folder)  # a killed run cannot tidy up
-    log = os.open("output.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
-    sys.argv = ["autotune", *map(str, arguments)]
-    autotune()
-
-
 def start(project, jobs):
-    """Forked from a process that has done the imports, so that no kill is wasted on them."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "autotune.api.batch", "autotune.cli.live"])
     arguments = ["resume", project.study] if project.study.exists() else project.run_arguments()
-    process = context.Process(target=command_line, args=([*arguments, "--jobs", jobs], project.folder))
-    process.start()
-    return process
+    return injection.start(project, *arguments, "--jobs", jobs)
 
 
 def new_project(folder, space):
@@ -144,13 +131,36 @@ def soak(folder, kills, seed):
     print(f"{done} kills over {studies} studies: nothing lost, no stage run twice, no process left")
 
 
+def cpu_seconds():
+    """Of this process and all that it started, except stages whose autotune was killed."""
+    return sum(sum(each.cpu_times()[:4]) for each in (psutil.Process(), *psutil.Process().children()))
+
+
+def inject(folder, count, seed):
+    campaign = injection.Campaign(folder, seed)
+    if not campaign.can_fill_disk:
+        print("The full disk is left out: mounting a tmpfs is not allowed here.")
+    while (done := campaign.hits.total()) < count:
+        campaign.next_search(count - done)
+        print(
+            f"\n{campaign.table()}\n{campaign.hits.total()} of {count} injections, {cpu_seconds():.0f} CPU "
+            f"seconds. All {campaign.searches} searches ended like an undisturbed one.",
+            flush=True,
+        )
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--kills", type=int, default=200)
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--injections", type=int, default=1000)
+    mode.add_argument("--kills", type=int)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     os.environ.update(CUDA_VISIBLE_DEVICES="-1", OPENBLAS_NUM_THREADS="1")
     scratch = Path(tempfile.mkdtemp(prefix="autotune-soak-")).resolve()
     print(f"The studies are in {scratch}, and stay there if a check fails.", flush=True)
-    soak(scratch, options.kills, options.seed)
+    if options.kills:
+        soak(scratch, options.kills, options.seed)
+    else:
+        inject(scratch, options.injections, options.seed)
     shutil.rmtree(scratch)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 import shutil
@@ -11,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from autotune.files import bytes_in, file_hash, link_or_copy, sync
+from autotune.files import bytes_in, file_hash, link_or_copy, sync, value_hash
 from autotune.sandbox.left_over import PROCESSES, end_left_over
 from autotune.stages.kinds import STAGE_KINDS
 from autotune.stages.stage import REPLY, EnvironmentFault, Input, Outcome, Stage
@@ -55,8 +56,11 @@ class StageCache:
     def find(self, key: str) -> Outcome | None:
         """Only a product that a later stage could ask for, and so bring back, may be missing."""
         try:
-            outcome = Outcome.model_validate_json((self._stages / key / _OUTCOME).read_bytes())
-        except (OSError, ValueError):
+            stored = dict(json.loads((self._stages / key / _OUTCOME).read_bytes()))
+            if stored.pop("checksum", None) not in (None, value_hash(stored)):  # earlier releases wrote none
+                return None
+            outcome = Outcome.model_validate(stored)
+        except (OSError, ValueError, TypeError):
             return None
         lost_its_hef = "model.hef" in outcome.files and not self.has(outcome.file("model.hef"))
         return None if lost_its_hef else outcome
@@ -78,12 +82,17 @@ class StageCache:
         with suppress(FileNotFoundError):
             link_or_copy(source, target)
         # The link is checked, not the source: another trial may make that again at any moment.
-        if not self.has(Input(str(target.absolute()), file.sha256)):
+        self.require(file, target)
+        with suppress(OSError):  # an adopted file may belong to someone else
+            os.utime(source)
+
+    def require(self, file: Input, link: Path | None = None) -> None:
+        """Raise unless the file, or this link to it, has the content that it was stored with."""
+        source = self.root / file.path
+        if not self.has(Input(str((link or source).absolute()), file.sha256)):
             if file.path.startswith("stages/"):
                 raise Evicted(source.parent.name)
             raise EnvironmentFault(f"{source} is missing or damaged. Copy the study's whole folder again.")
-        with suppress(OSError):  # an adopted file may belong to someone else
-            os.utime(source)
 
     def keep(self, stage: Stage, folder: Path, outcome: Outcome) -> Outcome:
         """A failure that may not repeat keeps its logs, but under a name that is never looked up."""
@@ -101,7 +110,8 @@ class StageCache:
         lasting = outcome.failure is None or outcome.failure.meaning.repeats
         name = stage.key if lasting else f"{_ATTEMPT}{folder.name}"
         outcome.folder = f"stages/{name}"
-        (folder / _OUTCOME).write_bytes(outcome.model_dump_json().encode())
+        stored = json.loads(outcome.model_dump_json())
+        (folder / _OUTCOME).write_text(json.dumps({**stored, "checksum": value_hash(stored)}))
         self._publish(folder, self._stages / name)
         return outcome
 

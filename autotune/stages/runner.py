@@ -76,7 +76,11 @@ class StageRunner:
         progress.enter(stage.name)
         self.cache.require_room(self._bytes_written.get(stage.name, 0), spare=self._spare())
         with self.cache.workspace(stage) as folder:
-            outcome = self._executor.execute(stage, folder, progress)
+            try:
+                outcome = self._executor.execute(stage, folder, progress)
+            finally:  # neither a result nor an error counts if an input was damaged meanwhile
+                for name, file in stage.inputs.items():
+                    self.cache.require(file, folder / name)
             if outcome.failure:  # a full disk can pass for a crash or a stall
                 self.cache.require_room(0, spare=0)
             outcome = self.cache.keep(stage, folder, outcome)

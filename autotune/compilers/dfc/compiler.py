@@ -91,7 +91,10 @@ class Dfc:
             compiler_version=job.spec.compiler_version,
         )
         path, profile = compiled.files["model.hef"].path, compiled.reply
-        hef, notes = check_hef(job.chain.files / path, job.spec, recipe, script.script)
+        try:
+            hef, notes = check_hef(job.chain.files / path, job.spec, recipe, script.script)
+        finally:  # a damaged HEF says nothing about its recipe
+            job.chain.cache.require(compiled.files["model.hef"])
         contexts = profile.log.contexts or int(profile.contexts or 0) or (hef.contexts if hef else None)
         # With several contexts, the profile holds the FPS of only one.
         single = profile.fps or (hef.estimated_fps if hef else None) if contexts == 1 else None

@@ -23,6 +23,7 @@ EXIT_BUG = 70
 EXIT_NO_SPACE = 74
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _CHUNK_BYTES = 256 << 20  # of the emulator's inputs and outputs in memory
+_CHUNK_SAMPLES = 128
 _WEIGHTED_LAYERS = ("conv", "dw", "deconv", "dense")
 _SNR_KEY = "layer_noise_analysis/snr"
 
@@ -183,7 +184,7 @@ def infer(sdk: Any, name: str, context: str, options: dict[str, int], data: Any)
     values = sum(abs(math.prod(shape or ())) for shape in shapes) + sum(
         each[0].size for each in arrays.values()
     )
-    count, step = len(next(iter(arrays.values()))), max(1, _CHUNK_BYTES // (4 * values))
+    count, step = len(next(iter(arrays.values()))), max(1, min(_CHUNK_SAMPLES, _CHUNK_BYTES // (4 * values)))
     with runner.infer_context(getattr(sdk.InferenceContext, context)) as opened:
         for start in range(0, count, step):
             chunk = {key: array[start : start + step].astype(np.float32) for key, array in arrays.items()}
