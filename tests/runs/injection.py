@@ -107,7 +107,7 @@ def own_disk(folder):
 
 def _standing(row):
     result = row.result
-    values = (result.metrics, result.snr_by_output, result.estimated_fps, result.contexts, result.hef_sha256)
+    values = (result.metrics, result.snr_by_output, result.estimated_fps, result.contexts)
     return result.params, row.status, row.meets_goal, values
 
 
@@ -125,8 +125,11 @@ def _findings(project):
     exported = {name: file_hash(folder / name) for name in json.loads(manifest)["files"]}
     for name, sha256 in exported.items():
         assert sha256 in manifest, f"the manifest has another hash for {name}"
-    del exported["recipe.yaml"]  # it and the script's first line name the trial
-    exported["model.alls"] = (folder / "model.alls").read_text().splitlines()[1:]
+    if "model.hef" in exported:  # it holds the time of its build, so no two are the same
+        assert exported["model.hef"] == ranking.winner.result.hef_sha256, "the exported HEF is damaged"
+        exported["model.hef"] = (folder / "model.hef").stat().st_size
+    for name in ("recipe.yaml", "model.alls"):  # their first lines name the trial
+        exported[name] = (folder / name).read_text().splitlines()[1:]
     ended = [row for row in ranking.rows if row.status != "interrupted"]
     trials = sorted(map(_standing, ended), key=lambda standing: sorted(standing[0].items()))
     return {"winner": _standing(ranking.winner), "trials": trials, **exported}
