@@ -47,9 +47,9 @@ _SPACES = {
     "preview": {"compression_level": [0, 5], "resolution": ["native", "16x16"]},
 }
 _TRUE_CAUSES = {FULL_DISK: ("free some", "free space"), "term stage": ("something outside autotune",)}
-_PER_SEARCH = 16
+_PER_SEARCH = 24
 _DISK_BYTES = 512 << 20
-_STAGE_CPU_SECONDS = 0.5  # about what a stage of the smallest model takes
+_HOST_CPU_SECONDS, _DFC_CPU_SECONDS = 0.5, 0.2  # about what a stage of the smallest model takes
 _LONGEST_RUN = 600
 
 
@@ -203,7 +203,8 @@ class _Search:
 
     def _strike(self, search, folder, fault):
         """Hit a running stage. It is paused meanwhile, so it is certain that it had not finished."""
-        instant = self.dice.uniform(0, _STAGE_CPU_SECONDS)
+        needs_dfc = STAGE_KINDS[folder.name.partition("-")[0]].needs_dfc
+        instant = self.dice.uniform(0, _DFC_CPU_SECONDS if needs_dfc else _HOST_CPU_SECONDS)
         with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError):
             while not (stage := _stage_process(search, folder)):
                 if not (folder.exists() and search.is_alive()):
