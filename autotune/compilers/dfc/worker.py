@@ -9,6 +9,7 @@ from __future__ import annotations
 import errno
 import json
 import math
+import mmap
 import os
 import re
 import sys
@@ -198,7 +199,19 @@ def infer(sdk: Any, name: str, context: str, options: dict[str, int], data: Any)
                         header = {"descr": "<f4", "fortran_order": False, "shape": (first, *rows.shape[1:])}
                         np.lib.format.write_array_header_1_0(file, header)  # type: ignore[no-untyped-call, unused-ignore]
                     file.write(rows.data)
-    return len(outputs)
+            written = len(outputs)
+            chunk = outputs = output = rows = None  # type: ignore[assignment, unused-ignore]
+            for array in arrays.values():
+                drop_read_pages(array)
+    return written
+
+
+def drop_read_pages(array: Any) -> None:
+    """Free the pages of a mapped file, which otherwise stay in memory once they were read."""
+    while hasattr(array, "base"):
+        array = array.base
+    if isinstance(array, mmap.mmap):
+        array.madvise(mmap.MADV_DONTNEED)
 
 
 def compile_hef(sdk: Any, request: dict[str, Any]) -> dict[str, Any]:
