@@ -9,6 +9,7 @@ from __future__ import annotations
 import errno
 import json
 import math
+import mmap
 import os
 import re
 import sys
@@ -23,6 +24,7 @@ EXIT_BUG = 70
 EXIT_NO_SPACE = 74
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _CHUNK_BYTES = 256 << 20  # of the emulator's inputs and outputs in memory
+_CHUNK_SAMPLES = 128
 _WEIGHTED_LAYERS = ("conv", "dw", "deconv", "dense")
 _SNR_KEY = "layer_noise_analysis/snr"
 
@@ -183,7 +185,7 @@ def infer(sdk: Any, name: str, context: str, options: dict[str, int], data: Any)
     values = sum(abs(math.prod(shape or ())) for shape in shapes) + sum(
         each[0].size for each in arrays.values()
     )
-    count, step = len(next(iter(arrays.values()))), max(1, _CHUNK_BYTES // (4 * values))
+    count, step = len(next(iter(arrays.values()))), max(1, min(_CHUNK_SAMPLES, _CHUNK_BYTES // (4 * values)))
     with runner.infer_context(getattr(sdk.InferenceContext, context)) as opened:
         for start in range(0, count, step):
             chunk = {key: array[start : start + step].astype(np.float32) for key, array in arrays.items()}
@@ -197,7 +199,19 @@ def infer(sdk: Any, name: str, context: str, options: dict[str, int], data: Any)
                         header = {"descr": "<f4", "fortran_order": False, "shape": (first, *rows.shape[1:])}
                         np.lib.format.write_array_header_1_0(file, header)  # type: ignore[no-untyped-call, unused-ignore]
                     file.write(rows.data)
-    return len(outputs)
+            written = len(outputs)
+            chunk = outputs = output = rows = None  # type: ignore[assignment, unused-ignore]
+            for array in arrays.values():
+                drop_read_pages(array)
+    return written
+
+
+def drop_read_pages(array: Any) -> None:
+    """Free the pages of a mapped file, which otherwise stay in memory once they were read."""
+    while hasattr(array, "base"):
+        array = array.base
+    if isinstance(array, mmap.mmap):
+        array.madvise(mmap.MADV_DONTNEED)
 
 
 def compile_hef(sdk: Any, request: dict[str, Any]) -> dict[str, Any]:
