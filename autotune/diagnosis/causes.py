@@ -106,6 +106,12 @@ CAUSES: dict[str, Cause] = {
         Fix(f"put this parse's layer names in the NMS file, and {HEAD_CONVS}", True, "end_at_heads"),
         "remove nms_postprocess and decode on the host.",
     ),
+    "no_such_layer": _cause(
+        "nms_config",
+        "The script or its NMS file names a layer that the parsed model does not have",
+        "use this parse's layer names. They change with the end nodes and with the export.",
+        Fix(f"if the name is in the NMS file, {HEAD_CONVS}", change="end_at_heads"),
+    ),
     # Optimize.
     "calibration_keys": _cause(
         "calibration_shape",

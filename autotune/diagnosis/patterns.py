@@ -175,7 +175,7 @@ PATTERNS = (
     _row("clue", "nms_config", "doesn't have one output layer", r"layer (?P<layer>\S+) doesn't"),
     _row("clue", "nms_config", "NMSConfigPostprocessException"),
     _row("clue", "nms_config", "UnsupportedMetaArchError"),
-    _row("clue", "nms_config", "doesn't exist in the HN", r"named (?P<layer>\S*) ?doesn't"),
+    _row("clue", "no_such_layer", "doesn't exist in the HN", r"named (?P<layer>\S*) ?doesn't"),
     _row("clue", "name_in_use", "exist in the model", r"names \['(?P<layer>[^']+)'"),
     _row("clue", "script_invalid_reference", "not exist in the HN"),
     _row("clue", "marked_line", ">!<"),

@@ -83,7 +83,8 @@ def read_recipe_file(given: Path, flags: Flags) -> tuple[RecipeFile, Origin]:
         raise AutotuneError(f"{path} is not a recipe. Name a folder that `autotune export` wrote.")
     if raw["recipe_format"] != str(_FORMAT):
         raise AutotuneError(
-            f"{path} has format {raw['recipe_format']}, from a newer autotune. Upgrade autotune."
+            f"{path} has recipe_format '{raw['recipe_format']}', and this autotune reads only {_FORMAT}. "
+            "If a newer autotune wrote it, upgrade autotune."
         )
     origin = Origin(path, lines, {("arch",): "--arch"} if flags.arch else {})
     raw |= {"arch": flags.arch} if flags.arch else {}

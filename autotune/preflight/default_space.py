@@ -116,7 +116,7 @@ def _fault_of_extra(lines: str, found: list[Finding]) -> str | None:
 def _nearest_legal(params: dict[str, str], space: Choices) -> dict[str, str]:
     legal = knobs.legal_combinations({knob: [params[knob], *labels] for knob, labels in space.items()})[1]
     if not legal:
-        message = f"No variant is legal: {knobs.conflict(params)} Add those choices to the space."
+        message = f"No variant is legal: {knobs.conflict(params)} Change one of them."
         raise AutotuneError(message, key=("space", COMPILER_EFFORT))
     return params | legal[0]
 

@@ -35,6 +35,7 @@ from autotune.tasks.registry import task_for
 
 _LEAST_SCORE_ON_HOST = 0.05
 _FEW_HELD_OUT = 10
+_USUAL_CALIBSET = 64
 _TO_BE_TRIED = preprocessing.Family("the usual values", "stretch")
 
 
@@ -111,7 +112,7 @@ def examine(
         *of_data,
         *of_labels,
         *of_accuracy,
-        *_data_findings(spec),
+        *_data_findings(spec, script),
         *of_resolutions,
     ]
     doubts = [Finding("warning", doubt) for doubt in origin.doubts]
@@ -183,13 +184,17 @@ def _thresholds(config: nms.NmsConfig, *, has_nms: bool) -> tuple[float, float]:
     return least_score, config.get("nms_iou_th", NMS_IOU)
 
 
-def _data_findings(spec: BuildSpec) -> Iterator[Finding]:
+def _data_findings(spec: BuildSpec, script: Script) -> Iterator[Finding]:
     counts = f"{spec.held_out_count} held out"
     counts = f"{spec.calibration_count} to calibrate, {counts}" if spec.calibration_count else counts
     yield Finding("note", f"Samples: {counts}. {accuracy_measure(spec)}")
     if spec.held_out_count < _FEW_HELD_OUT:
         few = f"Accuracy rests on only {spec.held_out_count} held-out samples."
         yield Finding("warning", f"{few} Give a few hundred images or more.")
+    used = settings.number(script.setting(settings.CONFIG, "calibset_size", "calibration"))
+    if used and used < min(spec.calibration_count, _USUAL_CALIBSET):
+        few = f"The script's calibset_size uses only {used:g} of the {spec.calibration_count} samples."
+        yield Finding("warning", f"{few} Raise it, or remove it.")
     if spec.script_file and spec.inputs[0].mean and not spec.inputs[0].normalized_on_chip:
         yield Finding(
             "warning", "The script has no normalization, so the host must normalize the HEF's input."

@@ -89,7 +89,7 @@ def infer_inputs(
         if not known and family and takes_photos(spec):
             known, source = ([0.0], [255.0]), family.evidence
         if _is_stated_for(spec, inputs, calibration):
-            known, source = _stated(calibration, known, from_script, spec), "the search file"
+            known, source = _stated(calibration, known, from_script, spec), "your settings"
         if known and spec.size:
             mean, std = _per_channel(known[0], spec, "mean"), _per_channel(known[1], spec, "std")
             on_chip = bool(scripted) or (script is None and not starts_inside)

@@ -53,6 +53,6 @@ def orientation_warning(size: Size, aspect: float) -> str | None:
         return None
     ours, theirs = ("portrait", "landscape") if aspect > 1 else ("landscape", "portrait")
     return (
-        f"Size {size} is {ours}, since sizes are height x width, but the photos are {theirs}. Did you mean "
-        f"{size.width}x{size.height}?"
+        f"{size} is {ours}, since a resolution is height x width, but the photos are {theirs}. "
+        f"Did you mean {size.width}x{size.height}?"
     )
