@@ -24,6 +24,10 @@ class Recipe(BaseModel):
     nms_config: dict[str, Any] | None = None  # the file that the script names
     add_nms: bool = False  # generate NMS for the model's head
     repairs: list[str] = []
+    # These name ONNX nodes, so they need no parse and outlive retraining.
+    layers_16bit: list[str] = []
+    layers_4bit: list[str] = []  # in place of the DFC's own choice
+    layers_clipped: list[str] = []
     # The DFC numbers layers as it parses, so `conv42` needs one of these two to keep its meaning.
     layers: dict[str, Layer] | None = None  # the ONNX nodes of each layer that is named
     script_end_nodes: list[str] | None = None  # the names are those of this cut, at the native resolution

@@ -19,6 +19,7 @@ SMALL_BATCH = "small_batch"
 NO_NOISE_ANALYSIS = "no_noise_analysis"
 SIXTEEN_BITS = "16_bits"
 POOL_REDUCTION = "pool_reduction"
+WIDE_OUTPUTS = "16_bit_outputs"
 
 _SMALL_BATCH_SIZE = "2"
 
