@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from autotune.builder.compiler import Compiler
 from autotune.builder.job import Job
 from autotune.builder.result import BuildResult, Compiled, FloatScore, Quantized, Status
+from autotune.builder.sensitivity import Kind, Sensitivity, rank_layers
 from autotune.builder.spec import BuildSpec
 from autotune.evaluation.evaluator import agreement_in
 from autotune.recipe.recipe import Recipe
@@ -34,6 +35,11 @@ class Builder:
         except StageFailed as failed:
             return FloatScore(failure=failed.failure)
         return FloatScore(agreement=agreement_in(prepared.reply.metrics), folder=prepared.folder)
+
+    def rank_layers(self, recipe: Recipe, progress: StageProgress, kind: Kind) -> Sensitivity:
+        """Rank the layers for 16 bits or for 4-bit weights. Raises StageFailed if that fails."""
+        job = self._job(progress)
+        return job.chain.until_done(lambda: rank_layers(job, recipe, kind))
 
     def build(
         self,

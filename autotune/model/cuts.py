@@ -138,7 +138,7 @@ def last_layers(graph: Graph) -> list[NodeProto]:
     return [node for node in layers if tuple(node.output) not in upstream]
 
 
-def _with_activation(graph: Graph, node: NodeProto) -> NodeProto:
+def with_activation(graph: Graph, node: NodeProto) -> NodeProto:
     """Follow the layer through its bias, batch norm and activation, but not a plain sigmoid or softmax."""
     while node.output[0] not in graph.outputs:
         tensor, followers = node.output[0], graph.consumers[node.output[0]]
@@ -164,7 +164,7 @@ def _is_bias(graph: Graph, node: NodeProto) -> bool:
 
 
 def head_nodes(graph: Graph) -> list[NodeProto]:
-    return [_with_activation(graph, node) for node in last_layers(graph)]
+    return [with_activation(graph, node) for node in last_layers(graph)]
 
 
 def _activated(graph: Graph, head: NodeProto) -> NodeProto:

@@ -19,10 +19,13 @@ onnxruntime.set_default_logger_severity(4)
 
 
 class Runner:
-    def __init__(self, model: onnx.ModelProto, *, optimize: bool = True) -> None:
+    def __init__(self, model: onnx.ModelProto, *, optimize: bool = True, light: bool = False) -> None:
+        """A `light` session keeps no threads or memory, so that hundreds can exist at once."""
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if light:
+            options.intra_op_num_threads, options.enable_cpu_mem_arena = 1, False
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         self.outputs = [output.name for output in model.graph.output]

@@ -54,11 +54,14 @@ _TABLE = (
     StageKind("compile", None, "compile", ("*.hef", "*.auto.alls"), limit="compile", is_slow=True),
     StageKind(
         "ranges",
-        "autotune.compilers.preview.stages:Ranges",
+        "autotune.quantization.ranges:Ranges",
         "optimize",
-        ("ranges.json",),
+        ("ranges.json", "channels.json"),
         runs_on_workers=False,
     ),
     StageKind("preview", "autotune.compilers.preview.stages:Preview", "optimize", ("*.npz",)),
+    StageKind(
+        "sensitivity", "autotune.builder.sensitivity:RankLayers", "optimize", (), runs_on_workers=False
+    ),
 )
 STAGE_KINDS = {kind.name: kind for kind in _TABLE}

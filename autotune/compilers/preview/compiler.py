@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
-from autotune.alls import settings
 from autotune.builder.compiler import Installation
 from autotune.builder.job import Job
 from autotune.builder.result import Compiled, Quantized
+from autotune.builder.sensitivity import ranges_for, samples_for
 from autotune.compilers.preview.fps import rough_fps
-from autotune.compilers.preview.stages import Preview, Previewed, Ranges
+from autotune.compilers.preview.stages import Preview, Previewed
 from autotune.findings import Finding
+from autotune.quantization.precision import precision_of
 from autotune.recipe import knobs
 from autotune.recipe.recipe import Recipe
 from autotune.recipe.script import ModelScript, write_script
-from autotune.stages.stage import Stored
 
 
 class PreviewCompiler:
@@ -32,10 +33,11 @@ class PreviewCompiler:
 
     def write_script(self, job: Job, recipe: Recipe) -> ModelScript:
         written = write_script(recipe, job.spec.calibration_count)
+        notes = precision_of(recipe, written.script, job.spec.script_rules)[1]
         if job.spec.script_file and recipe.script_end_nodes not in (None, recipe.end_nodes):
             note = "A preview knows no layer names, so those in the script still mean the first end nodes."
-            return replace(written, notes=[note])
-        return written
+            notes.append(note)
+        return replace(written, notes=[*written.notes, *notes])
 
     def quantize(self, job: Job, recipe: Recipe, script: ModelScript) -> Quantized:
         reply = _preview(job, recipe, script)
@@ -43,12 +45,18 @@ class PreviewCompiler:
 
     def compile(self, job: Job, recipe: Recipe, script: ModelScript) -> Compiled:
         cost = _preview(job, recipe, script).cost
-        return Compiled(estimated_fps=rough_fps(recipe.arch, **dict(cost), batch_size=job.batch_size))
+        fps = partial(rough_fps, recipe.arch, input_values=cost.input_values, batch_size=job.batch_size)
+        extra = cost.extra_bytes if job.spec.script_rules > 1 else max(cost.extra_bytes, 0)
+        operations = cost.operations + cost.extra_operations
+        # The fit jumps where a model needs several contexts. Fewer bytes must never look slower.
+        choose = min if extra > 0 else max
+        return Compiled(estimated_fps=choose(fps(cost.parameters + each, operations) for each in (0, extra)))
 
 
 def _preview(job: Job, recipe: Recipe, script: ModelScript) -> Previewed:
-    ends = sorted({node for nodes in job.spec.cuts.values() for node in nodes})  # one pass serves every cut
-    request = Ranges(inputs=job.spec.inputs_at(recipe.resolution), end_nodes=ends)
-    ranges = job.on_host(request, Stored, job.model(recipe.resolution))
-    (scoring, inputs), share = job.scoring(recipe), int(settings.compression_in(script.script) or 0) / 5
-    return job.on_host(Preview(**dict(scoring), share_4bit=share), Previewed, inputs | ranges.files).reply
+    precision = precision_of(recipe, script.script, job.spec.script_rules)[0]
+    ranges = ranges_for(job, recipe, precision, samples_for(job, script.script))
+    scoring, inputs = job.scoring(recipe)
+    rest = precision.model_copy(update={"share_4bit": 0.0})
+    request = Preview(**dict(scoring), share_4bit=precision.share_4bit, precision=rest)
+    return job.on_host(request, Previewed, inputs | ranges).reply

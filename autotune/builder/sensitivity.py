@@ -1,0 +1,88 @@
+"""The sensitivity stage: which layers quantization hurts. It needs no DFC, and no held-out sample."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from autotune.alls import settings
+from autotune.alls.syntax import Script
+from autotune.builder.job import Job
+from autotune.evaluation.evaluator import Scoring
+from autotune.evaluation.pipeline import preprocessed
+from autotune.model.cuts import cut_at
+from autotune.quantization.layers import Network
+from autotune.quantization.precision import Precision, precision_of
+from autotune.quantization.probe import Probe
+from autotune.quantization.quantizer import Quantizer
+from autotune.quantization.ranges import CALIBRATION_SAMPLES, Ranges, Statistics
+from autotune.quantization.ranking import Sensitivity, Suspect, rank_for_4_bits, rank_for_16_bits
+from autotune.recipe.recipe import Recipe
+from autotune.recipe.script import write_script
+from autotune.stages.chain import Inputs
+from autotune.stages.stage import Failure, StageFailed, Stored
+
+__all__ = ["Kind", "RankLayers", "Sensitivity", "Suspect", "ranges_for", "rank_layers", "samples_for"]
+
+Kind = Literal["activations", "4bit"]
+_SAMPLES_FOR_RANGES, _SAMPLES_TO_CHOOSE_FROM = 32, 12
+
+
+class RankLayers(Scoring):
+    stage = "sensitivity"
+    kind: Kind
+    start_nodes: list[str]
+    end_nodes: list[str]
+    precision: Precision
+    has_nms: bool
+
+    def run(self) -> Sensitivity:
+        network = Network(cut_at(self.graph, self.end_nodes, self.start_nodes))
+        quantizer = Quantizer(network, Statistics.read(), self.precision)
+        samples = preprocessed(self.dataset, self.dataset.calibration[:_SAMPLES_TO_CHOOSE_FROM], self.inputs)
+        probe = Probe(quantizer, self.task, self.inputs[0].size, list(samples))
+        if self.kind == "4bit":
+            return rank_for_4_bits(quantizer, probe)
+        return rank_for_16_bits(quantizer, probe, self.has_nms)
+
+
+def rank_layers(job: Job, recipe: Recipe, kind: Kind) -> Sensitivity:
+    """Rank on top of the recipe's own 16-bit layers and clipping, but without its 4-bit weights."""
+    spec = job.spec
+    if spec.is_tflite:
+        summary = "Layers can be ranked only in an ONNX model. Export the model to ONNX."
+        raise StageFailed(Failure(stage=RankLayers.stage, kind="REFUSED", summary=summary))
+    script = write_script(recipe, spec.calibration_count).script
+    precision = precision_of(recipe, script, spec.script_rules)[0]
+    precision = precision.model_copy(update={"layers_4bit": (), "share_4bit": 0.0})
+    request = RankLayers(
+        inputs=spec.inputs_at(recipe.resolution),
+        task=spec.task,
+        command=None,
+        kind=kind,
+        start_nodes=recipe.start_nodes,
+        end_nodes=recipe.end_nodes,
+        precision=precision,
+        has_nms=kind == "activations" and (recipe.add_nms or settings.has_nms(script)),
+    )
+    ranges = ranges_for(job, recipe, precision, min(samples_for(job, script), _SAMPLES_FOR_RANGES))
+    return job.on_host(request, Sensitivity, job.model(recipe.resolution) | ranges).reply
+
+
+def samples_for(job: Job, script: Script) -> int:
+    """Return the number of samples that the script takes its ranges from."""
+    stated = settings.number(script.setting(settings.CONFIG, "calibset_size", "calibration"))
+    return max(int(stated), 1) if stated and job.spec.script_rules > 1 else CALIBRATION_SAMPLES
+
+
+def ranges_for(job: Job, recipe: Recipe, precision: Precision, samples: int) -> Inputs:
+    spec = job.spec
+    request = Ranges(
+        inputs=spec.inputs_at(recipe.resolution),
+        end_nodes=sorted(
+            {node for nodes in spec.cuts.values() for node in nodes}
+        ),  # one pass serves every cut
+        samples=samples,
+        by_channel=spec.script_rules > 1,
+        layers_clipped=precision.layers_clipped,
+    )
+    return job.on_host(request, Stored, job.model(recipe.resolution)).files

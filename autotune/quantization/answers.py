@@ -1,0 +1,83 @@
+"""How far a model's answers lie from the float model's. Unlike a score, it shows small changes too."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from autotune.model.runtime import Array, Tensors
+from autotune.tasks.base import Prediction, TaskSpec
+from autotune.tasks.registry import detects, task_for
+from autotune.tasks.similarity import Unknown
+from autotune.values import Size
+
+_LEAST_SCORE = 0.1
+_MOST_ERROR = 1e6  # stands for outputs that overflow
+
+
+class Answers:
+    """Compares the model's final outputs with those of the float model, on the most telling samples."""
+
+    def __init__(self, spec: TaskSpec, size: Size | None, outputs: Sequence[Tensors], count: int) -> None:
+        self._size, self._task = size, task_for(replace(spec, least_score=_LEAST_SCORE))
+        self._compares_boxes, self._decodes = detects(spec), spec.layout.kind not in Unknown.kinds
+        self.chosen = list(range(len(outputs)))[:count]
+        if self._compares_boxes:
+            found = [self._decode(each) for each in outputs]
+            self.chosen = sorted(range(len(found)), key=lambda at: -np.sum(found[at].values[:, 4] ** 2))[
+                :count
+            ]
+            if not any(len(each.values) for each in found):
+                self._compares_boxes = self._decodes = False
+            elif not found[0].parts:  # which box survives NMS flips on the smallest change
+                self._task = task_for(replace(spec, least_score=_LEAST_SCORE, iou=1.0))
+        self._outputs = [outputs[at] for at in self.chosen]
+        self._truth = [self._decode(each) for each in self._outputs if self._decodes]
+
+    def error(self, sample: int, outputs: Tensors) -> float:
+        """`sample` is a place in `chosen`."""
+        if self._compares_boxes:
+            error = _box_error(self._decode(outputs), self._truth[sample])
+        elif self._decodes:
+            error = _relative_error(self._decode(outputs).values, self._truth[sample].values)
+        else:  # each output counts the same, whatever its unit
+            error = sum(
+                _relative_error(outputs[name], exact) for name, exact in self._outputs[sample].items()
+            )
+        return min(error, _MOST_ERROR) if np.isfinite(error) else _MOST_ERROR
+
+    def _decode(self, outputs: Tensors) -> Prediction:
+        size = self._size or Size(1, 1)
+        return self._task.decode(outputs, self._size, (0, 0, size.width, size.height))
+
+
+def _relative_error(values: Array, exact: Array) -> float:
+    if values.shape != exact.shape or not exact.size:
+        return float(values.shape != exact.shape)
+    exact = exact.astype(np.float32)
+    return float(np.mean((values - exact) ** 2) / (exact.var() or np.mean(exact**2) or 1))
+
+
+def _box_error(found: Prediction, truth: Prediction) -> float:
+    """Sum each box's distance to the nearest one of its class on the other side, or to not being found."""
+    ours, theirs = found.values[:, None], truth.values[None]
+    sides = np.minimum(ours[..., 2:4], theirs[..., 2:4]) - np.maximum(ours[..., :2], theirs[..., :2])
+    common = sides.clip(0).prod(axis=2)
+    areas = sum((each[..., 2:4] - each[..., :2]).prod(axis=2) for each in (ours, theirs))
+    apart = 1 - common / np.maximum(areas - common, 1e-12)
+    distances = (ours[..., 4] - theirs[..., 4]) ** 2 + 2 * ours[..., 4] * theirs[..., 4] * apart**2
+    distances[ours[..., 5] != theirs[..., 5]] = np.inf
+    # A decoder may keep only its best boxes, so a box near the lowest score can go for no reason.
+    lowest = truth.values[:, 4].min() if len(truth.values) >= 100 else _LEAST_SCORE
+    error = sum(
+        np.minimum(distances.min(axis=axis, initial=np.inf), (side.values[:, 4] - lowest).clip(0) ** 2).sum()
+        for axis, side in ((1, found), (0, truth))
+    )
+    for index, nearest in enumerate(distances.argmin(axis=0) if len(found.values) else ()):
+        parts = (
+            _relative_error(found.parts[name][nearest], part[index]) for name, part in truth.parts.items()
+        )
+        error += truth.values[index, 4] ** 2 * min(sum(parts), 1)
+    return float(error)

@@ -1,0 +1,162 @@
+"""The chip's part of a graph as the layers that the DFC would make of it, and what 16 bits cost in each."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from onnx import NodeProto
+
+from autotune.model.cuts import LAYOUT_OPS, Cut, is_learned, with_activation
+from autotune.model.graph import Graph, ancestors, attribute, label, reads
+
+_LONE_ACTIVATIONS = ("Sigmoid", "HardSigmoid", "Tanh", "Gelu", "Softplus", "Mish")
+# The DFC's names for the types. A glob in a script matches these.
+_TYPES = {
+    **dict.fromkeys((*LAYOUT_OPS, "DepthToSpace", "SpaceToDepth"), "format_conversion"),
+    **dict.fromkeys(("AveragePool", "GlobalAveragePool"), "avgpool"),
+    **dict.fromkeys(("Slice", "Gather"), "slice"),
+    "Add": "ew_add",
+    "Sub": "ew_sub",
+    "Mul": "ew_mult",
+    "ConvTranspose": "deconv",
+    "Gemm": "fc",
+    "Split": "feature_splitter",
+}
+FIXED_WIDTH = ("concat", "feature_splitter", "slice")  # cannot change the number of bits
+_MOVING = (*FIXED_WIDTH, "format_conversion", "maxpool", "resize", "pad")
+# Compute in 16 bits against 8, from one public measurement. A type that it lacks counts as a 1x1 conv.
+_COST_OF_KERNEL, _COST_OF_1X1 = 18.0, 6.5
+_COSTS = {"dw": 1.1, "ew_mult": 7.0, "ew_add": 2.5, **dict.fromkeys(_MOVING, 2.0)}
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """A node with its fused bias, batch norm and activation."""
+
+    name: str
+    type: str
+    nodes: list[NodeProto]
+    inputs: list[str]
+    outputs: list[str]
+    weights: str | None  # the learned tensor
+    operations: int
+    cost_16bit: float
+
+    @property
+    def only_moves(self) -> bool:
+        return self.type in _MOVING
+
+    @property
+    def tensors(self) -> list[str]:
+        return [name for node in self.nodes for name in node.output if name]
+
+    @property
+    def extra_operations(self) -> float:
+        """What 16 bits add."""
+        return self.operations * (self.cost_16bit - 1)
+
+
+@dataclass(eq=False)
+class Link:
+    """Tensors that have one width, because only layers that move values lie between them."""
+
+    tensors: list[str]
+    movers: list[Layer] = field(default_factory=list)
+    writers: list[Layer] = field(default_factory=list)
+    readers: list[Layer] = field(default_factory=list)
+
+
+class Network:
+    def __init__(self, cut: Cut) -> None:
+        self.cut, self.graph = cut, cut.graph
+        body = replace(cut.graph, nodes=cut.body_nodes, outputs=cut.ends)
+        self.layers: list[Layer] = []  # each after those that it reads
+        self.layer_of: dict[str, Layer] = {}  # by the tensors that it computes
+        for node in body.nodes:
+            if node.output[0] not in self.layer_of:
+                self.layers.append(layer := _layer(body, node))
+                self.layer_of |= dict.fromkeys(layer.tensors, layer)
+        self.link_of = _links(self.layers, cut.starts)
+        self.weight_counts = {  # layers may share their weights
+            layer.weights: math.prod(body.shapes[layer.weights]) for layer in self.layers if layer.weights
+        }
+
+    def named(self, names: Iterable[str]) -> set[Layer]:
+        """Find the layers for nodes and globs. A node that runs on the host has none."""
+        found: set[Layer] = set()
+        for name in names:
+            if name.startswith("{") and name.endswith("*}"):
+                found.update(layer for layer in self.layers if layer.type.startswith(name[1:-2]))
+            elif layer := self.layer_of.get(self.graph.node(name).output[0]):
+                found.add(layer)
+        return found
+
+    def wide_tensors(self, wide: set[Layer], end_nodes: Iterable[str] = ()) -> set[str]:
+        """Find the tensors that have 16 bits when these layers and outputs have."""
+        ends = {name for node in end_nodes for name in self.graph.node(node).output}
+        found = {name for layer in wide for name in layer.tensors if name not in layer.outputs}
+        for link in set(self.link_of.values()):
+            if ends.intersection(link.tensors):
+                found.update(link.tensors, *(layer.tensors for layer in link.writers))
+            elif (
+                wide.issuperset(link.writers)
+                if len(link.writers) > 1
+                else wide & {*link.writers, *link.readers}
+            ):
+                found.update(link.tensors)
+        return found
+
+    def extra_operations(self, wide: set[Layer], tensors: set[str]) -> float:
+        """Sum what 16 bits add in these layers, and in those that move these tensors."""
+        return sum(
+            layer.extra_operations
+            for layer in self.layers
+            if layer in wide or (layer.only_moves and tensors.intersection(layer.outputs))
+        )
+
+
+def _layer(graph: Graph, first: NodeProto) -> Layer:
+    kind, last = _type(graph, first), first
+    if kind not in _MOVING:
+        last = with_activation(graph, first)
+        after = graph.consumers[last.output[0]] if last.output[0] not in graph.outputs else []
+        last = after[0] if len(after) == 1 and after[0].op_type in _LONE_ACTIVATIONS else last
+    nodes = [first] if last is first else [first, *ancestors(graph.nodes, last.output, first.output)]
+    inputs = [name for name in dict.fromkeys(reads(first)) if name not in graph.constants]
+    outputs = [name for name in last.output if name and (graph.consumers[name] or name in graph.outputs)]
+    weights = first.input[1] if is_learned(graph, first) else None
+    operations = graph.cost([first])[1] or sum(math.prod(graph.shapes.get(name, ())) for name in outputs)
+    has_kernel = first.op_type.startswith("Conv") and math.prod(graph.shapes[first.input[1]][2:]) > 1
+    cost = _COSTS.get(kind, _COST_OF_KERNEL if has_kernel else _COST_OF_1X1)
+    return Layer(label(first), kind, nodes, inputs, outputs, weights, operations, cost)
+
+
+def _type(graph: Graph, node: NodeProto) -> str:
+    if node.op_type == "Conv":
+        return "dw" if attribute(node, "group", 1) > 1 and graph.shapes[node.input[1]][1] == 1 else "conv"
+    if node.op_type == "MatMul" and is_learned(graph, node):
+        return "conv" if len(graph.shapes[node.output[0]]) > 2 else "fc"
+    if node.op_type in ("Add", "Sub", "Mul") and any(name in graph.constants for name in node.input):
+        return "normalization"
+    return _TYPES.get(node.op_type, node.op_type.lower())
+
+
+def _links(layers: list[Layer], starts: list[str]) -> dict[str, Link]:
+    link_of = {name: Link([name]) for name in starts}
+    for layer in layers:
+        sources = list(dict.fromkeys(link_of[name] for name in layer.inputs if name in link_of))
+        if layer.only_moves:
+            link = Link([*layer.outputs], movers=[layer])
+            for source in sources:
+                link.tensors += source.tensors
+                link.movers += source.movers
+                link.writers += source.writers
+                link.readers += source.readers
+        else:
+            link = Link([*layer.outputs], writers=[layer])
+            for source in sources:
+                source.readers.append(layer)
+        link_of |= dict.fromkeys(link.tensors, link)
+    return link_of

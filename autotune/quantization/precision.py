@@ -1,0 +1,91 @@
+"""How a model is quantized, as far as a recipe and its script say so without a parse."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from pydantic import ConfigDict
+
+from autotune.alls import settings
+from autotune.alls.syntax import Script, Statement, Value
+from autotune.recipe.recipe import Recipe
+from autotune.recipe.repairs import WIDE_OUTPUTS
+from autotune.stages.stage import Stored
+
+PERCENTILES = (0.01, 99.99)
+_BEFORE = "pre_quantization_optimization"
+_TYPE_GLOB = re.compile(r"[a-z_]*\*")
+
+
+class Precision(Stored):
+    """A layer is named by one of its ONNX nodes. A glob such as `{conv*}` names every layer of a type."""
+
+    model_config = ConfigDict(frozen=True)
+
+    layers_16bit: tuple[str, ...] = ()
+    layers_4bit: tuple[str, ...] = ()
+    share_4bit: float = 0  # the largest layers fill what the named ones leave of it
+    layers_clipped: tuple[str, ...] = ()
+    outputs_16bit: tuple[str, ...] = ()  # end nodes
+    equalize: bool = False
+    correct_bias: bool = False
+
+
+def precision_of(recipe: Recipe, script: Script, script_rules: int) -> tuple[Precision, list[str]]:
+    """Read the precision, with a note on the script lines that cannot be followed."""
+    named = {"a16_w16": [*recipe.layers_16bit], "a8_w4": [*recipe.layers_4bit], "a8_w8": []}
+    clipped, outputs = [*recipe.layers_clipped], set(recipe.end_nodes * (WIDE_OUTPUTS in recipe.repairs))
+    ends = {f"output_layer{number}": node for number, node in enumerate(recipe.end_nodes, 1)}
+    follows, skipped = script_rules > 1, []  # older studies keep their scores
+    for line in script.find("quantization_param") if follows else ():
+        mode = line.word("precision_mode")
+        for name in _names(line.positional[0]) if mode and line.positional else ():
+            is_glob = name.startswith("{")
+            if mode not in named or not (is_glob or name in ends):
+                skipped.append(name)
+                continue
+            chosen = {node for end, node in ends.items() if name == end or _covers(name, end)}
+            outputs = outputs | chosen if mode == "a16_w16" else outputs - chosen
+            if is_glob:
+                for names in named.values():  # the later line wins
+                    names[:] = [old for old in names if not (old[0] == "{" and _covers(name, old[1:]))]
+                named[mode].append(name)
+    for line in script.find(_BEFORE, "activation_clipping") if follows else ():
+        for name in _names(line.get("layers")):
+            (clipped if name.startswith("{") and _clips_as_usual(line) else skipped).append(name)
+    level = settings.number(settings.level_in(script)) or 0
+    equalization = script.setting(_BEFORE, "policy", "equalization")
+    correction = script.setting(settings.TUNING, "policy", "bias_correction")
+    precision = Precision(
+        layers_16bit=tuple(sorted(set(named["a16_w16"]))),
+        layers_4bit=tuple(sorted(set(named["a8_w4"]))),
+        share_4bit=0 if recipe.layers_4bit else int(settings.compression_in(script) or 0) / 5,
+        layers_clipped=tuple(sorted(set(clipped))),
+        outputs_16bit=tuple(sorted(outputs)),
+        equalize=follows and equalization != "disabled" and (level >= 0 or equalization == "enabled"),
+        correct_bias=follows and correction != "disabled" and (level >= 1 or correction == "enabled"),
+    )
+    ignored = ", ".join(list(dict.fromkeys(skipped))[:5])
+    note = (
+        f"A preview ignores the script's precision or clipping of {ignored}. "
+        "It follows only output layers and whole types such as {conv*}, in the usual modes."
+    )
+    return precision, [note] if skipped else []
+
+
+def _covers(glob: str, name: str) -> bool:
+    return glob.startswith("{") and name.startswith(glob[1:-2])
+
+
+def _names(value: Value | None) -> Iterator[str]:
+    """Yield the names without their scope. Only a glob for a whole type keeps its braces."""
+    for leaf in value.leaves() if value else ():
+        name = leaf.text.strip("{} ").rpartition("/")[2]
+        yield f"{{{name}}}" if _TYPE_GLOB.fullmatch(name) else name
+
+
+def _clips_as_usual(line: Statement) -> bool:
+    limits = line.get("clipping_values")
+    numbers = tuple(settings.number(leaf.text) for leaf in limits.leaves()) if limits else ()
+    return line.word("mode") == "percentile" and numbers == PERCENTILES

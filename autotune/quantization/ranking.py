@@ -1,0 +1,144 @@
+"""Ranking layers by what their rounding does to the task's answers. A ranking proposes; a trial decides."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from autotune.quantization.groups import at_fault, group_of
+from autotune.quantization.layers import Layer
+from autotune.quantization.probe import Probe, rounded_in
+from autotune.quantization.quantizer import Bits, Quantizer, bits_for
+from autotune.stages.stage import Stored
+
+_FIRST_PARTS, _MOST_PROBES = 8, 72
+_MOST_SUSPECTS = 16
+_LEAST_SHARE = 0.01  # of the error that the worst layer leaves
+_COST_OF_ANY_GROUP = 0.25  # so that a harmless layer does not come first only because it is cheap
+
+
+class Suspect(Stored):
+    node: str
+    group: list[str]  # all nodes that must change with it, and itself
+    error: float  # its share of the error of the task's answers
+    cost: float  # the compute that its group adds in 16 bits, as a share of the whole model's
+    weights: int
+
+
+class Sensitivity(Stored):
+    layers: list[Suspect] = []
+    error_left: list[float] = []  # the share that remains with the first 1, 2, ... groups in 16 bits
+    total_weights: int = 0
+
+    def least_sensitive(self, share: float) -> list[str]:
+        """List the first layers of a ranking for 4 bits that hold this share of all weights."""
+        chosen, missing = [], share * self.total_weights
+        for layer in self.layers:
+            if missing > 0:
+                chosen.append(layer.node)
+                missing -= layer.weights
+        return chosen
+
+
+def rank_for_4_bits(quantizer: Quantizer, probe: Probe) -> Sensitivity:
+    """Rank the convs by their error for each weight, least first."""
+    counts = quantizer.network.weight_counts
+    convs = {
+        layer.weights: layer.name
+        for layer in quantizer.network.layers
+        if layer.weights and layer.type == "conv" and quantizer.bits[layer.weights] != 16
+    }
+    errors = {name: probe.error({name: 4}) for name in convs}
+    total = sum(errors.values()) or 1
+    layers = [
+        Suspect(
+            node=convs[name], group=[convs[name]], error=errors[name] / total, cost=0, weights=counts[name]
+        )
+        for name in sorted(convs, key=lambda name: errors[name] / counts[name])
+    ]
+    return Sensitivity(layers=layers, total_weights=sum(counts.values()))
+
+
+def rank_for_16_bits(quantizer: Quantizer, probe: Probe, has_nms: bool) -> Sensitivity:
+    """Rank the layers that 8 bits hurt, by the error that their groups remove for their cost."""
+    network, precision = quantizer.network, quantizer.precision
+    errors, alone = _errors(quantizer, probe)
+    total = sum(errors.values()) or 1
+    least = _LEAST_SHARE * max(total - max(errors.values(), default=0), total * _LEAST_SHARE)
+    blame: dict[Layer, float] = {}
+    for layer in alone:
+        if errors[layer] > least and (culprit := at_fault(network, layer)):
+            blame[culprit] = blame.get(culprit, 0) + errors[layer]
+    groups = {
+        layer: group_of(network, layer, has_nms) for layer in sorted(blame, key=lambda each: -blame[each])
+    }
+    operations = sum(layer.operations for layer in network.layers) or 1
+
+    def bits_with(group: Sequence[Layer]) -> Bits:
+        names = (*precision.layers_16bit, *(layer.name for layer in group))
+        return bits_for(network, quantizer.statistics, precision.model_copy(update={"layers_16bit": names}))
+
+    costs = {
+        layer: network.extra_operations(set(group), network.wide_tensors(set(group))) / operations
+        for layer, group in groups.items()
+    }
+    widened = {layer: bits_with(group) for layer, group in groups.items() if group}
+    left = {  # a layer's error is spread over its weights and its output
+        name: error / len(narrow)
+        for layer, error in errors.items()
+        for narrow in [_narrow(layer, quantizer.bits)]
+        for name in narrow
+    }
+    found, raised = Sensitivity(total_weights=sum(network.weight_counts.values())), list[Layer]()
+    before = probe.error(quantizer.bits) or 1
+    while widened and len(found.layers) < _MOST_SUSPECTS:
+        gains = {
+            layer: sum(left[name] for name in left if bits[name] == 16) for layer, bits in widened.items()
+        }
+        best = max(gains, key=lambda layer: gains[layer] / (costs[layer] + _COST_OF_ANY_GROUP))
+        del widened[best]
+        if gains[best] <= least or best in raised:
+            continue
+        raised += groups[best]
+        bits = bits_with(raised)
+        left = {name: error for name, error in left.items() if bits[name] != 16}
+        weights = network.weight_counts.get(best.weights or "", 0)
+        names = [layer.name for layer in groups[best]]
+        found.layers.append(
+            Suspect(node=best.name, group=names, error=blame[best] / total, cost=costs[best], weights=weights)
+        )
+        found.error_left.append(min(probe.error(bits) / before, 1.0))
+    return found
+
+
+def _narrow(layer: Layer, bits: Bits) -> Bits:
+    return {name: bits[name] for name in rounded_in(layer) if bits.get(name, 16) < 16}
+
+
+def _errors(quantizer: Quantizer, probe: Probe) -> tuple[dict[Layer, float], list[Layer]]:
+    """Estimate each layer's error, and list the layers that were measured alone.
+
+    Runs of layers are rounded together, and the worst run is halved until the probes are spent.
+    """
+
+    def measured(run: tuple[Layer, ...], parts: int) -> dict[tuple[Layer, ...], float]:
+        pieces = (run[len(run) * at // parts : len(run) * (at + 1) // parts] for at in range(parts))
+        return {
+            piece: probe.error({n: b for layer in piece for n, b in _narrow(layer, quantizer.bits).items()})
+            for piece in pieces
+            if piece
+        }
+
+    runs = measured(
+        tuple(each for each in quantizer.network.layers if _narrow(each, quantizer.bits)), _FIRST_PARTS
+    )
+    for _ in range((_MOST_PROBES - _FIRST_PARTS) // 2):
+        # The root favours short runs, so that the probes end at single layers.
+        worst = max(
+            (run for run in runs if len(run) > 1), key=lambda run: runs[run] / len(run) ** 0.5, default=None
+        )
+        if worst is None:
+            break
+        del runs[worst]
+        runs |= measured(worst, 2)
+    errors = {layer: error / len(run) for run, error in runs.items() for layer in run}
+    return errors, [run[0] for run in runs if len(run) == 1]
