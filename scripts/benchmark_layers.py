@@ -1,6 +1,6 @@
 """Measure the true mAP that a COCO detector keeps when the ranking chooses its 16-bit or 4-bit layers.
 
-The ranking runs as the product's own stages, on COCO's training photos. pycocotools scores the validation photos.
+The ranking runs as the product's own stages, on the training photos. pycocotools scores the validation photos.
 """
 
 import argparse
@@ -137,7 +137,8 @@ def main() -> int:
             changed = recipe.model_copy(update={"script": f"{recipe.script}\n{SWITCHES[switch]}"})
             ranking = builder.rank_layers(changed, StageProgress(), options.kind)
             print(
-                f"Equalization and bias correction {switch}: ranked in {sum(os.times()[2:4]) - before:.1f} CPU s"
+                f"Equalization and bias correction {switch}: "
+                f"ranked in {sum(os.times()[2:4]) - before:.1f} CPU s"
             )
             if options.kind == "4bit":
                 variants = {
@@ -147,7 +148,8 @@ def main() -> int:
             else:
                 for layer, left in list(zip(ranking.layers, ranking.error_left, strict=True))[:6]:
                     print(
-                        f"  {layer.node}: error {layer.error:.3f}, cost {layer.cost:.2f}, left {left:.3f}, {layer.group}"
+                        f"  {layer.node}: error {layer.error:.3f}, cost {layer.cost:.2f}, "
+                        f"left {left:.3f}, {layer.group}"
                     )
                 variants = {
                     f"{count} groups": {
@@ -163,7 +165,8 @@ def main() -> int:
                     / exact
                 )
                 print(
-                    f"  {name}: {len(precision.layers_16bit)} layers in 16 bits, {quantizer.share_4bit:.2f} in 4 bits, "
+                    f"  {name}: {len(precision.layers_16bit)} layers in 16 bits, "
+                    f"{quantizer.share_4bit:.2f} in 4 bits, "
                     f"keeps {kept[0]:.3f} of mAP50-95 and {kept[1]:.3f} of mAP50",
                     flush=True,
                 )

@@ -20,15 +20,15 @@ import onnx
 from onnxruntime import quantization
 
 from autotune.builder.prepare import SOURCE, Prepare
-from autotune.compilers.preview import quantizer
-from autotune.compilers.preview.stages import Preview, Previewed, Ranges
+from autotune.compilers.preview.stages import Preview, Previewed
 from autotune.compilers.registry import PREVIEW
 from autotune.config.flags import Flags
 from autotune.config.loader import load_search
 from autotune.evaluation.evaluator import MODEL, PREDICTIONS, REFERENCE
 from autotune.evaluation.pipeline import preprocessed
-from autotune.model.cuts import Cut
 from autotune.preflight.resolve import resolve
+from autotune.quantization.quantizer import Quantizer
+from autotune.quantization.ranges import CALIBRATION_SAMPLES, Ranges
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 LEAST_SPEEDUP = 3
@@ -46,15 +46,15 @@ def with_quantize_static(request: dict) -> Previewed:
     """The product's preview stage with only its quantizer replaced."""
     stage = Preview(**request)
 
-    def quantized_body(cut: Cut, *_: object) -> tuple[onnx.ModelProto, float]:
-        onnx.save(cut.body(), "body.onnx")
-        indices = stage.dataset.calibration[: quantizer.CALIBRATION_SAMPLES]
+    def body(quantizer: Quantizer) -> onnx.ModelProto:
+        onnx.save(quantizer.network.cut.body(), "body.onnx")
+        indices = stage.dataset.calibration[:CALIBRATION_SAMPLES]
         samples = Samples(preprocessed(stage.dataset, indices, stage.inputs))
         options = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
         quantization.quantize_static("body.onnx", "static.onnx", samples, **options)
-        return onnx.load("static.onnx"), 0.0
+        return onnx.load("static.onnx")
 
-    with mock.patch.object(quantizer, "quantized_body", quantized_body):
+    with mock.patch.object(Quantizer, "body", body):
         return stage.run()
 
 

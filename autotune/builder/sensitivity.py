@@ -7,6 +7,7 @@ from typing import Literal
 from autotune.alls import settings
 from autotune.alls.syntax import Script
 from autotune.builder.job import Job
+from autotune.errors import AutotuneError
 from autotune.evaluation.evaluator import Scoring
 from autotune.evaluation.pipeline import preprocessed
 from autotune.model.cuts import cut_at
@@ -27,6 +28,11 @@ Kind = Literal["activations", "4bit"]
 _SAMPLES_FOR_RANGES, _SAMPLES_TO_CHOOSE_FROM = 32, 12
 
 
+class Ranked(Stored):
+    sensitivity: Sensitivity = Sensitivity()
+    problem: str | None = None
+
+
 class RankLayers(Scoring):
     stage = "sensitivity"
     kind: Kind
@@ -35,7 +41,13 @@ class RankLayers(Scoring):
     precision: Precision
     has_nms: bool
 
-    def run(self) -> Sensitivity:
+    def run(self) -> Ranked:
+        try:
+            return Ranked(sensitivity=self._ranking())
+        except AutotuneError as error:  # a refusal would stop the study, which can go on without a ranking
+            return Ranked(problem=str(error))
+
+    def _ranking(self) -> Sensitivity:
         network = Network(cut_at(self.graph, self.end_nodes, self.start_nodes))
         quantizer = Quantizer(network, Statistics.read(), self.precision)
         samples = preprocessed(self.dataset, self.dataset.calibration[:_SAMPLES_TO_CHOOSE_FROM], self.inputs)
@@ -49,8 +61,7 @@ def rank_layers(job: Job, recipe: Recipe, kind: Kind) -> Sensitivity:
     """Rank on top of the recipe's own 16-bit layers and clipping, but without its 4-bit weights."""
     spec = job.spec
     if spec.is_tflite:
-        summary = "Layers can be ranked only in an ONNX model. Export the model to ONNX."
-        raise StageFailed(Failure(stage=RankLayers.stage, kind="REFUSED", summary=summary))
+        raise _failure("The model is not an ONNX file. Export it to ONNX.")
     script = write_script(recipe, spec.calibration_count).script
     precision = precision_of(recipe, script, spec.script_rules)[0]
     precision = precision.model_copy(update={"layers_4bit": (), "share_4bit": 0.0})
@@ -65,7 +76,16 @@ def rank_layers(job: Job, recipe: Recipe, kind: Kind) -> Sensitivity:
         has_nms=kind == "activations" and (recipe.add_nms or settings.has_nms(script)),
     )
     ranges = ranges_for(job, recipe, precision, min(samples_for(job, script), _SAMPLES_FOR_RANGES))
-    return job.on_host(request, Sensitivity, job.model(recipe.resolution) | ranges).reply
+    reply = job.on_host(request, Ranked, job.model(recipe.resolution) | ranges).reply
+    if reply.problem:
+        raise _failure(reply.problem)
+    return reply.sensitivity
+
+
+def _failure(problem: str) -> StageFailed:
+    return StageFailed(
+        Failure(stage="optimize", kind="unknown", summary=f"The layers cannot be ranked. {problem}")
+    )
 
 
 def samples_for(job: Job, script: Script) -> int:

@@ -124,8 +124,20 @@ def _layer(graph: Graph, first: NodeProto) -> Layer:
         after = graph.consumers[last.output[0]] if last.output[0] not in graph.outputs else []
         last = after[0] if len(after) == 1 and after[0].op_type in _LONE_ACTIVATIONS else last
     nodes = [first] if last is first else [first, *ancestors(graph.nodes, last.output, first.output)]
+    derived = set(first.output)
+    for node in nodes[1:]:
+        derived.update(
+            node.output if derived.issuperset(n for n in reads(node) if n not in graph.constants) else ()
+        )
+    if last.output[0] not in derived:  # the activation also needs another layer's result
+        nodes = [first]
     inputs = [name for name in dict.fromkeys(reads(first)) if name not in graph.constants]
-    outputs = [name for name in last.output if name and (graph.consumers[name] or name in graph.outputs)]
+    outputs = [
+        name
+        for node in nodes
+        for name in filter(None, node.output)
+        if name in graph.outputs or any(reader not in nodes for reader in graph.consumers[name])
+    ]
     weights = first.input[1] if is_learned(graph, first) else None
     operations = graph.cost([first])[1] or sum(math.prod(graph.shapes.get(name, ())) for name in outputs)
     has_kernel = first.op_type.startswith("Conv") and math.prod(graph.shapes[first.input[1]][2:]) > 1

@@ -38,6 +38,8 @@ def precision_of(recipe: Recipe, script: Script, script_rules: int) -> tuple[Pre
     clipped, outputs = [*recipe.layers_clipped], set(recipe.end_nodes * (WIDE_OUTPUTS in recipe.repairs))
     ends = {f"output_layer{number}": node for number, node in enumerate(recipe.end_nodes, 1)}
     follows, skipped = script_rules > 1, []  # older studies keep their scores
+    if follows and script.setting(settings.CONFIG, "output_16bit", "globals") == "enabled":
+        outputs.update(recipe.end_nodes)
     for line in script.find("quantization_param") if follows else ():
         mode = line.word("precision_mode")
         for name in _names(line.positional[0]) if mode and line.positional else ():
@@ -81,8 +83,9 @@ def _covers(glob: str, name: str) -> bool:
 def _names(value: Value | None) -> Iterator[str]:
     """Yield the names without their scope. Only a glob for a whole type keeps its braces."""
     for leaf in value.leaves() if value else ():
-        name = leaf.text.strip("{} ").rpartition("/")[2]
-        yield f"{{{name}}}" if _TYPE_GLOB.fullmatch(name) else name
+        for part in leaf.text.strip("{}").split(","):
+            name = part.strip().rpartition("/")[2]
+            yield f"{{{name}}}" if _TYPE_GLOB.fullmatch(name) else name
 
 
 def _clips_as_usual(line: Statement) -> bool:

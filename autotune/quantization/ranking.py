@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from autotune.quantization.groups import at_fault, group_of
 from autotune.quantization.layers import Layer
 from autotune.quantization.probe import Probe, rounded_in
@@ -64,48 +62,39 @@ def rank_for_16_bits(quantizer: Quantizer, probe: Probe, has_nms: bool) -> Sensi
     errors, alone = _errors(quantizer, probe)
     total = sum(errors.values()) or 1
     least = _LEAST_SHARE * max(total - max(errors.values(), default=0), total * _LEAST_SHARE)
-    blame: dict[Layer, float] = {}
-    for layer in alone:
-        if errors[layer] > least and (culprit := at_fault(network, layer)):
-            blame[culprit] = blame.get(culprit, 0) + errors[layer]
-    groups = {
-        layer: group_of(network, layer, has_nms) for layer in sorted(blame, key=lambda each: -blame[each])
+    culprits = {layer: at_fault(network, layer) for layer in errors}
+    blame = {
+        layer: sum(errors[each] for each in errors if culprits[each] is layer) for layer in network.layers
     }
+    suspects = dict.fromkeys(filter(None, (culprits[layer] for layer in alone if errors[layer] > least)))
+    groups = {layer: group for layer in suspects if (group := group_of(network, layer, has_nms))}
     operations = sum(layer.operations for layer in network.layers) or 1
-
-    def bits_with(group: Sequence[Layer]) -> Bits:
-        names = (*precision.layers_16bit, *(layer.name for layer in group))
-        return bits_for(network, quantizer.statistics, precision.model_copy(update={"layers_16bit": names}))
-
     costs = {
         layer: network.extra_operations(set(group), network.wide_tensors(set(group))) / operations
         for layer, group in groups.items()
     }
-    widened = {layer: bits_with(group) for layer, group in groups.items() if group}
-    left = {  # a layer's error is spread over its weights and its output
-        name: error / len(narrow)
-        for layer, error in errors.items()
-        for narrow in [_narrow(layer, quantizer.bits)]
-        for name in narrow
-    }
-    found, raised = Sensitivity(total_weights=sum(network.weight_counts.values())), list[Layer]()
+    found, raised = Sensitivity(total_weights=sum(network.weight_counts.values())), set[Layer]()
     before = probe.error(quantizer.bits) or 1
-    while widened and len(found.layers) < _MOST_SUSPECTS:
+    while groups and len(found.layers) < _MOST_SUSPECTS:
         gains = {
-            layer: sum(left[name] for name in left if bits[name] == 16) for layer, bits in widened.items()
+            layer: sum(blame[each] for each in group if each not in raised) for layer, group in groups.items()
         }
-        best = max(gains, key=lambda layer: gains[layer] / (costs[layer] + _COST_OF_ANY_GROUP))
-        del widened[best]
-        if gains[best] <= least or best in raised:
-            continue
-        raised += groups[best]
-        bits = bits_with(raised)
-        left = {name: error for name, error in left.items() if bits[name] != 16}
-        weights = network.weight_counts.get(best.weights or "", 0)
-        names = [layer.name for layer in groups[best]]
+        best = max(groups, key=lambda layer: gains[layer] / (costs[layer] + _COST_OF_ANY_GROUP))
+        group = groups[best]
+        worst = max((layer for layer in group if layer not in raised), key=lambda layer: blame[layer])
+        raised.update(group)
+        groups = {layer: each for layer, each in groups.items() if layer not in raised}
         found.layers.append(
-            Suspect(node=best.name, group=names, error=blame[best] / total, cost=costs[best], weights=weights)
+            Suspect(
+                node=worst.name,
+                group=[layer.name for layer in group],
+                error=blame[worst] / total,
+                cost=costs[best],
+                weights=network.weight_counts.get(worst.weights or "", 0),
+            )
         )
+        names = (*precision.layers_16bit, *(layer.name for layer in raised))
+        bits = bits_for(network, quantizer.statistics, precision.model_copy(update={"layers_16bit": names}))
         found.error_left.append(min(probe.error(bits) / before, 1.0))
     return found
 

@@ -3,11 +3,14 @@ import pytest
 from onnx import numpy_helper
 
 from autotune.compilers.preview.fps import rough_fps
-from autotune.compilers.preview.quantizer import measure_ranges, quantized_body
 from autotune.evaluation.snr import SnrMeter
 from autotune.model.cuts import cut_at, propose_cuts
 from autotune.model.graph import fold
 from autotune.model.runtime import Runner
+from autotune.quantization.layers import Network
+from autotune.quantization.precision import Precision
+from autotune.quantization.quantizer import Quantizer
+from autotune.quantization.ranges import measure
 from autotune.values import ARCHS
 from tests import graphs
 
@@ -17,7 +20,8 @@ def quantized(model, share, cut_name="heads"):
     graph, random = fold(model), np.random.default_rng(0)
     cut = cut_at(graph, propose_cuts(graph)[cut_name])
     feeds = [{name: random.random(graph.shapes[name]) for name in graph.inputs} for _ in range(4)]
-    body, real_share = quantized_body(cut, measure_ranges(graph, cut.ends, feeds), share)
+    quantizer = Quantizer(Network(cut), measure(graph, cut.ends, feeds, 4), Precision(share_4bit=share))
+    body, real_share = quantizer.body(), quantizer.share_4bit
     exact, rounded, meter = Runner(cut.body())(feeds[0]), Runner(body, optimize=False)(feeds[0]), SnrMeter()
     for name in exact:
         meter.add(name, exact[name], rounded[name])
