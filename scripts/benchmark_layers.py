@@ -1,6 +1,6 @@
 """Measure the true mAP that a COCO detector keeps when the ranking chooses its 16-bit or 4-bit layers.
 
-The ranking runs as the product's own stages, on the training photos. pycocotools scores the validation photos.
+The ranking runs as the product's own stages, on the training photos. pycocotools scores the other photos.
 """
 
 import argparse

@@ -81,7 +81,8 @@ def project(tmp_path_factory):
 
 
 def test_ranked_layers_raise_the_snr_and_cost_fps(project):
-    builder, recipe = project.builder, project.recipe
+    script = f"{project.recipe.script}\n{WIDE('output_layer1')}"  # or the output's own rounding hides the rest
+    builder, recipe = project.builder, project.recipe.model_copy(update={"script": script})
     ranking = builder.rank_layers(recipe, StageProgress(), "activations")
     nodes = [node for layer in ranking.layers for node in layer.group]
     plain = builder.build(recipe, StageProgress())
