@@ -25,7 +25,7 @@ from autotune.stages.stage import Failure, StageFailed, Stored
 __all__ = ["Kind", "RankLayers", "Sensitivity", "Suspect", "ranges_for", "rank_layers", "samples_for"]
 
 Kind = Literal["activations", "4bit"]
-_SAMPLES_FOR_RANGES, _SAMPLES_TO_CHOOSE_FROM = 32, 12
+_SAMPLES_FOR_RANGES, _SAMPLES_TO_CHOOSE_FROM = 32, 8
 
 
 class Ranked(Stored):

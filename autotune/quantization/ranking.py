@@ -8,7 +8,8 @@ from autotune.quantization.probe import Probe, rounded_in
 from autotune.quantization.quantizer import Bits, Quantizer, bits_for
 from autotune.stages.stage import Stored
 
-_FIRST_PARTS, _MOST_PROBES = 8, 72
+_FIRST_PARTS, _LEAST_SPLITS, _MOST_SPLITS = 8, 12, 48
+_WORTH_SPLITTING = 0.0125  # of the whole error
 _MOST_SUSPECTS = 16
 _LEAST_SHARE = 0.01  # of the error that the worst layer leaves
 _COST_OF_ANY_GROUP = 0.25  # so that a harmless layer does not come first only because it is cheap
@@ -106,7 +107,7 @@ def _narrow(layer: Layer, bits: Bits) -> Bits:
 def _errors(quantizer: Quantizer, probe: Probe) -> tuple[dict[Layer, float], list[Layer]]:
     """Estimate each layer's error, and list the layers that were measured alone.
 
-    Runs of layers are rounded together, and the worst run is halved until the probes are spent.
+    Runs of layers are rounded together, and the worst run is halved until the rest hardly matters.
     """
 
     def measured(run: tuple[Layer, ...], parts: int) -> dict[tuple[Layer, ...], float]:
@@ -120,13 +121,13 @@ def _errors(quantizer: Quantizer, probe: Probe) -> tuple[dict[Layer, float], lis
     runs = measured(
         tuple(each for each in quantizer.network.layers if _narrow(each, quantizer.bits)), _FIRST_PARTS
     )
-    for _ in range((_MOST_PROBES - _FIRST_PARTS) // 2):
+    for splits in range(_MOST_SPLITS):
         # The root favours short runs, so that the probes end at single layers.
-        worst = max(
-            (run for run in runs if len(run) > 1), key=lambda run: runs[run] / len(run) ** 0.5, default=None
-        )
-        if worst is None:
+        promise = {run: error / len(run) ** 0.5 for run, error in runs.items() if len(run) > 1}
+        enough = _WORTH_SPLITTING * sum(runs.values()) if splits >= _LEAST_SPLITS else 0
+        if max(promise.values(), default=0) <= enough:
             break
+        worst = max(promise, key=lambda run: promise[run])
         del runs[worst]
         runs |= measured(worst, 2)
     errors = {layer: error / len(run) for run, error in runs.items() for layer in run}
