@@ -67,7 +67,7 @@ class Probe:
 
     def _step(self, last: Layer) -> tuple[list[Layer], list[str]]:
         """Join a layer with those before it that give no plain tensor, such as a sequence."""
-        layers, inputs = [], []
+        layers, inputs = list[Layer](), list[str]()
         for name in last.inputs:
             if name in self._network.graph.shapes:
                 inputs.append(name)

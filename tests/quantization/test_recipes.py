@@ -1,5 +1,7 @@
 """What the preview and the ranking make of a recipe and its script."""
 
+import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -81,7 +83,9 @@ def project(tmp_path_factory):
 
 
 def test_ranked_layers_raise_the_snr_and_cost_fps(project):
-    script = f"{project.recipe.script}\n{WIDE('output_layer1')}"  # or the output's own rounding hides the rest
+    script = (
+        f"{project.recipe.script}\n{WIDE('output_layer1')}"  # or the output's own rounding hides the rest
+    )
     builder, recipe = project.builder, project.recipe.model_copy(update={"script": script})
     ranking = builder.rank_layers(recipe, StageProgress(), "activations")
     nodes = [node for layer in ranking.layers for node in layer.group]
@@ -99,3 +103,18 @@ def test_a_ranking_that_cannot_run_fails_as_a_stage(project):
     with pytest.raises(StageFailed) as failed:
         project.builder.rank_layers(recipe, StageProgress(), "4bit")
     assert "absent" in failed.value.failure.summary
+
+
+def test_an_older_study_keeps_the_settings_in_its_stage_keys(project):
+    older = replace(project.builder, spec=project.builder.spec.model_copy(update={"script_rules": 1}))
+    recipe = project.recipe.model_copy(update={"script": f"{project.recipe.script}\n{WIDE('{*}')}"})
+    result = older.build(recipe, StageProgress())
+    ranges, preview = (
+        json.loads((project.files / result.stage(name).folder / "request.json").read_text())
+        for name in ("ranges", "preview")
+    )
+
+    assert "end_nodes" in ranges
+    assert not ranges.keys() & {"samples", "by_channel", "layers_clipped"}
+    assert "share_4bit" in preview
+    assert "precision" not in preview
