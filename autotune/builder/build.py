@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from autotune.builder.compiler import Compiler
 from autotune.builder.job import Job
 from autotune.builder.result import BuildResult, Compiled, FloatScore, Quantized, Status
+from autotune.builder.sensitivity import Kind, Sensitivity, rank_layers
 from autotune.builder.spec import BuildSpec, Stops
 from autotune.evaluation.evaluator import agreement_in
 from autotune.recipe.recipe import Recipe
@@ -42,6 +43,11 @@ class Builder:
             stops=job.stops,
             folder=rounds[0].folder,
         )
+
+    def rank_layers(self, recipe: Recipe, progress: StageProgress, kind: Kind) -> Sensitivity:
+        """Rank the layers for 16 bits or for 4-bit weights. Raises StageFailed if that fails."""
+        job = self._job(progress)
+        return job.chain.until_done(lambda: rank_layers(job, recipe, kind))
 
     def build(
         self,
@@ -84,5 +90,5 @@ class Builder:
             nms_config=script.nms_config if script else None,
         )
 
-    def _job(self, progress: StageProgress, stops: Stops | None) -> Job:
+    def _job(self, progress: StageProgress, stops: Stops | None = None) -> Job:
         return Job(self.spec, Chain(self.runner, progress), stops or self.spec.first_samples, self.batch_size)
