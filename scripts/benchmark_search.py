@@ -13,7 +13,7 @@ from autotune.recipe.knobs import COMPILER_EFFORT, FPS_TARGET, MAX_UTILIZATION, 
 from tests.simulation.compiler import HOUR, KINDS, ON_GPU, PARSE, SPACE, Model, simulated_study
 from tests.simulation.search import Search
 
-FLOOR, CLOSE = 0.95, 0.95
+MIN_AGREEMENT, CLOSE = 0.95, 0.95
 MOST_HOURS = 100  # a run that gets no closer counts as this
 PLAIN_TIMEOUT = 2 * HOUR
 
@@ -28,7 +28,7 @@ ARMS = {
 
 def autotune_hours(model, target, switches):
     def is_close(result):
-        return result.status == "ok" and result.agreement >= FLOOR and result.estimated_fps >= target
+        return result.status == "ok" and result.agreement >= MIN_AGREEMENT and result.estimated_fps >= target
 
     baseline = {
         OPTIMIZATION_LEVEL: "2" if model.kind.optimize_seconds is ON_GPU else "0"
@@ -46,14 +46,14 @@ def plain_hours(model, target):
     while now < MOST_HOURS * HOUR:
         trial = study.ask()
         params = {knob: trial.suggest_categorical(knob, labels) for knob, labels in SPACE.items()}
-        if params[COMPILER_EFFORT] == "max":  # this user knows that max takes no caps
+        if params[COMPILER_EFFORT] == "max":  # this user knows that max takes no max_utilization
             params |= {MAX_UTILIZATION: "default", FPS_TARGET: "none"}
         seconds, failure = model.compile(params) if model.parses(params) else (0, "parse")
         now += PARSE + (failure != "parse") * model.optimize_seconds(params) + min(seconds, PLAIN_TIMEOUT)
         if failure or seconds > PLAIN_TIMEOUT:
             study.tell(trial, state=optuna.trial.TrialState.FAIL)
             continue
-        fps = model.fps(params) if model.agreement(params) >= FLOOR else 0
+        fps = model.fps(params) if model.agreement(params) >= MIN_AGREEMENT else 0
         if fps >= target:
             return min(now / HOUR, MOST_HOURS)
         study.tell(trial, fps)
@@ -72,7 +72,7 @@ def main():
     ratios = {arm: [] for arm in options.arms}
     for name, kind in KINDS.items():
         models = [Model(kind, options.first_seed + seed) for seed in range(options.seeds)]
-        targets = {model: CLOSE * best for model in models if (best := model.best_fps(FLOOR))}
+        targets = {model: CLOSE * best for model in models if (best := model.best_fps(MIN_AGREEMENT))}
         plain = statistics.median(plain_hours(model, target) for model, target in targets.items())
         cells = []
         for arm in options.arms:

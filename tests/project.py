@@ -50,6 +50,7 @@ def wait_for(condition, seconds=60):
 class Project:
     folder: Path
     dfc: StandinDfc
+    reuse: Path | None = None  # a study whose stages every run starts with
 
     @property
     def study(self):
@@ -89,10 +90,14 @@ class Project:
 
     def run_arguments(self, *more):
         compiler = [] if "--preview" in more else ["--dfc-python", self.dfc.python]
-        return ["run", "search.yaml", "--study", self.study, *compiler, *more]
+        reused = ["--reuse", self.reuse] if self.reuse else []
+        return ["run", "search.yaml", "--study", self.study, *compiler, *reused, *more]
 
     def run(self, *more):
         return self.cli(*self.run_arguments(*more))
+
+    def resume(self, *more):
+        return self.cli("resume", self.study, "--dfc-python", self.dfc.python, *more)
 
     def start(self, *arguments):
         """The command line as a process of its own, for signals."""

@@ -133,6 +133,13 @@ _FAULTS = (
         "overheated", "passing", "the chip overheated and stopped", "Cool it.", r"closed streams notification"
     ),
     Fault(
+        "mixed_widths",
+        "hef",
+        "HailoRT refuses NMS over heads of mixed widths",
+        "Give all the heads 16 bits, or none.",
+        r"All inputs format type should be the same",
+    ),
+    Fault(
         "resources",
         "hef",
         "it has too little memory or too few buffers for this HEF",

@@ -39,7 +39,8 @@ def export(study: Study, goal: Goal, folder: str = "winner") -> str:
 
 
 def resume(study: Study, *words: object) -> str:
-    return command("resume", study, *more_budget(study), *words)
+    needed = study.stop_reason.flags_needed if study.stop_reason else []
+    return command("resume", study, *more_budget(study), *needed, *words)
 
 
 def more_budget(study: Study) -> list[str]:

@@ -51,6 +51,7 @@ class SearchLoop:
         self._turn = threading.Condition(self._store.lock)
         self._error: BaseException | None = None
         self._idle_until_change = False
+        self._flags_needed: list[str] = []
         self.running: dict[int | str, StageProgress] = {}  # by trial, or by the resolution being scored
 
     def run(self, lanes: int) -> StopReason:
@@ -62,7 +63,7 @@ class SearchLoop:
             joblib.delayed(self._guarded)(self._lane) for _ in range(lanes)
         )
         if isinstance(self._error, EnvironmentFault):
-            return StopReason(code="fault", message=str(self._error))
+            return StopReason(code="fault", message=str(self._error), flags_needed=self._flags_needed)
         if self._error:
             raise self._error
         return self._stop_reason()
@@ -97,10 +98,11 @@ class SearchLoop:
         spec = self._study.spec
         score, minimum = self._study.float_scores[spec.native].agreement, spec.goal.min_agreement
         if spec.goal.score_command and score is not None and minimum is not None and score < minimum:
+            self._flags_needed = [f"--min-agreement={score - 0.05 * abs(score):.3g}"]
             raise EnvironmentFault(
                 f"score_command gives the float model itself {score:g}, under the min_agreement of "
                 f"{minimum:g}. That minimum is on your command's own scale. Resume with a lower one, "
-                f"such as --min-agreement={score - 0.05 * abs(score):.3g}."
+                f"such as {self._flags_needed[0]}."
             )
 
     def _rebuild_outdated(self) -> None:

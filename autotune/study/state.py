@@ -67,3 +67,4 @@ class StopReason(Stored):
     message: str
     ruled_out: list[str] = []
     limits_needed: dict[str, int] = {}  # in hours, for the variants that were expected to time out
+    flags_needed: list[str] = []  # without which `resume` would stop in the same way

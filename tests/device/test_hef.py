@@ -136,3 +136,9 @@ def test_any_bytes_give_a_result_or_a_clear_error(read, data):
         assert read(data).contexts > 0
     except AutotuneError as error:
         assert "model.hef" in str(error)
+
+
+@pytest.mark.parametrize(("contexts", "fps"), [(1, 5341), (2, None)])
+def test_only_a_hef_with_one_context_holds_the_fps_of_the_whole_network(tmp_path, contexts, fps):
+    (tmp_path / "model.hef").write_bytes(build_hef(contexts=contexts, fps=5341.0))
+    assert read_hef(tmp_path / "model.hef").estimated_fps == fps

@@ -272,3 +272,23 @@ def test_a_host_is_never_an_option_or_shell(host):
 @pytest.mark.parametrize("host", ["local", "pi@my-pi.lan", "ssh://pi@[::1]:2222", "fe80::1%eth0"])
 def test_usual_destinations_are_taken(host):
     assert check_host(host) is None
+
+
+def test_hailort_4_20_measures_the_hefs_of_a_newer_dfc_with_a_warning(local, device, hef):
+    device.configure(version="4.20.0")
+    hef.write_bytes(build_hef(arch="hailo8", compiler_version="3.33.1", fps=200.0))
+
+    meter = meter_on(local, "hailo8", "3.33.1")
+
+    assert [finding.severity for finding in meter.findings()] == ["ok", "warning"]
+    assert meter.measure(hef, NEVER, runs=1, extras=False).fps == [200]
+
+
+def test_nms_over_heads_of_mixed_widths_is_a_fault_of_that_hef(local, hef):
+    heads = {"net/conv1": (8, 8, 64), "net/conv2": (8, 8, 80)}
+    hef.write_bytes(build_hef(arch="hailo8", outputs=heads, wide_outputs=["net/conv2"], nms={}))
+
+    with pytest.raises(DeviceError, match="16 bits") as caught:
+        meter_on(local).measure(hef, NEVER, runs=1, extras=False)
+
+    assert caught.value.fault.blame == "hef"

@@ -1,3 +1,4 @@
+import hashlib
 import signal
 from pathlib import Path
 from types import SimpleNamespace
@@ -6,11 +7,13 @@ import pytest
 
 pytest.importorskip("distributed")
 
+from autotune.config.schema import Limits
 from autotune.executors.dask import client as executor
 from autotune.executors.dask import pool as worker_pool
 from autotune.executors.dask import remote
 from autotune.stages.stage import EnvironmentFault, Input, Interrupted, Outcome, Stage, StageProgress
 from autotune.study.reader import read_study
+from tests import graphs
 from tests.project import wait_for
 from tests.runs.support import Cluster, processes_in, running, small_project
 from tests.standins.dfc import StandinDfc
@@ -164,7 +167,8 @@ def test_files_travel_in_chunks_and_a_worker_keeps_a_finished_stage(tmp_path, mo
         executor._RemoteRun, "_compute", lambda _, stage, limits: remote.run("t", stage, {}, None)
     )
     (tmp_path / "big.har").write_bytes(b"0123456789")
-    stage = Stage("compile", {}, {"big.har": Input("stages/a/big.har", "hash", 10)})
+    content = hashlib.sha256(b"0123456789").hexdigest()
+    stage = Stage("compile", {}, {"big.har": Input("stages/a/big.har", content, 10)})
     pool = worker_pool.Workers(None, None, None, print)
     visit = executor._RemoteRun(
         SimpleNamespace(run=run), pool, worker_pool.Worker("address", False), StageProgress()
@@ -176,8 +180,24 @@ def test_files_travel_in_chunks_and_a_worker_keeps_a_finished_stage(tmp_path, mo
         (tmp_path / "model.hef").unlink()
     assert runs == [b"0123456789"]
 
-    remote._evict(tmp_path / "worker" / "autotune", 0, keep={"hash"})
-    assert list(stored_files(tmp_path / "worker")) == ["hash"]
+    remote._evict(tmp_path / "worker" / "autotune", 0, keep={content})
+    assert list(stored_files(tmp_path / "worker")) == [content]
+
+
+@pytest.mark.parametrize(("on_worker", "in_dfc"), [("1", None), ("6", "6")])
+def test_dasks_limit_on_threads_does_not_reach_the_dfc(tmp_path, monkeypatch, on_worker, in_dfc):
+    dfc = StandinDfc.create(tmp_path / "dfc")
+    monkeypatch.setenv("OMP_NUM_THREADS", on_worker)
+    store, model = tmp_path / "store", graphs.classifier().SerializeToString()
+    store.mkdir()
+    file = Input("model.onnx", hashlib.sha256(model).hexdigest(), len(model))
+    (store / file.sha256).write_bytes(model)
+    request = {"model": "model.onnx", "arch": "hailo8l", "net_name": "net", "start_nodes": [], "end_nodes": []}
+    job = SimpleNamespace(progress=StageProgress())
+
+    remote._run(job, store, Stage("parse", request, {"model.onnx": file}), Limits(), str(dfc.python))
+
+    assert [call["omp_num_threads"] for call in dfc.calls()] == [in_dfc] * 2
 
 
 def test_a_mistyped_scheduler_is_refused_before_a_study_is_made(tmp_path):

@@ -4,6 +4,8 @@ import pytest
 
 from autotune.alls.checks import check_script
 from autotune.alls.retarget import Layer
+from autotune.alls.syntax import parse
+from autotune.builder.spec import SCRIPT_RULES
 from autotune.errors import AutotuneError
 from autotune.model.heads import Branch, Head
 from autotune.recipe import repairs
@@ -179,3 +181,43 @@ def test_a_recipe_with_its_layers_follows_another_numbering():
 def test_a_recipe_with_its_layers_names_the_node_that_is_gone():
     with pytest.raises(AutotuneError, match=r"lacks: scores \(conv2\)"):
         in_layers(pinned(), layers("boxes"), None)
+
+
+CURRENT = {"script_rules": SCRIPT_RULES}
+
+
+def test_level_1_calibrates_on_64_images():
+    assert "calibset_size=64)" in recipe("", spec=CURRENT, **{OPTIMIZATION_LEVEL: "1"}).script.text
+
+
+def test_level_1_keeps_the_users_number_of_images():
+    own = "model_optimization_config(calibration, calibset_size=128)\n"
+    assert own in recipe(own, spec=CURRENT, **{OPTIMIZATION_LEVEL: "1"}).script.text
+
+
+@pytest.mark.parametrize("level", ["0", "1", "2"])
+def test_the_noise_analysis_is_off_where_the_emulator_gives_the_snr(level):
+    assert "checker_cfg, policy=disabled" in recipe("", spec=CURRENT, **{OPTIMIZATION_LEVEL: level}).script.text
+
+
+def test_a_generated_utilization_of_1_holds_memory_lower():
+    script = recipe("", spec=CURRENT, **{MAX_UTILIZATION: "1.0"}).script
+    assert float(script.setting("resources_param", "max_memory_utilization")) == 0.9
+
+
+def test_the_users_own_utilization_of_1_is_kept():
+    own = "resources_param(max_utilization=1.0)\n"
+    assert "max_memory_utilization" not in recipe(own, spec=CURRENT, **{MAX_UTILIZATION: "1.0"}).script.text
+
+
+@pytest.mark.parametrize(("own", "named"), [("nms_postprocess(meta_arch=yolov8)", "[conv1, conv2]"), ("", "conv2")])
+def test_behind_nms_all_heads_get_16_bits_or_none(own, named):
+    repaired = repairs.apply_repair(parse(own), "16_bits:conv2", HOME)
+    assert f"quantization_param({named}, precision_mode=a16_w16)" in repaired.text
+
+
+@pytest.mark.parametrize(("sides", "factors"), [([80, 80], [4, 4]), ([30, 7], [5, 7]), ([1, 18], [1, 3])])
+def test_the_factors_of_a_pool_tile_it(sides, factors):
+    pool = {"avgpool1": Layer("avgpool", shape=[*sides, 16])}
+    repaired = repairs.apply_repair(parse(""), "pool_reduction:avgpool1", pool)
+    assert f"division_factors={factors}" in repaired.text

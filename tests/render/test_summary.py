@@ -116,7 +116,6 @@ def test_the_next_step_is_one_that_the_search_has_not_taken(choices, step):
     [
         (built(agreement=0.9499), {}, {}),
         (built(123456.78, snr=-3.21), {"min_fps": 200000, "min_snr_db": 20}, {}),
-        (built(agreement=None, size="320x320"), {}, {}),
         (built(agreement=0.9), {}, {"min_agreement": "0.8", "min_fps": "500"}),
     ],
 )
@@ -125,6 +124,11 @@ def test_the_command_that_accepts_the_closest_gives_a_winner(trial, goal, flags)
     [command] = [line for line in closing(study, **flags).splitlines() if line.startswith("  autotune rank")]
     pairs = (word.removeprefix("--").split("=") for word in shlex.split(command)[3:])
     assert "winner: trial 0" in closing(study, **{name.replace("-", "_"): value for name, value in pairs})
+
+
+def test_a_trial_without_a_score_is_offered_only_as_unverified():
+    said = closing(make_study(built(agreement=None)))
+    assert ("export study.db -o unverified --trial 0" in said, "autotune rank" in said) == (True, False)
 
 
 def test_a_ceiling_that_no_flag_lifts_leads_to_exporting_the_closest():

@@ -7,15 +7,13 @@ import pytest
 
 from autotune.study.reader import read_study
 from tests import graphs
-from tests.runs.support import small_project, write_search
+from tests.runs.support import write_search
 
 
 @pytest.fixture(scope="module")
-def project(tmp_path_factory):
-    """One trial of three variants. Tests change only copies of its study."""
-    project = small_project(tmp_path_factory.mktemp("resume"), max_utilization=["default", 0.8, 0.9])
-    assert project.run("--trials", 1).code == 0
-    return project
+def project(first_trial):
+    """Tests change only copies of its study."""
+    return first_trial
 
 
 @pytest.fixture

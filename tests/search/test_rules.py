@@ -132,12 +132,12 @@ def test_an_infeasible_layer_bans_its_graph_and_spares_the_baseline_its_cost():
     assert rank(search.study).winner.result.params[END_NODES] == "heads"
 
 
-@pytest.mark.parametrize("kind", ["timeout", "compiler_crash"])
-def test_a_failure_that_may_not_repeat_bans_nothing_else(kind):
+@pytest.mark.parametrize(("kind", "tries"), [("timeout", 1), ("compiler_crash", 2)])
+def test_a_failure_that_may_not_repeat_bans_nothing_else(kind, tries):
     search = search_of(varying={MAX_UTILIZATION: SPACE[MAX_UTILIZATION]})
     failing(search, "compile", kind, lambda params: params[MAX_UTILIZATION] == "0.9").run(hours=100)
 
-    assert Counter(result.status for result in search.trials) == {"ok": 3, "failed": 1}
+    assert Counter(result.status for result in search.trials) == {"ok": 3, "failed": tries}
 
 
 def test_a_failed_quantization_is_not_tried_with_other_compile_knobs():
@@ -306,6 +306,7 @@ def test_the_baseline_is_still_tried_after_a_probe_that_only_crashed():
     )
 
     assert [(result.role, result.status) for result in search.trials] == [
+        ("probe", "failed"),
         ("probe", "failed"),
         ("baseline", "ok"),
     ]

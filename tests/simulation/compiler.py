@@ -5,6 +5,7 @@ Each seed draws another model of a kind, with every effect scattered.
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import math
 import random
@@ -164,7 +165,7 @@ class Model:
 
 def simulated_study(*, space=None, baseline=None, goal=None, script="", seed=0, trials=None):
     space = {**SPACE, **(space or {})}
-    nothing = Source(name="source", sha256="", origin="", fingerprint="")
+    nothing = Source(name="source", sha256=hashlib.sha256().hexdigest(), origin="", fingerprint="")
     spec = StudySpec(
         name="simulated",
         arch="hailo8l",

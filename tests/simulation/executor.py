@@ -1,6 +1,7 @@
 """An executor that plays every stage on a virtual clock. The cache, the watchdog and the rules are real."""
 
 import json
+import signal
 
 from autotune.alls.syntax import parse
 from autotune.diagnosis.watchdog import CORE_LOG
@@ -22,6 +23,8 @@ _LOGS = {
     "context_io_overflow": "No successful assignments: context net_context_1 shmifo in capacity exceeded",
     "mapping_timeout": "Resolver didn't find possible solution.\nWatchdog expired after 1h 0m 0s",
     "compiler_crash": "BackendAllocatorException: Compilation failed with unexpected crash",
+    "killed_silently": "",
+    "killed_in_noise_analysis": "[info] Starting Layer Noise Analysis",
     "unknown": "Traceback (most recent call last):\nRuntimeError: something new",
 }
 _SIGNS_OF_REPAIRS = {
@@ -63,7 +66,8 @@ class SimulatedExecutor:
             for name in products:
                 (folder / name).write_text(json.dumps(params))
             (folder / REPLY).write_text(json.dumps(reply))
-        return monitor.outcome(Exit(ending, int(bool(kind)), end - started, 0))
+        code = -signal.SIGKILL if kind and kind.startswith("killed") else int(bool(kind))
+        return monitor.outcome(Exit(ending, code, end - started, 0))
 
     def _search_in_vain(self, folder, monitor, end):
         """Log failing partitions until `end`. Returns False if the watchdog stops that."""

@@ -5,28 +5,31 @@
     subprocess.run([dfc.python, "worker.py"])
     dfc.calls()
 
-RunSettings of `configure`, read when `hailo_sdk_client` is imported:
+Settings of `configure`, read when `hailo_sdk_client` is imported:
 
 version   "3.33.1" by default. It decides which architectures are accepted and the wording of the logs.
 seconds   {"parse" | "optimize" | "infer" | "compile": time to sleep in that call}.
 contexts  The number of contexts, in place of the computed one.
+gpu       "unseen": TensorFlow lists no GPU. "no_cudnn": it lists one, and fails when it uses it.
 missing   Names that raise AttributeError: any runner method, such as "profile", "get_params_statistics"
           or "save_autogen_allocation_script", and "weights" for that attribute of a layer.
 tflite    {"inputs": {name: [H, W, C]}, "outputs": {name: [H, W, C] or [C]}, "parameters": n}: what
           `translate_tf_model` finds in any TFLite file. Emulation then only resamples the input.
 faults    A list of {"stage": "parse" | "optimize" | "infer" | "compile", "kind": K}, narrowed by any of
           "size" ("HxW"), "script_has" and "script_lacks" (text), "end_node" (a name) and "times" (how often
-          it fires, over all processes, since `configure`).
+          it fires, over all processes, since `configure`). The stage may also be a step of optimizing:
+          "bias_correction", which then leaves its cache folder, or "noise_analysis".
 
 Kinds that raise what the real compiler raises: parse_unsupported_op, nms_config, quant_negative_slope,
 quant_shift_delta, quant_nan, quant_unsupported_precision, gpu_out_of_memory, layer_infeasible (reported as
 no_valid_partition under max), no_valid_partition, unsupported_layer_mapping, single_context_overflow,
-context_io_overflow, mapping_timeout, compiler_crash and environment. The other kinds:
+context_io_overflow, mapping_timeout, compiler_crash, log_race, gpu_unusable and environment. The other kinds:
 
 hang         Sleeps in silence.
 stall        Logs failing partition iterations.
 segfault     Dies of SIGSEGV.
 sigkill      Dies of SIGKILL.
+sigterm      Dies of SIGTERM.
 daemon       Leaves a double-forked child in a session of its own, then hangs. The journal gains
              {"call": "daemon", "event": "start", "pid": the child's}.
 memory       Fills 600 MB, then hangs.
@@ -35,14 +38,18 @@ weak_output  The last output has under 10 dB unless its layer is a16_w16. Stage 
 Whatever hangs gives up after 15 minutes, so that a failed test leaves nothing behind for good.
 
 `calls()` has a "start" and an "end" record for each "translate", "optimize", "infer" and "compile": `call`,
-`event`, `pid`, `time`, `size`, `end_nodes`, `script`, `cuda_visible_devices`, `arch` and `cwd`. Optimize adds
+`event`, `pid`, `time`, `size`, `end_nodes`, `script`, `cuda_visible_devices`, `arch`, `cwd`, `omp_num_threads`,
+`etc` (the folder that VIRTUAL_ENV selects) and `first_run` (that folder had no marker). Optimize adds
 `calibration_shape`, `calibration_dtype`, `calibration_min` and `calibration_max` (of the first input), infer
 adds `context`, and compile adds `child_pid`. An "end" has `error`, an exception's class name or None; a
 killed call has no "end".
 
+Two compiles that run at the same time with one `etc` folder fail with log_race.
+
 A GPU is present when CUDA_VISIBLE_DEVICES holds an index. Where the real behaviour is unknown, the stand-in
 refuses: changed modification or optimization lines on a quantized HAR, a relative NMS path in script text,
-`image_dims` that do not fit the heads, and a single-context FPS target over 1.25 times what is reachable.
+`image_dims` that do not fit the heads, a packed input without emulator_support=True, and a single-context
+FPS target over 1.25 times what is reachable.
 """
 
 from __future__ import annotations
@@ -65,9 +72,9 @@ _LINKED = (
     "packaging",
     "typing_extensions",
 )
-_SETTINGS = {"version", "seconds", "contexts", "missing", "tflite", "faults"}
+_SETTINGS = {"version", "seconds", "contexts", "gpu", "missing", "tflite", "faults"}
 _FAULT_KEYS = {"stage", "kind", "size", "script_has", "script_lacks", "end_node", "times"}
-_STAGES = {"parse", "optimize", "infer", "compile"}
+_STAGES = {"parse", "optimize", "bias_correction", "noise_analysis", "infer", "compile"}
 
 
 class StandinDfc:

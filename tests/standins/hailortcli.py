@@ -51,6 +51,7 @@ ERRORS = {
     ),
     "damaged_copy": ("HEF file length does not match", "HEF_FILE_CORRUPTED", 91),
     "invalid_hef": ("Failed parsing HEF file", "INVALID_HEF", 26),
+    "mixed_widths": ("All inputs format type should be the same", "INVALID_ARGUMENT", 2),
     "resources": ("Failed to allocate buffer", "OUT_OF_HOST_CMA_MEMORY", 81),
     "stall": ("Failed waiting for frame", "TIMEOUT", 4),
     "overheated": ("Got health monitor closed streams notification", "STREAM_ABORT", 63),
@@ -113,6 +114,9 @@ def read_hef(path):
         cores = [*nested, group]
         edges = [edge for core in cores for edge in dig(core, 3, 3, 2)]
         inputs = [edge for edge in edges if not any(dig(edge, 1)) and not any(dig(edge, 5, 3))]
+        outputs = [edge for edge in edges if any(dig(edge, 1)) and not any(dig(edge, 5, 3))]
+        if dig(group, 8, 5) and len({width for edge in outputs for width in dig(edge, 3, 2, 12)}) > 1:
+            return {"fault": "mixed_widths"}  # under NMS on the CPU
         return {
             "header": version,
             "arch": HEF_ARCHS.get(sum(dig(proto, 1, 1)), "hailo10h"),

@@ -95,7 +95,8 @@ def run_in(folder, python, code, env, seconds):
 @pytest.fixture
 def on_standin(dfc, folder):
     """Runs code after the prelude, and fails the test if an assertion in it does."""
-    return partial(run_in, folder, dfc.python, env={"USER": "tester", "PATH": os.defpath}, seconds=60)
+    env = {"USER": "tester", "PATH": os.defpath, "VIRTUAL_ENV": str(dfc.folder)}
+    return partial(run_in, folder, dfc.python, env=env, seconds=60)
 
 
 @pytest.fixture(params=["stand-in", "real"] if REAL else ["stand-in"])
@@ -213,3 +214,40 @@ def test_faults_fire_only_where_and_as_often_as_asked(on_standin, dfc):
         runner.compile()
         assert not hasattr(runner, "profile")
     """)
+
+
+def test_the_standin_refuses_a_new_ir_version_on_dfc_3_28(on_standin, dfc, folder):
+    model = onnx.load(folder / "m.onnx")
+    model.ir_version = 9
+    onnx.save(model, folder / "m.onnx")
+    dfc.configure(version="3.28.0")
+    on_standin('refused("max supported IR version: 8", parsed)')
+
+
+def test_the_standin_refuses_full_channels_for_a_packed_input(on_standin):
+    on_standin("""
+        line = "yuv = input_conversion(nv12_to_hailo_yuv, emulator_support=True)"
+        refused("input shape (8, 24, 3)", lambda: optimized(line))
+    """)
+
+
+def test_the_standin_refuses_factors_that_do_not_tile(on_standin):
+    on_standin("""
+        line = "pre_quantization_optimization(global_avgpool_reduction, layers=conv1, division_factors={})"
+        optimized(line.format([4, 6]))
+        refused("do not divide", lambda: optimized(line.format([4, 5])))
+    """)
+
+
+def test_two_compiles_of_the_standin_race_on_a_shared_log(on_standin):
+    on_standin("""
+        from hailo_sdk_client._allocator import environment_log
+        with environment_log():
+            refused("unexpected crash", optimized().compile)
+    """)
+
+
+def test_the_standin_leaves_the_cache_of_an_unfinished_bias_correction(on_standin, dfc, folder):
+    dfc.configure(faults=[{"stage": "bias_correction", "kind": "quant_nan", "times": 1}])
+    on_standin('refused("NaN", reopened); reopened()')
+    assert len(list(folder.glob("bias_correction_cache_*"))) == 1

@@ -100,9 +100,11 @@ def test_unknown_fps_goes_last_and_is_not_zero():
     ("goal", "trial", "misses"),
     [
         ({}, built(snr=5), []),
-        ({}, built(agreement=None, snr=5), ["SNR 5.0 dB is under 10"]),
+        ({"min_agreement": None}, built(agreement=None, snr=5), ["SNR 5.0 dB is under 10"]),
+        ({}, built(agreement=None), ["agreement is unknown"]),
+        ({"min_snr_db": 12}, built(snr=None), ["SNR is unknown"]),
         ({"min_snr_db": 35}, built(), ["SNR 30.0 dB is under 35"]),
-        ({}, built(agreement=None, size="320x320"), ["agreement is unknown at this resolution"]),
+        ({}, built(agreement=None, size="320x320"), ["agreement is unknown"]),
         ({"min_fps": 100}, built(100), []),
         ({"min_fps": 100}, built(99.996), ["FPS 99.996 is under 100"]),
         ({"min_fps": 30}, built(None), ["FPS is unknown"]),

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import fcntl
 import math
 import socket
 import subprocess
@@ -10,7 +11,7 @@ import time
 
 from hef_builder import build_hef
 
-from . import _faults, _host, _network, _script
+from . import _faults, _host, _network, _quantizer, _script
 from ._errors import HailoToolsException
 from .sdk_backend.sdk_backend_exceptions import AllocatorScriptParserException
 
@@ -41,6 +42,25 @@ def native_child():
         child.wait()
 
 
+@contextlib.contextmanager
+def environment_log():
+    """The real race on this log is rare. Here, two compiles that share it always meet it."""
+    try:
+        (_host.ACTIVE_ETC / "dfc").mkdir(parents=True, exist_ok=True)
+        log = (_host.ACTIVE_ETC / "dfc" / "hailo_sdk.core.log").open("a")
+    except OSError as error:
+        raise _faults.crash(
+            "terminate called after throwing an instance of 'spdlog::spdlog_ex'\n"
+            f"  what():  Failed opening file {error.filename} for writing: Permission denied"
+        ) from None
+    with log:
+        try:
+            fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            _faults.strike("log_race", "", "", [])
+        yield
+
+
 class Allocator:
     def __init__(self, model, statements):
         self.model, self.statements = model, statements
@@ -60,14 +80,6 @@ class Allocator:
                 "performance_param(compiler_optimization_level=max) to the model script. Note that this may "
                 "increase compilation time."
             )
-        try:
-            (_host.ETC / "dfc").mkdir(exist_ok=True)
-            (_host.ETC / "dfc" / "hailo_sdk.core.log").open("a").close()
-        except OSError as error:
-            raise _faults.crash(
-                "terminate called after throwing an instance of 'spdlog::spdlog_ex'\n"
-                f"  what():  Failed opening file {error.filename} for writing: Permission denied"
-            ) from None
         open("allocator.log", "a").close()
         _host.native("Loading network parameters")
         _host.native("Starting Hailo allocation and compilation flow", colour=36)
@@ -232,6 +244,7 @@ class Allocator:
             fps=best.fps,
             inputs=streams(_network.of_type(model.hn, "input_layer")),
             outputs=streams(_network.heads(model.native_hn)),
+            wide_outputs=[x for x in _network.heads(model.native_hn) if _quantizer.is_16_bit(model.hn, x)],
             nms=nms and {key: nms[source] for key, source in keys.items()},
             timestamp_ms=int(time.time() * 1000),
         )

@@ -7,6 +7,9 @@ import numpy as np
 from . import _network, _nms
 from ._errors import BadInputsShape
 
+# BT.601 with limited range. A row for each of Y, U and V.
+_YUV_TO_RGB = np.float32([[1.164, 1.164, 1.164], [0, -0.392, 2.017], [1.596, -0.813, 0]])
+
 
 def open_session(graph):
     import onnxruntime
@@ -92,6 +95,8 @@ def _apply(steps, value):
             value = (value - np.float32(arguments[0])) / np.float32(arguments[1])
         elif kind == "bgr_to_rgb":
             value = value[..., ::-1]
+        elif "_to_" in kind:
+            value = _converted(value, *kind.split("_to_"))
         elif kind == "resize":
             for axis, size in enumerate(arguments, 1):
                 value = value.take(np.arange(size) * value.shape[axis] // size, axis)
@@ -105,6 +110,21 @@ def _apply(steps, value):
             value = np.exp(value - value.max(-1, keepdims=True))
             value = value / value.sum(-1, keepdims=True)
     return value
+
+
+def _converted(value, source, target):
+    """One packed or YUV picture, as three full channels."""
+    _, rows, width, _ = value.shape
+    if source == "tf_rgbx":
+        return value[..., :3]
+    if source == "nv12":
+        luma, chroma = np.split(value.ravel(), [2 * rows * width])
+        chroma = chroma.reshape(1, rows, width // 2, 2).repeat(2, 1).repeat(2, 2)
+        value = np.concatenate([luma.reshape(1, 2 * rows, width, 1), chroma], -1)
+    elif source == "yuy2":
+        chroma = value[..., 1].reshape(1, rows, width // 2, 2).repeat(2, 2)
+        value = np.concatenate([value[..., :1], chroma], -1)
+    return (value - np.float32([16, 128, 128])) @ _YUV_TO_RGB if target == "rgb" else value
 
 
 def _with_noise(value, snr, seed):

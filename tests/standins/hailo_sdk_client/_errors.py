@@ -15,6 +15,7 @@ NegativeSlopeExponentNonFixable = _exception("NegativeSlopeExponentNonFixable", 
 BackendAllocatorException = _exception("BackendAllocatorException")
 HailoNNException = _exception("HailoNNException")
 HailoToolsException = _exception("HailoToolsException")
+InvalidArgumentError = _exception("InvalidArgumentError", "tensorflow.python.framework.errors_impl")
 InvalidStateException = _exception("InvalidStateException")
 NMSConfigPostprocessException = _exception(
     "NMSConfigPostprocessException", "hailo_sdk_client.tools.core_postprocess.nms_postprocess"

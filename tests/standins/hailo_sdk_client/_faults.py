@@ -21,6 +21,7 @@ _RAISED = {
         "GPU memory has been exhausted. Please try to use Quantization-Aware Fine-Tuning with lower "
         "batch size or run on CPU.",
     ),
+    "gpu_unusable": (_errors.InvalidArgumentError, "No DNN in stream executor. [Op:Conv2D]"),
     "quant_shift_delta": (
         _errors.AccelerasNumerizationError,
         "Shift delta in {net}/avgpool1/avgpool_op is larger than 2, cannot quantize. A possible "
@@ -99,6 +100,12 @@ def strike(kind, net, layer, end_nodes, under_max=False):
             "compiler: ../src/allocator/network_graph_appender.cpp:402: Status allocator::AddShortcut(): "
             "Assertion `src_node.output_format() == (*first_succ)->input_format()' failed."
         )
+    if kind == "log_race":
+        log = _host.ACTIVE_ETC / "dfc" / "hailo_sdk.core"
+        raise crash(
+            "terminate called after throwing an instance of 'spdlog::spdlog_ex'\n"
+            f"  what():  rotating_file_sink: failed renaming {log}.log to {log}.1.log"
+        )
     if kind == "environment":
         _host.log("Failed to produce compiled graph", "error")
         raise TypeError("expected str, bytes or os.PathLike object, not NoneType")
@@ -106,9 +113,10 @@ def strike(kind, net, layer, end_nodes, under_max=False):
 
 
 def _misbehave(kind):
-    if kind in ("segfault", "sigkill"):
+    signals = {"segfault": signal.SIGSEGV, "sigkill": signal.SIGKILL, "sigterm": signal.SIGTERM}
+    if kind in signals:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        os.kill(os.getpid(), signal.SIGSEGV if kind == "segfault" else signal.SIGKILL)
+        os.kill(os.getpid(), signals[kind])
     elif kind == "stall":
         _fail_iterations(_host.LONGEST_HANG * 20, 0.05)
         os._exit(1)

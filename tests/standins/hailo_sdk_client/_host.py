@@ -8,6 +8,7 @@ import sys
 import time
 from datetime import datetime
 from pathlib import Path
+from types import SimpleNamespace
 
 ETC = Path(sys.prefix) / "etc" / "hailo"
 _FILE = ETC / "standin.json"
@@ -15,16 +16,24 @@ SETTINGS = json.loads(_FILE.read_text()) if _FILE.exists() else {}
 VERSION = SETTINGS.get("version", "3.33.1")
 RELEASE = tuple(int(part) for part in re.findall(r"\d+", VERSION)[:3])
 LONGEST_HANG = 900
+_ACTIVE = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX") or os.path.expanduser("~/.hailo")
+ACTIVE_ETC = Path(_ACTIVE) / "etc" / "hailo"  # found by the variables, not by the interpreter
+_MARKER = ACTIVE_ETC / "first_run_done"
+IS_FIRST_RUN = not _MARKER.exists()
 
 
 def start_up():
     os.environ["USER"]  # a scrubbed environment gives KeyError, as in the real compiler
     if "CUDA_VISIBLE_DEVICES" not in os.environ:
         print("[info] No GPU chosen and no suitable GPU found, falling back to CPU.", flush=True)
+    with contextlib.suppress(OSError):
+        _MARKER.touch()
+    devices = SimpleNamespace(list_physical_devices=lambda kind: [kind] * has_gpu())
+    sys.modules["tensorflow"] = SimpleNamespace(config=devices)
 
 
 def has_gpu():
-    return os.environ.get("CUDA_VISIBLE_DEVICES", "")[:1].isdigit()
+    return os.environ.get("CUDA_VISIBLE_DEVICES", "")[:1].isdigit() and SETTINGS.get("gpu") != "unseen"
 
 
 def architectures():

@@ -7,6 +7,12 @@ from .sdk_backend.sdk_backend_exceptions import AllocatorScriptParserException
 
 _CONVERSIONS = {"bgr_to_rgb", "yuv_to_rgb", "nv12_to_hailo_yuv", "yuy2_to_hailo_yuv", "tf_rgbx_to_hailo_rgb"}
 _CONVERSIONS |= {"nv12_to_rgb", "yuy2_to_rgb"}
+# The shape of a packed input, from the height and width of its picture.
+_PACKED = {
+    "nv12": lambda height, width: [height // 2, width, 3],
+    "yuy2": lambda height, width: [height, width, 2],
+    "tf_rgbx": lambda height, width: [height, width, 4],
+}
 
 
 def apply(model, statements):
@@ -52,6 +58,8 @@ def _change_input(hn, plan, statement, names):
     elif statement.command == "input_conversion":
         *chosen, kind = statement.args
         _require(kind in _CONVERSIONS, f"Unsupported input conversion {kind}")
+        wanted = 2 if kind in ("nv12_to_rgb", "yuy2_to_rgb") else 1
+        _require(len(names) >= wanted, f"{kind} adds {wanted} layers, so it needs {wanted} names")
         step = [kind]
     else:
         chosen, step = statement.args, ["resize"]
@@ -69,6 +77,11 @@ def _change_input(hn, plan, statement, names):
             step = ["resize", *shape[1:3]]
             outer = [-1, *statement.options["resize_shapes"], shape[3]]
             hn["layers"][layer].update(input_shapes=[outer], output_shapes=[outer])
+        if packing := _PACKED.get(step[0].partition("_to_")[0]):
+            if statement.options.get("emulator_support") != "True":
+                raise NotImplementedError(f"The stand-in takes {step[0]} only with emulator_support=True")
+            packed = [-1, *packing(*shape[1:3])]
+            hn["layers"][layer].update(input_shapes=[packed], output_shapes=[packed])
         plan["before"][layer].insert(0, step)  # the last line written runs first
 
 

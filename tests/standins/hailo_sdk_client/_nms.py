@@ -39,9 +39,10 @@ def configure(hn, statement, path):
     else:
         with open(path) as file:
             config = json.load(file)
+    config.update({key: value for key, value in statement.options.items() if key in _SHARED})
     for key in _SHARED + (("regression_length",) if kind == "yolov8" else ()):
         _require(key in config, f"The NMS configuration has no {key}")
-    config.update(meta_arch=kind, classes=statement.options.get("classes", config["classes"]))
+    config["meta_arch"] = kind
     config["bbox_decoding_only"] = statement.options.get("bbox_decoding_only") == "True"
     _require(
         config["image_dims"] == size, f"image_dims {config['image_dims']} differ from the input's {size}"

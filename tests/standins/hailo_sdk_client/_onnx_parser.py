@@ -6,7 +6,7 @@ import math
 import numpy as np
 import onnx
 
-from . import _network
+from . import _host, _network
 from ._emulator import open_session
 from ._faults import parse_error
 from .model_translator.exceptions import MisspellNodeError, UnsupportedModelError
@@ -36,9 +36,10 @@ class Cut:
 
     def __init__(self, path, start_names, end_names, input_shapes):
         self.model = onnx.load(path)
-        if self.model.ir_version > 10:
+        highest = 8 if _host.RELEASE < (3, 29) else 10
+        if self.model.ir_version > highest:
             raise UnsupportedModelError(
-                f"Unsupported model IR version: {self.model.ir_version}, max supported IR version: 10"
+                f"Unsupported model IR version: {self.model.ir_version}, max supported IR version: {highest}"
             )
         graph = self.model.graph
         for index, node in enumerate(graph.node):
@@ -117,6 +118,8 @@ class Cut:
 
     def channels_last(self, tensor):
         readers = self.consumers[tensor]
+        if len(self.inputs[tensor]) == 3:  # a row of tokens, unless a convolution reads it as signals
+            return all(node.op_type != "Conv" for node in readers)
         return bool(readers) and all(
             node.op_type == "Transpose" and _attribute(node, "perm") == [0, 3, 1, 2] for node in readers
         )
@@ -144,7 +147,7 @@ def translate(cut, net_name):
     hn = _network.new_hn(net_name)
     layer_of = {}
     for name, tensor in cut.starts.items():
-        shape = [-1, *shapes[tensor][1:]] if cut.channels_last(tensor) else _hn_shape(shapes[tensor])
+        shape = [-1, *[1, *shapes[tensor][1:]][-3:]] if cut.channels_last(tensor) else _hn_shape(shapes[tensor])
         layer_of[tensor] = _network.add_layer(hn, "input_layer", [], shape, [name])
     for node in cut.nodes:
         if cut.constants.issuperset(node.output):

@@ -1,10 +1,14 @@
 """Chooses levels and bit widths, and from them the noise of each output."""
 
+import shutil
+import tempfile
 import zlib
+from pathlib import Path
 
 import numpy as np
 
 from . import _host, _network, _script
+from ._errors import AccelerasNumerizationError
 
 _LARGE_MODEL = 20_000_000
 # For each level: the dB it gains at 8 bits, and the dB that all weights in 4 bits cost.
@@ -16,12 +20,14 @@ _METHODS = {
 }
 
 
-def quantize(model, statements, images, weak):
-    """Write precision modes into the HN, and return the levels and each head's SNR."""
+def quantize(model, statements, images, weak, endure):
+    """Write precision modes into the HN, and keep each head's SNR. `endure` suffers a step's faults."""
     hn = model.hn
     for statement in (x for x in statements if _script.stage(x) == "O"):
         for key in ("layers", "loss_layer_names"):
             _network.select(hn, statement.options.get(key, []))
+        if statement.args[:1] == ["global_avgpool_reduction"]:
+            _require_tiling(hn, statement.options)
     flavor = _script.options(statements, "model_optimization_flavor")
     level = flavor["optimization_level"] if "optimization_level" in flavor else _default_level(images)
     if level == 0:
@@ -36,7 +42,7 @@ def quantize(model, statements, images, weak):
     _host.log("Model received quantization params from the hn")
     _algorithm("Mixed Precision")
     _algorithm("Statistics Collector", f"Using dataset with {min(images, wanted)} entries for calibration")
-    gain, cost = _LEVELS[_run_methods(statements, level, images)]
+    gain, cost = _LEVELS[_run_methods(statements, level, images, endure)]
 
     snr = {}
     for head in _network.heads(model.native_hn):
@@ -48,9 +54,18 @@ def quantize(model, statements, images, weak):
     result.update(snr=weaken(hn, snr) if weak else snr, lines=_script.fingerprint(statements))
     model.quantization = result
     if policy == "enabled" or (level >= 1 and policy != "disabled"):
-        analyze(model)
+        analyze(model, endure)
     else:
         _host.log("Layer Noise Analysis skipped")
+
+
+def _require_tiling(hn, options):
+    """The real wording is not public."""
+    factors = options.get("division_factors", [1, 1])
+    for name in _network.select(hn, options.get("layers", [])):
+        sides = hn["layers"][name]["input_shapes"][0][1:3]
+        if any(side % factor for side, factor in zip(sides, factors)):
+            raise AccelerasNumerizationError(f"The factors {factors} do not divide the {sides} of {name}")
 
 
 def is_16_bit(hn, layer):
@@ -62,9 +77,9 @@ def weaken(hn, snr):
     return snr if is_16_bit(hn, last) else {**snr, last: min(7.0, snr[last] / 5)}
 
 
-def analyze(model):
+def analyze(model, endure=lambda step: None):
     model.quantization["analyzed"] = True
-    _algorithm("Layer Noise Analysis")
+    _algorithm("Layer Noise Analysis", work=lambda: endure("noise_analysis"))
     if not model.modifications["nms"]:
         _host.log(
             "Output layers signal-to-noise ratio (SNR): measures the quantization noise (higher is better)"
@@ -110,7 +125,7 @@ def _default_level(images):
     return level
 
 
-def _run_methods(statements, level, images):
+def _run_methods(statements, level, images, endure):
     """Return the level that the methods which ran amount to."""
     reached = min(level, 0)
     for feature, (title, levels) in _METHODS.items():
@@ -122,9 +137,17 @@ def _run_methods(statements, level, images):
         wanted = options.get("dataset_size", 1024)
         if feature == "finetune" and images < wanted:
             _host.log(f"Dataset didn't have enough data for dataset_size of {wanted}", "warning")
-        _algorithm(title)
+        _algorithm(title, work=(lambda: _correct_biases(endure)) if feature == "bias_correction" else None)
         reached = max(reached, level if level in levels else levels[0])
     return reached
+
+
+def _correct_biases(endure):
+    """Its cache is in the working folder, and stays there unless the step finishes."""
+    cache = Path(tempfile.mkdtemp(prefix="bias_correction_cache_", dir="."))
+    (cache / "activations.npz").write_bytes(bytes(1 << 16))
+    endure("bias_correction")
+    shutil.rmtree(cache)
 
 
 def _set_precisions(hn, statements, compression):
@@ -166,8 +189,10 @@ def _set_precisions(hn, statements, compression):
         }
 
 
-def _algorithm(title, detail=None):
+def _algorithm(title, detail=None, work=None):
     _host.log(f"Starting {title}")
     if detail:
         _host.log(detail)
+    if work:
+        work()
     _host.log(f"Model Optimization Algorithm {title} is done (completion time is 00:00:00.01)")

@@ -135,7 +135,8 @@ class ClientRunner:
             open("acceleras.log", "a").close()
             arrays = _emulator.by_input(model.hn, calib_data)
             weak = self._endure("optimize", facts)
-            _quantizer.quantize(model, statements, min(map(len, arrays.values())), weak)
+            images = min(map(len, arrays.values()))
+            _quantizer.quantize(model, statements, images, weak, lambda step: self._endure(step, facts))
             model.state = States.QUANTIZED_MODEL
             _host.log("Model Optimization is done")
 
@@ -147,7 +148,11 @@ class ClientRunner:
                 "Did you forget to quantize?"
             )
         self._require("compile", States.QUANTIZED_MODEL)
-        with _allocator.native_child() as pid, self._call("compile", child_pid=pid) as facts:
+        with contextlib.ExitStack() as stack:
+            facts = stack.enter_context(
+                self._call("compile", child_pid=stack.enter_context(_allocator.native_child()))
+            )
+            stack.enter_context(_allocator.environment_log())
             statements = _script.read(model.script)
             if _script.fingerprint(statements) not in ([], model.quantization["lines"]):
                 raise InvalidStateException(
@@ -252,7 +257,7 @@ class ClientRunner:
             raise TypeError(f"The model must be a path string, not {type(path).__name__}")
         if self._model.arch is None:
             raise ValueError("hw_arch must be given to parse a model")
-        name = net_name.replace(".", "_")
+        name = "net_" * net_name[:1].isdigit() + net_name.replace(".", "_")
         _host.log(f"Translation started on {framework} model {name}")
         return name
 
@@ -273,6 +278,8 @@ class ClientRunner:
         facts = {"call": call, "size": model.origin.get("size"), "end_nodes": model.origin.get("end_nodes")}
         facts.update(script=model.script, arch=model.arch, cwd=os.getcwd())
         facts.update(cuda_visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"), **extra)
+        facts.update(etc=str(_host.ACTIVE_ETC), first_run=_host.IS_FIRST_RUN)
+        facts.update(omp_num_threads=os.environ.get("OMP_NUM_THREADS"))
         _host.record(event="start", **facts)
         try:
             yield facts
@@ -286,6 +293,8 @@ class ClientRunner:
         time.sleep(_host.SETTINGS.get("seconds", {}).get(stage, 0))
         hn = self._model.native_hn
         layer = _network.heads(hn)[-1].split("/")[-1] if hn else "conv1"
+        if stage in ("optimize", "infer") and _host.has_gpu() and _host.SETTINGS.get("gpu") == "no_cudnn":
+            _faults.strike("gpu_unusable", hn["name"], layer, [])
         weak = False
         for kind in _faults.due(stage, facts):
             if kind != "weak_output":
