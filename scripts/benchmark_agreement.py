@@ -19,7 +19,8 @@ from autotune.compilers.registry import PREVIEW
 from autotune.config.flags import Flags
 from autotune.config.loader import load_search
 from autotune.data.dataset import Dataset
-from autotune.evaluation.evaluator import PREDICTIONS, read_predictions
+from autotune.evaluation.evaluator import PREDICTIONS
+from autotune.evaluation.storage import Predictions
 from autotune.executors.local import LocalExecutor
 from autotune.preflight.resolve import resolve
 from autotune.recipe import knobs
@@ -99,7 +100,7 @@ def main() -> int:
             result = Builder(spec, PREVIEW, runner).build(spec.recipe_for(params)[0], StageProgress())
             if result.failure:
                 sys.exit(f"{size}, {cut}: {result.failure.summary}")
-            predictions = read_predictions(root / result.stages[-1].folder / PREDICTIONS)
+            predictions = Predictions(root / result.stages[-1].folder / PREDICTIONS)
             rows.append((result.agreement, result.snr_db, *true_map(predictions, dataset, labels)))
             print("{:8} {:10} {:>4} {:10.3f} {:7.1f} {:6.3f} {:9.3f}".format(size, cut, level, *rows[-1]))
     print(f"Spearman correlation on {len(dataset.held_out)} photos:")

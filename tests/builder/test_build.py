@@ -210,7 +210,18 @@ def test_a_chance_crash_does_not_switch_snr_off_for_later_trials(project):
     assert (crashed.status, repaired.snr_db, later.repairs) == ("failed", None, [])
     assert later.snr_db > 0
     assert any("noise analysis, which is off" in note for note in repaired.notes)
-    assert "floor of 90 dB is unchecked" in project.cli("rank", project.study, "--min-snr", "90").out
+    rows = json.loads(project.cli("rank", project.study, "--min-snr", "1", "--json").out)
+    assert [row["trial"] for row in rows if row["meets_goal"]] == [later.trial]
+
+
+def test_a_kill_inside_the_noise_analysis_costs_no_winner(project):
+    project.dfc.configure(faults=[{"stage": "noise_analysis", "kind": "sigkill"}])
+    project.write_search(space={"optimization_level": 1}, goal={"min_agreement": 0.8})
+
+    assert project.run().code == 0
+
+    killed, repaired = project.results()
+    assert (killed.failure.cause, repaired.repairs) == ("noise_analysis", ["no_noise_analysis"])
 
 
 def test_a_noise_analysis_that_keeps_crashing_is_given_up(project):

@@ -43,7 +43,8 @@ def test_real_files(case):
     hef, [group] = read_hef(DATA / "hefs" / case["file"]), case["network_groups"]
     assert (hef.arch, hef.header_version) == (case["hw_arch"], case["header_version"])
     assert (hef.compiler_version, hef.network, hef.nms) == (case["sdk_version_str"], group["name"], None)
-    assert (hef.contexts, hef.estimated_fps) == (group["contexts"], group["bottleneck_fps"])
+    whole_fps = group["bottleneck_fps"] if group["contexts"] == 1 else None
+    assert (hef.contexts, hef.estimated_fps) == (group["contexts"], whole_fps)
     for side in ("inputs", "outputs"):
         assert getattr(hef, side) == [Stream(stream["name"], stream["shape"]) for stream in group[side]]
 
@@ -55,7 +56,7 @@ def test_built_files(read, header, compiler, arch, nms):
     streams = {"inputs": {"in": (320, 640, 3)}, "outputs": {"a": (10, 20, 64), "b": (1, 1, 3)}}
     hef = read(build_hef(arch=arch, compiler_version=compiler, contexts=3, fps=41.5, nms=nms, **streams))
     assert (hef.arch, hef.header_version, hef.compiler_version) == (arch, header, compiler)
-    assert (hef.network, hef.contexts, hef.estimated_fps) == ("net", 3, 41.5)
+    assert (hef.network, hef.contexts, hef.estimated_fps) == ("net", 3, None)
     assert hef.inputs == [Stream("in", [320, 640, 3])]
     assert hef.outputs == [Stream("a", [10, 20, 64]), Stream("b", [1, 1, 3])]
     assert hef.nms == (nms and {"score_threshold": 0.2, "iou_threshold": 0.7, "max_per_class": 100, **nms})
@@ -96,7 +97,7 @@ def test_every_truncation_is_named(read, header):
     ("data", "message"),
     [
         (b"", "not a HEF"),
-        (b"version https://git-lfs.github.com/spec/v1\n", "not a HEF"),
+        (b"<!DOCTYPE html>\n", "not a HEF"),
         (MAGIC + struct.pack(">II60x", 9, 0), "header version 9"),
         (unchecked(b""), "no network"),
         (unchecked(field(2)), "no context"),

@@ -95,7 +95,7 @@ def test_spoiled_figures_are_flagged(local, device, hef):
     device.configure(fault="throttling")
     hef.write_bytes(build_hef(arch="hailo8l"))
     slower, hot = meter_on(local, "hailo8l").measure(hef, NEVER, runs=2, extras=False).disturbances
-    assert "Hailo-8L" in slower and "throttling" in hot
+    assert (slower, hot) == ("smaller_chip", "throttling")
 
 
 @pytest.mark.parametrize(
