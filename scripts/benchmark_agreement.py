@@ -100,7 +100,7 @@ def main() -> int:
             result = Builder(spec, PREVIEW, runner).build(spec.recipe_for(params)[0], StageProgress())
             if result.failure:
                 sys.exit(f"{size}, {cut}: {result.failure.summary}")
-            predictions = Predictions(root / result.stages[-1].folder / PREDICTIONS)
+            predictions = [each.values for each in Predictions(root / result.stages[-1].folder / PREDICTIONS)]
             rows.append((result.agreement, result.snr_db, *true_map(predictions, dataset, labels)))
             print("{:8} {:10} {:>4} {:10.3f} {:7.1f} {:6.3f} {:9.3f}".format(size, cut, level, *rows[-1]))
     print(f"Spearman correlation on {len(dataset.held_out)} photos:")

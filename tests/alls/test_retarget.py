@@ -5,7 +5,7 @@ from autotune.alls.syntax import parse
 
 
 def layer(kind, *nodes, inputs=()):
-    return Layer(kind, list(nodes), list(inputs))
+    return Layer(type=kind, nodes=list(nodes), inputs=list(inputs))
 
 
 OLD = {

@@ -91,7 +91,7 @@ def test_an_extra_that_hangs_keeps_the_fps(local, device, hef):
     assert future.result().fps == [200]
 
 
-def test_spoiled_figures_are_flagged(local, device, hef):
+def test_disturbed_measurements_are_flagged(local, device, hef):
     device.configure(fault="throttling")
     hef.write_bytes(build_hef(arch="hailo8l"))
     slower, hot = meter_on(local, "hailo8l").measure(hef, NEVER, runs=2, extras=False).disturbances
