@@ -139,6 +139,8 @@ def closing_lines(study: Study, ranking: Ranking, export_to: str = "winner") -> 
     lines += caveats(study, ranking)
     if winner:
         lines += ["Next:", commands.export(study, ranking.goal, export_to)]
+    if any(line.startswith(commands.resume(study)) for line in lines):
+        return lines  # a second one would lack the flags that the first needs
     if is_cut_short(study):
         lines += ["To continue:", commands.resume(study)]
     elif study.stop_reason and (study.stop_reason.code != "space" or study.stop_reason.limits_needed):

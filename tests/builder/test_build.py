@@ -42,11 +42,11 @@ def test_ten_compile_variants_cost_one_optimization_and_store_what_happened(proj
     assert len({result.estimated_fps for result in results}) > 3
 
 
-def test_each_way_of_dying_costs_one_trial_and_leaves_no_process(project):
+def test_each_way_of_dying_costs_one_variant_and_leaves_no_process(project):
     deaths = {"0.7": "segfault", "0.8": "daemon", "0.9": "memory", "1.0": "context_io_overflow"}
     project.dfc.configure(
         faults=[
-            {"stage": "compile", "kind": kind, "script_has": f"utilization={caps}"}
+            {"stage": "compile", "kind": kind, "script_has": f"max_utilization={caps}"}
             for caps, kind in deaths.items()
         ]
     )

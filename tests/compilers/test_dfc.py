@@ -20,7 +20,9 @@ def test_it_is_found_by_its_python_its_folder_or_its_command(standin, monkeypatc
     named = [installation.find_dfc(path) for path in (standin.python, standin.python.parent.parent)]
     monkeypatch.setenv("PATH", f"{standin.python.parent}{os.pathsep}{os.environ['PATH']}")
 
-    assert [*named, installation.find_dfc()] == [installation.FoundDfc(str(standin.python), "3.33.1")] * 3
+    assert [*named, installation.find_dfc()] == [
+        installation.FoundDfc(str(standin.python), "3.33.1", sees_gpu=False)
+    ] * 3
 
 
 def test_without_one_the_error_names_both_ways_on(monkeypatch, tmp_path):

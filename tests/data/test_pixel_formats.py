@@ -5,7 +5,7 @@ from autotune.data.pixel_formats import as_yuv, packed
 from autotune.errors import AutotuneError
 
 # Two rows of four pixels. Y counts from 0, U from 100 and V from 200.
-PIXELS = np.arange(8).reshape(2, 4, 1) + [0, 100, 200]
+PIXELS = np.arange(8).reshape(2, 4, 1) + np.array([0, 100, 200])
 
 
 def test_yuv_has_the_limited_range_of_bt_601():

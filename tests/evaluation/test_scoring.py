@@ -9,6 +9,7 @@ from autotune.compilers.dfc.matching import activated, match_outputs
 from autotune.errors import AutotuneError
 from autotune.evaluation.score_command import run_score_command
 from autotune.evaluation.snr import SnrMeter
+from autotune.evaluation.storage import stacking
 
 
 def tensors(**shapes):
@@ -56,7 +57,8 @@ def score(tmp_path, tmp_path_factory, monkeypatch):
 
     def run(code, **arrays):
         (tmp_path / "my score.py").write_text(code)
-        np.savez(stored, **arrays)
+        with stacking() as stacker:
+            stacker.save(stored, arrays)
         return run_score_command(f"'{sys.executable}' 'my score.py'", str(tmp_path), stored)
 
     return run

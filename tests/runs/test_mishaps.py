@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from autotune.compilers.dfc.installation import find_dfc
+from autotune.compilers.preview import compiler as preview
 from autotune.executors.local import LocalExecutor
 from autotune.files import file_hash
 from autotune.study.reader import read_study
@@ -175,7 +176,9 @@ def test_resume_ends_a_compiler_whose_search_and_warden_were_both_killed(finishe
             process.kill()
 
 
-def test_a_preview_ranks_one_batch_size(fresh):
+def test_a_preview_ranks_one_batch_size(fresh, monkeypatch):
+    # Only a model with several contexts gains from a batch, and such a model is too slow for a test.
+    monkeypatch.setattr(preview, "rough_fps", lambda arch, batch_size, **cost: 100.0 * batch_size)
     write_search(fresh)
     fresh.run("--preview")
     [before] = fresh.results()
@@ -184,7 +187,7 @@ def test_a_preview_ranks_one_batch_size(fresh):
 
     [after] = fresh.results()
     assert (after.trial, after.agreement) == (0, before.agreement)
-    assert after.estimated_fps > before.estimated_fps
+    assert (before.estimated_fps, after.estimated_fps) == (100, 800)
 
 
 def test_the_cache_of_a_killed_bias_correction_is_deleted(fresh):

@@ -38,8 +38,8 @@ weak_output  The last output has under 10 dB unless its layer is a16_w16. Stage 
 Whatever hangs gives up after 15 minutes, so that a failed test leaves nothing behind for good.
 
 `calls()` has a "start" and an "end" record for each "translate", "optimize", "infer" and "compile": `call`,
-`event`, `pid`, `time`, `size`, `end_nodes`, `script`, `cuda_visible_devices`, `arch`, `cwd`, `omp_num_threads`,
-`etc` (the folder that VIRTUAL_ENV selects) and `first_run` (that folder had no marker). Optimize adds
+`event`, `pid`, `time`, `size`, `end_nodes`, `script`, `cuda_visible_devices`, `arch`, `cwd`,
+`omp_num_threads`, `etc` (which VIRTUAL_ENV selects) and `first_run` (it had no marker). Optimize adds
 `calibration_shape`, `calibration_dtype`, `calibration_min` and `calibration_max` (of the first input), infer
 adds `context`, and compile adds `child_pid`. An "end" has `error`, an exception's class name or None; a
 killed call has no "end".

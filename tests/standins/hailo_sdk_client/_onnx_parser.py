@@ -147,7 +147,9 @@ def translate(cut, net_name):
     hn = _network.new_hn(net_name)
     layer_of = {}
     for name, tensor in cut.starts.items():
-        shape = [-1, *[1, *shapes[tensor][1:]][-3:]] if cut.channels_last(tensor) else _hn_shape(shapes[tensor])
+        shape = (
+            [-1, *[1, *shapes[tensor][1:]][-3:]] if cut.channels_last(tensor) else _hn_shape(shapes[tensor])
+        )
         layer_of[tensor] = _network.add_layer(hn, "input_layer", [], shape, [name])
     for node in cut.nodes:
         if cut.constants.issuperset(node.output):
