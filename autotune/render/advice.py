@@ -11,6 +11,7 @@ from autotune.config.schema import Goal
 from autotune.diagnosis.kinds import Change, Fix
 from autotune.recipe import knobs
 from autotune.render import commands, wording
+from autotune.sandbox.process import memory_bytes
 from autotune.stages.stage import Failure
 from autotune.study.ranking import RankedTrial, Ranking, check_trial
 from autotune.study.reader import Study
@@ -66,7 +67,8 @@ def raised_limit(failure: Failure) -> str:
     assert failure.limit
     name, value = failure.limit
     if name == "memory":
-        return f"{name}={math.ceil(2 * value / 2**20)}MB"
+        whole = memory_bytes("100%")  # a limit beyond that would protect nothing
+        return f"{name}={math.ceil((whole if value < whole < 2 * value else 2 * value) / 2**20)}MB"
     return (
         f"{name}={math.ceil(2 * value / 3600)}h" if value > 1800 else f"{name}={math.ceil(2 * value / 60)}m"
     )

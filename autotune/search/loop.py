@@ -124,22 +124,24 @@ class SearchLoop:
     def _list_screened_out(self) -> None:
         """Give each resolution that is ruled out a row of its own, which does not count as a trial."""
         history, baseline = History(self._study), self._study.spec.baseline
-        listed = {result.resolution for result in self._study.trials.values() if result.role == "screen"}
+        listed = {each.resolution: each for each in self._study.trials.values() if each.role == "screen"}
         for ban in resolutions_that_miss_in_float(history):
             [resolution] = ban.family[knobs.RESOLUTION]
-            if resolution not in (*listed, baseline[knobs.RESOLUTION]):
-                score = self._study.float_scores[resolution]
+            score, old = self._study.float_scores[resolution], listed.get(resolution)
+            if resolution != baseline[knobs.RESOLUTION] and (old is None or old.agreement != score.agreement):
                 result = TrialResult(
                     params={**history.space.nearest(baseline), knobs.RESOLUTION: resolution},
                     role="screen",
-                    trial=0,
+                    trial=old.trial if old else 0,
                     status="pruned",
                     counted=False,
                     started=self._clock(),
                     failure=score.failure or Failure(stage="prepare", kind="below_floor", summary=ban.why),
                     metrics=[] if score.agreement is None else [Metric(AGREEMENT, score.agreement, "float")],
                 )
-                self._on_result(self._store.add_finished(result))
+                if old:  # it was scored in another way
+                    self._store.revise(result)
+                self._on_result(result if old else self._store.add_finished(result))
 
     def _lane(self) -> None:
         while started := self._next_trial():

@@ -27,7 +27,7 @@ def mark_outdated(study: Study, earlier_batch_size: int) -> list[Finding]:
             Finding("note", "score_command's files have changed, so every trial is scored again.")
         ] * (spec.score_files is not None)
     for number, result in study.trials.items():
-        changes: dict[str, Any] = {"metrics": []} if rescore and result.role != "screen" else {}
+        changes: dict[str, Any] = {"metrics": []} if rescore else {}
         changes |= {"estimated_fps": None} if reestimate else {}
         if result.hef and not result.has_intact_hef(study.files):
             findings.append(

@@ -199,7 +199,7 @@ def test_dasks_limit_on_threads_does_not_reach_the_dfc(tmp_path, monkeypatch, on
         "start_nodes": [],
         "end_nodes": [],
     }
-    job = SimpleNamespace(progress=StageProgress())
+    job = SimpleNamespace(token="job", progress=StageProgress())
 
     remote._run(job, store, Stage("parse", request, {"model.onnx": file}), Limits(), str(dfc.python))
 

@@ -7,9 +7,12 @@ from autotune.config.flags import Flags
 from autotune.config.loader import override
 from autotune.device.hailortcli import SMALLER_CHIP
 from autotune.diagnosis.kinds import KINDS
+from autotune.render.advice import raised_limit
 from autotune.render.summary import closing_lines
 from autotune.render.trial_view import trial_lines
 from autotune.report.effects import effects
+from autotune.sandbox.process import memory_bytes
+from autotune.stages.stage import Failure
 from autotune.study.ranking import rank
 from autotune.study.state import StopReason
 from tests.studies import built, failed, make_study, measured
@@ -193,3 +196,11 @@ def test_a_knob_s_effect_comes_only_from_trials_that_differ_in_it_alone():
     }
     assert found["512x512"] == (1.5, pytest.approx(-0.02))
     assert found["320x320"] == found["2"] == (None, None)
+
+
+def test_the_advised_memory_limit_is_no_more_than_the_machine_has():
+    failure = Failure(
+        stage="compile", kind="killed_silently", summary="", limit=("memory", memory_bytes("80%"))
+    )
+    advised = memory_bytes(raised_limit(failure).removeprefix("memory="))
+    assert advised == pytest.approx(memory_bytes("100%"), rel=0.01)

@@ -40,7 +40,7 @@ SCENARIOS = {
     "nothing builds": ("show", {"space": NOT_CACHED}, failing("layer_infeasible")),
     "a broken installation": ("resume", {"space": NOT_CACHED}, failing("environment")),
     "no time": ("resume", {"budget": {"hours": 1e-9}}, {}),
-    "too slow": ("rank", {"goal": {"min_agreement": 0, "min_fps": 900_000}}, {}),
+    "too slow": ("rank measure", {"goal": {"min_agreement": 0, "min_fps": 900_000}}, {}),
     "too inaccurate": ("rank", {"goal": {"min_agreement": 0, "min_snr_db": 90}}, {}),
     "too many contexts": (
         "export",
@@ -55,7 +55,9 @@ SCENARIOS = {
 
 def has_its_effect(project, name, words, ran):
     study = read_study(project.study)
-    if name in ("resume", "measure"):
+    if name == "measure":
+        return any(row.is_measured for row in rank(study).rows)
+    if name == "resume":
         return rank(study).winner is not None
     if name == "rank":
         return json.loads(project.cli(name, *words, "--json").out)[0]["meets_goal"]
@@ -85,7 +87,7 @@ def test_every_advised_command_has_its_effect(fresh, device, tmp_path, scenario)
     for command in commands:
         shutil.rmtree(fresh.study.parent)
         shutil.copytree(as_it_ended, fresh.study.parent)
-        _, name, *words = shlex.split(command)
+        _, name, *words = shlex.split(command.replace("USER@HOST", "local"))
         ran = fresh.cli(name, *words)
         assert command in ended.out
         assert ran.code == 0, command + ran.out + ran.err

@@ -5,7 +5,10 @@ from dataclasses import replace
 
 import pytest
 
+from autotune.builder.result import FloatScore
+from autotune.config.schema import Goal
 from autotune.recipe.knobs import END_NODES, MAX_UTILIZATION, OPTIMIZATION_LEVEL, RESOLUTION
+from autotune.study import outdated
 from autotune.study.outdated import mark_outdated
 from autotune.study.ranking import rank
 from tests.search.test_rules import EASY, failing, search_of
@@ -122,3 +125,19 @@ def test_after_a_crash_another_graph_is_tried_first(seed):
     failing(search, "compile", "compiler_crash", lambda params: params[END_NODES] == "heads").run(hours=100)
 
     assert [result.params[END_NODES] for result in search.trials[:2]] == ["heads", "activated"]
+
+
+@pytest.mark.parametrize(("new_score", "shown"), [(0.3, 0.3), (0.99, None)])
+def test_a_skipped_resolution_shows_no_score_of_an_older_score_command(monkeypatch, new_score, shown):
+    search = search_of(replace(EASY, float_loss=0.5), varying={RESOLUTION: ["640x640", "320x320"]})
+    search.study.spec = search.study.spec.model_copy(update={"goal": Goal(score_command="score")})
+    search.run()
+    monkeypatch.setattr(type(search.study), "files", search.cache.root)
+    monkeypatch.setattr(outdated, "score_files", lambda command, folder: {"score.py": "edited"})
+    mark_outdated(search.study, 1)
+    search.study.spec = search.study.spec.model_copy(update={"score_files": {}})
+    search.study.float_scores["320x320"] = FloatScore(agreement=new_score)
+
+    search.run()
+
+    assert [each.agreement for each in search.study.trials.values() if each.role == "screen"] == [shown]

@@ -82,7 +82,7 @@ class SimulatedExecutor:
 
     def _prepare(self, params):
         metrics = {"agreement": self.model.float_agreement(params[knobs.RESOLUTION])}
-        return SCREEN, None, {"metrics": metrics}, ["model.onnx", "answers.npz"]
+        return SCREEN, None, {"metrics": metrics}, ["model.onnx", "answers.npz", "control.npz"]
 
     def _data(self, params):
         return 0, None, {}, ["calibration.0.npy", "held_out.0.npy"]
