@@ -26,7 +26,7 @@ def disk_findings(resolved: Resolved, settings: RunSettings, inputs: Path) -> It
     more = _bytes_of_stages(resolved, settings, (inputs / resolved.spec.model.name).stat().st_size)
     free, size = (
         shutil.disk_usage(inputs).free,
-        f"Disk: this search needs about {(copies + more) / 2**30:.1f} GB",
+        f"Disk: this search needs about {max(0.1, (copies + more) / 2**30):.1f} GB",
     )
     if more > free:
         fix = "Free some space, put --study on another disk, or lower limits.disk."

@@ -44,7 +44,7 @@ def test_an_nms_file_for_other_classes_is_fitted_to_the_head(project):
 
     result = check(project, NORMALIZATION + 'nms_postprocess("coco.json", meta_arch=yolov8, engine=cpu)')
 
-    assert "has classes 80, but the model's head has 3. The model's value is used" in result.out
+    assert "have classes 80, but the model's head has 3. The model's value is used" in result.out
 
 
 def test_an_export_of_another_model_is_refused(project):
