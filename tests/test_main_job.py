@@ -6,15 +6,15 @@ from importlib.resources import files
 
 from autotune.device.hef import read_hef
 from tests.project import wait_for
+from tests.runs.support import running
 
 
 def test_a_search_is_killed_resumed_ranked_exported_and_rebuilt(project):
     project.dfc.configure(faults=[{"stage": "compile", "kind": "hang", "times": 1}])
     project.write_search(space={"max_utilization": ["default", 0.9]}, goal={"min_agreement": 0.8})
 
-    with project.start(*project.run_arguments()) as search:
-        wait_for(lambda: project.calls("compile") or search.poll() is not None)
-        search.kill()
+    with running(project, *project.run_arguments()) as search:
+        wait_for(lambda: project.calls("compile") or search.poll() is not None, seconds=180)
     resumed = project.cli("resume", project.study)
     rows = json.loads(project.cli("rank", project.study, "--json").out)
     exported = project.cli("export", project.study, "-o", "winner")
