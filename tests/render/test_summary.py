@@ -7,9 +7,12 @@ from autotune.config.flags import Flags
 from autotune.config.loader import override
 from autotune.device.hailortcli import SMALLER_CHIP
 from autotune.diagnosis.kinds import KINDS
+from autotune.render.advice import raised_limit
 from autotune.render.summary import closing_lines
 from autotune.render.trial_view import trial_lines
 from autotune.report.effects import effects
+from autotune.sandbox.process import memory_bytes
+from autotune.stages.stage import Failure
 from autotune.study.ranking import rank
 from autotune.study.state import StopReason
 from tests.studies import built, failed, make_study, measured
@@ -116,7 +119,6 @@ def test_the_next_step_is_one_that_the_search_has_not_taken(choices, step):
     [
         (built(agreement=0.9499), {}, {}),
         (built(123456.78, snr=-3.21), {"min_fps": 200000, "min_snr_db": 20}, {}),
-        (built(agreement=None, size="320x320"), {}, {}),
         (built(agreement=0.9), {}, {"min_agreement": "0.8", "min_fps": "500"}),
     ],
 )
@@ -125,6 +127,11 @@ def test_the_command_that_accepts_the_closest_gives_a_winner(trial, goal, flags)
     [command] = [line for line in closing(study, **flags).splitlines() if line.startswith("  autotune rank")]
     pairs = (word.removeprefix("--").split("=") for word in shlex.split(command)[3:])
     assert "winner: trial 0" in closing(study, **{name.replace("-", "_"): value for name, value in pairs})
+
+
+def test_a_trial_without_a_score_is_offered_only_as_unverified():
+    said = closing(make_study(built(agreement=None)))
+    assert ("export study.db -o unverified --trial 0" in said, "autotune rank" in said) == (True, False)
 
 
 def test_a_ceiling_that_no_flag_lifts_leads_to_exporting_the_closest():
@@ -189,3 +196,11 @@ def test_a_knob_s_effect_comes_only_from_trials_that_differ_in_it_alone():
     }
     assert found["512x512"] == (1.5, pytest.approx(-0.02))
     assert found["320x320"] == found["2"] == (None, None)
+
+
+def test_the_advised_memory_limit_is_no_more_than_the_machine_has():
+    failure = Failure(
+        stage="compile", kind="killed_silently", summary="", limit=("memory", memory_bytes("80%"))
+    )
+    advised = memory_bytes(raised_limit(failure).removeprefix("memory="))
+    assert advised == pytest.approx(memory_bytes("100%"), rel=0.01)
