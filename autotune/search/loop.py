@@ -56,6 +56,7 @@ class SearchLoop:
         self._error: BaseException | None = None
         self._idle_until_change = False
         self._unscorable: set[int] = set()  # trials whose further samples failed in this run
+        self._flags_needed: list[str] = []
         self.running: dict[int | str, StageProgress] = {}  # by trial, or by the resolution being scored
 
     def run(self, lanes: int) -> StopReason:
@@ -68,7 +69,7 @@ class SearchLoop:
         )
         self.settle()
         if isinstance(self._error, EnvironmentFault):
-            return StopReason(code="fault", message=str(self._error))
+            return StopReason(code="fault", message=str(self._error), flags_needed=self._flags_needed)
         if self._error:
             raise self._error
         return self._stop_reason()
@@ -110,10 +111,11 @@ class SearchLoop:
         spec = self._study.spec
         score, minimum = self._study.float_scores[spec.native].agreement, spec.goal.min_agreement
         if spec.goal.score_command and score is not None and minimum is not None and score < minimum:
+            self._flags_needed = [f"--min-agreement={score - 0.05 * abs(score):.3g}"]
             raise EnvironmentFault(
                 f"score_command gives the float model itself {score:g}, under the min_agreement of "
                 f"{minimum:g}. That minimum is on your command's own scale. Resume with a lower one, "
-                f"such as --min-agreement={score - 0.05 * abs(score):.3g}."
+                f"such as {self._flags_needed[0]}."
             )
 
     def _float_samples_due(self, resolution: str) -> Stops | None:
@@ -179,15 +181,15 @@ class SearchLoop:
     def _list_screened_out(self) -> None:
         """Give each resolution that is ruled out a row of its own, which does not count as a trial."""
         history, baseline = History(self._study), self._study.spec.baseline
-        listed = {result.resolution for result in self._study.trials.values() if result.role == "screen"}
+        listed = {each.resolution: each for each in self._study.trials.values() if each.role == "screen"}
         for ban in resolutions_that_miss_in_float(history):
             [resolution] = ban.family[knobs.RESOLUTION]
-            if resolution not in (*listed, baseline[knobs.RESOLUTION]):
-                score = self._study.float_scores[resolution]
+            score, old = self._study.float_scores[resolution], listed.get(resolution)
+            if resolution != baseline[knobs.RESOLUTION] and (old is None or old.agreement != score.agreement):
                 result = TrialResult(
                     params={**history.space.nearest(baseline), knobs.RESOLUTION: resolution},
                     role="screen",
-                    trial=0,
+                    trial=old.trial if old else 0,
                     status="pruned",
                     counted=False,
                     started=self._clock(),
@@ -195,7 +197,9 @@ class SearchLoop:
                     accuracy=score.accuracy,
                     metrics=[] if score.agreement is None else [Metric(AGREEMENT, score.agreement, "float")],
                 )
-                self._on_result(self._store.add_finished(result))
+                if old:  # it was scored in another way
+                    self._store.revise(result)
+                self._on_result(result if old else self._store.add_finished(result))
 
     def _lane(self) -> None:
         self._score_further(confirm=False)
