@@ -152,7 +152,8 @@ def _as_search(
 def _require_nodes(recipe: Recipe, names: set[str], origin: Origin, model: Path) -> None:
     convs = (layer for layer in (recipe.layers or {}).values() if layer.type == "conv" and layer.nodes)
     lost = [layer.nodes[0] for layer in convs if names.isdisjoint(layer.nodes)]
-    lost += [node for node in (*recipe.start_nodes, *recipe.end_nodes) if node not in names]
+    remedied = (*recipe.layers_16bit, *recipe.layers_4bit, *recipe.layers_clipped)
+    lost += [node for node in (*recipe.start_nodes, *recipe.end_nodes, *remedied) if node not in names]
     if lost := list(dict.fromkeys(lost)):
         raise AutotuneError(
             f"{model} lacks nodes that {origin.file} names: {', '.join(lost)}.{suggestion(lost[0], names)} "

@@ -74,5 +74,15 @@ class Builder:
             nms_config=script.nms_config if script else None,
         )
 
+    def ask_compiler(self, recipe: Recipe, progress: StageProgress) -> dict[str, float]:
+        """Return the compiler's own suspects, as `Compiler.noisy_layers` does, or none if a stage fails."""
+        job, compiler = self._job(progress), self.compiler
+        try:
+            return job.chain.until_done(
+                lambda: compiler.noisy_layers(job, recipe, compiler.write_script(job, recipe))
+            )
+        except StageFailed:
+            return {}
+
     def _job(self, progress: StageProgress) -> Job:
         return Job(self.spec, Chain(self.runner, progress), self.batch_size)

@@ -39,4 +39,10 @@ class Compiler(Protocol):
     def quantize(self, job: Job, recipe: Recipe, script: ModelScript) -> Quantized:
         """Quantize the model, and score it."""
 
+    def noisy_layers(self, job: Job, recipe: Recipe, script: ModelScript) -> dict[str, float]:
+        """Return the SNR in dB of the ONNX nodes that its own analysis suspects, worst first.
+
+        No build needs this step. A compiler without such an analysis returns nothing.
+        """
+
     def compile(self, job: Job, recipe: Recipe, script: ModelScript) -> Compiled: ...

@@ -33,6 +33,8 @@ def describe(build: Build, files: list[Path], tail_inputs: list[dict[str, Any]])
         "snr_by_output": result.snr_by_output,
         "applied_level": result.applied_level,
         "share_4bit": result.share_4bit,
+        "layers_16bit": recipe.layers_16bit,
+        "layers_4bit": recipe.layers_4bit,
         "device": device,
         "versions": {
             "autotune": version("hailo-autotune"),

@@ -54,6 +54,9 @@ class RecipeFile(Section):
     preprocessing: Preprocessing = Preprocessing()
     settings: _Settings = _Settings()
     repairs: list[Annotated[str, BeforeValidator(parse_repair)]] = []
+    layers_16bit: list[str] = []
+    layers_4bit: list[str] = []
+    layers_clipped: list[str] = []
     add_nms: bool = False
     script: Annotated[str, BeforeValidator(lambda text: without_invisibles(str(text)))] = ""
     nms_config: str | None = None
@@ -65,6 +68,10 @@ class RecipeFile(Section):
     def recipe(self, origin: Origin) -> Recipe:
         with origin.blame("nms_config"):
             config = nms.parse_config(self.nms_config, "its JSON") if self.nms_config else None
+        if both := [node for node in self.layers_4bit if node in self.layers_16bit]:
+            raise AutotuneError(
+                f"{origin.of(('layers_4bit',))}{both[0]!r} is also in layers_16bit. Keep it in one list."
+            )
         layers = {each.name: Layer(each.type, each.nodes, each.inputs) for each in self.layers or ()}
         settings, named = self.settings.model_dump(exclude_none=True), None if self.layers is None else layers
         return Recipe.model_validate(
@@ -112,6 +119,7 @@ def write_recipe_file(build: Build, path: Path, final_folder: Path) -> None:
         flow=lambda value: yaml.safe_dump([value], default_flow_style=True, width=1e9, allow_unicode=True)[
             1:-2
         ],
+        quoted=lambda text: yaml.safe_dump(text, default_style='"', width=1e9, allow_unicode=True).strip(),
         block=_block,
     )
     path.write_bytes(text.encode(errors="replace"))

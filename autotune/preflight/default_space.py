@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from autotune.alls import settings
+from autotune.alls import editing, settings
 from autotune.alls.checks import check_script
+from autotune.alls.commands import placements, stage_of
 from autotune.alls.syntax import Script, parse
 from autotune.builder.compiler import Compiler
 from autotune.config.schema import SearchFile
 from autotune.errors import AutotuneError
 from autotune.findings import Finding
-from autotune.recipe import knobs
+from autotune.model.cuts import Cut
+from autotune.preflight.model_kinds import allocator_knobs, has_one_to_one_head
+from autotune.recipe import knobs, remedies
 from autotune.recipe.knobs import (
     COMPILER_EFFORT,
     COMPRESSION_LEVEL,
@@ -34,6 +37,7 @@ class SpaceContext:
     rough_fps: float | None
     has_gpu: bool
     compiler: Compiler
+    cut: Cut | None = None  # the first, of an ONNX model
 
 
 def script_knobs(
@@ -41,7 +45,8 @@ def script_knobs(
 ) -> tuple[Choices, dict[str, str], list[Finding]]:
     """The choices, the baseline and findings. A knob with a single choice has it in the baseline too."""
     baseline, findings = _own_settings(script, known)
-    defaults = {name: [*knob.defaults] for name, knob in knobs.SCRIPT_KNOBS.items()}
+    of_extras = list(_check_extras(search))
+    defaults = {knob.name: [*knob.defaults] for knob in _knobs_in_use(search, script, known)}
     target = search.goal.min_fps or (known.rough_fps and float(f"{known.rough_fps:.2g}"))
     defaults[FPS_TARGET] += [f"{target:g}"] if target else []
     baseline = {name: baseline.get(name, usual[0]) for name, usual in defaults.items()}
@@ -50,7 +55,7 @@ def script_knobs(
         for name, usual in defaults.items()
     }
     space[OPTIMIZATION_LEVEL], removed = _levels_with_enough_images(space[OPTIMIZATION_LEVEL], known.images)
-    findings += [*removed, *_check_extras(search)]
+    findings += [*removed, *of_extras]
     for name, choices in search.space.extra.items():
         space[knobs.EXTRA + name], baseline[knobs.EXTRA + name] = list(dict.fromkeys(choices)), ""
     fixed = {knob: labels[0] for knob, labels in space.items() if len(labels) == 1}
@@ -62,6 +67,27 @@ def script_knobs(
         note = f"These knobs stay fixed, since the {known.compiler.name} ignores them: {', '.join(held)}."
         return space, baseline, [*findings, Finding("note", note)]
     return space, baseline, findings + _script_warnings(script, space, known.images)
+
+
+def default_script(normalization: str, cut: Cut | None) -> Script:
+    """Return the script of a search that has none of its own."""
+    return editing.append(parse(normalization), remedies.DEFAULT_WIDE_OUTPUTS * has_one_to_one_head(cut))
+
+
+def _knobs_in_use(search: SearchFile, script: Script, known: SpaceContext) -> list[knobs.Knob]:
+    """An optional knob joins unasked only if the user has left both it and the compile knobs open."""
+    listed = [knob for name, knob in knobs.SCRIPT_KNOBS.items() if getattr(search.space, name)]
+    extras = (parse(lines) for choices in search.space.extra.values() for lines in choices)
+    tunes_compiling = any(knob.affects == "compile" for knob in listed) or any(
+        stage_of(statement) != "optimize" for extra in extras for statement in extra.statements
+    )
+    # Placement lines fit only the allocator settings that they were made with.
+    suited = [] if tunes_compiling or placements(script) else allocator_knobs(known.cut)
+    return [
+        knob
+        for knob in knobs.SCRIPT_KNOBS.values()
+        if not knob.is_optional or knob in listed or (knob.name in suited and knob.read(script) == "default")
+    ]
 
 
 def _own_settings(script: Script, known: SpaceContext) -> tuple[dict[str, str], list[Finding]]:
@@ -92,21 +118,24 @@ def _levels_with_enough_images(levels: list[str], images: int) -> tuple[list[str
 
 
 def _check_extras(search: SearchFile) -> Iterator[Finding]:
+    searched = [
+        n for n, knob in knobs.SCRIPT_KNOBS.items() if not knob.is_optional or getattr(search.space, n)
+    ]
     for name, choices in search.space.extra.items():
         for index, lines in enumerate(choices):
             found = check_script(lines, name, None)
-            if fault := _fault_of_extra(lines, found):
+            if fault := _fault_of_extra(lines, found, searched):
                 raise AutotuneError(fault, key=("space", "extra", name, index))
             yield from found
 
 
-def _fault_of_extra(lines: str, found: list[Finding]) -> str | None:
+def _fault_of_extra(lines: str, found: list[Finding], searched: list[str]) -> str | None:
     if errors := [finding.message for finding in found if finding.severity == "error"]:
         is_split = lines.count("(") != lines.count(")")
         return "\n".join(errors) + " Inside [ ], a line that holds a comma needs quotes." * is_split
     script, unset = parse(lines), knobs.read_settings(parse(""))
     for knob, label in knobs.read_settings(script).items():
-        if label != unset.get(knob):
+        if knob in searched and label != unset.get(knob):
             return f"This line sets {knob}, and would cancel that knob. List its values under space.{knob}."
     if script.find("nms_postprocess") or script.find("normalization"):
         return "This line changes what the model takes or gives. Put it in the script."

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from autotune.alls import conversions, nms, settings
 from autotune.alls.retarget import scope_in
-from autotune.alls.syntax import parse
 from autotune.builder.compiler import Compiler, Installation
 from autotune.builder.spec import SCRIPT_RULES, Source
 from autotune.config.loader import Origin
@@ -25,7 +24,7 @@ from autotune.files import file_hash, value_hash
 from autotune.findings import Finding
 from autotune.model.inputs import InputSpec
 from autotune.preflight import preprocessing, sizes
-from autotune.preflight.default_space import SpaceContext, script_knobs
+from autotune.preflight.default_space import SpaceContext, default_script, script_knobs
 from autotune.preflight.own_script import OwnScript, fit_to_head, read_own_script
 from autotune.preflight.source_model import SourceModel, asked_sizes, can_resize, load_model
 from autotune.recipe import knobs
@@ -91,7 +90,9 @@ def resolve(
             family,
             starts_inside=model.starts_inside,
         )
-        script = own.script if own else parse(preprocessing.normalization_lines(inputs))
+        script = (
+            own.script if own else default_script(preprocessing.normalization_lines(inputs), model.first_cut)
+        )
         conversions.require_emulated(script)
         skipped = collect(search.calibration.data, inputs, settings.images_wanted(script), folder / DATA)
         dataset, has_nms = Dataset(folder / DATA), settings.has_nms(script)
@@ -106,7 +107,12 @@ def resolve(
     installation = find()
     with origin.blame("space"):
         context = SpaceContext(
-            len(dataset.calibration), model.parameters, model.rough_fps(), installation.has_gpu, compiler
+            len(dataset.calibration),
+            model.parameters,
+            model.rough_fps(),
+            installation.has_gpu,
+            compiler,
+            model.first_cut,
         )
         space, baseline, of_space = script_knobs(search, script, context)
     first = {

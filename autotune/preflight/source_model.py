@@ -18,7 +18,7 @@ from autotune.errors import AutotuneError, suggestion
 from autotune.evaluation.pipeline import host_step
 from autotune.findings import Finding
 from autotune.model import onnx_file, support
-from autotune.model.cuts import cut_at, start_tensors
+from autotune.model.cuts import Cut, cut_at, start_tensors
 from autotune.model.graph import WEIGHTED_OPS, fold, is_resizable_as_exported, label
 from autotune.model.heads import Head, recognize_head
 from autotune.model.inputs import InputSpec
@@ -87,6 +87,7 @@ class OnnxSource:
         with origin.blame("start_nodes"):
             chip_nodes = [cut_at(graph, ends, self.start_nodes).body_nodes for ends in self.cuts.values()]
         ends = [cut_at(graph, nodes, self.start_nodes).ends for nodes in self.cuts.values()]
+        self.first_cut: Cut | None = cut_at(graph, next(iter(self.cuts.values())), self.start_nodes)
         self.output_values = max(sum(math.prod(graph.shapes[end]) for end in each) for each in ends)
         self.parameters, self._operations = graph.cost(chip_nodes[0])
         warnings = [
@@ -214,6 +215,7 @@ class TfliteSource:
         self.native = str(self.inputs[0].size or NO_SIZE)
         self.start_nodes, self.chip_inputs, self.starts_inside = list[str](), list(model.inputs), False
         self.cuts = search.space.end_nodes or {"outputs": []}
+        self.first_cut: Cut | None = None
         self.output_values = 0  # unknown without the DFC
         self.parameters = search.model.stat().st_size // 4
         with origin.blame("start_nodes"):

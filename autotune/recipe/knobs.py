@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from autotune import values
-from autotune.alls import settings
+from autotune.alls import editing, settings
 from autotune.alls.commands import CAP_KEYWORDS, stage_of
 from autotune.alls.syntax import Script, parse
 
@@ -24,6 +24,8 @@ COMPRESSION_LEVEL = "compression_level"
 MAX_UTILIZATION = "max_utilization"
 COMPILER_EFFORT = "compiler_effort"
 FPS_TARGET = "fps_target"
+WIDTH_SPLITTER_DEFUSE = "width_splitter_defuse"
+PARTIAL_ROW_BUFFERS = "partial_row_buffers"
 RESOLUTION = "resolution"
 END_NODES = "end_nodes"
 EXTRA = "extra."  # the start of the name of a user's own knob, whose choices are script lines
@@ -55,6 +57,7 @@ class Knob:
     fps_effect: Callable[[str], float] = lambda choice: 0  # the logarithm of its usual effect
     position: Callable[[str], float] | None = None  # where choices are ordered
     distances: Distances = field(default_factory=Distances)
+    is_optional: bool = False  # a space has it only if it is listed, or suits the model
 
 
 def utilization_label(shares: Mapping[str, float]) -> str:
@@ -100,6 +103,30 @@ def _parse_fps_target(value: object) -> str:
 
 def _parse_resolution(value: object) -> str:
     return "native" if values.word(value) == "native" else str(values.size(value))
+
+
+def _allocator_knob(name: str, keyword: str, description: str) -> Knob:
+    def read(script: Script) -> str:
+        return script.setting("allocator_param", keyword) or "default"
+
+    def write(script: Script, choice: str) -> Script:
+        if choice == read(script):
+            return script
+        if choice == "default":
+            return editing.remove_arguments(script, "allocator_param", [keyword])
+        return editing.set_argument(script, "allocator_param", keyword, choice)
+
+    return Knob(
+        name,
+        "compile",
+        description,
+        parse=partial(values.one_of, valid=("default", "disabled", "enabled")),
+        defaults=("default", "disabled"),
+        read=read,
+        write=write,
+        distances=Distances(fps=0.15, building=0.2),
+        is_optional=True,
+    )
 
 
 _FPS_BY_UTILIZATION = ((0.3, 0.6, 0.8, 0.9, 1.0, 1.2), (-0.3, 0.0, 0.1, 0.17, 0.15, 0.0))
@@ -164,6 +191,16 @@ _TABLE = (
         write=settings.with_fps_target,
         fps_effect=lambda target: -0.02 * (target != "none"),
         distances=Distances(fps=0.1, building=0.1),
+    ),
+    _allocator_knob(
+        WIDTH_SPLITTER_DEFUSE,
+        "width_splitter_defuse",
+        "An allocator setting that the Model Zoo disables for some YOLO models.",
+    ),
+    _allocator_knob(
+        PARTIAL_ROW_BUFFERS,
+        "enable_partial_row_buffers",
+        "An allocator setting that the Model Zoo disables for some transformers.",
     ),
     Knob(
         RESOLUTION,

@@ -20,6 +20,10 @@ NO_NOISE_ANALYSIS = "no_noise_analysis"
 SIXTEEN_BITS = "16_bits"
 POOL_REDUCTION = "pool_reduction"
 WIDE_OUTPUTS = "16_bit_outputs"
+MORE_CALIBRATION = "more_calibration"
+LONGER_TUNING = "longer_tuning"
+TRANSFORMER_LINES = "transformer_lines"
+REMEDIES = (WIDE_OUTPUTS, MORE_CALIBRATION, LONGER_TUNING, TRANSFORMER_LINES)  # remedies.py writes these
 
 _SMALL_BATCH_SIZE = "2"
 
@@ -39,7 +43,7 @@ def apply_repair(script: Script, repair: str, layers: Layers) -> Script:
 
 def parse_repair(value: object) -> str:
     name, _, layer = str(value).strip().partition(":")
-    name = values.one_of(name, (*_EDITS, *_LAYER_EDITS))
+    name = values.one_of(name, (*_EDITS, *_LAYER_EDITS, *REMEDIES))
     if (name in _LAYER_EDITS) != bool(re.fullmatch(r"\w+", layer)):
         raise ValueError(f"'{value}' is not a repair. Only 16_bits and pool_reduction take `:LAYER`.")
     return with_layer(name, layer)

@@ -1,4 +1,4 @@
-"""Writing a recipe's model script: its own lines, with only its settings and repairs changed."""
+"""Writing a recipe's model script: its own lines, with only its settings, repairs and remedies changed."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from autotune.alls.syntax import Script, parse
 from autotune.model.heads import Head
 from autotune.recipe import knobs
 from autotune.recipe.recipe import Recipe
-from autotune.recipe.repairs import apply_repair
+from autotune.recipe.remedies import USUAL_CALIBSET, with_remedies
+from autotune.recipe.repairs import REMEDIES, apply_repair
 
 NMS_SCORE, NMS_IOU, NMS_PROPOSALS = 0.2, 0.7, 100  # the Model Zoo's values for YOLO
-_MOST_CALIBSET = 256
 
 
 @dataclass(frozen=True)
@@ -37,20 +37,22 @@ def write_script(
     recipe: Recipe, calibration_count: int, head: Head | None = None, layers: Layers | None = None
 ) -> ModelScript:
     """`layers` come from a parse. Without them, no NMS can be added for `head`."""
-    written = ModelScript(parse(recipe.script), recipe.nms_config)
+    own = parse(recipe.script)
+    written = ModelScript(own, recipe.nms_config)
     if recipe.add_nms and head and layers is not None and not written.has_nms:
         written = _with_nms(written.script, head, layers)
     script, config = _with_nms_file(written, recipe.resolution)
     script = knobs.write_settings(script, recipe.settings)
     own_count = settings.number(script.setting(settings.CONFIG, "calibset_size", "calibration"))
-    count = min(calibration_count, int(own_count or _MOST_CALIBSET))
+    count = min(calibration_count, int(own_count or USUAL_CALIBSET))
     script = editing.set_argument(script, settings.CONFIG, "calibset_size", str(count), "calibration")
     unchecked = settings.level_in(script) == "0" and settings.noise_analysis_policy(script) is None
     if written.has_nms and unchecked:  # behind NMS, the noise analysis is the only source of SNR
         script = editing.set_argument(script, settings.CONFIG, "policy", "enabled", "checker_cfg")
-    for repair in recipe.repairs:
+    for repair in (repair for repair in recipe.repairs if repair not in REMEDIES):
         script = apply_repair(script, repair, layers or {})
-    return ModelScript(script, config, written.notes)
+    script, notes = with_remedies(script, own, recipe, calibration_count, layers)
+    return ModelScript(script, config, [*written.notes, *notes])
 
 
 def _with_nms(script: Script, head: Head, layers: Layers) -> ModelScript:

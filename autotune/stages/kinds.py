@@ -51,6 +51,7 @@ _TABLE = (
         runs_on_workers=False,
         is_optional=True,
     ),
+    StageKind("analyze", None, "score", (), uses_gpu=True, is_slow=True, is_optional=True),
     StageKind("compile", None, "compile", ("*.hef", "*.auto.alls"), limit="compile", is_slow=True),
     StageKind(
         "ranges",

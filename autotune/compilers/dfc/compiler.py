@@ -15,8 +15,11 @@ from autotune.builder.job import Job
 from autotune.builder.result import Compiled, Quantized
 from autotune.compilers.dfc.hef_check import check_hef
 from autotune.compilers.dfc.installation import find_dfc
+from autotune.compilers.dfc.noise import suspects
 from autotune.compilers.dfc.scoring import Score
 from autotune.compilers.dfc.stages import (
+    Analyze,
+    Analyzed,
     Compile,
     Emulate,
     Emulated,
@@ -80,6 +83,17 @@ class Dfc:
             weakest = min(result.snr_by_output, key=result.snr_by_output.__getitem__)
             result.weakest_layer = _layer_behind(weakest, _parse(job, recipe).reply)
         return result
+
+    def noisy_layers(self, job: Job, recipe: Recipe, script: ModelScript) -> dict[str, float]:
+        feeding, arrays = _samples(job, recipe, script, "calibration")
+        analyzed = job.chain.run(
+            Analyze(**dict(feeding)),
+            Analyzed,
+            {**arrays, _OPTIMIZED: _optimize(job, recipe, script).files[_OPTIMIZED]},
+            identity=_identity(job, recipe),
+            compiler_version=job.spec.compiler_version,
+        )
+        return suspects(analyzed.reply.snr_db, _parse(job, recipe).reply.layers)
 
     def compile(self, job: Job, recipe: Recipe, script: ModelScript) -> Compiled:
         compiled = job.chain.run(

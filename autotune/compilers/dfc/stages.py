@@ -70,6 +70,14 @@ class Optimized(DfcReply):
     snr_db: dict[str, float]
 
 
+class Analyze(Emulate):
+    stage = "analyze"
+
+
+class Analyzed(DfcReply):
+    snr_db: dict[str, float]  # by layer of the optimized graph
+
+
 class Compile(Request):
     stage = "compile"
 

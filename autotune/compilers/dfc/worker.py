@@ -25,6 +25,7 @@ NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _CHUNK_BYTES = 256 << 20  # of the emulator's inputs and outputs in memory
 _WEIGHTED_LAYERS = ("conv", "dw", "deconv", "dense")
 _SNR_KEY = "layer_noise_analysis/snr"
+_ANALYZED_SAMPLES = 16  # each costs a run of the model for every layer
 
 notes: list[str] = []
 
@@ -162,6 +163,33 @@ def snr_of(statistics: Any, layer: str) -> float:
     return max(-120.0, min(worst, 120.0))
 
 
+def analyze(sdk: Any, request: dict[str, Any]) -> dict[str, Any]:
+    """Quantize one layer at a time, and give each layer's SNR from the best statistic that this DFC has."""
+    import numpy as np
+
+    def measure(data: Any) -> Any:
+        runner = sdk.ClientRunner(har="optimized.har")
+        count = min(_ANALYZED_SAMPLES, len(next(iter(data.values())) if isinstance(data, dict) else data))
+        runner.analyze_noise(data, data_count=count, batch_size=1, analyze_mode="advanced")
+        return runner
+
+    runner = with_data(request, measure)
+    with compiler_call():  # the form of the statistics is unconfirmed
+        statistics, layers = runner.get_params_statistics(), runner.get_hn_dict()["layers"]
+        outputs = [name for name, layer in layers.items() if layer.get("type") == "output_layer"]
+        snr_db = {}
+        for keys in ([f"noise_results/{name}" for name in outputs], ["snr"], ["partial_snr"]):
+            for name in layers:
+                arrays = (statistics.get(f"{name}/layer_noise_analysis/{key}") for key in keys)
+                values = [float(v) for array in arrays if array is not None for v in np.ravel(array)[:1]]
+                values = [max(-120.0, min(value, 120.0)) for value in values if not math.isnan(value)]
+                if values:
+                    snr_db[unscoped(name)] = min(values)
+            if snr_db:
+                break
+    return {"snr_db": snr_db}
+
+
 def emulate(sdk: Any, request: dict[str, Any]) -> dict[str, Any]:
     for name, context in (("float", "SDK_FP_OPTIMIZED"), ("quantized", "SDK_QUANTIZED")):
         try:
@@ -244,6 +272,7 @@ def main() -> int:
         "parse": parse,
         "optimize": optimize,
         "emulate": emulate,
+        "analyze": analyze,
         "compile": compile_hef,
     }
     try:

@@ -41,6 +41,9 @@ class PreviewCompiler:
         reply = _preview(job, recipe, script)
         return Quantized.scored(reply, "preview").model_copy(update={"share_4bit": reply.share_4bit})
 
+    def noisy_layers(self, job: Job, recipe: Recipe, script: ModelScript) -> dict[str, float]:
+        return {}
+
     def compile(self, job: Job, recipe: Recipe, script: ModelScript) -> Compiled:
         cost = _preview(job, recipe, script).cost
         return Compiled(estimated_fps=rough_fps(recipe.arch, **dict(cost), batch_size=job.batch_size))
