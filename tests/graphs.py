@@ -190,6 +190,44 @@ def classifier(size=(32, 32), classes=10, *, channels=3, channels_last=False):
     return _declared(net.model({"logits": logits}), [1, classes])
 
 
+def fragile_classifier(size=(32, 32), classes=10):
+    """The node `fragile` adds a large offset and the next takes it away: 8 bits lose the signal, 16 keep it.
+
+    Neither equalization nor clipping helps, since all channels and pixels have an offset of the same size.
+    """
+    net, offsets = Net(), np.tile([600.0, -600.0], 8)
+    features, same = backbone(net, net.input("input", [1, 3, *size])), np.eye(16)[..., None, None]
+    features = net.op("Conv", features, same, offsets, name="fragile", kernel_shape=[1, 1])
+    features = net.op("Conv", features, same, -offsets, name="restore", kernel_shape=[1, 1])
+    return _declared(net.model({"logits": _logits(net, features, classes)}), [1, classes])
+
+
+def one_to_one(size=(64, 64), classes=3, *, top_k=True):
+    """Ends like YOLO26: a box map without DFL and a class map at two strides, then the best cells."""
+    net, rows = Net(), []
+    features = backbone(net, net.input("images", [1, 3, *size]))
+    for level in range(2):
+        features = net.op("Relu", net.conv(features, 16, 16, stride=2))
+        maps = [
+            net.conv(features, 16, n, 1, name=f"{name}{level}") for name, n in (("box", 4), ("cls", classes))
+        ]
+        rows.append(net.op("Reshape", net.op("Concat", *maps, axis=1), [1, 4 + classes, -1]))
+    output, count = net.op("Concat", *rows, axis=2), size[0] * size[1] * 5 // 256
+    if top_k:
+        output, count = net.op("TopK", output, [10], outputs=2)[0], 10
+    return _declared(net.model({"output0": output}), [1, 4 + classes, count])
+
+
+def transformer(size=(32, 32), classes=10):
+    """A classifier with one block of attention and a residual add, but no layer normalization."""
+    net, grid = Net(), [size[0] // 4, size[1] // 4]
+    tokens = net.op("Reshape", backbone(net, net.input("input", [1, 3, *size])), [1, 16, -1])
+    scores = net.op("MatMul", net.op("Transpose", tokens, perm=[0, 2, 1]), tokens, name="scores")
+    mixed = net.op("MatMul", tokens, net.op("Softmax", scores, axis=1, name="softmax"), name="mix")
+    features = net.op("Reshape", net.op("Add", tokens, mixed, name="residual"), [1, 16, *grid])
+    return _declared(net.model({"logits": _logits(net, features, classes)}), [1, classes])
+
+
 def segmenter(size=(32, 32), classes=2):
     """A probability per class and pixel, without metadata."""
     net = Net()

@@ -62,9 +62,9 @@ class StageRunner:
         for _ in range(_TRIES):
             outcome = self._run(stage, progress)
             failure = outcome.failure
-            if not failure or failure.meaning.repeats or (stage.kind.is_slow and not failure.is_from_outside):
+            if not failure or failure.meaning.repeats:
                 return outcome
-            if failure.limit:
+            if failure.limit or (stage.kind.is_slow and not failure.is_from_outside):
                 break
         if stage.kind.is_optional:
             self._given_up[stage.key] = outcome

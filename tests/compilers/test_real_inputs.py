@@ -56,7 +56,9 @@ def test_a_prepared_model_has_an_ir_version_that_every_dfc_reads(resized):
 
 
 def test_a_resized_model_keeps_the_shapes_of_its_tensors(resized):
-    model = max(prepared(resized), key=lambda each: each.graph.input[0].type.tensor_type.shape.dim[3].dim_value)
+    model = max(
+        prepared(resized), key=lambda each: each.graph.input[0].type.tensor_type.shape.dim[3].dim_value
+    )
     shapes = {each.name: each.type.tensor_type.shape.dim for each in model.graph.value_info}
     assert [side.dim_value for side in shapes["/model.0/conv/Conv_output_0"]] == [1, 3, 32, 48]
 

@@ -192,7 +192,13 @@ def test_dasks_limit_on_threads_does_not_reach_the_dfc(tmp_path, monkeypatch, on
     store.mkdir()
     file = Input("model.onnx", hashlib.sha256(model).hexdigest(), len(model))
     (store / file.sha256).write_bytes(model)
-    request = {"model": "model.onnx", "arch": "hailo8l", "net_name": "net", "start_nodes": [], "end_nodes": []}
+    request = {
+        "model": "model.onnx",
+        "arch": "hailo8l",
+        "net_name": "net",
+        "start_nodes": [],
+        "end_nodes": [],
+    }
     job = SimpleNamespace(progress=StageProgress())
 
     remote._run(job, store, Stage("parse", request, {"model.onnx": file}), Limits(), str(dfc.python))

@@ -197,7 +197,9 @@ def test_level_1_keeps_the_users_number_of_images():
 
 @pytest.mark.parametrize("level", ["0", "1", "2"])
 def test_the_noise_analysis_is_off_where_the_emulator_gives_the_snr(level):
-    assert "checker_cfg, policy=disabled" in recipe("", spec=CURRENT, **{OPTIMIZATION_LEVEL: level}).script.text
+    assert (
+        "checker_cfg, policy=disabled" in recipe("", spec=CURRENT, **{OPTIMIZATION_LEVEL: level}).script.text
+    )
 
 
 def test_a_generated_utilization_of_1_holds_memory_lower():
@@ -210,7 +212,9 @@ def test_the_users_own_utilization_of_1_is_kept():
     assert "max_memory_utilization" not in recipe(own, spec=CURRENT, **{MAX_UTILIZATION: "1.0"}).script.text
 
 
-@pytest.mark.parametrize(("own", "named"), [("nms_postprocess(meta_arch=yolov8)", "[conv1, conv2]"), ("", "conv2")])
+@pytest.mark.parametrize(
+    ("own", "named"), [("nms_postprocess(meta_arch=yolov8)", "[conv1, conv2]"), ("", "conv2")]
+)
 def test_behind_nms_all_heads_get_16_bits_or_none(own, named):
     repaired = repairs.apply_repair(parse(own), "16_bits:conv2", HOME)
     assert f"quantization_param({named}, precision_mode=a16_w16)" in repaired.text

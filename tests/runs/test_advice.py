@@ -32,7 +32,11 @@ SCENARIOS = {
         failing("hang"),
     ),
     "stalled": ("resume", {"space": NOT_CACHED, "limits": {"stall": "1s"}}, failing("hang")),
-    "over the memory limit": ("resume", {"space": NOT_CACHED, "limits": {"memory": "300MB"}}, failing("memory")),
+    "over the memory limit": (
+        "resume",
+        {"space": NOT_CACHED, "limits": {"memory": "300MB"}},
+        failing("memory"),
+    ),
     "nothing builds": ("show", {"space": NOT_CACHED}, failing("layer_infeasible")),
     "a broken installation": ("resume", {"space": NOT_CACHED}, failing("environment")),
     "no time": ("resume", {"budget": {"hours": 1e-9}}, {}),
@@ -66,7 +70,9 @@ def has_its_effect(project, name, words, ran):
 def test_every_advised_command_has_its_effect(fresh, device, tmp_path, scenario):
     names, entries, settings = SCENARIOS[scenario]
     space = {"end_nodes": None, **entries.get("space", {})}
-    fresh.write_search(**{"calibration": PLAIN_PHOTOS, "goal": {"min_agreement": 0}, **entries, "space": space})
+    fresh.write_search(
+        **{"calibration": PLAIN_PHOTOS, "goal": {"min_agreement": 0}, **entries, "space": space}
+    )
     fresh.dfc.configure(**settings)
     device.configure(fault="resources", fault_argument="8")
     ended, study = fresh.run(), read_study(fresh.study)

@@ -39,7 +39,12 @@ def test_a_variant_that_cannot_be_scored_is_built_but_never_wins():
     search.run()
 
     [row] = rank(search.study).rows
-    assert (row.status, row.is_verified, row.meets_goal, len(ran(search, "emulate"))) == ("ok", False, False, 3)
+    assert (row.status, row.is_verified, row.meets_goal, len(ran(search, "emulate"))) == (
+        "ok",
+        False,
+        False,
+        3,
+    )
 
 
 @pytest.mark.parametrize("minimum", [None, 0.99999])
@@ -47,7 +52,9 @@ def test_an_unverified_variant_ranks_below_a_slower_verified_one(minimum):
     search = search_of(varying={RESOLUTION: ["640x640", "480x640"]}, goal={"min_agreement": None})
     failing(search, "emulate", "killed_silently", lambda params: params[RESOLUTION] == "480x640").run()
 
-    first, second = rank(search.study, search.study.spec.goal.model_copy(update={"min_agreement": minimum})).rows
+    first, second = rank(
+        search.study, search.study.spec.goal.model_copy(update={"min_agreement": minimum})
+    ).rows
 
     assert (first.is_verified, second.is_verified, first.fps < second.fps) == (True, False, True)
 
@@ -82,7 +89,9 @@ def test_a_graph_whose_parse_was_killed_in_every_try_of_one_trial_is_not_banned(
 
 
 def test_kills_that_never_end_are_given_up():
-    search = failing(search_of(varying={MAX_UTILIZATION: SPACE[MAX_UTILIZATION]}), "parse", "killed_silently", bool)
+    search = failing(
+        search_of(varying={MAX_UTILIZATION: SPACE[MAX_UTILIZATION]}), "parse", "killed_silently", bool
+    )
 
     assert search.run(hours=100).code == "space"
 
@@ -93,7 +102,9 @@ def test_kills_that_never_end_are_given_up():
 def test_a_kill_in_the_noise_analysis_is_repaired_at_every_level(level):
     search = search_of(varying={OPTIMIZATION_LEVEL: [level], MAX_UTILIZATION: ["default", "0.8"]}, script=NMS)
 
-    failing(search, "optimize", "killed_in_noise_analysis", lambda params: not params["repair"]).run(hours=100)
+    failing(search, "optimize", "killed_in_noise_analysis", lambda params: not params["repair"]).run(
+        hours=100
+    )
 
     assert [(result.status, result.repairs) for result in search.trials] == [
         ("failed", []),

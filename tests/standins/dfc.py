@@ -18,7 +18,8 @@ tflite    {"inputs": {name: [H, W, C]}, "outputs": {name: [H, W, C] or [C]}, "pa
 faults    A list of {"stage": "parse" | "optimize" | "infer" | "compile", "kind": K}, narrowed by any of
           "size" ("HxW"), "script_has" and "script_lacks" (text), "end_node" (a name) and "times" (how often
           it fires, over all processes, since `configure`). The stage may also be a step of optimizing:
-          "bias_correction", which then leaves its cache folder, or "noise_analysis".
+          "bias_correction", which then leaves its cache folder, or "noise_analysis". The stage
+          "analyze_noise" is the runner's method of that name.
 
 Kinds that raise what the real compiler raises: parse_unsupported_op, nms_config, quant_negative_slope,
 quant_shift_delta, quant_nan, quant_unsupported_precision, gpu_out_of_memory, layer_infeasible (reported as
@@ -46,10 +47,14 @@ killed call has no "end".
 
 Two compiles that run at the same time with one `etc` folder fail with log_race.
 
+An output's noise grows with each conv, depthwise or add layer before it whose real values have under 20 dB
+in 8 bits. 16 bits on that layer add 48 dB, 4-bit weights cost 12 dB, and clipping narrows its range.
+
 A GPU is present when CUDA_VISIBLE_DEVICES holds an index. Where the real behaviour is unknown, the stand-in
 refuses: changed modification or optimization lines on a quantized HAR, a relative NMS path in script text,
-`image_dims` that do not fit the heads, a packed input without emulator_support=True, and a single-context
-FPS target over 1.25 times what is reachable.
+16 bits on a concat, splitter or softmax, 4 bits on a layer without weights, `matmul_correction` without a
+matmul, `image_dims` that do not fit the heads, a packed input without emulator_support=True, and a single-
+context FPS target over 1.25 times what is reachable.
 """
 
 from __future__ import annotations
@@ -74,7 +79,7 @@ _LINKED = (
 )
 _SETTINGS = {"version", "seconds", "contexts", "gpu", "missing", "tflite", "faults"}
 _FAULT_KEYS = {"stage", "kind", "size", "script_has", "script_lacks", "end_node", "times"}
-_STAGES = {"parse", "optimize", "bias_correction", "noise_analysis", "infer", "compile"}
+_STAGES = {"parse", "optimize", "bias_correction", "noise_analysis", "analyze_noise", "infer", "compile"}
 
 
 class StandinDfc:

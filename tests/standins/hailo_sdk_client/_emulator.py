@@ -63,6 +63,19 @@ def run(model, session, arrays, plan, snr):
     return stacked[0] if len(stacked) == 1 else stacked
 
 
+def layer_values(model, arrays, count):
+    """The float values of the layers that the parser has marked, for the first samples."""
+    tensors = model.origin.get("layer_tensors")
+    if not tensors:
+        return {}
+    session, results = open_session(model.graph), []
+    for images in zip(*(array[:count] for array in arrays.values())):
+        values = [image[None].astype(np.float32) for image in images]
+        values = [_apply(model.modifications["before"][name], value) for name, value in zip(arrays, values)]
+        results.append(_forward(model, session, values, list(tensors.values())))
+    return {name: np.concatenate(parts) for name, parts in zip(tensors, zip(*results))}
+
+
 def _finish(model, head, value, snr, seed):
     steps = model.modifications["after"][head]
     smooth = [[step] for step in steps if step != "argmax"]
@@ -77,7 +90,7 @@ def _finish(model, head, value, snr, seed):
     return value.argmax(-1)[..., None] if "argmax" in steps else value
 
 
-def _forward(model, session, values):
+def _forward(model, session, values, tensors=None):
     if session is None:
         flat = values[0].ravel()
         shapes = [_network.shape_of(model.native_hn, head)[1:] for head in _network.heads(model.native_hn)]
@@ -86,7 +99,7 @@ def _forward(model, session, values):
     for spec, value in zip(model.origin["inputs"], values):
         laid_out = value if spec["channels_last"] else np.moveaxis(value, -1, 1)
         feed[spec["tensor"]] = np.ascontiguousarray(laid_out).reshape(spec["shape"])
-    return [_network.as_nhwc(output) for output in session.run(model.origin["outputs"], feed)]
+    return [_network.as_nhwc(output) for output in session.run(tensors or model.origin["outputs"], feed)]
 
 
 def _apply(steps, value):

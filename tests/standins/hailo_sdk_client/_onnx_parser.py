@@ -9,6 +9,7 @@ import onnx
 from . import _host, _network
 from ._emulator import open_session
 from ._faults import parse_error
+from ._layer_noise import MEASURED_TYPES
 from .model_translator.exceptions import MisspellNodeError, UnsupportedModelError
 
 _REFUSED = {"TopK", "GatherElements", "Mod", "Round", "NonMaxSuppression", "NonZero", "If", "Loop"}
@@ -26,6 +27,7 @@ _TYPES = {
     "Split": "feature_splitter",
     "Upsample": "resize",
     "BatchNormalization": "batch_norm",
+    "LayerNormalization": "layer_normalization",
     **dict.fromkeys(("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze"), "format_conversion"),
     **dict.fromkeys(_ACTIVATIONS, "activation"),
 }
@@ -147,7 +149,9 @@ def translate(cut, net_name):
     hn = _network.new_hn(net_name)
     layer_of = {}
     for name, tensor in cut.starts.items():
-        shape = [-1, *[1, *shapes[tensor][1:]][-3:]] if cut.channels_last(tensor) else _hn_shape(shapes[tensor])
+        shape = (
+            [-1, *[1, *shapes[tensor][1:]][-3:]] if cut.channels_last(tensor) else _hn_shape(shapes[tensor])
+        )
         layer_of[tensor] = _network.add_layer(hn, "input_layer", [], shape, [name])
     for node in cut.nodes:
         if cut.constants.issuperset(node.output):
@@ -168,7 +172,9 @@ def translate(cut, net_name):
         for tensor, shape in cut.inputs.items()
     ]
     origin = {"inputs": inputs, "outputs": cut.outputs, "start_nodes": list(cut.starts)}
-    return hn, cut.as_model(cut.outputs).SerializeToString(), origin
+    last = {layer: tensor for tensor, layer in layer_of.items()}
+    origin["layer_tensors"] = {x: last[x] for x in last if hn["layers"][x]["type"] in MEASURED_TYPES}
+    return hn, cut.as_model([*cut.outputs, *origin["layer_tensors"].values()]).SerializeToString(), origin
 
 
 def _refuse_unsupported(cut):

@@ -1,5 +1,6 @@
 """Chooses levels and bit widths, and from them the noise of each output."""
 
+import itertools
 import shutil
 import tempfile
 import zlib
@@ -7,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from . import _host, _network, _script
-from ._errors import AccelerasNumerizationError
+from . import _host, _layer_noise, _network, _script
+from ._errors import AccelerasNumerizationError, AccelerasUnsupportedError
 
 _LARGE_MODEL = 20_000_000
 # For each level: the dB it gains at 8 bits, and the dB that all weights in 4 bits cost.
@@ -20,12 +21,18 @@ _METHODS = {
 }
 
 
-def quantize(model, statements, images, weak, endure):
+def quantize(model, statements, arrays, weak, endure):
     """Write precision modes into the HN, and keep each head's SNR. `endure` suffers a step's faults."""
-    hn = model.hn
+    hn, images = model.hn, min(map(len, arrays.values()))
     for statement in (x for x in statements if _script.stage(x) == "O"):
         for key in ("layers", "loss_layer_names"):
             _network.select(hn, statement.options.get(key, []))
+        if statement.args[:1] == ["matmul_correction"] and not _network.select(
+            hn, statement.options["layers"]
+        ):
+            raise AccelerasUnsupportedError(
+                "matmul_correction found no layers"
+            )  # the real behaviour is unknown
         if statement.args[:1] == ["global_avgpool_reduction"]:
             _require_tiling(hn, statement.options)
     flavor = _script.options(statements, "model_optimization_flavor")
@@ -44,19 +51,36 @@ def quantize(model, statements, images, weak, endure):
     _algorithm("Statistics Collector", f"Using dataset with {min(images, wanted)} entries for calibration")
     gain, cost = _LEVELS[_run_methods(statements, level, images, endure)]
 
-    snr = {}
+    _refuse_precisions(hn, statements)
+    snr, by_layer = {}, _layer_noise.measure(model, statements, arrays)
     for head in _network.heads(model.native_hn):
         spread = zlib.crc32(head.split("/")[-1].encode()) % 200 / 100
         snr[head] = 30 + spread + gain - cost * _network.share(hn, "w4") + 12 * _network.share(hn, "w16")
         snr[head] += 6 * is_16_bit(hn, head)
+        snr[head] = _layer_noise.at_head(model, by_layer, head, snr[head])
     policy = _script.options(statements, "model_optimization_config", "checker_cfg").get("policy")
     result = {"optimization_level": level, "compression_level": compression, "analyzed": False}
-    result.update(snr=weaken(hn, snr) if weak else snr, lines=_script.fingerprint(statements))
+    result.update(
+        snr=weaken(hn, snr) if weak else snr, lines=_script.fingerprint(statements), by_layer=by_layer
+    )
     model.quantization = result
     if policy == "enabled" or (level >= 1 and policy != "disabled"):
         analyze(model, endure)
     else:
         _host.log("Layer Noise Analysis skipped")
+
+
+def _refuse_precisions(hn, statements):
+    for line in (x for x in statements if x.command == "quantization_param"):
+        mode, is_glob = line.options.get("precision_mode", ""), str(line.args[0]).startswith("{")
+        for name in _network.select(hn, line.args[0]):
+            layer = hn["layers"][name]
+            fixed = layer["type"] in ("concat", "feature_splitter", "shortcut", "softmax")
+            weightless = not is_glob and not _network.weights_of(layer)
+            if ("w16" in mode and fixed) or ("w4" in mode and weightless):
+                raise AccelerasUnsupportedError(
+                    f"Unsupported layers for the target sage: {hn['name']}/precision_change1"
+                )
 
 
 def _require_tiling(hn, options):
@@ -107,6 +131,20 @@ def statistics(model):
         for name, value in snr.items():
             for key in ("snr", "partial_snr"):
                 found[f"{name}/layer_noise_analysis/{key}"] = np.array([value], np.float32)
+    if model.quantization.get("advanced"):
+        found.update(_one_layer_at_a_time(model))
+    return found
+
+
+def _one_layer_at_a_time(model):
+    """With NMS there is one output layer, behind all the heads."""
+    by_layer, outputs = model.quantization["by_layer"], _network.of_type(model.hn, "output_layer")
+    found = {}
+    for name in model.hn["layers"]:  # also those that the script added
+        found[f"{name}/layer_noise_analysis/snr"] = np.float32([by_layer.get(name, 5)])
+    for head, output in zip(_network.heads(model.native_hn), itertools.cycle(outputs)):
+        for name in _layer_noise.leading_to(model, head):
+            found[f"{name}/layer_noise_analysis/noise_results/{output}"] = np.float32([by_layer[name]])
     return found
 
 

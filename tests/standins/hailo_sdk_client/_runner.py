@@ -135,8 +135,7 @@ class ClientRunner:
             open("acceleras.log", "a").close()
             arrays = _emulator.by_input(model.hn, calib_data)
             weak = self._endure("optimize", facts)
-            images = min(map(len, arrays.values()))
-            _quantizer.quantize(model, statements, images, weak, lambda step: self._endure(step, facts))
+            _quantizer.quantize(model, statements, arrays, weak, lambda step: self._endure(step, facts))
             model.state = States.QUANTIZED_MODEL
             _host.log("Model Optimization is done")
 
@@ -207,8 +206,10 @@ class ClientRunner:
 
     def analyze_noise(self, dataset, *, batch_size=1, data_count=None, analyze_mode="simple"):
         self._require("analyze_noise", *_QUANTIZED)
-        _emulator.by_input(self._model.hn, dataset)
-        _quantizer.analyze(self._model)
+        with self._call("analyze_noise", analyze_mode=analyze_mode, data_count=data_count) as facts:
+            _emulator.by_input(self._model.hn, dataset)
+            _quantizer.analyze(self._model, lambda step: self._endure("analyze_noise", facts))
+            self._model.quantization["advanced"] = analyze_mode == "advanced"
 
     def get_params_statistics(self):
         self._require("get_params_statistics", *_QUANTIZED)

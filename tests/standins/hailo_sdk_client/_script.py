@@ -27,7 +27,11 @@ _COMMANDS = {
     "resize": ("M", (0, 1), "resize_shapes"),
     "change_output_activation": ("M", (1, 2), ""),
     "logits_layer": ("M", (4,), ""),
-    "nms_postprocess": ("M", (0, 1, 2), "meta_arch engine config_path bbox_decoding_only classes nms_scores_th nms_iou_th image_dims"),
+    "nms_postprocess": (
+        "M",
+        (0, 1, 2),
+        "meta_arch engine config_path bbox_decoding_only classes nms_scores_th nms_iou_th image_dims",
+    ),
     "set_input_mask_to_softmax": ("M", (0,), ""),
     "transpose": ("M", (0, 1), ""),
     "set_seed": ("M", (0,), "seed"),
