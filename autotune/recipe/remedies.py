@@ -58,11 +58,6 @@ def can_apply(script: Script, repair: str, calibration_count: int) -> bool:
     return repair == WIDE_OUTPUTS and _precision(script, "output_layer1") is None
 
 
-def has_wide_outputs(script: Script) -> bool:
-    """Return whether the script puts the outputs in 16 bits, as far as it shows without a parse."""
-    return _is_wide(_precision(script, "output_layer1"))
-
-
 def has_attention(graph: Graph) -> bool:
     """Return whether a softmax weighs another computed tensor in a matrix product."""
     for node in graph.nodes:
