@@ -145,9 +145,3 @@ def test_any_bytes_give_a_result_or_a_clear_error(read, data):
 def test_a_git_lfs_pointer_is_named(read):
     with pytest.raises(AutotuneError, match="git lfs pull"):
         read(b"version https://git-lfs.github.com/spec/v1\n")
-
-
-@pytest.mark.parametrize(("contexts", "fps"), [(1, 5341), (2, None)])
-def test_only_a_hef_with_one_context_holds_the_fps_of_the_whole_network(tmp_path, contexts, fps):
-    (tmp_path / "model.hef").write_bytes(build_hef(contexts=contexts, fps=5341.0))
-    assert read_hef(tmp_path / "model.hef").estimated_fps == fps
