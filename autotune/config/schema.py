@@ -165,7 +165,7 @@ def _switch(value: object) -> bool:
     return values.one_of(value, ("true", "yes", "on", "false", "no", "off")) in ("true", "yes", "on")
 
 
-def _nms(value: object) -> str:
+def _auto_or_off(value: object) -> str:
     text = values.word(value)
     return "off" if text in ("false", "no", "none") else values.one_of(value, ("auto", "off"))
 
@@ -176,6 +176,11 @@ Names = Annotated[list[Annotated[str, BeforeValidator(_name)]], _Listed, _list_s
 Lines = Annotated[list[Annotated[str, BeforeValidator(_text)]], _Listed, _list_schema()]
 Numbers = Annotated[
     list[Annotated[float, BeforeValidator(values.number)]] | None, BeforeValidator(_as_values), _list_schema()
+]
+AutoOrOff = Annotated[
+    str,
+    BeforeValidator(_auto_or_off),
+    WithJsonSchema({"type": ["string", "boolean"], "examples": ["auto", "off"]}),
 ]
 Count = Annotated[int | None, _optional(values.count), _ANY]
 Duration = Annotated[
@@ -377,11 +382,8 @@ class SearchFile(Section):
     exports: Annotated[dict[str, UserPath], BeforeValidator(_exports)] = Field(
         {}, description="A separate export for a resolution, as {HxW: path}."
     )
-    nms: Annotated[
-        str,
-        BeforeValidator(_nms),
-        WithJsonSchema({"type": ["string", "boolean"], "examples": ["auto", "off"]}),
-    ] = Field("auto", description="auto adds nms_postprocess where the head allows it.")
+    nms: AutoOrOff = Field("auto", description="auto adds nms_postprocess where the head allows it.")
+    remedies: AutoOrOff = Field("auto", description="auto wins back accuracy that quantization loses.")
     outputs: Outputs = Field(default_factory=Outputs)
     space: Space = Field(default_factory=lambda: Space.model_validate({}))
     goal: Goal = Field(default_factory=Goal)

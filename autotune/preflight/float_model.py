@@ -24,6 +24,7 @@ from autotune.findings import Finding
 from autotune.model.inputs import InputSpec
 from autotune.preflight import preprocessing, sizes
 from autotune.preflight.accuracy_choice import choose_accuracy, usable_labels
+from autotune.preflight.default_space import default_script
 from autotune.preflight.labelled_check import FULL_MAP
 from autotune.preflight.own_script import OwnScript, fit_to_head, read_own_script
 from autotune.preflight.source_model import OnnxSource, SourceModel, asked_sizes, can_resize
@@ -62,7 +63,9 @@ def examine(
 
     with origin.blame("calibration", "data"):
         inputs, dataset, of_data = _inputs_and_data(search, model, own, family, folder / DATA)
-        script = own.script if own else parse(preprocessing.normalization_lines(inputs))
+        script = (
+            own.script if own else default_script(preprocessing.normalization_lines(inputs), model.first_cut)
+        )
         has_nms, nms_settings = settings.has_nms(script), nms.settings_in(script, nms_config)
         labels, of_labels = usable_labels(search, model, dataset, inputs[0])
         layout = model.detect_task(dataset, inputs, *_thresholds(nms_settings, has_nms=has_nms)).layout

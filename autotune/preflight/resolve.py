@@ -17,6 +17,7 @@ from autotune.preflight.accuracy_choice import with_default_minimum
 from autotune.preflight.default_space import SpaceContext, script_knobs
 from autotune.preflight.float_model import examine
 from autotune.preflight.own_script import OwnScript
+from autotune.preflight.remedy_choice import allowed_remedies
 from autotune.preflight.source_model import load_model
 from autotune.recipe import knobs
 from autotune.study.spec import StudySpec
@@ -50,7 +51,12 @@ def resolve(
     installation = find()
     with origin.blame("space"):
         context = SpaceContext(
-            base.calibration_count, model.parameters, model.rough_fps(), installation.has_gpu, compiler
+            base.calibration_count,
+            model.parameters,
+            model.rough_fps(),
+            installation.has_gpu,
+            compiler,
+            model.first_cut,
         )
         space, baseline, of_space = script_knobs(search, script, context)
     first = {
@@ -65,6 +71,7 @@ def resolve(
     spec = StudySpec(
         **dict(base),
         default_minimum=default_minimum,
+        remedies=allowed_remedies(search, script, space, context),
         arch=search.arch,
         seed=seed,
         start_nodes=model.start_nodes,

@@ -6,36 +6,13 @@ from autotune.quantization.groups import at_fault, group_of
 from autotune.quantization.layers import Layer
 from autotune.quantization.probe import Probe, rounded_in
 from autotune.quantization.quantizer import Bits, Quantizer, bits_for
-from autotune.stages.stage import Stored
+from autotune.quantization.sensitivity import Sensitivity, Suspect
 
 _FIRST_PARTS, _LEAST_SPLITS, _MOST_SPLITS = 8, 12, 48
 _WORTH_SPLITTING = 0.0125  # of the whole error
 _MOST_SUSPECTS = 16
 _LEAST_SHARE = 0.01  # of the error that the worst layer leaves
 _COST_OF_ANY_GROUP = 0.25  # so that a harmless layer does not come first only because it is cheap
-
-
-class Suspect(Stored):
-    node: str
-    group: list[str]  # all nodes that must change with it, and itself
-    error: float  # its share of the error of the task's answers
-    cost: float  # the compute that its group adds in 16 bits, as a share of the whole model's
-    weights: int
-
-
-class Sensitivity(Stored):
-    layers: list[Suspect] = []
-    error_left: list[float] = []  # the share that remains with the first 1, 2, ... groups in 16 bits
-    total_weights: int = 0
-
-    def least_sensitive(self, share: float) -> list[str]:
-        """List the first layers of a ranking for 4 bits that hold this share of all weights."""
-        chosen, missing = [], share * self.total_weights
-        for layer in self.layers:
-            if missing > 0:
-                chosen.append(layer.node)
-                missing -= layer.weights
-        return chosen
 
 
 def rank_for_4_bits(quantizer: Quantizer, probe: Probe) -> Sensitivity:

@@ -11,6 +11,7 @@ from autotune.config.schema import Goal
 from autotune.diagnosis.kinds import Change, Fix
 from autotune.recipe import knobs
 from autotune.render import commands, wording
+from autotune.render.remedies import left_to_try, remedy_lines, suspects
 from autotune.sandbox.process import memory_bytes
 from autotune.stages.stage import Failure
 from autotune.study.goal import minimums as goal_minimums
@@ -123,6 +124,7 @@ def no_winner_lines(study: Study, ranking: Ranking) -> list[str]:
         lines += ["Ruled out:", *(f"  {why}" for why in ruled_out[:_MOST_RULED_OUT])]
     if len(ruled_out) > _MOST_RULED_OUT:
         lines.append(f"  and {len(ruled_out) - _MOST_RULED_OUT} more.")
+    lines += remedy_lines(study, ranking)
     if study.stop_reason and study.stop_reason.limits_needed:
         return [*lines, "Next step: raise the limit, to try the slower variants:", commands.resume(study)]
     if nearest:
@@ -141,7 +143,11 @@ def _step_from_a_miss(study: Study, ranking: Ranking, nearest: RankedTrial) -> l
     lacks_value = nearest.fps is None or goal.max_latency_ms is not None
     if lacks_value and any(row is nearest for row in ranking.unmeasured_rivals):
         return ["Next step: measure on a device, which gives the value that the goal needs."]
-    if nearest.result.agreement is not None and nearest.result.agreement < _BROKEN and not goal.score_command:
+    if (
+        nearest.result.agreement is not None
+        and nearest.result.agreement < _BROKEN
+        and not (goal.score_command or suspects(study))
+    ):
         return [
             "Next step: so little agreement means wrong input or decoding, not rounding. Check the script's "
             "normalization, input_conversion, output activations and NMS file, and end at the head layers.",
@@ -157,6 +163,8 @@ def _step_from_a_miss(study: Study, ranking: Ranking, nearest: RankedTrial) -> l
         accept = commands.command("export", study, "-o", "closest", "--trial", nearest.result.trial)
     else:
         accept = commands.command("rank", study, *commands.goal_flags(study, lowered))
+    if nearest.accuracy_misses and (left := left_to_try(study, ranking)):
+        return [f"{left} Or accept the closest that was built:", accept]
     return [f"Next step: widen the search. {fix} Or accept the closest:", accept]
 
 

@@ -15,6 +15,7 @@ from autotune.recipe import knobs
 from autotune.render import commands, wording
 from autotune.render.advice import no_winner_lines
 from autotune.render.lines import Verbatim
+from autotune.render.remedies import remedy_lines
 from autotune.study.ranking import RankedTrial, Ranking
 from autotune.study.reader import Study
 from autotune.study.trial import TrialResult
@@ -165,7 +166,7 @@ def closing_lines(study: Study, ranking: Ranking, export_to: str = "winner") -> 
         lines += [Verbatim(f"  {line[0]} {line[1:]}") for line in changes[:_MOST_SCRIPT_LINES]]
         if len(changes) > _MOST_SCRIPT_LINES:
             lines.append(f"  and {len(changes) - _MOST_SCRIPT_LINES} more script lines.")
-    lines += caveats(study, ranking)
+    lines += [*remedy_lines(study, ranking), *caveats(study, ranking)] if winner else caveats(study, ranking)
     if winner:
         lines += ["Next:", commands.export(study, ranking.goal, export_to)]
     if any(line.startswith(commands.resume(study)) for line in lines):

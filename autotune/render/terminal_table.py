@@ -25,7 +25,7 @@ _MARKS = {
     "x": "misses the goal",
     "u": "unverified: it has no score",
     "b": "baseline",
-    "r": "repaired",
+    "r": "repaired or remedied",
     "!": "disturbed measurement",
 }
 
@@ -97,7 +97,7 @@ def _marks(row: RankedTrial, baseline: RankedTrial | None) -> str:
         "x": not row.meets_goal,
         "u": not row.is_verified,
         "b": row is baseline,
-        "r": row.result.repairs,
+        "r": row.result.repairs or row.result.remedies,
         "!": row.speed and row.speed.disturbances,
     }
     return "".join(mark for mark in _MARKS if applies[mark])

@@ -12,6 +12,7 @@ from autotune.render.lines import section
 from autotune.stages.stage import StageRun
 from autotune.study.ranking import RankedTrial, Ranking
 from autotune.study.reader import Study
+from autotune.study.remedy import REMEDY, name_of, nodes_of
 from autotune.study.state import Measurement
 from autotune.study.trial import TrialResult
 from autotune.values import format_seconds
@@ -25,11 +26,15 @@ _EXTRAS = {
 
 def trial_lines(study: Study, ranking: Ranking, trial: int) -> list[str]:
     result, row = study.trial(trial), ranking.row(trial)
-    shown = [knobs.RESOLUTION] if result.role == "screen" else list(result.params)
+    shown = [knobs.RESOLUTION] if result.role == "screen" else [key for key in result.params if key != REMEDY]
     lines = [f"Trial {trial} ({_origin(result)}): {wording.outcome(row) if row else result.status}"]
     lines += section(
         "Variant (resolution is height x width)",
         [f"{knob}: {result.params[knob] or '(none)'}" for knob in shown],
+    )
+    lines += section(
+        "Remedies",
+        [" ".join([f"{wording.REASONS[name_of(each)]}", *nodes_of(each)]) for each in result.remedies],
     )
     if row:
         lines += section("Result", [*_speed(row), *_accuracy(study, result), *_build(study, result)])

@@ -14,6 +14,7 @@ from autotune.recipe import knobs
 from autotune.recipe.knobs import Params
 from autotune.study.goal import Verdict, rounded_down
 from autotune.study.ranking import RankedTrial, Ranking
+from autotune.study.remedy import REMEDY, name_of, nodes_with, remedies_of
 from autotune.study.spec import StudySpec
 from autotune.study.trial import REPAIR
 from autotune.tasks.base import AGREEMENT
@@ -44,6 +45,19 @@ REASONS = {
     "lower_effort": "lower compiler_effort",
     "higher_utilization": "raise max_utilization",
     "16_bits": "give the weakest output 16 bits",
+    "carried_over": "the remedies that helped another variant",
+    "compilers_layers": "16 bits for the layers that the compiler suspects",
+    "higher_level": "a higher optimization level",
+    "take_back": "leave out a remedy that may not be needed",
+    "16_bit_outputs": "16-bit outputs",
+    "layers_16bit": "16 bits",
+    "layers_4bit": "4-bit weights",
+    "layers_clipped": "clipping",
+    "more_calibration": "more calibration",
+    "transformer_lines": "the Model Zoo's lines for transformers",
+    "longer_tuning": "longer fine-tuning",
+    "level_3": "optimization level 3",
+    "level_4": "optimization level 4",
 }
 DISTURBANCES = {
     "smaller_chip": "the HEF is for a Hailo-8L and runs below a Hailo-8's speed",
@@ -52,7 +66,7 @@ DISTURBANCES = {
     "drifted": "the reference HEF drifted around this measurement",
     "changed_pace": "the device changed speed before or during the final round; check its cooling",
 }
-_MOST_LISTED = 12
+_MOST_LISTED, _MOST_NODES = 12, 6
 
 
 def choice(spec: StudySpec, knob: str, label: str) -> str:
@@ -88,7 +102,17 @@ def changes(spec: StudySpec, params: Params) -> list[str]:
 
 
 def _repairs(params: Params) -> list[str]:
-    return [f"repair {params[REPAIR]}"] if REPAIR in params else []
+    repairs = [f"repair {params[REPAIR]}"] if REPAIR in params else []
+    return repairs + ([remedies(remedies_of(params))] if REMEDY in params else [])
+
+
+def remedies(chosen: list[str]) -> str:
+    words = []
+    for name in dict.fromkeys(map(name_of, chosen)):
+        nodes = nodes_with(name, chosen)
+        named = ", ".join(nodes) if len(nodes) <= _MOST_NODES else f"{len(nodes)} layers"
+        words.append(f"{REASONS[name]} for {named}" if nodes else REASONS[name])
+    return " and ".join(words)
 
 
 def trials(numbers: Iterable[int]) -> str:
@@ -132,8 +156,11 @@ def speed(row: Verdict) -> str:
 def kept(accuracy: Accuracy) -> str:
     """The share kept, with its interval. Without labels, it is always called an estimate."""
     interval = " ({:.3f} to {:.3f})".format(*accuracy.interval) if accuracy.interval else ""
-    is_estimate = accuracy.interval and not accuracy.metrics
-    return f"{'estimated ' * bool(is_estimate)}accuracy kept {rounded_down(accuracy.kept, 3)}{interval}"
+    return f"{kept_name(accuracy)} {rounded_down(accuracy.kept, 3)}{interval}"
+
+
+def kept_name(accuracy: Accuracy) -> str:
+    return "estimated accuracy kept" if accuracy.interval and not accuracy.metrics else "accuracy kept"
 
 
 def accuracy(row: Verdict) -> str:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from autotune.quantization.sensitivity import Suspect
 from autotune.render import wording
 from autotune.stages.kinds import STAGE_KINDS
 from autotune.stages.stage import StageRun
@@ -144,6 +145,28 @@ def _minimum_line(**ends: Any) -> dict[str, Any]:
         "xanchor": "right",
     }
     return {"type": "line", "line": {"color": _RED, "dash": "dash", "width": 1}, "label": label, **ends}
+
+
+def layer_errors(suspects: list[Suspect]) -> Figure | None:
+    if not suspects:
+        return None
+    names = [html.escape(layer.node, quote=False) for layer in suspects]
+    bars = {
+        "type": "bar",
+        "orientation": "h",
+        "y": names,
+        "x": [layer.error for layer in suspects],
+        "hovertext": [
+            f"{name}: 16 bits add {each.cost:.1%} compute" for name, each in zip(names, suspects, strict=True)
+        ],
+        "hoverinfo": "x+text",
+        "marker": {"color": _BLUE},
+    }
+    axes = {
+        "xaxis": _axis("share of the error in autotune's quantizer", tickformat=".0%"),
+        "yaxis": _axis("", type="category", autorange="reversed", automargin=True, showgrid=False),
+    }
+    return {"data": [bars], "layout": {**_LAYOUT, **axes, "showlegend": False}}
 
 
 def timeline(study: Study) -> Figure | None:

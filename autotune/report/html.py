@@ -9,7 +9,7 @@ from plotly.offline import get_plotlyjs
 
 from autotune.errors import AutotuneError
 from autotune.files import write_text
-from autotune.render import advice, commands, summary, table, wording
+from autotune.render import advice, commands, remedies, summary, table, wording
 from autotune.render.lines import Command
 from autotune.report import charts
 from autotune.report.effects import effects
@@ -50,6 +50,7 @@ def _render(study: Study, ranking: Ranking) -> str:
     )
     environment.globals.update(
         wording=wording,
+        remedies=remedies,
         figure=table.number,
         duration=format_seconds,
         is_command=lambda line: isinstance(line, Command),
@@ -90,6 +91,7 @@ def _figures(study: Study, ranking: Ranking) -> dict[str, charts.Figure]:
     figures = {
         "agreement": charts.trade_off(study, ranking, metric, title, minimums(goal).get(metric)),
         "snr": charts.trade_off(study, ranking, "snr_db", "SNR of the worst output, dB", goal.min_snr_db),
+        "layers": charts.layer_errors(remedies.suspects(study)),
         "timeline": charts.timeline(study),
     }
     return {name: figure for name, figure in figures.items() if figure}

@@ -11,6 +11,7 @@ from autotune.recipe import knobs
 from autotune.samplers.gaussian_process import Array, Mask
 from autotune.samplers.space import Points
 from autotune.search.history import History, is_exhaustive
+from autotune.study.remedy import SLOW
 from autotune.study.trial import OWN_TUNING, TrialResult
 
 # The knob that decides each stage's time, its typical seconds, and how those grow with the pixels.
@@ -44,7 +45,9 @@ class Durations:
     def _times_in(self, result: TrialResult) -> dict[str, float]:
         runs, times = {run.name: run.seconds for run in result.stages}, {}
         timed_out = result.failure.limit[0] if result.failure and result.failure.limit else None
-        if OWN_TUNING not in result.params:  # or its time may be that of the script's own lines
+        if OWN_TUNING not in result.params and not set(SLOW) & set(
+            result.remedies
+        ):  # which take their own time
             if "emulate" in runs or "preview" in runs:
                 times["optimize"] = sum(
                     runs.get(name, 0) for name in ("optimize", "emulate", "score", "preview")
@@ -63,6 +66,11 @@ class Durations:
     def of_stage(self, stage: str, pool: Points) -> Array:
         """A stage never yet timed counts as instant: a guess must not keep a trial from starting."""
         return self._scaled(stage, pool, self._seconds[stage])
+
+    def to_optimize(self, level: str, resolution: str) -> float:
+        """The seconds at a level that may lie outside the space."""
+        pixels: float = self._history.pixel_shares[resolution] ** _STAGES["optimize"][2]
+        return self._seconds["optimize"].get(level, 0) * pixels
 
     def _scaled(self, stage: str, pool: Points, seconds: dict[str, float]) -> Array:
         knob, _, exponent = _STAGES[stage]

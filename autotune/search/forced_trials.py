@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from autotune.recipe.knobs import COMPILER_EFFORT, KNOBS, OPTIMIZATION_LEVEL
 from autotune.search.allowed import why_forbidden
 from autotune.search.history import History, is_exhaustive
+from autotune.search.ladder import next_remedy
 from autotune.search.repairs import repairs_to_try
 from autotune.search.state import SearchState
 from autotune.study.trial import Proposal
 
 
 def forced_trials(state: SearchState) -> Iterator[Proposal]:
-    """Interrupted trials, the baseline with its probe, and repairs; the most urgent first."""
+    """Interrupted trials, the baseline with its probe, repairs and remedies; the most urgent first."""
     history, due = state.history, state.baseline_is_due
     yield from history.unfinished()
     baseline = _baseline(history)
@@ -25,6 +26,8 @@ def forced_trials(state: SearchState) -> Iterator[Proposal]:
     elif probe and not history.has_tried(probe.params):
         yield probe
     yield from repairs_to_try(history)
+    if isinstance(remedy := next_remedy(state), Proposal):
+        yield remedy
     # What failed its probe may still build as the user wrote it, for example with its placement lines.
     if has_built or history.spec.script_file:
         yield from doubtful_baseline(state)

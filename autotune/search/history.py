@@ -17,6 +17,7 @@ from autotune.recipe import knobs
 from autotune.recipe.knobs import Params
 from autotune.recipe.repairs import NO_NOISE_ANALYSIS, NO_TUNING
 from autotune.samplers.space import Points
+from autotune.search.families import Families, Family
 from autotune.search.space import SearchSpace
 from autotune.study.goal import accuracy_misses
 from autotune.study.ranking import RankedTrial, rank
@@ -156,20 +157,63 @@ class History:
         emulated = (parse(r.script) for r in records.values() if r.stage("emulate"))
         return len(fixed) > 1 and "enabled" not in map(noise_analysis_policy, emulated)
 
+    @cached_property
+    def families(self) -> Families:
+        return Families(self.goal, self.attempts, self.quantization_knobs)
+
+    @cached_property
+    def fastest_accurate(self) -> TrialResult | None:
+        """The leader, or else the fastest trial that meets the minimums on accuracy."""
+        accurate = (row for row in self.built if not row.accuracy_misses)
+        row = self.leader or max(accurate, key=lambda row: row.fps or 0, default=None)
+        return row.result if row else None
+
+    @cached_property
+    def most_accurate(self) -> Family | None:
+        """Of the families with the least compression, the one that comes closest to the minimums."""
+        return min(
+            self.families.scored,
+            key=lambda each: (
+                int(each.best.params[knobs.COMPRESSION_LEVEL]),
+                each.shortfalls[each.best.trial],
+            ),
+            default=None,
+        )
+
+    def inherited_remedies(self, params: Params) -> list[str]:
+        """What one variant has learnt carries over to the others."""
+        if not self.spec.remedies:
+            return []
+        return self.families.inherited(
+            params, self.fastest_accurate or (self.most_accurate and self.most_accurate.best)
+        )
+
     def is_current(self, result: TrialResult) -> bool:
         """Whether it has its graph's repairs, and so still says what later variants will do."""
         return all(repair in result.repairs for repair in self.inherited_repairs[result.graph])
 
     @cached_property
     def failures(self) -> list[RankedTrial]:
-        return [row for row in self.ended if row.failure and self.is_current(row.result)]
+        return [
+            row for row in self.ended if row.failure and self.is_current(row.result) and self._is_usual(row)
+        ]
+
+    def _is_usual(self, row: RankedTrial) -> bool:
+        """Whether later variants will have its remedies, as far as those matter to how it ended."""
+        own, later = set(row.result.remedies), set(self.inherited_remedies(row.result.params))
+        return own <= later if row.status == "failed" else own >= later
 
     @cached_property
     def scored(self) -> list[TrialResult]:
         """One for each quantization, which alone decides accuracy. The latest come first."""
         by_quantization: dict[tuple[str, ...], TrialResult] = {}
         for result in (row.result for row in reversed(self.ended)):
-            if (result.agreement is not None or result.snr_by_output) and self.is_current(result):
+            is_usual = set(result.remedies) == set(self.inherited_remedies(result.params))
+            if (
+                (result.agreement is not None or result.snr_by_output)
+                and self.is_current(result)
+                and is_usual
+            ):
                 by_quantization.setdefault(
                     tuple(result.params[knob] for knob in self.quantization_knobs), result
                 )

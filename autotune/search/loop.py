@@ -17,16 +17,18 @@ from autotune.search.allowed import allowed_variants, slow_stages
 from autotune.search.bans import resolutions_that_miss_in_float
 from autotune.search.forced_trials import doubtful_baseline, forced_trials
 from autotune.search.history import History
+from autotune.search.ladder import Analysis, next_remedy
 from autotune.search.more_samples import unconfirmed, undecided
 from autotune.search.proposer import Proposer
 from autotune.search.state import SearchState
-from autotune.stages.stage import EnvironmentFault, Failure, Interrupted, StageProgress
+from autotune.stages.stage import EnvironmentFault, Failure, Interrupted, StageProgress, StageRun
 from autotune.study.goal import accuracy_misses
 from autotune.study.state import StopCode, StopReason
 from autotune.study.trial import TrialResult
 from autotune.tasks.base import AGREEMENT, Metric
 
 _MOST_KEPT_FOR_CONFIRMING = 0.1  # of the time
+LAYERS = "layers"  # in `running`, while they are ranked
 _HEADROOM = 1.5  # of an advised limit over the forecast
 _MESSAGES = {
     "space": "Every variant has been tried or ruled out.",
@@ -34,6 +36,12 @@ _MESSAGES = {
     "time": "The time is used up: no further trial could finish.",
     "interrupted": "Stopped on request.",
 }
+
+
+def _stages_after(old: BuildResult, new: BuildResult) -> list[StageRun]:
+    """The stages of a second build, with the times of those that the first one ran."""
+    ran = {run.folder: run for run in old.stages if not run.cached}
+    return [ran.get(run.folder, run) if run.cached else run for run in new.stages]
 
 
 class SearchLoop:
@@ -162,11 +170,9 @@ class SearchLoop:
             ):
                 self._unscorable.add(old.trial)
                 return
-            ran = {run.folder: run for run in old.stages if not run.cached}
-            stages = [ran.get(run.folder, run) if run.cached else run for run in built.stages]
             kept = {
                 "seconds": old.seconds,
-                "stages": stages,
+                "stages": _stages_after(old, built),
                 "is_confirmed": is_confirmed or old.is_confirmed,
             }
             result = old.model_copy(update=dict(built) | kept | {"outdated": False})
@@ -201,8 +207,26 @@ class SearchLoop:
                     self._store.revise(result)
                 self._on_result(result if old else self._store.add_finished(result))
 
-    def _lane(self) -> None:
+    def _look_closer(self) -> None:
+        """Do what the choice of the next trial waits for."""
         self._score_further(confirm=False)
+        while self._study.spec.remedies and not self._should_stop():
+            with self._turn:
+                due = None if LAYERS in self.running else next_remedy(self._state())
+                if not isinstance(due, Analysis):
+                    return
+                self.running[LAYERS] = progress = StageProgress(self._should_stop)
+            try:
+                ranking = due.run(self._builder, self._study.spec, progress)
+                with self._turn:
+                    self._store.add_layer_ranking(ranking)
+            finally:
+                with self._turn:
+                    del self.running[LAYERS]
+                    self._idle_until_change = False
+
+    def _lane(self) -> None:
+        self._look_closer()
         while started := self._next_trial():
             try:
                 built = self._build(started)
@@ -216,7 +240,7 @@ class SearchLoop:
                 self._turn.notify_all()
                 self._store.finish(result)
                 self._on_result(result)
-            self._score_further(confirm=False)
+            self._look_closer()
 
     def _build(self, trial: TrialResult, stops: Stops | None = None) -> BuildResult:
         spec = self._study.spec
@@ -224,21 +248,26 @@ class SearchLoop:
         def below_goal(quantized: Quantized) -> Failure | None:
             misses = accuracy_misses(spec.goal, quantized)
             if (
-                quantized.accuracy
-                and quantized.accuracy.is_open_at(spec.goal.min_accuracy_kept)
-                and spec.more_samples(stops or spec.first_samples)
-            ):
-                return None  # more samples may let it pass
-            if (
                 not (misses and trial.skip_compile_if_inaccurate and quantized.agreement is not None)
                 or trial.hef
             ):
                 return None
-            summary = f"Not compiled: {' and '.join(misses)}, at the best level that the time allows."
+            why = "" if trial.role == "remedy" else ", at the best level that the time allows"
+            summary = f"Not compiled: {' and '.join(misses)}{why}."
             return Failure(stage="score", kind="below_floor", summary=summary)
 
         recipe, notes = spec.recipe_for(trial.params)
         built = self._builder.build(recipe, self.running[trial.trial], below_goal, stops)
+        # More samples may let it pass, and they cost less than a compile.
+        while (
+            built.status == "pruned"
+            and built.accuracy
+            and built.accuracy.is_open_at(spec.goal.min_accuracy_kept)
+        ):
+            if not (stops := spec.more_samples(built.stops)):
+                break
+            again = self._builder.build(recipe, self.running[trial.trial], below_goal, stops)
+            built = again.model_copy(update={"stages": _stages_after(built, again)})
         return built.model_copy(update={"notes": [*notes, *built.notes]})
 
     def _next_trial(self) -> TrialResult | None:

@@ -18,6 +18,7 @@ from autotune.search.default_sampler import default_sampler, is_cheap, preferred
 from autotune.search.forced_trials import doubtful_baseline, final_trials, forced_trials
 from autotune.search.state import SearchState
 from autotune.study.optuna_trials import read_enqueued
+from autotune.study.remedy import with_remedies
 from autotune.study.store import Store
 from autotune.study.trial import Proposal, with_repairs
 
@@ -46,7 +47,7 @@ class Proposer:
         reserved = float(state.durations.of(state.space.coded(each.params for each in finals)).sum())
         allowed = allowed_variants(state, reserved).variants
         if finals and (state.is_down_to(len(finals)) or not len(allowed)):
-            return self._forced(state, _with_inherited_repairs(state, finals[0]))
+            return self._forced(state, _with_inherited(state, finals[0]))
         if len(allowed):
             return self._sampled(state, allowed, reserved)
         last = next(
@@ -117,16 +118,17 @@ def _chosen(state: SearchState, trial: optuna.Trial) -> Proposal:
         proposal = Proposal(
             params=state.history.spec.without_tuning(proposal.params), role="probe", reason="new_graph"
         )
-    return _with_skip_rule(state, _with_inherited_repairs(state, proposal))
+    return _with_skip_rule(state, _with_inherited(state, proposal))
 
 
-def _with_inherited_repairs(state: SearchState, proposal: Proposal) -> Proposal:
+def _with_inherited(state: SearchState, proposal: Proposal) -> Proposal:
     params = with_repairs(proposal.params, state.history.inherited_repairs[proposal.graph])
+    params = with_remedies(params, state.history.inherited_remedies(params))
     return proposal.model_copy(update={"params": params})
 
 
 def _with_skip_rule(state: SearchState, proposal: Proposal) -> Proposal:
     """An inaccurate variant is still compiled while a better level could keep its speed."""
     at_best = int(proposal.params[OPTIMIZATION_LEVEL]) >= int(state.best_level(proposal.params))
-    skips = at_best and proposal.role not in ("baseline", "probe", "enqueued")
+    skips = proposal.role == "remedy" or (at_best and proposal.role not in ("baseline", "probe", "enqueued"))
     return proposal.model_copy(update={"skip_compile_if_inaccurate": skips})

@@ -15,7 +15,9 @@ from autotune.recipe import repairs
 from autotune.recipe.knobs import COMPILER_EFFORT, END_NODES, MAX_UTILIZATION, Params, mean_utilization
 from autotune.search.history import History, is_exhaustive
 from autotune.stages.stage import Failure
+from autotune.study.goal import shortfall
 from autotune.study.ranking import RankedTrial
+from autotune.study.remedy import with_remedies
 from autotune.study.trial import OWN_TUNING, Proposal, TrialResult, with_repairs
 
 _TRIES_OF_A_REPAIR = 2
@@ -76,7 +78,8 @@ def _after_weak_output(history: History, row: RankedTrial) -> _Change | None:
     contends = (
         leader is None or leader is row or (result.estimated_fps or 0) > (leader.result.estimated_fps or 0)
     )
-    if weak and contends and result.weakest_layer:
+    is_remedied = history.spec.remedies and (shortfall(history.goal, result) or 0) > 0
+    if weak and contends and result.weakest_layer and not is_remedied:
         return _Change(repairs.SIXTEEN_BITS, layer=result.weakest_layer)
     return None
 
@@ -96,6 +99,7 @@ def repairs_to_try(history: History) -> Iterator[Proposal]:
             params = with_repairs(
                 {**history.space.nearest(result.params), **change.choices}, result.repairs + added
             )
+            params = with_remedies(params, result.remedies)
             params = history.spec.with_own_tuning(params) if OWN_TUNING in result.params else params
             if history.space.holds(params) and not history.has_tried(params):
                 yield Proposal(params=params, role="repair", reason=change.reason, parent=result.trial)

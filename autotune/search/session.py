@@ -22,7 +22,7 @@ from autotune.measurement.scheduler import MeasurementScheduler
 from autotune.recipe import knobs
 from autotune.render import wording
 from autotune.search.budget import MOST_JOBS
-from autotune.search.loop import SearchLoop
+from autotune.search.loop import LAYERS, SearchLoop
 from autotune.search.proposer import Proposer
 from autotune.stages.cache import StageCache
 from autotune.stages.runner import StageRunner
@@ -232,9 +232,10 @@ class Session:
 
     def _activity(self, key: int | str, running: StageProgress) -> Activity:
         trial = key if isinstance(key, int) else None
+        about = "ranking the layers" if key == LAYERS else f"resolution {key}"
         return Activity(
             trial=trial,
-            variant=f"resolution {key}" if trial is None else self._described(trial),
+            variant=about if trial is None else self._described(trial),
             stage=running.stage,
             since=running.since,
             progress=running.detail,

@@ -80,6 +80,7 @@ def new_optuna_study(study: Study, storage: BaseStorage | None) -> optuna.Study:
         "spec": study.spec.model_dump(mode="json"),
         "settings": study.settings.model_dump(mode="json"),
         "float_scores": {resolution: score.model_dump() for resolution, score in study.float_scores.items()},
+        "layer_rankings": {key: each.model_dump() for key, each in study.layer_rankings.items()},
         "stop_reason": study.stop_reason and study.stop_reason.model_dump(),
         **{f"measurement.{each.number}": each.model_dump() for each in study.measurements},
     }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from autotune.builder.result import BuildResult, Quantized
+from autotune.builder.result import BuildResult, FloatScore, Quantized
 from autotune.builder.spec import BuildSpec
 from autotune.compilers.registry import COMPILERS
 from autotune.config.flags import Flags
@@ -90,6 +90,14 @@ def minimums(goal: Goal) -> dict[str, float]:
     """The goal's minimums on accuracy, by the name of the value that each applies to."""
     stated = {key.removeprefix("min_"): getattr(goal, key) for key in ACCURACY_MINIMUMS}
     return {metric: minimum for metric, minimum in stated.items() if minimum is not None}
+
+
+def shortfall(goal: Goal, result: Quantized | FloatScore) -> float | None:
+    """How far the accuracy is under its minimums, as a share of them. It is 0 or less if it meets them."""
+    pairs = [(minimum, getattr(result, metric)) for metric, minimum in minimums(goal).items()]
+    if not pairs or any(value is None for _, value in pairs):
+        return None
+    return float(max((minimum - value) / (abs(minimum) or 1) for minimum, value in pairs))
 
 
 def goal_with(spec: StudySpec, flags: Flags) -> tuple[Goal, str | None]:

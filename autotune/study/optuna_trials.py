@@ -14,6 +14,7 @@ from autotune.errors import suggestion
 from autotune.recipe.knobs import KNOBS, RESOLUTION, Params
 from autotune.recipe.repairs import parse_repair
 from autotune.study.goal import Verdict
+from autotune.study.remedy import REMEDY, parse_remedy, remedies_of, with_remedies
 from autotune.study.spec import StudySpec
 from autotune.study.trial import OWN_TUNING, REPAIR, TrialResult, repairs_of, with_repairs
 
@@ -39,10 +40,11 @@ def knob_distributions(spec: StudySpec) -> dict[str, BaseDistribution]:
 def parameters(spec: StudySpec, params: Params) -> tuple[dict[str, Any], dict[str, BaseDistribution]]:
     """Optuna's parameters for a trial's, and their distributions.
 
-    A categorical cannot gain choices, so each repair is a parameter of its own: its place in the order.
+    A categorical cannot gain choices, so each repair or remedy is a parameter of its own: its place in the order.
     """
     knobs = {knob: each for knob, each in knob_distributions(spec).items() if knob in params}
     places = {f"{REPAIR}.{repair}": place for place, repair in enumerate(repairs_of(params), 1)}
+    places |= {f"{REMEDY}.{remedy}": place for place, remedy in enumerate(remedies_of(params), 1)}
     places |= {OWN_TUNING: 1} if OWN_TUNING in params else {}
     distributions = {name: IntDistribution(place, place) for name, place in places.items()}
     return {**{knob: params[knob] for knob in knobs}, **places}, {**knobs, **distributions}
@@ -50,10 +52,12 @@ def parameters(spec: StudySpec, params: Params) -> tuple[dict[str, Any], dict[st
 
 def read_enqueued(spec: StudySpec, trial: FrozenTrial) -> dict[str, str]:
     """The parameters that the user fixed. Raises ValueError for one that the study does not have."""
-    params, repairs = {}, {}
+    params, repairs, remedies = {}, {}, []
     for name, value in trial.system_attrs.get("fixed_params", {}).items():
         if name.startswith(f"{REPAIR}."):
             repairs[parse_repair(name.partition(".")[2])] = typed.number(value)
+        elif name.startswith(f"{REMEDY}."):
+            remedies.append(parse_remedy(name.partition(".")[2]))
         elif name == OWN_TUNING:
             params[name] = "yes"
         elif name not in spec.space:
@@ -64,7 +68,7 @@ def read_enqueued(spec: StudySpec, trial: FrozenTrial) -> dict[str, str]:
             params[name] = spec.native if (name, choice) == (RESOLUTION, "native") else choice
             if params[name] not in choices:
                 raise ValueError(f"{name} cannot be '{value}' in this study. It has: {', '.join(choices)}.")
-    return with_repairs(params, sorted(repairs, key=repairs.__getitem__))
+    return with_remedies(with_repairs(params, sorted(repairs, key=repairs.__getitem__)), remedies)
 
 
 def values(row: Verdict) -> list[float] | None:

@@ -18,7 +18,7 @@ from autotune.files import require_file
 from autotune.study.format_1 import upgrade
 from autotune.study.paths import files_of, studies_in, study_path
 from autotune.study.spec import StudySpec
-from autotune.study.state import FORMAT, Measurement, RunSettings, StopReason
+from autotune.study.state import FORMAT, LayerRanking, Measurement, RunSettings, StopReason
 from autotune.study.trial import TrialResult
 
 STUDY_NAME = "autotune"
@@ -47,6 +47,7 @@ class Study:
     settings: RunSettings
     trials: dict[int, TrialResult] = field(default_factory=dict)
     float_scores: dict[str, FloatScore] = field(default_factory=dict)
+    layer_rankings: dict[str, LayerRanking] = field(default_factory=dict)  # by its key
     measurements: list[Measurement] = field(default_factory=list)
     stop_reason: StopReason | None = None
     stored_format: int = FORMAT
@@ -89,6 +90,10 @@ def read_study(given: str | os.PathLike[str]) -> Study:
                 for number, each in results.items()
             },
             {resolution: FloatScore.model_validate(score) for resolution, score in scores.items()},
+            {
+                key: LayerRanking.model_validate(each)
+                for key, each in attributes.get("layer_rankings", {}).items()
+            },
             sorted(map(Measurement.model_validate, measured), key=lambda measurement: measurement.number),
             StopReason.model_validate(stopped) if stopped else None,
             attributes["format"],

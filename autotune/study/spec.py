@@ -19,6 +19,7 @@ from autotune.recipe.knobs import (
     Params,
 )
 from autotune.recipe.recipe import Recipe
+from autotune.study.remedy import LEVELS, recipe_fields, remedies_of
 from autotune.study.trial import OWN_TUNING, graph_of, repairs_of, with_repairs
 
 _MOST_MEMORY = 0.9  # of the chip's; the compiler's own exhaustive search goes no higher
@@ -29,6 +30,7 @@ class StudySpec(BuildSpec):
     arch: str
     seed: int
     default_minimum: str | None = None  # the key in the goal that the user did not state
+    remedies: list[str] = []  # the names of those that the search may try
     start_nodes: list[str]
     script: str
     nms_config: dict[str, Any] | None
@@ -68,6 +70,9 @@ class StudySpec(BuildSpec):
 
     def recipe_for(self, params: Params) -> tuple[Recipe, list[str]]:
         """The recipe that a trial's parameters stand for, and notes on the lines that it leaves out."""
+        remedies = remedies_of(params)
+        level = next((LEVELS[each] for each in remedies if each in LEVELS), params[OPTIMIZATION_LEVEL])
+        params = {**params, OPTIMIZATION_LEVEL: level}
         script, dropped = parse(self.script), self._overriding(params)
         notes = [
             f"Dropped `{' '.join(script.source(line).split())}`: "
@@ -78,6 +83,7 @@ class StudySpec(BuildSpec):
         own = {**self.baseline, **knobs.read_settings(script)}
         requantized = (
             dropped
+            or remedies
             or any(params[knob] != own[knob] for knob in (OPTIMIZATION_LEVEL, COMPRESSION_LEVEL))
             or "optimize" in map(stage_of, parse(extra).statements)
             or set(repairs_of(params)) - {repairs.FORCED_CONTEXTS, repairs.NO_PLACEMENTS}
@@ -99,7 +105,9 @@ class StudySpec(BuildSpec):
                 and params[MAX_UTILIZATION] != own[MAX_UTILIZATION]
             ):
                 chosen[MAX_UTILIZATION] = knobs.utilization_label({**share, "memory": _MOST_MEMORY})
-                notes.append(f"The chip's memory is limited to {_MOST_MEMORY}, as in the compiler's own search.")
+                notes.append(
+                    f"The chip's memory is limited to {_MOST_MEMORY}, as in the compiler's own search."
+                )
         recipe = Recipe(
             arch=self.arch,
             net_name=self.net_name,
@@ -110,7 +118,8 @@ class StudySpec(BuildSpec):
             script=script.text,
             nms_config=self.nms_config,
             add_nms=params[END_NODES] in self.heads,
-            repairs=repairs_of(params),
+            repairs=[*repairs_of(params), *(each for each in remedies if each in repairs.REMEDIES)],
+            **recipe_fields(remedies),
             script_end_nodes=self.cuts[self.base_graph[1]] if self.script_file or extra else None,
         )
         return recipe, notes
@@ -118,8 +127,11 @@ class StudySpec(BuildSpec):
 
 def _without_needless_work(script: Script, params: Params, *, has_nms: bool) -> Script:
     """Set what the script leaves open."""
-    if params[OPTIMIZATION_LEVEL] == "1" and not script.setting(
-        settings.CONFIG, "calibset_size", "calibration"
+    is_usual = repairs.MORE_CALIBRATION not in remedies_of(params)
+    if (
+        is_usual
+        and params[OPTIMIZATION_LEVEL] == "1"
+        and not script.setting(settings.CONFIG, "calibset_size", "calibration")
     ):
         script = editing.set_argument(
             script, settings.CONFIG, "calibset_size", _IMAGES_AT_LEVEL_1, "calibration"

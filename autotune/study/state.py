@@ -8,6 +8,7 @@ from typing import Literal
 
 from autotune.builder.compiler import Installation
 from autotune.config.schema import Budget, Device, Limits
+from autotune.quantization.sensitivity import Sensitivity
 from autotune.stages.stage import Stored
 
 FORMAT = 2
@@ -37,6 +38,20 @@ class RunSettings(Stored):
         by_the_clock = self.until - time.time() if self.until else math.inf
         by_the_hours = self.budget.hours * 3600 - self.spent if self.budget.hours else math.inf
         return min(by_the_clock, by_the_hours)
+
+
+class LayerRanking(Stored):
+    """What an analysis of the layers gave at one cut. It serves every resolution."""
+
+    kind: Literal["activations", "4bit", "compiler"]
+    cut: str
+    sensitivity: Sensitivity = Sensitivity()  # by autotune's own quantizer
+    snr_db: dict[str, float] = {}  # of the compiler's suspects
+    problem: str | None = None
+
+    @property
+    def key(self) -> str:
+        return f"{self.kind} {self.cut}"
 
 
 class Measurement(Stored):

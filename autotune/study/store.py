@@ -17,7 +17,7 @@ from autotune.study import database, optuna_trials
 from autotune.study.optuna_trials import RESULT
 from autotune.study.ranking import check_trial
 from autotune.study.reader import Study
-from autotune.study.state import Measurement, StopReason
+from autotune.study.state import LayerRanking, Measurement, StopReason
 from autotune.study.trial import Proposal, TrialResult
 
 _PROPOSAL = "proposal"  # the user attribute of a trial that autotune enqueued
@@ -77,6 +77,11 @@ class Store:
 
     def save_float_scores(self) -> None:
         self._set("float_scores", {key: each.model_dump() for key, each in self.study.float_scores.items()})
+
+    def add_layer_ranking(self, ranking: LayerRanking) -> None:
+        rankings = self.study.layer_rankings
+        rankings[ranking.key] = ranking
+        self._set("layer_rankings", {key: each.model_dump() for key, each in rankings.items()})
 
     def save_stop_reason(self, stop_reason: StopReason | None) -> None:
         self.study.stop_reason = stop_reason

@@ -8,12 +8,15 @@ from typing import Literal
 from autotune.builder.result import BuildResult
 from autotune.recipe.knobs import END_NODES, RESOLUTION, Params
 from autotune.stages.stage import Stored
+from autotune.study.remedy import remedies_of
 
-# Besides its knobs, a trial may have these two parameters.
+# Besides its knobs and its remedies, a trial may have these two parameters.
 REPAIR = "repair"  # its repairs, joined by +
 OWN_TUNING = "own_tuning"  # it keeps the script's lines that override its level
 
-Role = Literal["baseline", "probe", "search", "repair", "retry", "max", "polish", "screen", "enqueued"]
+Role = Literal[
+    "baseline", "probe", "search", "repair", "retry", "max", "polish", "screen", "enqueued", "remedy"
+]
 Graph = tuple[str, str]
 
 
@@ -34,7 +37,7 @@ class Proposal(Stored):
     params: dict[str, str]  # these alone define the build
     role: Role = "search"
     reason: str = ""  # a code; render.wording has its sentence
-    parent: int | None = None  # the trial that this one repairs
+    parent: int | None = None  # the trial that this one repairs or remedies
     skip_compile_if_inaccurate: bool = False  # no better optimization level is left to try
 
     @property
@@ -48,6 +51,10 @@ class Proposal(Stored):
     @property
     def repairs(self) -> list[str]:
         return repairs_of(self.params)
+
+    @property
+    def remedies(self) -> list[str]:
+        return remedies_of(self.params)
 
     def proposal(self) -> Proposal:
         return Proposal(**{name: getattr(self, name) for name in Proposal.model_fields})

@@ -9,6 +9,7 @@ import onnx
 from . import _host, _network
 from ._emulator import open_session
 from ._faults import parse_error
+from ._layer_noise import MEASURED_TYPES
 from .model_translator.exceptions import MisspellNodeError, UnsupportedModelError
 
 _REFUSED = {"TopK", "GatherElements", "Mod", "Round", "NonMaxSuppression", "NonZero", "If", "Loop"}
@@ -26,6 +27,7 @@ _TYPES = {
     "Split": "feature_splitter",
     "Upsample": "resize",
     "BatchNormalization": "batch_norm",
+    "LayerNormalization": "layer_normalization",
     **dict.fromkeys(("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze"), "format_conversion"),
     **dict.fromkeys(_ACTIVATIONS, "activation"),
 }
@@ -170,7 +172,9 @@ def translate(cut, net_name):
         for tensor, shape in cut.inputs.items()
     ]
     origin = {"inputs": inputs, "outputs": cut.outputs, "start_nodes": list(cut.starts)}
-    return hn, cut.as_model(cut.outputs).SerializeToString(), origin
+    last = {layer: tensor for tensor, layer in layer_of.items()}
+    origin["layer_tensors"] = {x: last[x] for x in last if hn["layers"][x]["type"] in MEASURED_TYPES}
+    return hn, cut.as_model([*cut.outputs, *origin["layer_tensors"].values()]).SerializeToString(), origin
 
 
 def _refuse_unsupported(cut):

@@ -1,0 +1,105 @@
+"""Which layers quantization hurts, and what each remedy gained and cost."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from autotune.quantization.sensitivity import Suspect
+from autotune.render import wording
+from autotune.study.goal import rounded_down, shortfall
+from autotune.study.ranking import RankedTrial, Ranking
+from autotune.study.reader import Study
+from autotune.study.remedy import LAYERS_16BIT, SLOW, name_of, nodes_with
+
+_MOST_NAMED, _MOST_STEPS = 4, 8
+_WORTH_NAMING = 0.02  # of the error
+
+
+def suspects(study: Study) -> list[Suspect]:
+    """The layers at fault by autotune's own ranking, with the largest error first."""
+    rankings = (each for each in study.layer_rankings.values() if each.kind == "activations")
+    layers = next((each.sensitivity.layers for each in rankings if each.sensitivity.layers), [])
+    return sorted(layers, key=lambda layer: -layer.error)
+
+
+def fault_lines(study: Study) -> Iterator[str]:
+    worst = [layer for layer in suspects(study)[:_MOST_NAMED] if layer.error >= _WORTH_NAMING]
+    if worst:
+        named = ", ".join(f"{layer.node} ({layer.error:.0%})" for layer in worst)
+        yield f"The layers that 8 bits hurt most, with their share of the error in autotune's quantizer: {named}."
+    for ranking in study.layer_rankings.values():
+        if ranking.snr_db:
+            named = ", ".join(
+                f"{node} ({snr:.0f} dB)" for node, snr in [*ranking.snr_db.items()][:_MOST_NAMED]
+            )
+            yield f"The compiler's own analysis suspects: {named}."
+        elif ranking.kind == "compiler":
+            yield "The compiler's own analysis of the layers failed, or found no suspect."
+        elif ranking.problem:
+            yield f"The layers could not be ranked. {ranking.problem}"
+
+
+def steps(ranking: Ranking) -> list[tuple[RankedTrial, RankedTrial]]:
+    """Each trial of a remedy, after the trial that it started from."""
+    rows = sorted(ranking.rows, key=lambda row: row.result.trial)
+    tried = (row for row in rows if row.result.role == "remedy" and row.status != "interrupted")
+    return [(before, row) for row in tried if (before := ranking.row(row.result.parent or 0))]
+
+
+def change(before: RankedTrial, after: RankedTrial) -> str:
+    old, new = before.result.remedies, after.result.remedies
+    added, removed = [each for each in new if each not in old], [each for each in old if each not in new]
+    if added:
+        return wording.remedies(added)
+    return f"without {wording.remedies(removed)}" if removed else wording.REASONS[after.result.reason]
+
+
+def gain(before: RankedTrial, after: RankedTrial) -> str:
+    old, new = before.result.main_accuracy, after.result.main_accuracy
+    if old is None or new is None:
+        return f"no score ({after.failure.kind})" if after.failure else "no score"
+    name = "agreement" if not after.result.accuracy else wording.kept_name(after.result.accuracy)
+    return f"{name} {rounded_down(old, 3)} -> {rounded_down(new, 3)}"
+
+
+def cost(before: RankedTrial, after: RankedTrial) -> str:
+    if after.status != "ok":
+        return (
+            f"failed ({after.failure.kind})" if after.failure and after.status == "failed" else "not compiled"
+        )
+    return (
+        f"{before.fps:.1f} -> {wording.speed(after)}" if wording.gain(after, before) else wording.speed(after)
+    )
+
+
+def remedy_lines(study: Study, ranking: Ranking) -> list[str]:
+    tried = steps(ranking)
+    shown = [
+        f"  trial {after.result.trial}, {change(before, after)}: {gain(before, after)}, {cost(before, after)}"
+        for before, after in tried[-_MOST_STEPS:]
+    ]
+    more = [f"  The report lists {len(tried) - _MOST_STEPS} earlier ones."] * (len(tried) > _MOST_STEPS)
+    return [*fault_lines(study), *(["Remedies:", *shown, *more] if shown else [])]
+
+
+def left_to_try(study: Study, ranking: Ranking) -> str | None:
+    """What could still win accuracy back, for a search whose remedies did not reach the minimum."""
+    scored = [row.result for row in ranking.rows if shortfall(ranking.goal, row.result) is not None]
+    best = min(
+        scored, key=lambda result: (result.role == "screen", shortfall(ranking.goal, result)), default=None
+    )
+    if best is None or not study.spec.remedies:
+        return None
+    tried = {name_of(each) for row in ranking.rows for each in row.result.remedies}
+    wide = nodes_with(LAYERS_16BIT, best.remedies)
+    ideas = [
+        wording.remedies([name]) for name in study.spec.remedies if name not in tried and "layers" not in name
+    ]
+    if narrow := [layer.node for layer in suspects(study) if layer.node not in wide][:_MOST_NAMED]:
+        ideas.insert(0, f"16 bits for {', '.join(narrow)}")
+    if study.spec.calibration_count < 1024:
+        ideas.append("1,024 calibration photos or more")
+    if not set(SLOW) & {*study.spec.remedies}:
+        ideas.append("optimization levels 2 to 4 in the DFC")
+    ideas.append("retraining with quantization in mind")
+    return f"The most accurate is trial {best.trial}. Left to try: {'; '.join(ideas)}."

@@ -1,0 +1,67 @@
+"""Trials grouped by what quantization does to them, for choosing remedies."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property
+
+from autotune.config.schema import Goal
+from autotune.recipe.knobs import END_NODES, OPTIMIZATION_LEVEL, Params
+from autotune.study.goal import shortfall
+from autotune.study.remedy import LAYERS_4BIT, SLOW, name_of
+from autotune.study.trial import TrialResult
+
+LEAST_GAIN = 0.005  # of the minimum; a remedy that gains less did not help
+
+
+class Family:
+    """Trials that are quantized alike, except for their level and their remedies."""
+
+    def __init__(self, goal: Goal, trials: list[TrialResult]) -> None:
+        self.trials = trials
+        known = ((result.trial, shortfall(goal, result)) for result in trials if result.status != "failed")
+        self.shortfalls = {trial: value for trial, value in known if value is not None}
+        self.accurate = [result for result in trials if self.shortfalls.get(result.trial, 1) <= 0]
+
+    @cached_property
+    def best(self) -> TrialResult:
+        """The most accurate trial, without remedies that did not help. Some trial must have a score."""
+        return min(
+            (result for result in self.trials if result.trial in self.shortfalls),
+            key=lambda result: self.shortfalls[result.trial] + LEAST_GAIN * len(result.remedies),
+        )
+
+    def helped(self, result: TrialResult) -> bool:
+        ours = self.shortfalls.get(result.trial, math.inf)
+        before = self.shortfalls.get(-1 if result.parent is None else result.parent, math.inf)
+        return ours <= 0 or ours < before - LEAST_GAIN
+
+    def at_level(self, params: Params) -> list[TrialResult]:
+        return [each for each in self.trials if each.params[OPTIMIZATION_LEVEL] == params[OPTIMIZATION_LEVEL]]
+
+
+class Families:
+    def __init__(self, goal: Goal, trials: Iterable[TrialResult], quantization_knobs: list[str]) -> None:
+        self._knobs = [knob for knob in quantization_knobs if knob != OPTIMIZATION_LEVEL]
+        grouped = defaultdict(list)
+        for result in trials:
+            grouped[self._key(result.params)].append(result)
+        self._families = {key: Family(goal, members) for key, members in grouped.items()}
+        self.scored = [family for family in self._families.values() if family.shortfalls]
+
+    def _key(self, params: Params) -> tuple[str, ...]:
+        return tuple(params[knob] for knob in self._knobs)
+
+    def of(self, result: TrialResult) -> Family:
+        return self._families[self._key(result.params)]
+
+    def inherited(self, params: Params, teacher: TrialResult | None) -> list[str]:
+        """The remedies that a new variant takes from `teacher`. Slow ones only where that work is cached."""
+        if teacher is None or teacher.params[END_NODES] != params[END_NODES]:
+            return []
+        is_alike = self._key(teacher.params) == self._key(params)
+        same_level = teacher.params[OPTIMIZATION_LEVEL] == params[OPTIMIZATION_LEVEL]
+        left_out = (*SLOW * (not (is_alike and same_level)), *[LAYERS_4BIT] * (not is_alike))
+        return [remedy for remedy in teacher.remedies if name_of(remedy) not in left_out]

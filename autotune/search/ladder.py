@@ -1,0 +1,235 @@
+"""The ladder of remedies: what to try next for a variant that quantization makes too inaccurate."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from autotune.builder.build import Builder
+from autotune.compilers.registry import COMPILERS
+from autotune.recipe.knobs import COMPRESSION_LEVEL, END_NODES, OPTIMIZATION_LEVEL, Params
+from autotune.recipe.repairs import LONGER_TUNING, MORE_CALIBRATION, TRANSFORMER_LINES, WIDE_OUTPUTS
+from autotune.search.families import Family
+from autotune.search.history import History
+from autotune.search.state import MARGIN, SearchState
+from autotune.stages.stage import StageFailed, StageProgress
+from autotune.study.goal import shortfall
+from autotune.study.remedy import (
+    COST_SPEED,
+    LAYERS_4BIT,
+    LAYERS_16BIT,
+    LAYERS_CLIPPED,
+    LEVELS,
+    SLOW,
+    name_of,
+    nodes_with,
+    remedy_for,
+    with_remedies,
+)
+from autotune.study.spec import StudySpec
+from autotune.study.state import LayerRanking
+from autotune.study.trial import Proposal, TrialResult
+
+TAKE_BACK, CARRIED_OVER, COMPILERS_LAYERS, HIGHER_LEVEL = (
+    "take_back",
+    "carried_over",
+    "compilers_layers",
+    "higher_level",
+)
+_TRIES_IN_VAIN = 2  # after which a step is left out for every variant
+_WORTH_RESCUING = 0.03  # more speed than the leader's, as a logarithm
+_MOST_OF_THE_TIME = 0.5  # for rescuing faster variants, while one already meets the minimums
+_FIRST_GROUPS, _CLIPPED = 3, 4
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """A ranking of the layers that must be made, on this variant, before the next step."""
+
+    ranking: LayerRanking
+    params: Params
+
+    def run(self, builder: Builder, spec: StudySpec, progress: StageProgress) -> LayerRanking:
+        recipe, ranking = spec.recipe_for(self.params)[0], self.ranking
+        if ranking.kind == "compiler":
+            return ranking.model_copy(update={"snr_db": builder.ask_compiler(recipe, progress)})
+        try:
+            return ranking.model_copy(
+                update={"sensitivity": builder.rank_layers(recipe, progress, ranking.kind)}
+            )
+        except StageFailed as failed:
+            return ranking.model_copy(update={"problem": failed.failure.summary})
+
+
+Step = tuple[str, Params] | Analysis  # a reason and the parameters to try
+
+
+def next_remedy(state: SearchState) -> Proposal | Analysis | None:
+    history = state.history
+    if not history.spec.remedies or state.trials_left <= 0:
+        return None
+    tried = [each for each in history.attempts if each.role == "remedy" and each.status != "running"]
+    in_vain = [each for each in tried if not history.families.of(each).helped(each)]
+    counts = Counter(each.reason for each in in_vain)
+    for family, base, steps in _ladders(state):
+        if any(result.status == "running" for result in family.trials):
+            continue
+        failed = {each.reason for each in in_vain if history.families.of(each) is family}
+        for step in steps:
+            if isinstance(step, Analysis):
+                return step
+            reason, params = step
+            proposal = Proposal(params=dict(params), role="remedy", reason=reason, parent=base.trial)
+            is_new = all(set(each.remedies) != set(proposal.remedies) for each in family.at_level(params))
+            may_help = reason in (TAKE_BACK, CARRIED_OVER, LAYERS_4BIT) or (
+                reason not in failed and counts[reason] < _TRIES_IN_VAIN
+            )
+            if is_new and may_help and _has_time(state, proposal):
+                return proposal
+    return None
+
+
+def _ladders(state: SearchState) -> Iterator[tuple[Family, TrialResult, Iterator[Step]]]:
+    """Each family that is worth a step, with the trial to start from and the steps in their order."""
+    history = state.history
+    if (leader := history.fastest_accurate) is None:
+        if (family := history.most_accurate) and not family.accurate:
+            yield family, family.best, _up(state, family)
+        return
+    family = history.families.of(leader)
+    base = min(
+        (each for each in family.at_level(leader.params) if each in family.accurate),
+        key=lambda each: (len(each.remedies), each is not leader),
+        default=leader,
+    )
+    yield family, base, _down(history, family, base)
+    yield family, leader, _least_sensitive_in_4_bits(history, leader)
+    seconds = [(each.seconds, each.role == "remedy") for each in history.attempts]
+    has_time = sum(s for s, is_remedy in seconds if is_remedy) <= _MOST_OF_THE_TIME * sum(
+        s for s, _ in seconds
+    )
+    if has_time and (history.goal.maximize == "fps" or not history.leader):
+        rivals = [
+            each
+            for each in history.families.scored
+            if not each.accurate and _could_win(history, each, leader)
+        ]
+        for family in sorted(rivals, key=lambda each: each.shortfalls[each.best.trial]):
+            yield family, family.best, _up(state, family)
+
+
+def _could_win(history: History, family: Family, leader: TrialResult) -> bool:
+    speeds, params = history.known_log_fps, family.best.params
+    if params[END_NODES] != leader.params[END_NODES]:
+        return False
+    if known := [speeds[each.trial] for each in family.trials if each.trial in speeds]:
+        return max(known) > speeds.get(leader.trial, math.inf) + _WORTH_RESCUING
+    ours, theirs = (
+        (history.pixel_shares[each.resolution], -int(each.params[COMPRESSION_LEVEL]))
+        for each in (family.best, leader)
+    )
+    return ours < theirs
+
+
+def _adding(base: TrialResult, reason: str, *remedies: str) -> Step:
+    return reason, with_remedies(base.params, [*base.remedies, *remedies])
+
+
+def _ranking(history: History, kind: str, base: TrialResult) -> LayerRanking | Analysis:
+    wanted = LayerRanking.model_validate({"kind": kind, "cut": base.params[END_NODES]})
+    # The compiler's analysis is of a build that exists, and autotune's own is of the plain variant.
+    params = base.params if kind == "compiler" else with_remedies(base.params, [])
+    return history.study.layer_rankings.get(wanted.key) or Analysis(wanted, params)
+
+
+def _up(state: SearchState, family: Family) -> Iterator[Step]:
+    """The steps for a family that misses the minimums, cheapest first."""
+    history, base = state.history, family.best
+    allowed, in_float = history.spec.remedies, history.study.float_scores.get(base.resolution)
+    room = -(shortfall(history.goal, in_float) or 0) if in_float else 0
+    if room < 0:  # it misses before quantization
+        return
+    if not any(each.reason == CARRIED_OVER for each in family.trials):
+        yield _adding(base, CARRIED_OVER, *history.inherited_remedies(base.params))
+    yield from _least_sensitive_in_4_bits(history, base)
+    if int(base.params[COMPRESSION_LEVEL]) > min(map(int, history.space.choices[COMPRESSION_LEVEL])):
+        return  # less compression is the better remedy, and the search has it
+    if WIDE_OUTPUTS in allowed:
+        yield _adding(base, WIDE_OUTPUTS, WIDE_OUTPUTS)
+    if LAYERS_16BIT in allowed:
+        yield from _on_layers(history, family, room / (room + family.shortfalls[base.trial]))
+    yield from (
+        _adding(base, name, name) for name in (MORE_CALIBRATION, TRANSFORMER_LINES) if name in allowed
+    )
+    if int(level := state.best_level(base.params)) > int(base.params[OPTIMIZATION_LEVEL]):
+        yield HIGHER_LEVEL, {**base.params, OPTIMIZATION_LEVEL: level}
+    quick = [remedy for remedy in base.remedies if remedy not in SLOW]
+    yield from ((name, with_remedies(base.params, [*quick, name])) for name in SLOW if name in allowed)
+
+
+def _on_layers(history: History, family: Family, error_allowed: float) -> Iterator[Step]:
+    """16 bits for the worst layers, then for the compiler's suspects, then clipping."""
+    base = family.best
+    if isinstance(ranking := _ranking(history, "activations", base), Analysis):
+        yield ranking
+        return
+    found, wide = ranking.sensitivity, nodes_with(LAYERS_16BIT, base.remedies)
+    narrow = [layer for layer in found.layers if layer.node not in wide]
+    # At first as many as the ranking says are needed, and then twice as many each time.
+    needed = next((n for n, left in enumerate(found.error_left, 1) if left <= error_allowed), _FIRST_GROUPS)
+    count = len(found.layers) - len(narrow) or min(needed, _FIRST_GROUPS)
+    yield _adding(base, LAYERS_16BIT, *(remedy_for(LAYERS_16BIT, layer.group) for layer in narrow[:count]))
+    helped = any(each.reason == LAYERS_16BIT and family.helped(each) for each in family.trials)
+    if not helped and COMPILERS[history.spec.compiler].makes_hef:
+        if isinstance(theirs := _ranking(history, "compiler", base), Analysis):
+            yield theirs
+            return
+        nodes = [node for node in theirs.snr_db if node not in wide][:_FIRST_GROUPS]
+        yield _adding(base, COMPILERS_LAYERS, *(remedy_for(LAYERS_16BIT, [node]) for node in nodes))
+    if narrow and not nodes_with(LAYERS_CLIPPED, base.remedies):
+        yield _adding(
+            base, LAYERS_CLIPPED, remedy_for(LAYERS_CLIPPED, (layer.node for layer in narrow[:_CLIPPED]))
+        )
+
+
+def _least_sensitive_in_4_bits(history: History, base: TrialResult) -> Iterator[Step]:
+    """The same share of 4-bit weights as the compiler's own choice, on the layers that mind least."""
+    share = int(base.params[COMPRESSION_LEVEL]) / 5
+    is_tried = any(nodes_with(LAYERS_4BIT, each.remedies) for each in history.families.of(base).trials)
+    if not share or base.share_4bit == 0 or is_tried or LAYERS_4BIT not in history.spec.remedies:
+        return
+    if isinstance(ranking := _ranking(history, "4bit", base), Analysis):
+        yield ranking
+    elif nodes := ranking.sensitivity.least_sensitive(share):
+        yield _adding(base, LAYERS_4BIT, remedy_for(LAYERS_4BIT, nodes))
+
+
+def _down(history: History, family: Family, base: TrialResult) -> Iterator[Step]:
+    """Leave out each remedy that costs speed, unless the trials show that it is needed."""
+    missed = [
+        set(each.remedies)
+        for each in family.at_level(base.params)
+        if family.shortfalls.get(each.trial, 0) > 0
+    ]
+    needed = Counter(
+        remedy
+        for each in history.attempts
+        if each.reason == TAKE_BACK and each.parent is not None and not history.families.of(each).helped(each)
+        for remedy in set(history.study.trials[each.parent].remedies) - set(each.remedies)
+    )
+    for remedy in sorted(reversed(base.remedies), key=lambda remedy: remedy != WIDE_OUTPUTS):
+        rest = [other for other in base.remedies if other != remedy]
+        is_needed = needed[remedy] >= _TRIES_IN_VAIN or any(set(rest) <= each for each in missed)
+        if name_of(remedy) in COST_SPEED and not is_needed:
+            yield TAKE_BACK, with_remedies(base.params, rest)
+
+
+def _has_time(state: SearchState, proposal: Proposal) -> bool:
+    points, durations = state.space.coded([proposal.params]), state.durations
+    level = next((LEVELS.get(each, "2") for each in proposal.remedies if each in SLOW), None)
+    seconds = durations.to_optimize(level or proposal.params[OPTIMIZATION_LEVEL], proposal.resolution)
+    seconds *= 2 if LONGER_TUNING in proposal.remedies else 1  # twice the usual epochs
+    is_allowed = not level or seconds < state.history.study.settings.limits.optimize
+    return is_allowed and (seconds + durations.of_stage("compile", points)[0]) * MARGIN < state.seconds_left
