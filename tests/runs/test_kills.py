@@ -16,7 +16,7 @@ def test_seeded_kills_lose_nothing_and_repeat_no_stage(tmp_path):
     assert sorted(status for _, status in results.elements()) == ["failed", "ok"]
     assert stages == {
         "prepare": 1,
-        "data": 1,
+        "data": 2,  # the calibration samples, and the held-out ones
         "parse": 1,
         "optimize": 1,
         "emulate": 1,
