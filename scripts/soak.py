@@ -99,6 +99,8 @@ def check_whole(project):
     cache, keys = StageCache(study.files), os.listdir(study.files / "stages")
     for outcome in map(cache.find, keys):
         for file in map(outcome.file, outcome.files):
+            if file.path.startswith("stages/emulate-") and not (study.files / file.path).exists():
+                continue  # deleted once it was scored
             assert file_hash(study.files / file.path) == file.sha256, f"{file.path} is damaged"
     assert not (study.files / "work").exists()
     counted = (result for result in study.trials.values() if result.counted)
