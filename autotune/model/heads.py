@@ -83,7 +83,7 @@ def _like_decoder(
     if size is None or count not in _FAMILIES or (is_anchored and tuple(levels) != layout.strides):
         return None
     meta_arch, kind, keys = ("yolov5", YOLOV5_RAW, ("encoded_layer",)) if is_anchored else _FAMILIES[count]
-    wanted, branches, at, lengths = np.hstack(expected[:2]), [], 0, set()
+    wanted, branches, at, lengths = np.hstack(expected[:2]), [], 0, set[int]()
     for level, (stride, ends) in enumerate(levels.items()):
         channels, anchors = sum(noise[end].shape[1] for end in ends), layout.anchors[level : level + 1]
         bins = (channels - classes) // 4 if meta_arch == "yolov8" else 1

@@ -53,11 +53,15 @@ def detect_layout(
     if stated.layout in _WITHOUT_BOXES:
         return _stated_without_boxes(outputs, inputs[0].shape, stated), []
     readings = list(box_layouts(outputs, size, with_metadata(stated, metadata))) if size else []
-    readings = _as_stated(readings, stated, outputs)
+    if readings or stated != Stated(classes=stated.classes):
+        readings = _as_stated(readings, stated, outputs)
     if not size or not readings:
         layouts = [recognize_layout(each, inputs[0].shape, metadata) for each in some]
         layouts = [each for each in layouts if each.kind not in Detection.kinds]
-        return max(layouts, key=layouts.count), []
+        layout = max(layouts, key=layouts.count, default=Layout("unknown", tuple(outputs)))
+        if stated.classes not in (0, layout.classes):
+            raise _misfit("classes", outputs, "Correct it, or set outputs.layout too.")
+        return layout, []
     likely = readings[0]
     if lacks_anchors(likely):
         return _unknown(
@@ -113,8 +117,9 @@ def _made_up(shape: tuple[int, ...]) -> Array:
 
 def stated_in(section: Outputs) -> Stated:
     given = section.model_dump(exclude_none=True)
-    given["anchors"] = tuple(map(tuple, section.anchors or ()))
-    return Stated(**{key: tuple(value) if isinstance(value, list) else value for key, value in given.items()})
+    given["anchors"] = list(map(tuple, section.anchors or ()))
+    given |= {key: tuple(value) for key, value in given.items() if isinstance(value, list)}
+    return Stated(**given)
 
 
 def _filled(outputs: Tensors) -> int:

@@ -65,7 +65,7 @@ def _with_nms(script: Script, head: Head, layers: Layers) -> ModelScript:
         # As in the Model Zoo, a combined layer gets no such line: it also holds the boxes.
         for layer in (names[key] for key in ("objectness_layer", "cls_layer") if key in names):
             script = editing.append(script, f"change_output_activation({layer}, sigmoid)")
-    by_family = {
+    by_family: dict[str, nms.NmsConfig] = {
         "yolov8": {
             "background_removal": False,
             "regression_length": head.regression_length,

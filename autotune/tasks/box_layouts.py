@@ -67,7 +67,7 @@ def _one_table(name: str, table: Array, outputs: Tensors, size: Size, stated: St
     masks = mask_count(outputs[maps[0]], size) if len(maps) == 1 else 0
     frame = Layout("", (name,), prototypes=maps[0] if masks else "")
     if _is_top_k(table):
-        layout = _with_extras(replace(frame, kind=TOP_K), table[:, 6:], masks, stated)
+        layout = _with_extras(replace(frame, kind=TOP_K, classes=stated.classes), table[:, 6:], masks, stated)
         yield replace(layout, centred=layout.task == "oriented_boxes")
     # Each reading has a row for a box. The last is a transposed v8 table, and RT-DETR's.
     for kind, rows, by_columns in (
@@ -102,7 +102,7 @@ def _lacks_objectness(scores: Array) -> bool:
 
 def _span_the_input(rows: Array, size: Size) -> bool:
     """With a row for each cell, decoded centres follow their cells. Offsets within a cell do not."""
-    if rows[:, :2].max() > max(size) / 2:
+    if rows[:, :4].max() > max(size) / 2:
         return True
     frames = [
         Layout(kind, (), strides=order, per_cell=len(rows) // cell_count(size, strides))
@@ -204,7 +204,7 @@ def _boxes_and_scores(tables: Mapping[str, Array], size: Size, stated: Stated) -
             )
             fits = priors == len(boxes) and len(stated.strides) == len(stated.anchors)
             yield replace(layout, strides=stated.strides, anchors=stated.anchors) if fits else layout
-        elif not logits and _span_the_input(boxes, size):
+        elif not logits and np.median(boxes[:, 2:], axis=0).min() >= 0 and _span_the_input(boxes, size):
             yield replace(layout, fractions=bool(np.median(np.abs(boxes)) < 2), centred=not ordered)
         elif logits and are_chances(boxes) and len(boxes) <= _MOST_QUERIES:
             has_no_object = bool(

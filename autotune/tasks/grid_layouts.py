@@ -36,8 +36,10 @@ def grid_layouts(outputs: Tensors, size: Size, stated: Stated) -> Iterator[Layou
             if len(layout.strides) == 1:
                 yield from _fastestdet(layout, table, widths)
                 continue
+            distances = list(_with_distances(layout, table, widths, masks, stated))
+            yield from (each for each in distances if each.bins > 1)
             yield from _with_objectness(layout, table[:, : table.shape[1] - masks], widths, size, stated)
-            yield from _with_distances(layout, table, widths, masks, stated)
+            yield from (each for each in distances if each.bins == 1)
 
 
 def mask_count(prototypes: Array, size: Size) -> int:
@@ -128,12 +130,12 @@ def _with_objectness(
             yield replace(layout, kind=YOLOV5_RAW)
 
 
-def _are_distributions(reach: Array) -> bool:
-    """Whether four groups of columns favour the same bins, as the four sides of a box do."""
+def _unevenness(reach: Array) -> float:
+    """How much four groups of columns differ in the bins that they favour. A box's sides hardly do."""
     profiles = reach.mean(axis=0).reshape(4, -1)
     profiles -= profiles.mean(axis=1, keepdims=True)
     common = profiles.mean(axis=0)
-    return bool((profiles - common).std() < common.std() / 2)
+    return float((profiles - common).std() / (common.std() + 1e-9))
 
 
 def _with_distances(
@@ -150,19 +152,21 @@ def _with_distances(
         layout = replace(layout, task="pose", keypoints=stated.keypoints)
     elif extras != masks and not has_landmarks:
         return
+    readings = []
     for kind, bins, classes in splits:
         if classes < 1 or not (bins == 1 or (bins >= _LEAST_BINS and layout.per_cell == 1)):
             continue
         rows = np.roll(table, -classes, axis=1) if kind == "nanodet" else table
         reach, scores = rows[:, : 4 * bins], rows[:, 4 * bins : 4 * bins + classes]
+        unevenness = _unevenness(reach) if bins > 1 else 1
         if bins == 1:
             is_reach = 0 < np.median(reach) < 16 and reach.max() < 200
         else:  # within one output, the values must show where the boxes end
-            is_reach = not are_chances(reach) and (
-                len(widths) > 1 or stated.classes > 0 or _are_distributions(reach)
-            )
+            is_reach = not are_chances(reach) and (len(widths) > 1 or stated.classes > 0 or unevenness < 0.5)
         if is_reach and are_rare(scores) and not sums_to_one(scores, 1) and (kind, bins) != ("nanodet", 1):
             # SCRFD and NanoDet-Plus measure from a cell's corner, and the others from its centre.
             from_corner = layout.per_cell > 1 or (kind == "nanodet" and layout.pieces == 1)
             found = replace(layout, kind=kind, classes=classes, bins=bins, logits=not are_chances(scores))
-            yield from (replace(found, offset=offset) for offset in ((0, 0.5) if from_corner else (0.5, 0)))
+            offsets = (0.0, 0.5) if from_corner else (0.5, 0.0)
+            readings += [(unevenness, replace(found, offset=offset)) for offset in offsets]
+    yield from (reading for _, reading in sorted(readings, key=lambda each: each[0]))

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from autotune.sandbox.isolation import why_no_isolation
-from tests import graphs
+from tests import graphs, undecoded
 
 MAX_UTILIZATION = ["default", 0.7, 0.8, 0.9, 1.0]
 
@@ -134,6 +134,18 @@ def test_a_users_script_is_followed_across_a_resize_and_a_conversion(new_project
     assert native.agreement > 0.9
     assert (larger.status, larger.notes) == ("ok", [])
     assert [call["size"] for call in project.calls("compile")] == ["64x64", "96x96"]
+
+
+@pytest.mark.parametrize(("build", "meta_arch"), [(undecoded.yolox, "yolox"), (undecoded.nanodet, "yolov8")])
+def test_the_nms_of_an_undecoded_head_gives_the_decoders_boxes(new_project, build, meta_arch):
+    project = new_project(build())
+    project.write_search(calibration={"data": "photos", "mean": 0, "std": 255}, goal={"min_agreement": 0.8})
+
+    assert project.run().code == 0
+
+    [result] = project.results()
+    assert f"meta_arch={meta_arch}" in result.script
+    assert result.agreement > 0.9
 
 
 def test_a_yolov5_head_gets_nms_inside_bubblewrap(new_project):
