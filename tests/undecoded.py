@@ -46,3 +46,19 @@ def yolov5_heads():
     for name in heads:
         model.graph.output.add().name = name
     return model
+
+
+def with_nms(order):
+    """The YOLOv8 of `graphs` with NMS inside. It gives boxes in `order`, scores, classes and a count."""
+    model, net = graphs.yolov8(), Net()
+    net.inputs, net.nodes, net.constants = (
+        list(getattr(model.graph, part)) for part in ("input", "node", "initializer")
+    )
+    centred, scores = net.op("Split", "output0", [4, 3], axis=1, outputs=2)
+    centred = net.op("Transpose", centred, perm=[0, 2, 1])
+    chosen = net.op("NonMaxSuppression", centred, scores, [10], [0.6], [0.2], center_point_box=1)
+    corners = np.array([[1, 0, 1, 0], [0, 1, 0, 1], [-0.5, 0, 0.5, 0], [0, -0.5, 0, 0.5]])[:, order]
+    boxes = net.op("Gather", net.op("MatMul", centred, corners), net.op("Gather", chosen, 2, axis=1), axis=1)
+    classes = net.op("Cast", net.op("Gather", chosen, 1, axis=1), to=1)
+    count = net.op("Gather", net.op("Shape", chosen), [0])
+    return net.model([count, boxes, net.op("GatherND", scores, chosen), classes])

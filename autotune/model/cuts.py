@@ -116,6 +116,8 @@ def is_learned(graph: Graph, node: NodeProto) -> bool:
     """Return whether the node has trained weights. YOLO's box decoding, a Conv after a Softmax, has none."""
     if graph.weights_of(node) is None:
         return False
+    if node.op_type == "MatMul" and graph.shapes[node.input[1]] == (4, 4):  # turns centres into corners
+        return not np.isin(numpy_helper.to_array(graph.constants[node.input[1]]), (0, 1, 0.5, -0.5)).all()
     source = graph.producers.get(node.input[0])
     while source is not None and source.op_type in LAYOUT_OPS:
         source = graph.producers.get(source.input[0])

@@ -34,7 +34,7 @@ def grid_layouts(outputs: Tensors, size: Size, stated: Stated) -> Iterator[Layou
             table = table_of([outputs[name] for name in layout.outputs], layout)
             masks = mask_count(outputs[layout.prototypes], size) if layout.prototypes else 0
             if len(layout.strides) == 1:
-                yield from _fastestdet(layout, table, widths)
+                yield from _fastestdet(layout, table, widths, size)
                 continue
             distances = list(_with_distances(layout, table, widths, masks, stated))
             yield from (each for each in distances if each.bins > 1)
@@ -100,12 +100,13 @@ def _arrangements(outputs: Tensors, size: Size, frame: Layout, stated: Stated) -
             yield replace(frame, outputs=sum(order, ()))
 
 
-def _fastestdet(layout: Layout, table: Array, widths: list[int]) -> Iterator[Layout]:
+def _fastestdet(layout: Layout, table: Array, widths: list[int], size: Size) -> Iterator[Layout]:
     if layout.per_cell > 1 or layout.strides != (16,) or len(widths) > 1 or widths[0] < 6:
         return
     has_softmax = are_chances(table[:, 5:]) and np.allclose(table[:, 5:].sum(axis=1), 1, atol=1e-3)
     if has_softmax and are_chances(table[:, :1]) and not are_chances(table[:, 1:5]):
-        yield replace(layout, kind="fastestdet", classes=widths[0] - 5)
+        # It has learned its sides as fractions of this input, which stays their unit at other resolutions.
+        yield replace(layout, kind="fastestdet", classes=widths[0] - 5, anchors=((size.width, size.height),))
 
 
 def _with_objectness(

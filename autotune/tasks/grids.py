@@ -110,7 +110,10 @@ def _nanodet(table: Array, cells: Cells, layout: Layout, size: Size) -> Reading:
 
 
 def _fastestdet(table: Array, cells: Cells, layout: Layout, size: Size) -> Reading:
-    centres, sides = (cells.at + np.tanh(table[:, 1:3])) * cells.strides, sigmoid(table[:, 3:5]) * size[::-1]
+    centres, sides = (
+        (cells.at + np.tanh(table[:, 1:3])) * cells.strides,
+        sigmoid(table[:, 3:5]) * layout.anchors[0],
+    )
     objects, classes = table[:, :1].clip(0, 1), table[:, 5:].clip(0, 1)
     scores = objects**0.6 * classes**0.4 * (classes == classes.max(axis=1, keepdims=True))
     return Reading(boxes.corners(np.hstack([centres, sides])), scores, table[:, :0])

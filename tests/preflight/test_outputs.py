@@ -56,6 +56,13 @@ def test_a_lookalike_whose_boxes_do_not_follow_the_photo_is_unknown(draft):
     assert draft("outputs: {layout: yolox}", model=model, calibration=PHOTOS)[0].task.layout.kind == "yolox"
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (1, 0, 3, 2)])
+def test_the_photos_show_whether_chosen_boxes_have_y_first(draft, order):
+    spec, _ = draft(model=undecoded.with_nms(list(order)), calibration=PHOTOS)
+
+    assert (spec.task.layout.kind, spec.task.layout.columns[:4], spec.heads) == ("top_k", order, {})
+
+
 def test_raw_yolov5_heads_need_their_anchors(draft):
     spec, said = draft(model=undecoded.yolov5_heads())
     assert task_name(spec.task) == "unknown"
