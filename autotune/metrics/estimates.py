@@ -6,20 +6,25 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autotune.metrics.base import View
+from autotune.metrics.base import Details, View
 from autotune.metrics.labelled import MeanAveragePrecision, MeanIoU, TopClass, mean
 from autotune.metrics.precision import curves_of
 from autotune.metrics.shapes import run_lengths
 from autotune.metrics.tally import Tally
 from autotune.tasks.base import Array, Labels, Prediction
+from autotune.tasks.boxes import IOU_STEPS
 from autotune.values import Size
 
 _VIEWS = (View(scale=0.97),)
-_SURE_SCORE = 0.4
+_SURE_SCORE = 0.45
+# IoU 0.5 alone misses boxes that are badly placed. Above 0.7, a box that only differs counts as worse.
+_STEPS = slice(IOU_STEPS.index(0.7) + 1)
 _SEEN_KEYPOINT = 0.5
 
 
 class EstimatedPrecision(MeanAveragePrecision):
+    """The classes are pooled, so that a class with one box cannot swing the figure."""
+
     views = _VIEWS
 
     def reference(self, predictions: Sequence[Prediction], size: Size) -> Labels:
@@ -38,7 +43,16 @@ class EstimatedPrecision(MeanAveragePrecision):
         )
 
     def _value(self, tally: Tally, weights: Array) -> float:
-        return mean(curves_of(tally, self.kinds[0], True).areas(weights)[0])
+        return mean(curves_of(tally, self.kinds[0], True).areas(weights)[_STEPS])
+
+    def details(self, tally: Tally) -> Details:
+        if not len(tally):
+            return Details({}, {})
+        curves = curves_of(tally, self.kinds[0], False)
+        by_class = curves.areas(np.ones(len(tally)))[_STEPS].mean(axis=0).tolist()
+        return Details(
+            {self.name: self.value(tally)}, dict(zip(curves.classes.tolist(), by_class, strict=True))
+        )
 
 
 class EstimatedTopClass(TopClass):

@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+
+from autotune.metrics.kept import accuracy_kept
+from autotune.metrics.measures import View, estimate_for
+from autotune.tasks.base import Prediction
+from tests.metrics.scenes import SIZE, detected, scenes
+
+DETECTORS = ["detection", "segmentation", "pose", "oriented_boxes"]
+
+
+def answers(task, noise, seed):
+    """A model's predictions. Each seed errs in other places, as another view or variant does."""
+    if task in DETECTORS:
+        predictions = detected(scenes(24), noise, seed)
+        for each in predictions:
+            each.parts["keypoints"][..., 2] = 0.9
+        return predictions
+    shape = (400, 5) if task == "classification" else (24, 16, 16, 5)
+    scores = np.random.default_rng(99).random(shape) + np.random.default_rng(seed).normal(0, 5 * noise, shape)
+    return [Prediction(each, {"classes": each.argmax(axis=-1)}) for each in scores]
+
+
+@pytest.mark.parametrize("task", [*DETECTORS, "classification", "semantic"])
+def test_the_same_model_keeps_1_a_different_one_about_1_and_a_worse_one_less(task):
+    estimate = estimate_for(task)
+    views = [answers(task, 0.005, 10 + at) for at in range(len(estimate.views))]
+    labels = [estimate.reference(each, SIZE) for each in zip(*views, strict=True)]
+    native, same, different, worse = (
+        estimate.tally(answers(task, noise, seed), labels)
+        for noise, seed in ((0.005, 0), (0.005, 0), (0.005, 1), (0.06, 1))
+    )
+    assert estimate.value(native) < 1
+    assert vars(accuracy_kept(estimate, same, native)) == {"value": 1, "low": 1, "high": 1}
+    assert accuracy_kept(estimate, different, native).value == pytest.approx(1, abs=0.06)
+    assert accuracy_kept(estimate, worse, native).high < 0.8
+
+
+@pytest.mark.parametrize("task", DETECTORS)
+def test_a_model_that_finds_nothing_has_no_estimate(task):
+    estimate, nothing = estimate_for(task), Prediction(np.zeros((0, 6)))
+    tally = estimate.tally([nothing], [estimate.reference([nothing] * len(estimate.views), SIZE)])
+    assert accuracy_kept(estimate, tally, tally) is None
+
+
+@pytest.mark.parametrize("task", ["embedding", "dense", "unknown"])
+def test_a_task_without_a_metric_has_no_estimate(task):
+    assert estimate_for(task) is None
+
+
+def test_a_view_scales_about_the_centre_and_then_shifts():
+    assert View().placed((0, 20, 200, 100)) == (0, 20, 200, 100)
+    assert View(0.9, right=0.05, down=-0.1).placed((0, 20, 200, 100)) == (20, 15, 180, 90)
