@@ -12,11 +12,13 @@ from autotune.metrics.precision import curves_of
 from autotune.metrics.shapes import run_lengths
 from autotune.metrics.tally import Tally
 from autotune.tasks.base import Array, Labels, Prediction
-from autotune.tasks.boxes import IOU_STEPS
+from autotune.tasks.boxes import IOU_STEPS, overlaps
 from autotune.values import Size
 
 _VIEWS = (View(scale=0.97),)
-_SURE_SCORE = 0.45
+_LEAST_SCORE = 0.2  # in one view
+_SURE_SCORE = 0.5  # as a mean over the views
+_SAME_OBJECT = 0.55  # IoU
 # IoU 0.5 alone misses boxes that are badly placed. Above 0.7, a box that only differs counts as worse.
 _STEPS = slice(IOU_STEPS.index(0.7) + 1)
 _SEEN_KEYPOINT = 0.5
@@ -25,21 +27,24 @@ _SEEN_KEYPOINT = 0.5
 class EstimatedPrecision(MeanAveragePrecision):
     """The classes are pooled, so that a class with one box cannot swing the figure."""
 
-    views = _VIEWS
+    # One smaller view alone would favour the sizes near its own.
+    views = (*_VIEWS, View(scale=1.03))
 
     def reference(self, predictions: Sequence[Prediction], size: Size) -> Labels:
-        values = predictions[0].values.reshape(-1, 6)
-        sure = values[:, 4] >= _SURE_SCORE
-        parts = {name: part[sure] for name, part in predictions[0].parts.items()}
-        if (keypoints := parts.get("keypoints")) is not None:
+        found = [each.values.reshape(-1, 6) for each in predictions]
+        values, sources = _fused(found)
+        names = predictions[sources[0][0]].parts if sources else ()
+        parts = {name: [predictions[view].parts[name][row] for view, row in sources] for name in names}
+        keypoints = np.array(parts["keypoints"]) if "keypoints" in parts else None
+        if keypoints is not None:
             keypoints[..., 2] = keypoints[..., 2] >= _SEEN_KEYPOINT
         return Labels(
             size,
-            classes=values[sure, 5].astype(np.int64),
-            boxes=values[sure, :4],
+            classes=values[:, 5].astype(np.int64),
+            boxes=values[:, :4],
             masks=[run_lengths(mask, size) for mask in parts["masks"]] if "masks" in parts else None,
             keypoints=keypoints,
-            corners=parts.get("corners"),
+            corners=np.array(parts["corners"]) if "corners" in parts else None,
         )
 
     def _value(self, tally: Tally, weights: Array) -> float:
@@ -53,6 +58,29 @@ class EstimatedPrecision(MeanAveragePrecision):
         return Details(
             {self.name: self.value(tally)}, dict(zip(curves.classes.tolist(), by_class, strict=True))
         )
+
+
+def _fused(found: Sequence[Array]) -> tuple[Array, list[tuple[int, int]]]:
+    """Average the boxes that the views are sure of. Also return the view and row of each one's best box."""
+    sources = [
+        (view, int(row))
+        for view, each in enumerate(found)
+        for row in np.flatnonzero(each[:, 4] >= _LEAST_SCORE)
+    ]
+    sources.sort(key=lambda source: -found[source[0]][source[1], 4])
+    boxes = np.array([found[view][row] for view, row in sources]).reshape(-1, 6)
+    views, free = np.array([view for view, _ in sources]), np.ones(len(boxes), bool)
+    fused, bests = [], []
+    for best, same in enumerate(overlaps(boxes, boxes) >= _SAME_OBJECT):
+        if not free[best]:
+            continue
+        near = np.flatnonzero(same & free)
+        members = near[np.unique(views[near], return_index=True)[1]]  # the best of each view
+        free[members], scores = False, boxes[members, 4]
+        if (score := scores.sum() / len(found)) >= _SURE_SCORE:
+            fused.append([*np.average(boxes[members, :4], axis=0, weights=scores), score, boxes[best, 5]])
+            bests.append(sources[best])
+    return np.array(fused).reshape(-1, 6), bests
 
 
 class EstimatedTopClass(TopClass):

@@ -54,7 +54,7 @@ class MeanAveragePrecision(_BySample):
         return mean(curves_of(tally, self.kinds[0], False).areas(weights))
 
     def details(self, tally: Tally) -> Details:
-        metrics, by_class = {}, {}
+        metrics, by_class = dict[str, float](), dict[int, float]()
         for kind in self.kinds if len(tally) else ():
             curves = curves_of(tally, kind, False)
             areas = curves.areas(np.ones(len(tally)))

@@ -129,7 +129,7 @@ def _keypoints(prediction: Prediction, labels: Labels, crowd: Array) -> Comparis
             evaluator.params.kpt_oks_sigmas = np.full(points, 1 / points)
         return np.asarray(evaluator.computeOks(0, 0))
 
-    return overlaps, crowd, ~marked
+    return overlaps, crowd, ~np.asarray(marked)
 
 
 def _oriented(prediction: Prediction, labels: Labels, crowd: Array) -> Comparison:

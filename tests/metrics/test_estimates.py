@@ -51,3 +51,17 @@ def test_a_task_without_a_metric_has_no_estimate(task):
 def test_a_view_scales_about_the_centre_and_then_shifts():
     assert View().placed((0, 20, 200, 100)) == (0, 20, 200, 100)
     assert View(0.9, right=0.05, down=-0.1).placed((0, 20, 200, 100)) == (20, 15, 180, 90)
+
+
+def test_the_reference_averages_the_boxes_that_both_views_are_sure_of():
+    def view(*rows):
+        values = np.array(rows)
+        return Prediction(values, {"corners": values[:, 4, None, None] * np.ones((4, 2))})
+
+    unsure, alone = [0.6, 0, 0.9, 0.3, 0.4, 0], [0.6, 0.6, 0.9, 0.9, 0.9]
+    first = view([0, 0, 0.4, 0.4, 0.4, 3], unsure, [*alone, 1])
+    second = view(unsure, [*alone, 2], [0, 0, 0.46, 0.4, 0.8, 3])
+    labels = estimate_for("oriented_boxes").reference([first, second], SIZE)
+    assert labels.classes.tolist() == [3]
+    assert labels.boxes.tolist() == [pytest.approx([0, 0, 0.44, 0.4])]
+    assert labels.corners.tolist() == [[[0.8, 0.8]] * 4]
