@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -96,3 +97,8 @@ class EstimatedIoU(MeanIoU):
     def reference(self, predictions: Sequence[Prediction], size: Size) -> Labels:
         class_map = predictions[0].parts["classes"]
         return Labels(size, np.unique(class_map), class_map=class_map)
+
+    def _value(self, tally: Tally, weights: Array) -> float:
+        _, right, judged, labelled = self._totals(tally, weights)
+        # A class of a few pixels is often the reference's own mistake, so it counts for less.
+        return float(np.average(right / judged, weights=np.sqrt(labelled))) if len(judged) else math.nan

@@ -72,17 +72,17 @@ class _ByCounts(_BySample):
     def details(self, tally: Tally) -> Details:
         if not len(tally):
             return Details({}, {})
-        classes, right, judged = self._totals(tally, np.ones(len(tally)))
+        classes, right, judged, _ = self._totals(tally, np.ones(len(tally)))
         by_class = dict(zip(classes.tolist(), (right / judged).tolist(), strict=True))
         return Details({self.name: self.value(tally)}, by_class)
 
-    def _totals(self, tally: Tally, weights: Array) -> tuple[Array, Array, Array]:
+    def _totals(self, tally: Tally, weights: Array) -> tuple[Array, Array, Array, Array]:
         rows, samples = _counts_of(tally)
         right, judged, labelled = (
             np.bincount(rows[:, 0], rows[:, at] * weights[samples]) for at in (1, 2, 3)
         )
         classes = np.flatnonzero(labelled)
-        return classes, right[classes], judged[classes]
+        return classes, right[classes], judged[classes], labelled[classes]
 
 
 @lru_cache(maxsize=4)
@@ -98,7 +98,7 @@ class TopClass(_ByCounts):
         return {"counts": np.array(rows, np.int64).reshape(-1, 4)}
 
     def _value(self, tally: Tally, weights: Array) -> float:
-        _, right, judged = self._totals(tally, weights)
+        _, right, judged, _ = self._totals(tally, weights)
         return float(right.sum() / judged.sum()) if len(judged) else math.nan
 
 
@@ -121,7 +121,7 @@ class MeanIoU(_ByCounts):
         return {"counts": rows[rows[:, 2] > 0]}
 
     def _value(self, tally: Tally, weights: Array) -> float:
-        _, right, judged = self._totals(tally, weights)
+        _, right, judged, _ = self._totals(tally, weights)
         return mean(right / judged)
 
 
