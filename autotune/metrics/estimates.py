@@ -18,7 +18,7 @@ from autotune.values import Size
 
 _VIEWS = (View(scale=0.97),)
 _LEAST_SCORE = 0.2  # in one view
-_SURE_SCORE = 0.5  # as a mean over the views
+SURE_SCORE = 0.5  # as a mean over the views
 _SAME_OBJECT = 0.55  # IoU
 # IoU 0.5 alone misses boxes that are badly placed. Above 0.7, a box that only differs counts as worse.
 _STEPS = slice(IOU_STEPS.index(0.7) + 1)
@@ -78,7 +78,7 @@ def _fused(found: Sequence[Array]) -> tuple[Array, list[tuple[int, int]]]:
         near = np.flatnonzero(same & free)
         members = near[np.unique(views[near], return_index=True)[1]]  # the best of each view
         free[members], scores = False, boxes[members, 4]
-        if (score := scores.sum() / len(found)) >= _SURE_SCORE:
+        if (score := scores.sum() / len(found)) >= SURE_SCORE:
             fused.append([*np.average(boxes[members, :4], axis=0, weights=scores), score, boxes[best, 5]])
             bests.append(sources[best])
     return np.array(fused).reshape(-1, 6), bests

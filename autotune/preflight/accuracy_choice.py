@@ -14,7 +14,7 @@ from autotune.metrics.measures import estimate_for
 from autotune.model.inputs import InputSpec
 from autotune.preflight.source_model import OnnxSource, SourceModel
 from autotune.tasks.base import Labels, TaskSpec
-from autotune.tasks.registry import task_name
+from autotune.tasks.registry import detects, task_name
 
 
 def usable_labels(
@@ -32,17 +32,31 @@ def usable_labels(
 
 
 def choose_accuracy(
-    goal: Goal, task: TaskSpec, labels: Sequence[Labels] | None
+    goal: Goal,
+    model: SourceModel,
+    dataset: Dataset,
+    inputs: list[InputSpec],
+    task: TaskSpec,
+    labels: Sequence[Labels] | None,
 ) -> tuple[AccuracySpec | None, list[Finding]]:
     name = task_name(task)
+    if not isinstance(model, OnnxSource):
+        return None, []
     if goal.score_command:
         return AccuracySpec(basis="score_command", task=name, metric=OWN_SCORE), []
     if labels and (measure := measure_with_labels(name, labels)):
         return AccuracySpec(basis="labels", task=name, metric=measure.name), []
-    unused = [Finding("warning", f"The labels cannot score the task '{name}', so they are not used.")]
-    estimate = estimate_for(name)
-    accuracy = AccuracySpec(basis="estimate", task=name, metric=estimate.name) if estimate else None
-    return accuracy, unused if labels else []
+    findings = (
+        [Finding("warning", f"The labels cannot score the task '{name}', so they are not used.")]
+        if labels
+        else []
+    )
+    if not (estimate := estimate_for(name)):
+        return None, findings
+    if detects(task) and not model.has_sure_boxes(dataset, inputs, task):
+        warning = "The float model is sure of too few boxes for an estimate of its accuracy. Give labels with --val."
+        return None, [*findings, Finding("warning", warning)]
+    return AccuracySpec(basis="estimate", task=name, metric=estimate.name), findings
 
 
 def with_default_minimum(goal: Goal, accuracy: AccuracySpec | None) -> tuple[Goal, str | None, list[Finding]]:
@@ -52,7 +66,7 @@ def with_default_minimum(goal: Goal, accuracy: AccuracySpec | None) -> tuple[Goa
     default = None if stated else "min_accuracy_kept" if has_measure else "min_agreement"
     if accuracy is None and (minimum := stated.pop("min_accuracy_kept", None)) is not None:
         stated.setdefault("min_agreement", min(minimum, 1))
-        why = "autotune knows no measure of accuracy for this model's outputs, so min_accuracy_kept does not apply."
+        why = "This search has no measure of accuracy, so min_accuracy_kept does not apply."
         findings.append(Finding("warning", f"{why} The goal has min_agreement: {stated['min_agreement']}."))
     minimums = dict.fromkeys(ACCURACY_MINIMUMS) | ({default: DEFAULT_MINIMUM} if default else stated)
     return goal.model_copy(update=minimums), default, findings

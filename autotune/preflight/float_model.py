@@ -69,9 +69,7 @@ def examine(
     heads = model.heads(layout) if adds_nms else {}  # most heads show only with the outputs' layout
     thresholds = _thresholds(nms_settings, has_nms=has_nms or bool(heads)) if model.for_chip else FULL_MAP
     task = TaskSpec(layout, *thresholds)
-    accuracy, of_accuracy = (
-        choose_accuracy(search.goal, task, labels) if isinstance(model, OnnxSource) else (None, [])
-    )
+    accuracy, of_accuracy = choose_accuracy(search.goal, model, dataset, inputs, task, labels)
     resolutions, of_resolutions = _resolutions(search, origin, model, inputs, dataset, task)
 
     # The script's NMS decodes only the heads.

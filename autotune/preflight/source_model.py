@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from itertools import accumulate
 from pathlib import Path
 
 import onnx
@@ -15,9 +16,10 @@ from autotune.config.loader import Origin
 from autotune.config.schema import SearchFile
 from autotune.data.dataset import Dataset
 from autotune.errors import AutotuneError, suggestion
-from autotune.evaluation.pipeline import host_step
+from autotune.evaluation.pipeline import Pipeline, host_step
 from autotune.evaluation.score_command import check_score_command
 from autotune.findings import Finding
+from autotune.metrics.estimates import SURE_SCORE
 from autotune.model import onnx_file, support
 from autotune.model.cuts import cut_at, propose_cuts, start_tensors
 from autotune.model.graph import WEIGHTED_OPS, fold, is_resizable_as_exported, label
@@ -32,11 +34,12 @@ from autotune.preflight.preprocessing import bare_inputs, takes_photos
 from autotune.preflight.task_detection import NothingDetected, check_detections, detect_layout
 from autotune.recipe import knobs
 from autotune.tasks.base import Layout, TaskSpec
-from autotune.tasks.registry import detects
+from autotune.tasks.registry import detects, task_for
 from autotune.tasks.similarity import is_vector
 from autotune.values import NO_SIZE, Size
 
 _USUAL_STRIDE = 64
+_ENOUGH_SURE_BOXES = 3
 
 
 def asked_sizes(search: SearchFile) -> list[tuple[int, Size]]:
@@ -135,6 +138,12 @@ class OnnxSource:
                 raise
             self.findings.append(Finding("warning", str(error)))
         return task
+
+    def has_sure_boxes(self, dataset: Dataset, inputs: list[InputSpec], task: TaskSpec) -> bool:
+        """Whether the model is sure of enough boxes for them to take the place of labels."""
+        found = Pipeline(inputs, [host_step(self._graph.whole())], task_for(task)).predictions(dataset)
+        counts = accumulate(int((each.values[:, 4] > 1.1 * SURE_SCORE).sum()) for each in found)
+        return any(count >= _ENOUGH_SURE_BOXES for count in counts)
 
     def with_labels(self, dataset: Dataset) -> LabelledModel:
         model, stated = host_step(self._graph.whole()), self._search.outputs

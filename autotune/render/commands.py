@@ -52,7 +52,10 @@ def more_budget(study: Study) -> list[str]:
     settings, reason = study.settings, study.stop_reason.code if study.stop_reason else None
     words: list[object] = []
     if reason == "trials":
-        words += ["--trials", 2 * max(settings.budget.trials or 1, sum(r.counted for r in study.trials.values()))]
+        words += [
+            "--trials",
+            2 * max(settings.budget.trials or 1, sum(r.counted for r in study.trials.values())),
+        ]
     # A time of day has passed by the time that a finished search is read.
     needs_time = reason == "trials" and (settings.until or settings.seconds_left() < 3600)
     limits = study.stop_reason.limits_needed if study.stop_reason else {}

@@ -20,6 +20,7 @@ from autotune.study.reader import Study
 from autotune.study.trial import TrialResult
 
 _MOST_SCRIPT_LINES = 10
+_FEWEST_FOR_AN_INTERVAL = 30  # samples; with fewer, a bootstrap gives one that is too narrow
 PREVIEW_NOTE = "This is a preview: nothing was compiled, and its rough FPS is often off by 1.5 times or more."
 
 
@@ -123,6 +124,8 @@ def _certainty(study: Study, goal: Goal, winner: TrialResult) -> list[str]:
 
 
 def too_few_samples(accuracy: Accuracy, goal: Goal) -> list[str]:
+    if accuracy.interval and accuracy.samples < _FEWEST_FOR_AN_INTERVAL:
+        return [f"{accuracy.samples} samples are too few to tell its accuracy. Give a few hundred."]
     if not accuracy.is_open_at(goal.min_accuracy_kept):
         return []
     return [

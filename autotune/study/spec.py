@@ -99,7 +99,9 @@ class StudySpec(BuildSpec):
                 and params[MAX_UTILIZATION] != own[MAX_UTILIZATION]
             ):
                 chosen[MAX_UTILIZATION] = knobs.utilization_label({**share, "memory": _MOST_MEMORY})
-                notes.append(f"The chip's memory is limited to {_MOST_MEMORY}, as in the compiler's own search.")
+                notes.append(
+                    f"The chip's memory is limited to {_MOST_MEMORY}, as in the compiler's own search."
+                )
         recipe = Recipe(
             arch=self.arch,
             net_name=self.net_name,

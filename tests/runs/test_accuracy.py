@@ -145,7 +145,7 @@ def corners_as_a_box(left, top, right, bottom, colour):
 def test_a_float_score_near_zero_stops_with_its_cause(project, line, stated, cause):
     data = write_set(project.folder / "set", line=line)
     code, said = checked(project, calibration={"data": str(data), **stated})
-    assert (code, cause in said) == (2, True)
+    assert (code, cause in said) == (1, True)
 
 
 def test_class_names_put_the_labels_in_the_models_order(project):
