@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from autotune.builder.compiler import Compiler
 from autotune.builder.job import Job
 from autotune.builder.result import BuildResult, Compiled, FloatScore, Quantized, Status
-from autotune.builder.sensitivity import Kind, Sensitivity, rank_layers
+from autotune.builder.sensitivity import Kind, rank_layers
 from autotune.builder.spec import BuildSpec, Stops
 from autotune.evaluation.evaluator import agreement_in
+from autotune.quantization.sensitivity import Sensitivity
 from autotune.recipe.recipe import Recipe
 from autotune.recipe.script import ModelScript
 from autotune.stages.chain import Chain

@@ -16,13 +16,12 @@ from autotune.quantization.precision import Precision, precision_of
 from autotune.quantization.probe import Probe
 from autotune.quantization.quantizer import Quantizer
 from autotune.quantization.ranges import CALIBRATION_SAMPLES, Ranges, Statistics
-from autotune.quantization.ranking import Sensitivity, Suspect, rank_for_4_bits, rank_for_16_bits
+from autotune.quantization.ranking import rank_for_4_bits, rank_for_16_bits
+from autotune.quantization.sensitivity import Sensitivity
 from autotune.recipe.recipe import Recipe
 from autotune.recipe.script import write_script
 from autotune.stages.chain import Inputs
 from autotune.stages.stage import Failure, StageFailed, Stored
-
-__all__ = ["Kind", "RankLayers", "Sensitivity", "Suspect", "ranges_for", "rank_layers", "samples_for"]
 
 Kind = Literal["activations", "4bit"]
 _SAMPLES_FOR_RANGES, _SAMPLES_TO_CHOOSE_FROM = 32, 8
@@ -101,7 +100,7 @@ def ranges_for(job: Job, recipe: Recipe, precision: Precision, samples: int) -> 
         end_nodes=sorted(
             {node for nodes in spec.cuts.values() for node in nodes}
         ),  # one pass serves every cut
-        samples=samples,
+        count=samples,
         by_channel=spec.script_rules > 1,
         layers_clipped=precision.layers_clipped,
     )

@@ -41,12 +41,12 @@ class Statistics:
 class Ranges(HostRequest):
     stage = "ranges"
     end_nodes: list[str]
-    samples: int = CALIBRATION_SAMPLES
+    count: int = CALIBRATION_SAMPLES
     by_channel: bool = False
     layers_clipped: tuple[str, ...] = ()
 
     def run(self) -> Stored:
-        graph, indices = self.graph, self.dataset.calibration[: self.samples]
+        graph, indices = self.graph, self.dataset.calibration[: self.count]
         ends = [output for name in self.end_nodes for output in graph.node(name).output]
         samples = preprocessed(self.dataset, indices, self.inputs)
         found = measure(graph, ends, samples, len(indices), self.by_channel, self.layers_clipped)

@@ -184,9 +184,8 @@ class History:
         """What one variant has learnt carries over to the others."""
         if not self.spec.remedies:
             return []
-        return self.families.inherited(
-            params, self.fastest_accurate or (self.most_accurate and self.most_accurate.best)
-        )
+        closest = self.most_accurate.best if self.most_accurate else None
+        return self.families.inherited(params, self.fastest_accurate or closest)
 
     def is_current(self, result: TrialResult) -> bool:
         """Whether it has its graph's repairs, and so still says what later variants will do."""

@@ -84,7 +84,7 @@ class Dfc:
         return result
 
     def noisy_layers(self, job: Job, recipe: Recipe, script: ModelScript) -> dict[str, float]:
-        feeding, arrays = _samples(job, recipe, script, "calibration")
+        feeding, arrays = _samples(job, recipe, script, None)
         analyzed = job.chain.run(
             Analyze(**dict(feeding)),
             Analyzed,
