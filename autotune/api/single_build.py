@@ -23,9 +23,11 @@ from autotune.exporter.folder import remove_earlier_export, require_room, write_
 from autotune.exporter.recipe_file import RecipeFile, read_recipe_file
 from autotune.files import scratch_folder
 from autotune.findings import Finding
+from autotune.measurement.frame import measure_frame
 from autotune.measurement.scheduler import new_measurement
 from autotune.model import onnx_file
 from autotune.model.graph import is_resizable_as_exported
+from autotune.model.split import end_nodes_of
 from autotune.preflight import readiness
 from autotune.preflight.own_script import OwnScript, checked
 from autotune.preflight.resolve import resolve
@@ -85,7 +87,7 @@ def build_recipe(
         update = {
             "script": spec.script,
             "nms_config": spec.nms_config,
-            "end_nodes": spec.cuts[_CUT],
+            "end_nodes": end_nodes_of(recipe.parts) or spec.cuts[_CUT],
             "resolution": spec.space[knobs.RESOLUTION][0],
         }
         recipe = recipe.model_copy(update=update)
@@ -98,7 +100,7 @@ def build_recipe(
         speed = None
         if result.hef and settings.device.host:
             meter = meter or connect(settings.device, spec.arch, spec.compiler_version, listener.stop)
-            speed = _measured(meter, files / result.hef, listener)
+            speed = _measured(meter, files, result, listener)
         verdict = check_goal(spec, spec.goal, result, speed)
         params = {**recipe.settings, knobs.RESOLUTION: recipe.resolution}
         results = dict.fromkeys(("trial", "rank", "pareto", "role", "winner")) | table.json_values(
@@ -145,7 +147,9 @@ def _as_search(
     }
     search = validate(SearchFile, raw, origin, (), Path.cwd())
     sections = {name: override(getattr(search, name), name, flags) for name in ("limits", "device")}
-    space = search.space.model_copy(update={knobs.END_NODES: {_CUT: recipe.end_nodes}})
+    space = search.space.model_copy(
+        update={knobs.END_NODES: None if recipe.parts else {_CUT: recipe.end_nodes}}
+    )
     places: dict[Key, Key] = {("space", name): ("settings", name) for name in recipe.settings}
     places.update({("space", name): (name,) for name in knobs.GRAPH})
     places["calibration",] = ("preprocessing",)
@@ -161,6 +165,9 @@ def _require_nodes(recipe: Recipe, names: set[str], origin: Origin, model: Path)
     lost = [layer.nodes[0] for layer in convs if names.isdisjoint(layer.nodes)]
     remedied = (*recipe.layers_16bit, *recipe.layers_4bit, *recipe.layers_clipped)
     lost += [node for node in (*recipe.start_nodes, *recipe.end_nodes, *remedied) if node not in names]
+    lost += [
+        node for part in recipe.parts for node in (*part.starts_after, *part.end_nodes) if node not in names
+    ]
     if lost := list(dict.fromkeys(lost)):
         raise AutotuneError(
             f"{model} lacks nodes that {origin.file} names: {', '.join(lost)}.{suggestion(lost[0], names)} "
@@ -182,10 +189,10 @@ def _checked(spec: StudySpec, file: RecipeFile, recipe: Recipe, origin: Origin) 
     return spec
 
 
-def _measured(meter: Meter, hef: Path, listener: Listener) -> Speed:
+def _measured(meter: Meter, files: Path, result: BuildResult, listener: Listener) -> Speed:
     measurement = new_measurement(meter, 0, 0, "first")
     try:
-        reading = meter.measure(hef, listener.stop, runs=RUNS, extras=True)
+        reading = measure_frame(meter, files, result, listener.stop, runs=RUNS, extras=True)
         measurement = measurement.model_copy(update=vars(reading))
     except DeviceError as error:  # the HEF is still exported, and does not meet the goal
         measurement.rejection = str(error)

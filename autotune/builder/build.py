@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from autotune.builder.compiler import Compiler
 from autotune.builder.job import Job
+from autotune.builder.parts import PartJob, as_one, part_jobs
 from autotune.builder.result import BuildResult, Compiled, FloatScore, Quantized, Status
 from autotune.builder.sensitivity import Kind, rank_layers
 from autotune.builder.spec import BuildSpec, Stops
@@ -71,8 +72,23 @@ class Builder:
             compiled = self.compiler.compile(job, recipe, script)
             return None
 
+        def steps_of_parts() -> Failure | None:
+            nonlocal script, quantized, compiled
+            jobs, extraction = part_jobs(job, recipe)
+            parts, built = [(each, self._part_script(each)) for each in jobs], []
+            script = replace(parts[0][1], notes=[note for _, each in parts for note in each.notes])
+            planned = recipe.model_copy(update={"parts": [each.extracted.part for each in jobs]})
+            quantized = self.compiler.quantize_parts(job, planned, parts)
+            if self.compiler.makes_hef and (reason := reason_to_skip_compile(quantized)):
+                return reason
+            for part, own_script in parts:
+                with part.blamed():
+                    built.append(self.compiler.compile_part(part, own_script))
+            compiled = as_one(built, extraction)
+            return None
+
         try:
-            failure = job.chain.until_done(steps)
+            failure = job.chain.until_done(steps_of_parts if recipe.is_split else steps)
             status: Status = "pruned" if failure else "ok"
         except StageFailed as failed:
             status, failure = "failed", failed.failure
@@ -94,12 +110,19 @@ class Builder:
     def ask_compiler(self, recipe: Recipe, progress: StageProgress) -> dict[str, float]:
         """Return the compiler's own suspects, as `Compiler.noisy_layers` does, or none if a stage fails."""
         job, compiler = self._job(progress), self.compiler
+        if recipe.is_split:
+            return {}
         try:
             return job.chain.until_done(
                 lambda: compiler.noisy_layers(job, recipe, compiler.write_script(job, recipe))
             )
         except StageFailed:
             return {}
+
+    def _part_script(self, job: PartJob) -> ModelScript:
+        with job.blamed():
+            script = self.compiler.write_script(job, job.recipe)
+        return replace(script, notes=[*job.notes, *script.notes])
 
     def _job(self, progress: StageProgress, stops: Stops | None = None) -> Job:
         return Job(self.spec, Chain(self.runner, progress), stops or self.spec.first_samples, self.batch_size)

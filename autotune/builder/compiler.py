@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from autotune.builder.job import Job
-from autotune.builder.result import Compiled, Quantized
+from autotune.builder.parts import PartJob, Scripted
+from autotune.builder.result import BuiltPart, Compiled, Quantized
 from autotune.findings import Finding
 from autotune.recipe.knobs import Knob
 from autotune.recipe.recipe import Recipe
@@ -46,3 +47,8 @@ class Compiler(Protocol):
         """
 
     def compile(self, job: Job, recipe: Recipe, script: ModelScript) -> Compiled: ...
+
+    def quantize_parts(self, job: Job, recipe: Recipe, parts: Scripted) -> Quantized:
+        """Quantize each part of a split model, and score the whole pipeline."""
+
+    def compile_part(self, job: PartJob, script: ModelScript) -> BuiltPart: ...

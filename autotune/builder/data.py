@@ -38,13 +38,13 @@ class Data(HostRequest):
         if self.front:
             front = host_step(self.graph.between(self.graph.inputs, self.front))
             for tensors in front(preprocessed(self.dataset, indices, self.inputs)):
-                yield [_channels_last(array[0]) for array in tensors.values()]
+                yield [channels_last(array[0]) for array in tensors.values()]
             return
         for sample in self.dataset.samples(indices, self.inputs):
             arrays = [
                 array
                 if spec.normalized_on_chip
-                else _channels_last(spec.for_model(array)[0], spec.channels_first).astype(np.float32)
+                else channels_last(spec.for_model(array)[0], spec.channels_first).astype(np.float32)
                 for array, spec in zip(sample, self.inputs, strict=True)
             ]
             yield [self._before_conversion(arrays[0]), *arrays[1:]]
@@ -62,18 +62,18 @@ class Data(HostRequest):
 
     def _as_parsed(self, sample: Sample) -> Sample:
         return [
-            _arranged(array, shape)
+            arranged(array, shape)
             for array, shape in zip(sample, self.shapes or [None] * len(sample), strict=True)
         ]
 
 
-def _channels_last(sample: Array, channels_first: bool = True) -> Array:
+def channels_last(sample: Array, channels_first: bool = True) -> Array:
     if sample.ndim == 2:  # (channels, length) is usually one row of an image to the DFC
         return sample.T[None]
     return sample.transpose(1, 2, 0) if sample.ndim == 3 and channels_first else sample
 
 
-def _arranged(sample: Array, parsed: list[int] | None) -> Array:
+def arranged(sample: Array, parsed: list[int] | None) -> Array:
     if not parsed or np.prod(parsed) != sample.size:
         return sample
     sides = [side for side in parsed if side > 1]

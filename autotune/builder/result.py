@@ -8,6 +8,7 @@ from typing import Any, Literal
 from autotune.builder.spec import Stops
 from autotune.evaluation.accuracy import Accuracy
 from autotune.evaluation.evaluator import Scored, agreement_in
+from autotune.model.parts import Part
 from autotune.stages.cache import StageCache
 from autotune.stages.stage import Failure, Input, StageRun, Stored
 from autotune.tasks.base import Metric
@@ -59,12 +60,40 @@ class Quantized(Stored):
         return min(self.snr_by_output.values(), default=None)
 
 
-class Compiled(Stored):
+class Stream(Stored):
+    name: str | None  # in the HEF
+    shape: list[int] | None  # as parsed
+
+
+class _OneHef(Stored):
     contexts: int | None = None
     estimated_fps: float | None = None
     hef: str | None = None  # relative to the study's files
     hef_sha256: str | None = None
     notes: list[str] = []
+
+
+class BuiltPart(_OneHef):
+    part: Part
+    net_name: str
+    repeats: int  # for each frame; its estimated FPS is that of one repeat
+    script: str
+    streams: dict[str, Stream] = {}  # by ONNX tensor
+
+
+class Compiled(_OneHef):
+    """Of a split model, `hef` is the first part's, and the FPS is that of whole frames."""
+
+    parts: list[BuiltPart] = []
+    host_seconds: float = 0  # of the host steps between the parts, for each frame
+
+    @property
+    def hefs(self) -> list[str]:
+        return [each.hef for each in self.parts or [self] if each.hef]
+
+    @property
+    def hef_hashes(self) -> list[str | None]:
+        return [each.hef_sha256 for each in self.parts or [self]]
 
 
 class BuildResult(Quantized, Compiled):
@@ -82,7 +111,7 @@ class BuildResult(Quantized, Compiled):
             return False
         cache, path = StageCache(files), Path(self.hef)
         if self.hef_sha256:
-            return cache.has(Input(self.hef, self.hef_sha256))
+            return all(cache.has(Input(str(each.hef), str(each.hef_sha256))) for each in self.parts or [self])
         # Format 1 kept the hash only beside the HEF.
         if cache.knows(path.parent.name):
             return cache.find(path.parent.name) is not None

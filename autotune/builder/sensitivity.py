@@ -61,6 +61,8 @@ def rank_layers(job: Job, recipe: Recipe, kind: Kind) -> Sensitivity:
     spec = job.spec
     if spec.is_tflite:
         raise _failure("The model is not an ONNX file. Export it to ONNX.")
+    if recipe.is_split:
+        raise _failure("The model is split into parts. Name layers under layers_16bit in its recipe.")
     script = write_script(recipe, spec.calibration_count).script
     precision = precision_of(recipe, script, spec.script_rules)[0]
     precision = precision.model_copy(update={"layers_4bit": (), "share_4bit": 0.0})

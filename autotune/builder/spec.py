@@ -13,6 +13,7 @@ from autotune.config.schema import Goal
 from autotune.evaluation.accuracy import AccuracySpec
 from autotune.model.heads import Head
 from autotune.model.inputs import InputSpec
+from autotune.model.parts import Part
 from autotune.stages.stage import Input
 from autotune.tasks.base import TaskSpec
 
@@ -60,6 +61,7 @@ class BuildSpec(BaseModel):
     chip_inputs: list[str]  # tensors
     has_front: bool  # the host computes the chip's inputs
     cuts: dict[str, list[str]]  # end nodes, by the name that a search gives them
+    splits: dict[str, list[Part]] = {}  # the cuts that are built as parts
     heads: dict[str, Head]  # the cuts that get a generated NMS
     task: TaskSpec
     accuracy: AccuracySpec | None = None  # None if the task has only agreement

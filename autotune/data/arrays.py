@@ -105,6 +105,11 @@ def _in_layout(array: Array, spec: InputSpec, path: Path, *, resizable: bool) ->
     )
     if array.dtype.kind not in "uifb" or not array.size:
         raise wrong
+    if spec.is_batch and array.ndim in (4, 5):  # frames, or all their slices in a row
+        if array.shape[-3:] != spec.shape[1:]:
+            array = np.moveaxis(array, -1, -3)
+        if array.ndim == 4 and len(array) >= (batch := spec.shape[0]):
+            array = array[: len(array) // batch * batch].reshape(-1, batch, *array.shape[1:])
     if spec.size is None:
         leading = max(0, array.ndim - len(spec.shape))
         if array.shape[leading:] != spec.shape or math.prod(array.shape[1:leading]) > 1:

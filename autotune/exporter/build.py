@@ -11,6 +11,7 @@ from autotune.alls.syntax import Script, parse
 from autotune.builder.spec import BuildSpec
 from autotune.compilers.dfc.stages import Parsed
 from autotune.config.schema import Goal
+from autotune.model.split import end_nodes_of
 from autotune.recipe.layer_names import in_layers
 from autotune.recipe.recipe import Recipe
 from autotune.stages.cache import StageCache
@@ -40,5 +41,9 @@ class Build:
 
     def portable_recipe(self) -> Recipe:
         """The recipe with the ONNX nodes of its layers, if a parse has told them."""
+        if parts := [built.part for built in self.verdict.result.parts]:
+            split = {"parts": parts, "on_host": [], "start_nodes": [], "end_nodes": end_nodes_of(parts)}
+            whole = {"add_nms": False, "script_end_nodes": None}
+            return self.recipe.model_copy(update={**split, **whole})
         *_, base, own = [None, None, *(parsed.layers if parsed else None for parsed in self.parses)]
         return self.recipe if own is None else in_layers(self.recipe, own, base)[0]

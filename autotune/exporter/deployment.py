@@ -69,10 +69,14 @@ def outputs(build: Build) -> list[dict[str, Any]]:
     return [{"name": node} for node in build.recipe.end_nodes]
 
 
-def host_steps(build: Build, tail_inputs: list[dict[str, Any]], *, has_front: bool) -> list[str]:
+def input_steps(build: Build) -> list[str]:
     formats = input_formats(build)
     pairs = zip(formats, build.spec.inputs, strict=True)
-    steps = [_input_step(taken, spec, named=len(formats) > 1) for taken, spec in pairs]
+    return [_input_step(taken, spec, named=len(formats) > 1) for taken, spec in pairs]
+
+
+def host_steps(build: Build, tail_inputs: list[dict[str, Any]], *, has_front: bool) -> list[str]:
+    steps = input_steps(build)
     if has_front:
         steps.append(
             "That input goes to front.onnx, in the model's own layout. "
@@ -94,7 +98,8 @@ def host_steps(build: Build, tail_inputs: list[dict[str, Any]], *, has_front: bo
 
 def _input_step(taken: dict[str, Any], spec: InputSpec, *, named: bool) -> str:
     if "fit" not in taken:
-        return f"Input {taken['name']}: shape {taken['shape']}, channels last, with values {taken['range']}."
+        layout = "as the model takes it" if spec.is_batch else "channels last"
+        return f"Input {taken['name']}: shape {taken['shape']}, {layout}, with values {taken['range']}."
     height, width, _ = taken["shape"]
     if spec.normalized_on_chip:
         values = "uint8 0-255; the chip normalizes it"

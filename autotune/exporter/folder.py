@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import fnmatch
 import json
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from autotune.builder.job import Job
 from autotune.config.schema import Limits
 from autotune.errors import AutotuneError
 from autotune.executors.local import LocalExecutor
-from autotune.exporter import manifest
+from autotune.exporter import manifest, parts
 from autotune.exporter.build import Build
 from autotune.exporter.recipe_file import RECIPE_FILE, write_recipe_file
 from autotune.files import scratch_folder
@@ -58,10 +59,14 @@ def write_export(build: Build, folder: Path, *, force: bool) -> list[str]:
         _write_script(build, staging)
         write_recipe_file(build, staging / RECIPE_FILE, folder)
         _copy_hef(build, staging)
-        _copy_model_and_data(build, staging)
-        tail_inputs = [] if build.spec.is_tflite else _write_host_parts(build, staging)
+        job = _spare_job(build, staging)
+        _copy_model_and_data(build, job, staging)
+        is_split = bool(build.verdict.result.parts)
+        of_parts = parts.write_parts(build, job, staging) if is_split else {}
+        tail_inputs = [] if build.spec.is_tflite or is_split else _write_host_parts(build, staging)
         files = [staging / name for name in _FILES if (staging / name).exists()]
-        facts = manifest.describe(build, files, tail_inputs)
+        files += [staging / name for name in _of_parts(os.listdir(staging))]
+        facts = manifest.describe(build, files, tail_inputs) | of_parts
         files.append(staging / manifest.FILE_NAME)
         files[-1].write_text(json.dumps(facts, indent=2) + "\n")
         folder.mkdir(parents=True, exist_ok=True)
@@ -76,6 +81,7 @@ def require_room(folder: Path, *, force: bool) -> None:
     if os.path.lexists(folder) and not folder.is_dir():
         raise AutotuneError(f"{folder} is a file. Name a folder with -o.")
     present = [name for name in _FILES if os.path.lexists(folder / name)]
+    present += _of_parts(os.listdir(folder)) if folder.is_dir() else []
     if present and not force:
         raise AutotuneError(
             f"{folder} already holds {present[0]}, and is left as it is. Choose another folder, or pass "
@@ -90,12 +96,21 @@ def remove_earlier_export(folder: Path) -> None:
         earlier = json.loads((folder / manifest.FILE_NAME).read_bytes())
         if "autotune" in earlier["versions"]:
             written = {*earlier["files"], "model.hef", _REBUILT, manifest.FILE_NAME}
-    for name in written.intersection([*_FILES, _REBUILT]):
+            for part in earlier["build"].get("parts", ()):
+                written |= {part["hef"], part["hef"].replace(".hef", ".rebuilt.hef")}
+    for name in written.intersection([*_FILES, _REBUILT, *_of_parts(os.listdir(folder) if written else ())]):
         (folder / name).unlink(missing_ok=True)
+
+
+def _of_parts(names: Iterable[str]) -> list[str]:
+    return sorted(name for name in names if any(fnmatch.fnmatch(name, each) for each in parts.PATTERNS))
 
 
 def _write_script(build: Build, folder: Path) -> None:
     recipe, result = build.recipe, build.verdict.result
+    shutil.copyfile(Path(__file__).with_name("rebuild.py.txt"), folder / "rebuild.py")
+    if result.parts:
+        return
     header = [
         f"{build.title}. These settings cannot be written in a script:",
         f"arch: {recipe.arch}",
@@ -109,7 +124,6 @@ def _write_script(build: Build, folder: Path) -> None:
     newline = "\r\n" if "\r\n" in result.script else "\n"
     comments = "".join(f"{HEADER} {' '.join(line.split())}{newline}" for line in header)
     (folder / "model.alls").write_bytes((comments + result.script).encode(errors="replace"))
-    shutil.copyfile(Path(__file__).with_name("rebuild.py.txt"), folder / "rebuild.py")
     if result.nms_config:
         (folder / nms.FILE_NAME).write_text(json.dumps(result.nms_config, indent=2) + "\n")
 
@@ -124,6 +138,8 @@ def _copy_hef(build: Build, folder: Path) -> None:
             f"{hef} is missing or damaged. Copy {build.files.name} whole along with the study's .db file, "
             "or run `autotune resume`, which builds it again."
         )
+    if result.parts:
+        return
     shutil.copyfile(hef, folder / hef.name)
     outcome = StageCache(build.files).find(hef.parent.name)
     if outcome and _ALLOCATION in outcome.files and StageCache(build.files).has(outcome.file(_ALLOCATION)):
@@ -151,9 +167,9 @@ def _write_host_parts(build: Build, folder: Path) -> list[dict[str, Any]]:
     ]
 
 
-def _copy_model_and_data(build: Build, folder: Path) -> None:
-    """Copy them. What is evicted or damaged is made again outside the study, which a search may be using."""
-    spec, recipe, cache, spare = build.spec, build.recipe, StageCache(build.files), folder / "stages-again"
+def _spare_job(build: Build, folder: Path) -> Job:
+    """What is evicted or damaged is made again outside the study, which a search may be using."""
+    spec, cache, spare = build.spec, StageCache(build.files), folder / "stages-again"
     for source in (spec.model, spec.data, *spec.exports.values()):
         if not cache.has(source.input):
             raise AutotuneError(
@@ -165,7 +181,11 @@ def _copy_model_and_data(build: Build, folder: Path) -> None:
     runner = StageRunner(StageCache(spare), LocalExecutor(1, Limits(), None), disk_limit=1 << 60)
     goal = spec.goal.model_copy(update={"score_command": None})
     unscored = spec.model_copy(update={"goal": goal, "accuracy": None})
-    job = Job(unscored, Chain(runner, StageProgress()), [1])
+    return Job(unscored, Chain(runner, StageProgress()), [1])
+
+
+def _copy_model_and_data(build: Build, job: Job, folder: Path) -> None:
+    spec, recipe, cache, spare = build.spec, build.recipe, StageCache(build.files), job.chain.files
 
     def product(name: str, make: Callable[[], Inputs]) -> Path:
         for run in reversed(build.verdict.result.stages):
@@ -182,6 +202,8 @@ def _copy_model_and_data(build: Build, folder: Path) -> None:
     parsed, name = build.parses[-1] if build.parses else None, spec.model.name
     shapes = parsed.input_shapes(spec.chip_inputs) if parsed else []
     shutil.copyfile(product(name, lambda: job.model(recipe.resolution)), folder / name)
+    if build.verdict.result.parts:  # each has its own data
+        return
     arrays = {
         tensor: product(f"calibration.{index}.npy", lambda: job.data(recipe, build.script, None, shapes))
         for index, tensor in enumerate(spec.chip_inputs)

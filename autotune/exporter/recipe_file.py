@@ -44,6 +44,11 @@ class _NamedLayer(Section):
     inputs: list[str] = []
 
 
+class _Part(Section):
+    starts_after: list[str] = Field(min_length=1)
+    end_nodes: list[str] = Field(min_length=1)
+
+
 class RecipeFile(Section):
     recipe_format: int
     arch: Annotated[str, BeforeValidator(values.arch)]
@@ -52,6 +57,7 @@ class RecipeFile(Section):
     net_name: str = Field(pattern=r"^\w+$")
     start_nodes: Names = []
     end_nodes: Names = []
+    parts: list[_Part] = []
     preprocessing: Preprocessing = Preprocessing()
     outputs: Outputs = Outputs()
     settings: _Settings = _Settings()
@@ -76,8 +82,9 @@ class RecipeFile(Section):
             )
         layers = {each.name: Layer(each.type, each.nodes, each.inputs) for each in self.layers or ()}
         settings, named = self.settings.model_dump(exclude_none=True), None if self.layers is None else layers
+        parts = [part.model_dump() for part in self.parts]
         return Recipe.model_validate(
-            {**dict(self), "settings": settings, "nms_config": config, "layers": named}
+            {**dict(self), "settings": settings, "nms_config": config, "layers": named, "parts": parts}
         )
 
 

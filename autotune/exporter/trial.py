@@ -17,7 +17,7 @@ def export_trial(
 ) -> list[str]:
     """Export `trial`, or else the winner, and return what the user should know."""
     row = _chosen(study, ranking, trial)
-    results = {key: value for key, value in table.json_row(study, row).items() if key != "hef"}
+    results = {key: value for key, value in table.json_row(study, row).items() if key not in ("hef", "hefs")}
     results |= {"winner": row is ranking.winner, "provisional": bool(ranking.unmeasured_rivals)}
     title, recipe = (
         f"Trial {row.result.trial} of {study.spec.name}",

@@ -12,6 +12,7 @@ from autotune.device.meter import Meter, connect
 from autotune.errors import AutotuneError
 from autotune.findings import Finding, Notify
 from autotune.measurement.final_round import FINALISTS, next_round
+from autotune.measurement.frame import measure_frame
 from autotune.study.ranking import RankedTrial, rank
 from autotune.study.speed import CHANGED_PACE, RUNS, speeds
 from autotune.study.state import Measurement, Purpose
@@ -89,7 +90,7 @@ class MeasurementScheduler:
 
     def _has_hef(self, result: TrialResult) -> bool:
         """Each HEF is checked once, since this is asked several times a second."""
-        key = (result.hef, result.hef_sha256)
+        key = ("+".join(result.hefs), result.hef_sha256)
         if key not in self._intact:
             self._intact[key] = result.has_intact_hef(self._study.files)
             if result.hef and not self._intact[key]:
@@ -197,11 +198,11 @@ class MeasurementScheduler:
         invalidated: Callable[[list[float]], list[int]] = lambda fps: [],
     ) -> None:
         measurement = new_measurement(meter, len(self._study.measurements), result.trial, purpose)
-        hef, is_first = self._study.files / str(result.hef), purpose == "first"
+        is_first = purpose == "first"
         runs = 1 if purpose == "final" else RUNS
         self.current = (result.trial, measurement.time)
         try:
-            reading = meter.measure(hef, stop, runs=runs, extras=is_first)
+            reading = measure_frame(meter, self._study.files, result, stop, runs=runs, extras=is_first)
             measurement.fps, measurement.extras = reading.fps, reading.extras
             measurement.disturbances, measurement.invalidates = reading.disturbances, invalidated(reading.fps)
             # Latency, power and temperature take about as long again.

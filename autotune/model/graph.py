@@ -174,11 +174,13 @@ def check_input_size(name: str, shape: Shape) -> None:
 def _input_shapes(model: onnx.ModelProto, size: Size | None) -> dict[str, Shape]:
     shapes = {}
     for name, shape in onnx_file.declared_inputs(model).items():
-        if shape and shape[0] not in (None, 1):
+        # A batch of feature maps is one frame. A batch of photos is only an export's setting.
+        is_maps = len(shape) == 4 and None not in shape and shape[1] != 3 and not channels_last(shape)
+        if shape and shape[0] not in (None, 1) and not is_maps:
             raise AutotuneError(
                 f"Input '{name}' has a batch of {shape[0]}. Export with batch 1: batching is set at run time."
             )
-        known = [1, *shape[1:]]
+        known = list(shape) if is_maps else [1, *shape[1:]]
         if (
             len(shape) == 4
             and None in shape[image_axes(shape)]

@@ -10,6 +10,7 @@ from autotune.values import ARCHS_OF_DFC_3
 
 _REFUSED = {
     *("TopK", "GatherElements", "Mod", "Round", "NonMaxSuppression", "NonZero", "If", "Loop", "Scan"),
+    "GridSample",
     *("Unique", "Compress"),  # shapes must be static
     *("DynamicQuantizeLinear", "MatMulInteger", "ConvInteger"),
 }

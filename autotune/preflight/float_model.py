@@ -21,7 +21,7 @@ from autotune.evaluation.evaluator import DATA
 from autotune.evaluation.score_command import score_files
 from autotune.files import file_hash
 from autotune.findings import Finding
-from autotune.model.inputs import InputSpec
+from autotune.model.inputs import InputSpec, normalization_lines
 from autotune.preflight import preprocessing, sizes
 from autotune.preflight.accuracy_choice import choose_accuracy, usable_labels
 from autotune.preflight.default_space import default_script
@@ -63,9 +63,7 @@ def examine(
 
     with origin.blame("calibration", "data"):
         inputs, dataset, of_data = _inputs_and_data(search, model, own, family, folder / DATA)
-        script = (
-            own.script if own else default_script(preprocessing.normalization_lines(inputs), model.first_cut)
-        )
+        script = own.script if own else default_script(normalization_lines(inputs), model.first_cut)
         has_nms, nms_settings = settings.has_nms(script), nms.settings_in(script, nms_config)
         labels, of_labels = usable_labels(search, model, dataset, inputs[0])
         layout = model.detect_task(dataset, inputs, *_thresholds(nms_settings, has_nms=has_nms)).layout
@@ -101,6 +99,7 @@ def examine(
         chip_inputs=model.chip_inputs,
         has_front=model.starts_inside and not script.find("normalization"),
         cuts=cuts,
+        splits={name: parts for name, parts in model.splits.items() if name in cuts},
         heads={name: head for name, head in heads.items() if name in cuts},
         task=task,
         accuracy=accuracy,

@@ -66,6 +66,7 @@ def write_search_file(model: Path, output: Path, flags: Flags, *, force: bool) -
         aspect = _aspect(data) if data and spec.fit != "crop" else None
     must_ask = preprocessing.takes_photos(spec) and not assumption and not fed_as_it_is
     cuts = list(source.cuts.items()) if isinstance(source, OnnxSource) else []
+    cuts = [] if source.splits else cuts  # a list of nodes cannot state a split, so the search proposes it
     text = _render(
         output,
         search=search,

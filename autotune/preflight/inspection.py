@@ -40,15 +40,16 @@ def _tflite(path: Path) -> dict[str, Any]:
         "ops": None,
         "end_nodes": [model.outputs],
         "cut_names": ["outputs"],
+        "parts": 1,
         "warnings": [warning],
     }
 
 
 def _onnx(path: Path, size: Size | None) -> dict[str, Any]:
     from autotune.model import onnx_file, support
-    from autotune.model.cuts import propose_cuts
     from autotune.model.graph import fold, is_resizable_as_exported
     from autotune.model.resize import at_size, stride_of
+    from autotune.model.split import describe, propose
     from autotune.preflight.task_detection import task_by_structure
 
     model, warnings = onnx_file.read_onnx(path), []
@@ -61,7 +62,9 @@ def _onnx(path: Path, size: Size | None) -> dict[str, Any]:
     if size and graph.size and size != graph.size:
         require_stride(size, stride_of(graph))
     graph = at_size(graph, size) if size else graph
-    cuts, (parameters, operations) = propose_cuts(graph), graph.cost(graph.nodes)
+    (cuts, splits), (parameters, operations) = propose(graph), graph.cost(graph.nodes)
+    warnings += [line for parts in splits.values() for line in describe(graph, parts) if line]
+    best = splits.get(next(iter(cuts), ""))
     return {
         "inputs": [{"name": name, "shape": list(graph.shapes[name])} for name in graph.inputs],
         "outputs": [{"name": name, "shape": list(graph.shapes.get(name, ()))} for name in graph.outputs],
@@ -73,5 +76,6 @@ def _onnx(path: Path, size: Size | None) -> dict[str, Any]:
         "operators": dict(Counter(node.op_type for node in graph.nodes).most_common()),
         "end_nodes": list(cuts.values()),
         "cut_names": list(cuts),
+        "parts": len(best) if best else min(len(cuts), 1),
         "warnings": [*warnings, *support.node_warnings(graph, graph.nodes), *support.format_warnings(graph)],
     }

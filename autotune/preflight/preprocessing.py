@@ -46,6 +46,9 @@ class UnknownPreprocessing(AutotuneError):
 def bare_inputs(shapes: Mapping[str, tuple[int, ...]], *, nhwc: bool = False) -> list[InputSpec]:
     specs = []
     for name, shape in shapes.items():
+        if len(shape) == 4 and shape[0] > 1 and not nhwc:
+            specs.append(InputSpec(name, shape, channels_first=True))
+            continue
         first = len(shape) == 4 and not nhwc and not channels_last(shape)
         specs.append(InputSpec(name, (*shape[2:], shape[1]) if first else shape[1:], channels_first=first))
     return specs
@@ -128,19 +131,6 @@ def assumption(spec: InputSpec, source: str, *, named: bool = False) -> str:
 
 def written(values: tuple[float, ...] | None) -> str:
     return f"[{', '.join(f'{value:.10g}' for value in values or ())}]"
-
-
-def normalization_lines(inputs: list[InputSpec]) -> str:
-    """The DFC's parser also makes layers named normalization1 and so on, so these get another name."""
-    lines = []
-    for number, spec in enumerate(inputs, 1):
-        if spec.normalized_on_chip:
-            layer = f", input_layer{number}" if len(inputs) > 1 else ""
-            lines.append(
-                f"input_normalization{number} = normalization({list(spec.mean or ())}, "
-                f"{list(spec.std or ())}{layer})\n"
-            )
-    return "".join(lines)
 
 
 def _scripted(script: Script | None, index: int) -> Statistics | None:

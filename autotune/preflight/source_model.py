@@ -22,9 +22,10 @@ from autotune.findings import Finding
 from autotune.metrics.estimates import SURE_SCORE
 from autotune.model import onnx_file, support
 from autotune.model.cuts import Cut, cut_at, propose_cuts, start_tensors
-from autotune.model.graph import WEIGHTED_OPS, fold, is_resizable_as_exported, label
+from autotune.model.graph import WEIGHTED_OPS, Graph, fold, is_resizable_as_exported, label
 from autotune.model.heads import Head, recognize_head
 from autotune.model.inputs import InputSpec
+from autotune.model.parts import Part, steps_of
 from autotune.model.resize import at_size, stride_of
 from autotune.model.tflite import read_tflite
 from autotune.preflight import sizes
@@ -87,22 +88,35 @@ class OnnxSource:
         self.findings = [
             Finding("note", "The model is in half precision, and is widened to float32.")
         ] * was_half
+        self.splits: dict[str, list[Part]] = {}
         if not for_chip:  # a head still tells the model's family
             self.cuts = propose_cuts(graph)
             return
-        self.cuts, of_cuts = choose_cuts(graph, search.space.end_nodes, self.start_nodes, origin)
+        self.cuts, self.splits, of_cuts = choose_cuts(graph, search.space.end_nodes, self.start_nodes, origin)
         self.findings += of_cuts
         with origin.blame("start_nodes"):
-            chip_nodes = [cut_at(graph, ends, self.start_nodes).body_nodes for ends in self.cuts.values()]
-        ends = [cut_at(graph, nodes, self.start_nodes).ends for nodes in self.cuts.values()]
-        self.first_cut: Cut | None = cut_at(graph, next(iter(self.cuts.values())), self.start_nodes)
+            cuts = [self._cut(graph, name) for name in self.cuts]
+        ends, parts = [cut.ends for cut in cuts], self.splits.get(next(iter(self.cuts)))
+        chip_nodes = (
+            [node for step in steps_of(graph, parts) if step.on_chip for node in step.nodes]
+            if parts
+            else cuts[0].body_nodes
+        )
+        self.first_cut: Cut | None = cuts[0]
         self.output_values = max(sum(math.prod(graph.shapes[end]) for end in each) for each in ends)
-        self.parameters, self._operations = graph.cost(chip_nodes[0])
+        self.parameters, self._operations = graph.cost(chip_nodes)
         warnings = [
             *support.format_warnings(graph, search.arch),
-            *support.node_warnings(graph, chip_nodes[0]),
+            *support.node_warnings(graph, chip_nodes),
         ]
         self.findings += [Finding("warning", warning) for warning in warnings]
+
+    def _cut(self, graph: Graph, name: str) -> Cut:
+        """A split counts as one cut here, with its host steps inside."""
+        if name not in self.splits:
+            return cut_at(graph, self.cuts[name], self.start_nodes)
+        steps = steps_of(graph, self.splits[name])
+        return Cut(graph, graph.inputs, [end for step in steps if step.on_chip for end in step.outputs])
 
     def _start_label(self, name: str) -> str:
         graph = self._graph
@@ -118,6 +132,7 @@ class OnnxSource:
         found = {
             name: recognize_head(cut_at(self._graph, nodes, self.start_nodes), layout)
             for name, nodes in self.cuts.items()
+            if name not in self.splits
         }
         return {name: head for name, head in found.items() if head}
 
@@ -211,8 +226,8 @@ class OnnxSource:
         if len(weights) > 1:
             raise AutotuneError(f"{path} has another number of weights than the model. Export the same one.")
         try:
-            for nodes in self.cuts.values():
-                cut_at(other, nodes, self.start_nodes)
+            for name in self.cuts:
+                self._cut(other, name)
         except AutotuneError as error:
             fix = "Export both in the same way."
             raise AutotuneError(f"{path} has other nodes than the model. {fix} {error}") from None
@@ -240,6 +255,7 @@ class TfliteSource:
         self.native = str(self.inputs[0].size or NO_SIZE)
         self.start_nodes, self.chip_inputs, self.starts_inside = list[str](), list(model.inputs), False
         self.cuts = search.space.end_nodes or {"outputs": []}
+        self.splits: dict[str, list[Part]] = {}
         self.first_cut: Cut | None = None
         self.output_values = 0  # unknown without the DFC
         self.parameters = search.model.stat().st_size // 4

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from autotune.alls.retarget import Layer
+from autotune.model.parts import Part
 
 
 class Recipe(BaseModel):
@@ -31,3 +32,9 @@ class Recipe(BaseModel):
     # The DFC numbers layers as it parses, so `conv42` needs one of these two to keep its meaning.
     layers: dict[str, Layer] | None = None  # the ONNX nodes of each layer that is named
     script_end_nodes: list[str] | None = None  # the names are those of this cut, at the native resolution
+    parts: list[Part] = []  # none for one ordinary HEF
+    on_host: list[str] = []  # nodes that the compiler refused; the build then plans the parts around them
+
+    @property
+    def is_split(self) -> bool:
+        return bool(self.parts or self.on_host)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from urllib.parse import quote, unquote
 
 from autotune import values
 from autotune.alls import editing, settings
@@ -19,6 +20,7 @@ SMALL_BATCH = "small_batch"
 NO_NOISE_ANALYSIS = "no_noise_analysis"
 SIXTEEN_BITS = "16_bits"
 POOL_REDUCTION = "pool_reduction"
+ON_HOST = "on_host"  # splits the model around an ONNX node, and changes no script
 WIDE_OUTPUTS = "16_bit_outputs"
 MORE_CALIBRATION = "more_calibration"
 LONGER_TUNING = "longer_tuning"
@@ -34,6 +36,15 @@ def layer_of(repair: str) -> str:
 
 def with_layer(repair: str, layer: str | None) -> str:
     return f"{repair.partition(':')[0]}:{layer}" if layer else repair
+
+
+def on_host(node: str) -> str:
+    """A node's name may hold the `+` that joins a trial's repairs."""
+    return with_layer(ON_HOST, quote(node))
+
+
+def host_nodes(repairs: Iterable[str]) -> list[str]:
+    return [unquote(layer_of(repair)) for repair in repairs if repair.partition(":")[0] == ON_HOST]
 
 
 def apply_repair(script: Script, repair: str, layers: Layers) -> Script:

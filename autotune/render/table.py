@@ -49,6 +49,7 @@ COLUMNS = {
     "metric": "object",
     "metric_value": "float64",
     "metric_float": "float64",
+    "hefs": "object",
 }
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -62,6 +63,7 @@ def json_row(study: Study, row: RankedTrial) -> dict[str, Any]:
         "pareto": row.pareto,
         "params": knobs.as_written(result.params),
         "hef": str(study.files.absolute() / result.hef) if result.hef else None,
+        "hefs": [str(study.files.absolute() / hef) for hef in result.hefs],
         "role": result.role,
     }
     return {key: keys[key] for key in COLUMNS}

@@ -90,8 +90,8 @@ def _build(study: Study, result: TrialResult) -> Iterator[str]:
         yield f"Weights in 4 bits: {result.share_4bit:.0%}"
     if result.contexts:
         yield f"Contexts: {result.contexts}"
-    if result.hef:
-        yield f"HEF: {study.files / result.hef}"
+    for hef in result.hefs:
+        yield f"HEF: {study.files / hef}"
 
 
 def _stage(study: Study, run: StageRun) -> str:

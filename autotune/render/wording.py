@@ -38,6 +38,7 @@ REASONS = {
     "exhaustive_effort": "compare with the compiler's own exhaustive search",
     "no_placements": "drop the placement lines",
     "next_end_nodes": "try the next end_nodes",
+    "on_host": "split the model around the node that the compiler refused",
     "no_noise_analysis": "switch the noise analysis off",
     "small_batch": "use a smaller batch",
     "pool_reduction": "reduce the pool in steps",
@@ -150,7 +151,8 @@ def notes(result: BuildResult) -> list[str]:
 def speed(row: Verdict) -> str:
     if row.fps is None or row.fps_source is None:
         return "FPS unknown"
-    return f"{row.fps:.1f} FPS ({SOURCES[row.fps_source]})"
+    host = "; host steps timed on the build machine" * bool(row.result.parts)
+    return f"{row.fps:.1f} FPS ({SOURCES[row.fps_source]}{host})"
 
 
 def kept(accuracy: Accuracy) -> str:

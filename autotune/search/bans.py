@@ -16,6 +16,7 @@ from autotune.recipe.knobs import (
     OPTIMIZATION_LEVEL,
     RESOLUTION,
 )
+from autotune.recipe.repairs import host_nodes
 from autotune.samplers.gaussian_process import Mask
 from autotune.samplers.space import Points
 from autotune.search.history import History
@@ -55,6 +56,8 @@ def families_of_failures(history: History) -> Iterator[Ban]:
         (row.result, row.failure) for row in history.failures if row.status == "failed" and row.failure
     ):
         meaning, cut = failure.meaning, result.params[END_NODES]
+        if failure.node in host_nodes(history.inherited_repairs[result.graph]):
+            continue  # later variants are split around it
         why = f"trial {result.trial} failed with {failure.kind}."
         of_graph = failure.stage == "parse" or (
             meaning.depends_on == "graph" and result.graph not in history.built_graphs

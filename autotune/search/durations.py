@@ -23,6 +23,7 @@ _STAGES = {
     ),
     "compile": (knobs.COMPILER_EFFORT, {"0": 300, "1": 700, "2": 4000, "max": 4000}, 0.3),
 }
+_SCORING = {"emulate", "score", "score_parts", "preview", "preview_parts"}
 _RECENT = 100
 _PAST_A_TIMEOUT = 1.5
 _WORTH_A_GAMBLE = 600  # seconds; losing less to a timeout is cheaper than trusting a forecast
@@ -44,14 +45,14 @@ class Durations:
 
     def _times_in(self, result: TrialResult) -> dict[str, float]:
         runs, times = {run.name: run.seconds for run in result.stages}, {}
+        if len(result.parts) > 1:
+            runs = {name: sum(run.seconds for run in result.stages if run.name == name) for name in runs}
         timed_out = result.failure.limit[0] if result.failure and result.failure.limit else None
         if OWN_TUNING not in result.params and not set(SLOW) & set(
             result.remedies
         ):  # which take their own time
-            if "emulate" in runs or "preview" in runs:
-                times["optimize"] = sum(
-                    runs.get(name, 0) for name in ("optimize", "emulate", "score", "preview")
-                )
+            if runs.keys() & _SCORING:
+                times["optimize"] = sum(runs.get(name, 0) for name in ("optimize", "feed", *_SCORING))
             elif (
                 timed_out == "optimize"
                 and "optimize" in runs

@@ -14,8 +14,8 @@ from autotune.alls.settings import noise_analysis_policy
 from autotune.alls.syntax import parse
 from autotune.diagnosis.causes import NOISE_ANALYSIS
 from autotune.recipe import knobs
-from autotune.recipe.knobs import Params
-from autotune.recipe.repairs import NO_NOISE_ANALYSIS, NO_TUNING
+from autotune.recipe.knobs import RESOLUTION, Params
+from autotune.recipe.repairs import NO_NOISE_ANALYSIS, NO_TUNING, host_nodes
 from autotune.samplers.space import Points
 from autotune.search.families import Families, Family
 from autotune.search.space import SearchSpace
@@ -142,6 +142,9 @@ class History:
         for result in helped:
             left_out = (*fixed[result.graph], NO_TUNING, NO_NOISE_ANALYSIS)
             fixed[result.graph] += [repair for repair in result.repairs if repair not in left_out]
+            for size in self.spec.space[RESOLUTION]:  # a refused node is refused at every resolution
+                own = fixed[size, result.graph[1]]
+                own += [repair for repair in result.repairs if host_nodes([repair]) and repair not in own]
         return fixed
 
     def _noise_analysis_is_to_blame(self, helped: list[TrialResult]) -> bool:

@@ -12,7 +12,14 @@ from autotune.alls.syntax import parse
 from autotune.diagnosis.causes import NOISE_ANALYSIS
 from autotune.diagnosis.explanation import LOW_SNR_DB
 from autotune.recipe import repairs
-from autotune.recipe.knobs import COMPILER_EFFORT, END_NODES, MAX_UTILIZATION, Params, mean_utilization
+from autotune.recipe.knobs import (
+    COMPILER_EFFORT,
+    END_NODES,
+    MAX_UTILIZATION,
+    RESOLUTION,
+    Params,
+    mean_utilization,
+)
 from autotune.search.history import History, is_exhaustive
 from autotune.stages.stage import Failure
 from autotune.study.goal import shortfall
@@ -34,10 +41,27 @@ class _Change:
     layer: str | None = None
 
 
+def _split_around(history: History, result: TrialResult, failure: Failure) -> _Change | None:
+    """Put the node on the host, once no other cut is left. A layer that is too large must shrink first."""
+    if not failure.node or history.built_graphs or failure.node in repairs.host_nodes(result.repairs):
+        return None
+    choices, failed = history.space.choices, {row.result.graph for row in history.failures}
+    size, first_cut = result.resolution, choices[END_NODES][0]
+    if failure.kind == "layer_infeasible":
+        size = min(choices[RESOLUTION], key=history.spec.pixel_share)
+    tried = {cut for resolution, cut in failed if resolution == size or failure.kind != "layer_infeasible"}
+    # A split does not depend on the cut, so one of them is enough.
+    if not tried.issuperset(choices[END_NODES]) or result.graph != (size, first_cut):
+        return None
+    return _Change(repairs.ON_HOST, layer=repairs.layer_of(repairs.on_host(failure.node)))
+
+
 def _after_failure(history: History, result: TrialResult, failure: Failure) -> _Change | None:
     choices, kind, script = history.space.choices, failure.kind, parse(result.script)
     if kind in ("compiler_crash", "script_invalid_reference", "unknown") and placements(script):
         return _Change(repairs.NO_PLACEMENTS)
+    if split := _split_around(history, result, failure):
+        return split
     if failure.stage == "parse" and not failure.is_from_outside:
         unparsed = (row for row in history.failures if row.failure and row.failure.stage == "parse")
         failed = {row.result.params[END_NODES] for row in unparsed}
@@ -90,11 +114,15 @@ def repairs_to_try(history: History) -> Iterator[Proposal]:
     in_vain = Counter(row.result.reason for row in tried if not history.repair_helped(row))
     for row in history.ended:
         result = row.result
-        if result.trial in repaired or not history.is_current(result):
-            continue
         failure = row.failure if row.status == "failed" else None
+        # A failure whose repair was the next cut may still need a split.
+        may_split = failure and _split_around(history, result, failure)
+        if (result.trial in repaired and not may_split) or not history.is_current(result):
+            continue
         change = _after_failure(history, result, failure) if failure else _after_weak_output(history, row)
-        if change and (in_vain[change.reason] < _TRIES_OF_A_REPAIR or END_NODES in change.choices):
+        # Each of these gets one step further, so it is not given up.
+        goes_on = change and (END_NODES in change.choices or change.reason == repairs.ON_HOST)
+        if change and (goes_on or in_vain[change.reason] < _TRIES_OF_A_REPAIR):
             added = [] if change.choices else [repairs.with_layer(change.reason, change.layer)]
             params = with_repairs(
                 {**history.space.nearest(result.params), **change.choices}, result.repairs + added

@@ -41,12 +41,46 @@ _TABLE = (
     StageKind(
         "data", "autotune.builder.data:Data", "prepare", ("*.npy",), ("*.npy",), 1, runs_on_workers=False
     ),
+    StageKind(
+        "split",
+        "autotune.builder.part_stages:ExtractParts",
+        "prepare",
+        ("part.*.onnx",),
+        runs_on_workers=False,
+    ),
+    StageKind(
+        "activations",
+        "autotune.builder.part_stages:PartData",
+        "prepare",
+        ("*.npy",),
+        ("*.npy",),
+        1,
+        runs_on_workers=False,
+    ),
     StageKind("parse", None, "parse", ("*.har",), ("*.har",), 4, limit="parse"),
     StageKind("optimize", None, "optimize", ("*.har",), ("*.har",), 3, uses_gpu=True, is_slow=True),
     StageKind("emulate", None, "score", ("*.npy",), ("*.npy",), 0, uses_gpu=True, is_optional=True),
     StageKind(
         "score",
         "autotune.compilers.dfc.scoring:Score",
+        "score",
+        ("*.npz",),
+        runs_on_workers=False,
+        is_optional=True,
+    ),
+    StageKind(
+        "feed",
+        "autotune.compilers.dfc.part_scoring:Feed",
+        "score",
+        ("*.npy",),
+        ("*.npy",),
+        0,
+        runs_on_workers=False,
+        is_optional=True,
+    ),
+    StageKind(
+        "score_parts",
+        "autotune.compilers.dfc.part_scoring:ScoreParts",
         "score",
         ("*.npz",),
         runs_on_workers=False,
@@ -62,6 +96,9 @@ _TABLE = (
         runs_on_workers=False,
     ),
     StageKind("preview", "autotune.compilers.preview.stages:Preview", "optimize", ("*.npz",)),
+    StageKind(
+        "preview_parts", "autotune.compilers.preview.part_scoring:PreviewParts", "optimize", ("*.npz",)
+    ),
     StageKind(
         "sensitivity", "autotune.builder.sensitivity:RankLayers", "optimize", (), runs_on_workers=False
     ),

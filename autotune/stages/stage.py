@@ -41,6 +41,7 @@ class Failure(Stored):
     summary: str
     cause: str | None = None  # which of the kind's causes the log showed
     layer: str | None = None
+    node: str | None = None  # the ONNX node that the compiler cannot handle
     lines: list[str] = []
     limit: tuple[str, float] | None = None  # the limit that stopped it, and its value then
     seconds_saved: float = 0  # by the watchdog, against the hard timeout

@@ -114,11 +114,16 @@ class StudySpec(BuildSpec):
             resolution=params[RESOLUTION],
             start_nodes=self.start_nodes,
             end_nodes=self.cuts[params[END_NODES]],
+            parts=self.splits.get(params[END_NODES], []),
+            on_host=repairs.host_nodes(repairs_of(params)),
             settings=chosen,
             script=script.text,
             nms_config=self.nms_config,
             add_nms=params[END_NODES] in self.heads,
-            repairs=[*repairs_of(params), *(each for each in remedies if each in repairs.REMEDIES)],
+            repairs=[
+                *(each for each in repairs_of(params) if not repairs.host_nodes([each])),
+                *(each for each in remedies if each in repairs.REMEDIES),
+            ],
             **recipe_fields(remedies),
             script_end_nodes=self.cuts[self.base_graph[1]] if self.script_file or extra else None,
         )

@@ -161,7 +161,7 @@ class Store:
     def revise(self, result: TrialResult) -> None:
         """Replace a finished trial's result. It is kept beside the trial until the file is written again."""
         with self.lock:
-            if result.hef_sha256 != self.study.trials[result.trial].hef_sha256:
+            if result.hef_hashes != self.study.trials[result.trial].hef_hashes:
                 for each in self.study.measurements:  # which were those of another HEF
                     if each.trial == result.trial:
                         each.fps, each.purpose = [], "replaced"

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from autotune.alls import nms, settings
@@ -11,10 +13,12 @@ from autotune.alls.conversions import PACKED, conversions_in
 from autotune.alls.syntax import Script
 from autotune.builder.compiler import Installation
 from autotune.builder.job import Job, Round
-from autotune.builder.result import Compiled, Quantized
+from autotune.builder.parts import PartJob, Scripted, built_part, share_4bit
+from autotune.builder.result import BuiltPart, Compiled, Quantized, Stream
 from autotune.compilers.dfc.hef_check import check_hef
 from autotune.compilers.dfc.installation import find_dfc
 from autotune.compilers.dfc.noise import suspects
+from autotune.compilers.dfc.part_scoring import Fed, Feed, ScoreParts
 from autotune.compilers.dfc.scoring import Score
 from autotune.compilers.dfc.stages import (
     Analyze,
@@ -32,11 +36,13 @@ from autotune.evaluation.evaluator import Scored
 from autotune.recipe.knobs import Knob
 from autotune.recipe.layer_names import in_layers
 from autotune.recipe.recipe import Recipe
+from autotune.recipe.repairs import layer_of
 from autotune.recipe.script import ModelScript, write_script
 from autotune.stages.chain import Finished, Inputs
 from autotune.stages.stage import StageFailed
 
 _PARSED, _OPTIMIZED = "parsed.har", "optimized.har"
+_OF_ONE_LAYER = ("parse_unsupported_op", "unsupported_layer_mapping", "layer_infeasible")
 
 
 class Dfc:
@@ -60,6 +66,9 @@ class Dfc:
         except StageFailed:
             notes.append("Layer names are used as written: the first end nodes do not parse.")
         layers = _parse(job, recipe).reply.layers
+        if isinstance(job, PartJob):  # a repair of one layer may be meant for another part
+            own = [repair for repair in recipe.repairs if layer_of(repair) in ("", *layers)]
+            recipe = recipe.model_copy(update={"repairs": own})
         recipe, changes = in_layers(recipe, layers, written_for)
         written = write_script(recipe, job.spec.calibration_count, job.spec.head_at(recipe.end_nodes), layers)
         return replace(written, notes=[*notes, *changes, *written.notes])
@@ -95,14 +104,18 @@ class Dfc:
         return suspects(analyzed.reply.snr_db, _parse(job, recipe).reply.layers)
 
     def compile(self, job: Job, recipe: Recipe, script: ModelScript) -> Compiled:
-        compiled = job.chain.run(
-            Compile(),
-            Profiled,
-            {_OPTIMIZED: _optimize(job, recipe, script).files[_OPTIMIZED]},
-            texts=_script_files(script.script, script.nms_config),
-            identity=(*_identity(job, recipe), essence(script.script, "optimize", "compile", "placement")),
-            compiler_version=job.spec.compiler_version,
-        )
+        with _naming_the_node(job, lambda layer: _first_node(_parse(job, recipe).reply, layer)):
+            compiled = job.chain.run(
+                Compile(),
+                Profiled,
+                {_OPTIMIZED: _optimize(job, recipe, script).files[_OPTIMIZED]},
+                texts=_script_files(script.script, script.nms_config),
+                identity=(
+                    *_identity(job, recipe),
+                    essence(script.script, "optimize", "compile", "placement"),
+                ),
+                compiler_version=job.spec.compiler_version,
+            )
         path, profile = compiled.files["model.hef"].path, compiled.reply
         try:
             hef, notes = check_hef(job.chain.files / path, job.spec, recipe, script.script)
@@ -118,6 +131,36 @@ class Dfc:
             hef_sha256=compiled.files["model.hef"].sha256,
             notes=[*profile.notes, *profile.log.warnings, *notes],
         )
+
+    def quantize_parts(self, job: Job, recipe: Recipe, parts: Scripted) -> Quantized:
+        replies = []
+        for part, script in parts:
+            with part.blamed():
+                replies.append(_optimize(part, part.recipe, script).reply)
+        result = Quantized.scored(_score_parts(job, recipe, parts), "emulator")
+        asked = int(settings.level_in(parts[0][1].script) or 0)
+        levels = (reply.log.optimization_level for reply in replies)
+        result.applied_level = min(asked if level is None else level for level in levels)
+        result.share_4bit = share_4bit(parts, [reply.share_4bit for reply in replies])
+        result.notes += [note for reply in replies for note in (*reply.notes, *reply.log.warnings)]
+        if result.applied_level != asked:
+            result.notes.append(f"The DFC ran optimization level {result.applied_level}, not {asked}.")
+        return result
+
+    def compile_part(self, job: PartJob, script: ModelScript) -> BuiltPart:
+        parsed, part = _parse(job, job.recipe).reply, job.extracted
+        scope, streams = parsed.scope or job.recipe.net_name, {}
+        for tensor, layer in zip(part.inputs, parsed.input_layers(part.inputs), strict=True):
+            shape = parsed.layers[layer].shape if layer in parsed.layers else None
+            streams[tensor] = Stream(name=f"{scope}/{layer}", shape=shape)
+        ports = {each.inputs[0]: each.shape for each in parsed.layers.values() if each.type == "output_layer"}
+        for node in job.recipe.end_nodes:
+            tensors = [tensor for tensor, maker in part.outputs.items() if maker == node]
+            layers = [name for name in parsed.outputs if node in parsed.layers[name].nodes]
+            if len(layers) == len(tensors):  # otherwise the names stay unknown
+                for tensor, layer in zip(tensors, layers, strict=True):
+                    streams[tensor] = Stream(name=f"{scope}/{layer}", shape=ports.get(layer))
+        return built_part(job, script, self.compile(job, job.recipe, script), streams)
 
 
 def _identity(job: Job, recipe: Recipe) -> tuple[str, str]:
@@ -141,23 +184,49 @@ def _parse(job: Job, recipe: Recipe) -> Finished[Parsed]:
         start_nodes=recipe.start_nodes,
         end_nodes=recipe.end_nodes,
     )
-    return job.chain.run(
-        request, Parsed, model, identity=_identity(job, recipe), compiler_version=job.spec.compiler_version
-    )
+    with _naming_the_node(job, lambda node: node):
+        return job.chain.run(
+            request,
+            Parsed,
+            model,
+            identity=_identity(job, recipe),
+            compiler_version=job.spec.compiler_version,
+        )
+
+
+@contextmanager
+def _naming_the_node(job: Job, node_of: Callable[[str], str | None]) -> Iterator[None]:
+    """Add the ONNX node to a failure that one layer causes, so that a split can avoid it."""
+    try:
+        yield
+    except StageFailed as failed:
+        failure = failed.failure
+        if failure.layer and failure.kind in _OF_ONE_LAYER and not job.spec.is_tflite:
+            raise StageFailed(failure.model_copy(update={"node": node_of(failure.layer)})) from None
+        raise
+
+
+def _first_node(parsed: Parsed, name: str) -> str | None:
+    layer = parsed.layers.get(name.rpartition("/")[2])
+    return layer.nodes[0] if layer and layer.nodes else None
 
 
 def _samples(job: Job, recipe: Recipe, script: ModelScript, held_out: Round | None) -> tuple[Emulate, Inputs]:
     """How the worker feeds these held-out samples, or else those to calibrate, and their files."""
+    shapes = _parse(job, recipe).reply.input_shapes(job.spec.chip_inputs)
+    request = _feeding(job, recipe, script, "held_out" if held_out else "calibration")
+    return request, job.data(recipe, script.script, held_out, shapes)
+
+
+def _feeding(job: Job, recipe: Recipe, script: ModelScript, stem: str) -> Emulate:
     parsed, tensors = _parse(job, recipe).reply, job.spec.chip_inputs
     layers = [f"{parsed.scope or recipe.net_name}/{layer}" for layer in parsed.input_layers(tensors)]
-    part = "held_out" if held_out else "calibration"
-    request = Emulate(
-        data={layer: f"{part}.{index}.npy" for index, layer in enumerate(layers)},
+    return Emulate(
+        data={layer: f"{stem}.{index}.npy" for index, layer in enumerate(layers)},
         outer_size=None
         if PACKED.keys() & conversions_in(script.script)
         else settings.outer_size(script.script),
     )
-    return request, job.data(recipe, script.script, held_out, parsed.input_shapes(tensors))
 
 
 def _optimize(job: Job, recipe: Recipe, script: ModelScript) -> Finished[Optimized]:
@@ -188,6 +257,44 @@ def _score(job: Job, recipe: Recipe, script: ModelScript, optimized: Finished[Op
         scores = Score(**dict(scoring), outputs=emulated.reply.outputs, nms=script.has_nms)
         scored = job.on_host(scores, Scored, inputs | emulated.files | earlier)
         job.chain.cache.discard(emulated.files.values())
+        return scored
+
+    try:
+        return job.with_accuracy(job.in_rounds(score))
+    except StageFailed as failed:
+        return Scored(notes=[f"Agreement is unknown, because emulation failed: {failed.failure.summary}"])
+
+
+def _score_parts(job: Job, recipe: Recipe, parts: Scripted) -> Scored:
+    """Emulate each part on what the quantized parts before it gave. A failure costs only the score."""
+
+    def score(samples: Round, earlier: Inputs) -> Finished[Scored]:
+        scoring, inputs = job.scoring(recipe, samples)
+        emulated, outputs = Inputs(), list[int]()
+        for part, script in parts:
+            feed = Feed(
+                inputs=scoring.inputs,
+                samples=scoring.samples,
+                tensors=part.extracted.inputs,
+                shapes=_parse(part, part.recipe).reply.input_shapes(part.extracted.inputs),
+                parts=recipe.parts[: part.number],
+                outputs=outputs,
+            )
+            fed = job.on_host(feed, Fed, job.model(recipe.resolution) | emulated)
+            if fed.reply.problem:
+                return Finished(Scored(notes=[fed.reply.problem]), fed.folder, {})
+            done = job.chain.run(
+                _feeding(part, part.recipe, script, "held_out"),
+                Emulated,
+                {**fed.files, _OPTIMIZED: _optimize(part, part.recipe, script).files[_OPTIMIZED]},
+                identity=_identity(job, recipe),
+                compiler_version=job.spec.compiler_version,
+            )
+            emulated |= {f"{part.number}.{name}": file for name, file in done.files.items()}
+            outputs.append(done.reply.outputs)
+        request = ScoreParts(**dict(scoring), parts=recipe.parts, outputs=outputs)
+        scored = job.on_host(request, Scored, inputs | emulated | earlier)
+        job.chain.cache.discard(emulated.values())
         return scored
 
     try:

@@ -7,11 +7,14 @@ from functools import partial
 
 from autotune.builder.compiler import Installation
 from autotune.builder.job import Job, Round
-from autotune.builder.result import Compiled, Quantized
+from autotune.builder.parts import PartJob, Scripted, built_part, share_4bit
+from autotune.builder.result import BuiltPart, Compiled, Quantized
 from autotune.builder.sensitivity import ranges_for, samples_for
 from autotune.compilers.preview.fps import rough_fps
+from autotune.compilers.preview.part_scoring import PreviewedParts, PreviewParts
 from autotune.compilers.preview.stages import Preview, Previewed
 from autotune.findings import Finding
+from autotune.model.split import SPLIT, end_nodes_of
 from autotune.quantization.precision import precision_of
 from autotune.recipe import knobs
 from autotune.recipe.recipe import Recipe
@@ -55,6 +58,27 @@ class PreviewCompiler:
         # The fit jumps where a model needs several contexts. Fewer bytes must never look slower.
         choose = min if extra > 0 else max
         return Compiled(estimated_fps=choose(fps(cost.parameters + each, operations) for each in (0, extra)))
+
+    def quantize_parts(self, job: Job, recipe: Recipe, parts: Scripted) -> Quantized:
+        recipe = recipe.model_copy(update={"end_nodes": end_nodes_of(recipe.parts)})
+        script = write_script(recipe, job.spec.calibration_count).script
+        precision = precision_of(recipe, script, job.spec.script_rules)[0]
+        spec = job.spec.model_copy(update={"cuts": {SPLIT: recipe.end_nodes}})
+        ranges = ranges_for(replace(job, spec=spec), recipe, precision, samples_for(job, script))
+
+        def score(samples: Round, earlier: Inputs) -> Finished[PreviewedParts]:
+            scoring, inputs = job.scoring(recipe, samples)
+            request = PreviewParts(**dict(scoring), parts=recipe.parts, precision=precision)
+            return job.on_host(request, PreviewedParts, inputs | ranges | earlier)
+
+        reply = job.with_accuracy(job.in_rounds(score))
+        share = share_4bit(parts, reply.shares_4bit)
+        return Quantized.scored(reply, "preview").model_copy(update={"share_4bit": share})
+
+    def compile_part(self, job: PartJob, script: ModelScript) -> BuiltPart:
+        part = job.extracted
+        fps = rough_fps(job.recipe.arch, part.parameters, part.operations, part.input_values, job.batch_size)
+        return built_part(job, script, Compiled(estimated_fps=fps))
 
 
 def _preview(job: Job, recipe: Recipe, script: ModelScript) -> Previewed:

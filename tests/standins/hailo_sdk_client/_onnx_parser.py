@@ -14,7 +14,7 @@ from .model_translator.exceptions import MisspellNodeError, UnsupportedModelErro
 
 _REFUSED = {"TopK", "GatherElements", "Mod", "Round", "NonMaxSuppression", "NonZero", "If", "Loop"}
 _REFUSED |= {"DynamicQuantizeLinear", "QuantizeLinear", "DequantizeLinear", "MatMulInteger", "ConvInteger"}
-_REFUSED |= {"Where"}
+_REFUSED |= {"Where", "GridSample"}
 _ACTIVATIONS = {"Relu", "LeakyRelu", "PRelu", "Elu", "Sigmoid", "Tanh", "Clip", "HardSigmoid", "HardSwish"}
 _TYPES = {
     "MaxPool": "maxpool",
@@ -146,6 +146,14 @@ def translate(cut, net_name):
     """Return the HN, the cut graph's bytes and what emulation must know about it."""
     _refuse_unsupported(cut)
     shapes = _shapes(cut)
+    for node in cut.nodes:
+        joins = node.op_type in ("Concat", "Tile") and node.output[0] not in cut.constants
+        if (
+            joins
+            and len(shapes[node.output[0]]) == 4
+            and shapes[node.output[0]][0] != shapes[node.input[0]][0]
+        ):
+            raise parse_error([(node.name, node.op_type)], [])
     hn = _network.new_hn(net_name)
     layer_of = {}
     for name, tensor in cut.starts.items():
