@@ -89,11 +89,13 @@ def host_steps(build: Build, tail_inputs: list[dict[str, Any]], *, has_front: bo
     if tail_inputs:
         steps.append("To get the model's own outputs, put channels first and run tail.onnx. It takes:")
         steps += [f"  {_with_shape(taken)}" for taken in tail_inputs]
+    return steps + box_steps(build)
+
+
+def box_steps(build: Build) -> list[str]:
     if build.spec.task.layout.kind == "top_k":  # the model has already chosen its boxes
-        steps.append("Map the boxes back to the frame.")
-    elif detects(build.spec.task):
-        steps.append("Apply NMS on the host, and map the boxes back to the frame.")
-    return steps
+        return ["Map the boxes back to the frame."]
+    return ["Apply NMS on the host, and map the boxes back to the frame."] * detects(build.spec.task)
 
 
 def _input_step(taken: dict[str, Any], spec: InputSpec, *, named: bool) -> str:

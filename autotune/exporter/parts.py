@@ -67,6 +67,7 @@ def write_parts(build: Build, job: Job, folder: Path) -> dict[str, Any]:
             *deployment.input_steps(fed),
             "Run these steps in order. `pipeline` in manifest.json names each one's tensors:",
             *map(_in_words, pipeline),
+            *deployment.box_steps(build),
             FRAME_FPS.format(1000 * result.host_seconds),
         ],
         "pipeline": pipeline,

@@ -37,7 +37,9 @@ def propose(
     parts = plan_split(graph, map(label, ancestors(graph.nodes, starts)))
     if not parts:
         return cuts, {}
-    return ({} if has_batch else cuts) | {SPLIT: end_nodes_of(parts)}, {SPLIT: parts}
+    split, cuts = {SPLIT: end_nodes_of(parts)}, {} if has_batch else cuts
+    is_wrong = any(support.is_silently_dropped(graph, node) for node in body)
+    return split | cuts if is_wrong else cuts | split, {SPLIT: parts}
 
 
 def end_nodes_of(parts: Iterable[Part]) -> list[str]:

@@ -14,7 +14,7 @@ from .model_translator.exceptions import MisspellNodeError, UnsupportedModelErro
 
 _REFUSED = {"TopK", "GatherElements", "Mod", "Round", "NonMaxSuppression", "NonZero", "If", "Loop"}
 _REFUSED |= {"DynamicQuantizeLinear", "QuantizeLinear", "DequantizeLinear", "MatMulInteger", "ConvInteger"}
-_REFUSED |= {"Where", "GridSample"}
+_REFUSED |= {"Where", "GridSample", "Hardmax"}  # autotune's own table lacks Hardmax
 _ACTIVATIONS = {"Relu", "LeakyRelu", "PRelu", "Elu", "Sigmoid", "Tanh", "Clip", "HardSigmoid", "HardSwish"}
 _TYPES = {
     "MaxPool": "maxpool",

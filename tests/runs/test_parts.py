@@ -1,0 +1,142 @@
+import json
+import subprocess
+
+import numpy as np
+import onnx
+import pytest
+
+from autotune.model.runtime import Runner
+from autotune.study.reader import read_study
+from tests.graphs import Net
+from tests.runs.support import small_project, write_search
+
+SLICES = 5
+
+
+def batch_in_the_middle():
+    net = Net()
+    x = net.op("Relu", net.conv(net.input("image", [1, 3, 16, 16]), 3, 8))
+    x = net.op("Concat", net.conv(x, 8, SLICES), net.conv(x, 8, SLICES), axis=0)
+    x = net.op("Relu", net.conv(net.op("Transpose", x, perm=[1, 0, 2, 3]), 2, 8))
+    return net.model(net.op("ReduceMean", net.conv(x, 8, 2, name="last"), axes=[0]))
+
+
+def project_with(folder, model, **space):
+    project = small_project(folder, **space)
+    onnx.save(model, folder / "model.onnx")
+    return project
+
+
+@pytest.fixture(scope="module")
+def split(tmp_path_factory):
+    project = project_with(tmp_path_factory.mktemp("split"), batch_in_the_middle())
+    assert project.run().code == 0
+    assert project.cli("export", project.study, "-o", "winner").code == 0
+    return project
+
+
+def run_in_float(folder, tensors):
+    for step in json.loads((folder / "manifest.json").read_text())["pipeline"]:
+        run = Runner(onnx.load(folder / step["onnx"]))
+        if step["on"] == "host":
+            tensors |= run(tensors)
+            continue
+        names = [stream["tensor"] for stream in step["inputs"]]
+        slices = [run({name: tensors[name][at : at + 1] for name in names}) for at in range(step["repeats"])]
+        tensors |= {name: np.concatenate([each[name] for each in slices]) for name in slices[0]}
+    return tensors
+
+
+def test_each_part_is_calibrated_on_all_that_reaches_it(split):
+    first, second = split.calls("optimize")[:2]
+    frames = first["calibration_shape"][0]
+    assert (first["calibration_dtype"], "normalization" in first["script"]) == ("uint8", True)
+    assert second["calibration_shape"] == [frames * SLICES, 16, 16, 2]
+    assert f"calibset_size={frames * SLICES}" in second["script"]
+    assert "normalization" not in second["script"]
+
+
+def test_the_score_and_the_fps_are_for_the_whole_frame(split):
+    [result], [row] = split.results(), json.loads(split.cli("rank", split.study, "--json").out)
+    first, second = result.parts
+    assert 0.9 < row["agreement"] < 1
+    assert 1 / row["fps"] == pytest.approx(
+        1 / first.estimated_fps + SLICES / second.estimated_fps + result.host_seconds
+    )
+    assert (len(row["hefs"]), row["hefs"][0]) == (2, row["hef"])
+    assert json.loads(split.cli("inspect", "model.onnx", "--json").out)["parts"] == 2
+
+
+def test_the_exported_pipeline_equals_the_model(split):
+    sample = {"image": np.random.default_rng(0).random((1, 3, 16, 16), np.float32)}
+    found = run_in_float(split.folder / "winner", dict(sample))
+    for name, values in Runner(batch_in_the_middle())(sample).items():
+        np.testing.assert_allclose(found[name], values, atol=1e-4)
+
+
+def test_the_manifest_names_the_streams_of_each_hef(split):
+    pipeline = json.loads((split.folder / "winner" / "manifest.json").read_text())["pipeline"]
+    assert [step["on"] for step in pipeline] == ["chip", "host", "chip", "host"]
+    for step in pipeline[::2]:
+        hef = json.loads(split.cli("inspect", f"winner/{step['hef']}", "--json").out)
+        for side in ("inputs", "outputs"):
+            shapes = {each["stream"]: [each["shape"][1 + at] for at in each["axes"]] for each in step[side]}
+            assert shapes == {stream["name"]: stream["shape"] for stream in hef[side]}
+
+
+def test_rebuild_compiles_every_part(split):
+    subprocess.run([split.dfc.python, split.folder / "winner" / "rebuild.py"], check=True, capture_output=True)
+    assert len(list(split.folder.glob("winner/model.[12].rebuilt.hef"))) == 2
+
+
+def test_build_gives_a_named_layer_to_the_part_that_holds_it(split):
+    recipe = (split.folder / "winner" / "recipe.yaml").read_text()
+    (split.folder / "recipe.yaml").write_text(recipe + "layers_16bit: [last]\n")
+    built = split.cli("build", "recipe.yaml", "model.onnx", "--calib", "photos", "-o", "again", "--preview")
+    assert built.code == 0, built.err
+    scripts = [(split.folder / "again" / f"model.{number}.alls").read_text() for number in (1, 2)]
+    assert ["a16_w16" in script for script in scripts] == [False, True]
+
+
+def test_a_device_measures_each_hef(split, device):
+    (split.folder / "copy").mkdir()
+    subprocess.run(["cp", "-r", f"{split.study.parent}/.", split.folder / "copy"], check=True)
+    assert split.cli("measure", "copy/study.db", "--device", "local").code == 0
+    [row] = json.loads(split.cli("rank", "copy/study.db", "--json").out)
+    slowest = min(part.estimated_fps for part in split.results()[0].parts)
+    assert row["fps_source"] == "device"
+    assert row["fps"] < slowest
+
+
+def test_a_lost_second_hef_is_noticed(split):
+    [result], files = split.results(), read_study(split.study).files
+    hef = files / result.hefs[1]
+    hef.rename(hef.with_suffix(".away"))
+    is_intact = result.has_intact_hef(files)
+    hef.with_suffix(".away").rename(hef)
+    assert (is_intact, result.has_intact_hef(files)) == (False, True)
+
+
+def test_a_batch_at_the_input_is_one_hef_that_repeats(tmp_path):
+    net = Net()
+    model = net.model(net.conv(net.op("Relu", net.conv(net.input("maps", [SLICES, 2, 8, 6]), 2, 8)), 8, 1))
+    project = project_with(tmp_path, model)
+    np.save(tmp_path / "maps.npy", np.random.default_rng(0).normal(size=(20 * SLICES, 8, 6, 2)))
+    project.write_search(space={"end_nodes": None}, calibration="maps.npy")
+    assert project.run("--preview").code == 0
+    [result] = project.results()
+    assert [part.repeats for part in result.parts] == [SLICES]
+    assert 0.9 < result.agreement < 1
+
+
+def test_a_node_that_only_the_compiler_refuses_is_put_on_the_host(tmp_path):
+    net = Net()
+    x = net.op("Relu", net.conv(net.input("image", [1, 3, 16, 16]), 3, 8))
+    x = net.op("Hardmax", x, axis=1, name="/odd+node")
+    project = project_with(tmp_path, net.model(net.conv(x, 8, 4)))
+    write_search(project, max_utilization=["default", 0.8])
+    assert project.run().code == 0
+    failed, *built = project.results()
+    assert failed.failure.node == "/odd+node"
+    assert [(result.status, len(result.hefs)) for result in built] == [("ok", 2)] * 2
+    assert len(project.calls("optimize")) == 2
