@@ -3,7 +3,6 @@ import pytest
 from autotune.alls import nms
 from autotune.alls.checks import check_script
 from autotune.errors import AutotuneError
-from autotune.values import Size
 
 MAX_UTILIZATION = "resources_param(max_utilization=0.8) "
 
@@ -60,7 +59,7 @@ def test_warnings_never_hide_an_error(argument, findings):
 @pytest.mark.parametrize(
     "argument", ['"é 1/nms.json"', 'config_path="é 1\\nms.json"', "yolov8, '~/é 1/nms.json'"]
 )
-def test_the_nms_file_is_found_and_its_size_compared(tmp_path, monkeypatch, argument):
+def test_the_nms_file_is_found(tmp_path, monkeypatch, argument):
     monkeypatch.setenv("HOME", str(tmp_path))
     text = f"nms_postprocess({argument})"
     assert "does not exist" in check_script(text, "s", tmp_path)[0].message
@@ -68,8 +67,7 @@ def test_the_nms_file_is_found_and_its_size_compared(tmp_path, monkeypatch, argu
     (tmp_path / "é 1/nms.json").write_bytes(
         '{\r\n\t"image_dims": [320, 640], "bbox_decoders": []}'.encode("utf-8-sig")
     )
-    assert check_script(text, "s", tmp_path, Size(320, 640)) == []
-    assert "Set it to [640, 320]" in check_script(text, "s", tmp_path, Size(640, 320))[0].message
+    assert check_script(text, "s", tmp_path) == []
 
 
 @pytest.mark.parametrize(

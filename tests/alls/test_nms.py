@@ -46,11 +46,10 @@ def test_a_setting_changes_wherever_it_is_written(text, config, changed):
         ("nms_scores_th=nan", "error", "must be a number"),
         ("classes=0", "error", "at least 1"),
         ("image_dims=640", "error", "[height, width]"),
-        ("image_dims=[320, 320]", "error", "Set it to [256, 320]"),
     ],
 )
 def test_mistakes_in_the_command(arguments, severity, said):
-    [finding] = check_script(f"nms_postprocess({arguments})", "s", None, Size(256, 320))
+    [finding] = check_script(f"nms_postprocess({arguments})", "s", None)
     assert finding.severity == severity and said in finding.message
 
 

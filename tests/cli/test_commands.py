@@ -111,7 +111,7 @@ def test_help_and_rank_leave_the_heavy_libraries_alone(user):
     ("typed", "offered"),
     [
         ("autotune re", {"resume", "report"}),
-        ("autotune rank out --min-", {"--min-fps", "--min-snr", "--min-agreement"}),
+        ("autotune rank out --min-", {"--min-fps", "--min-snr", "--min-agreement", "--min-accuracy-kept"}),
     ],
 )
 def test_the_shell_completes_commands_and_flags(typed, offered):

@@ -57,7 +57,7 @@ nms_no_decoders | KeyError: 'bbox_decoders'
 nms_config | The layer conv1 doesn't have one output layer
 nms_config | NMSConfigPostprocessException: no
 nms_config | UnsupportedMetaArchError: no
-nms_config | The layer named conv1 doesn't exist in the HN
+no_such_layer | The layer named conv1 doesn't exist in the HN
 name_in_use | Given layer names ['n/a'] exist in the model
 script_invalid_reference | The layers a do not exist in the HN
 marked_line | >!<a()

@@ -192,7 +192,7 @@ def test_show_gives_a_failure_s_diagnosis():
 def test_a_knob_s_effect_comes_only_from_trials_that_differ_in_it_alone():
     study = make_study(built(), built(150, 0.97, size="512x512"), built(900, 0.96, size="320x320", comp=2))
     found = {
-        effect.choice: (effect.fps_ratio, effect.agreement_change) for effect in effects(study, rank(study))
+        effect.choice: (effect.fps_ratio, effect.accuracy_change) for effect in effects(study, rank(study))
     }
     assert found["512x512"] == (1.5, pytest.approx(-0.02))
     assert found["320x320"] == found["2"] == (None, None)

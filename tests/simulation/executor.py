@@ -63,7 +63,7 @@ class SimulatedExecutor:
             (folder / CONSOLE_LOG).write_text(f"{_LOGS[kind]}\n")
         elif ending == "exited":
             (folder / CONSOLE_LOG).write_text(reply.pop("log", ""))
-            for name in products:
+            for name in set(products) - stage.inputs.keys():
                 (folder / name).write_text(json.dumps(params))
             (folder / REPLY).write_text(json.dumps(reply))
         code = -signal.SIGKILL if kind and kind.startswith("killed") else int(bool(kind))
