@@ -88,12 +88,16 @@ class Compiled(_OneHef):
     host_seconds: float = 0  # of the host steps between the parts, for each frame
 
     @property
+    def _each(self) -> list[_OneHef]:
+        return [*self.parts] or [self]
+
+    @property
     def hefs(self) -> list[str]:
-        return [each.hef for each in self.parts or [self] if each.hef]
+        return [each.hef for each in self._each if each.hef]
 
     @property
     def hef_hashes(self) -> list[str | None]:
-        return [each.hef_sha256 for each in self.parts or [self]]
+        return [each.hef_sha256 for each in self._each]
 
 
 class BuildResult(Quantized, Compiled):
@@ -111,7 +115,7 @@ class BuildResult(Quantized, Compiled):
             return False
         cache, path = StageCache(files), Path(self.hef)
         if self.hef_sha256:
-            return all(cache.has(Input(str(each.hef), str(each.hef_sha256))) for each in self.parts or [self])
+            return all(cache.has(Input(str(each.hef), str(each.hef_sha256))) for each in self._each)
         # Format 1 kept the hash only beside the HEF.
         if cache.knows(path.parent.name):
             return cache.find(path.parent.name) is not None

@@ -16,8 +16,8 @@ from autotune.model.parts import Part, steps_of
 SPLIT = "split"  # its name among the choices of end_nodes
 # Each HEF costs a transfer and a switch, so a part needs this share of the model's operations.
 _LEAST_SHARE = 0.01
-# The parser takes reshapes only in fixed patterns. A part that is full of them must be worth the risk.
-_LEAST_SHARE_IF_RESHAPING = 0.25
+# The parser takes reshapes and tokens only in fixed patterns, so such a part must be worth the risk.
+_LEAST_SHARE_IF_DOUBTFUL = 0.25
 _BROADCASTING = ("Add", "Sub", "Mul", "Div", "Pow", "Min", "Max", "Sum", "Mean", "PRelu", "MatMul")
 _AXIS_0_BY_DEFAULT = ("Gather", "Split")
 
@@ -192,7 +192,8 @@ def _values(graph: Graph, tensors: Iterable[str]) -> int:
 def _is_sliver(graph: Graph, nodes: Nodes, total: int) -> bool:
     reshapes = sum(node.op_type in LAYOUT_OPS for node in nodes)
     is_reshaping = reshapes > sum(graph.weights_of(node) is not None for node in nodes)
-    return graph.cost(nodes)[1] <= total * (_LEAST_SHARE_IF_RESHAPING if is_reshaping else _LEAST_SHARE)
+    is_plain = not is_reshaping and any(node.op_type.startswith("Conv") for node in nodes)
+    return graph.cost(nodes)[1] <= total * (_LEAST_SHARE if is_plain else _LEAST_SHARE_IF_DOUBTFUL)
 
 
 def _as_part(graph: Graph, nodes: Nodes) -> Part:

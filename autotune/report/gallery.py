@@ -12,6 +12,7 @@ from autotune.data.dataset import Dataset
 from autotune.errors import AutotuneError
 from autotune.evaluation.evaluator import PREDICTIONS
 from autotune.evaluation.storage import Predictions
+from autotune.stages.kinds import PREDICTING
 from autotune.study.reader import Study
 from autotune.study.trial import TrialResult
 from autotune.tasks.detection import confident
@@ -31,7 +32,7 @@ class Comparison:
 
 def comparisons(study: Study, result: TrialResult) -> list[Comparison]:
     """The photos with the most boxes, and the one on which the two differ most."""
-    scored = next((run for run in result.stages if run.name in ("score", "preview")), None)  # the first round
+    scored = next((run for run in result.stages if run.name in PREDICTING), None)  # the first round
     native = study.float_scores.get(study.spec.native)
     if not (detects(study.spec.task) and scored and native):
         return []

@@ -11,6 +11,7 @@ from autotune.recipe import knobs
 from autotune.samplers.gaussian_process import Array, Mask
 from autotune.samplers.space import Points
 from autotune.search.history import History, is_exhaustive
+from autotune.stages.kinds import PREDICTING
 from autotune.study.remedy import SLOW
 from autotune.study.trial import OWN_TUNING, TrialResult
 
@@ -23,7 +24,7 @@ _STAGES = {
     ),
     "compile": (knobs.COMPILER_EFFORT, {"0": 300, "1": 700, "2": 4000, "max": 4000}, 0.3),
 }
-_SCORING = {"emulate", "score", "score_parts", "preview", "preview_parts"}
+_SCORING = {"emulate", *PREDICTING}
 _RECENT = 100
 _PAST_A_TIMEOUT = 1.5
 _WORTH_A_GAMBLE = 600  # seconds; losing less to a timeout is cheaper than trusting a forecast

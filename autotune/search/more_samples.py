@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 from autotune.builder.spec import Stops
 from autotune.search.history import History
+from autotune.stages.kinds import PREDICTING
 from autotune.study.trial import TrialResult
 
 _MEASURED_MAY_DIFFER = 0.1  # from an estimate, as a logarithm
@@ -44,5 +45,5 @@ def seconds_to_confirm(history: History) -> float:
     """How long the winner's remaining samples will take, by those that it has had."""
     if not (due := unconfirmed(history, ())):
         return 0
-    (result, stops), scoring = due, ("float", "emulate", "score", "preview")
+    (result, stops), scoring = due, ("float", "feed", "emulate", *PREDICTING)
     return sum(run.seconds for run in result.stages if run.name in scoring) * (stops[-1] / stops[-2] - 1)

@@ -103,4 +103,5 @@ _TABLE = (
         "sensitivity", "autotune.builder.sensitivity:RankLayers", "optimize", (), runs_on_workers=False
     ),
 )
+PREDICTING = ("score", "preview", "score_parts", "preview_parts")  # these keep a variant's predictions
 STAGE_KINDS = {kind.name: kind for kind in _TABLE}

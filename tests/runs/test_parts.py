@@ -85,7 +85,9 @@ def test_the_manifest_names_the_streams_of_each_hef(split):
 
 
 def test_rebuild_compiles_every_part(split):
-    subprocess.run([split.dfc.python, split.folder / "winner" / "rebuild.py"], check=True, capture_output=True)
+    subprocess.run(
+        [split.dfc.python, split.folder / "winner" / "rebuild.py"], check=True, capture_output=True
+    )
     assert len(list(split.folder.glob("winner/model.[12].rebuilt.hef"))) == 2
 
 
