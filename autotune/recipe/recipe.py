@@ -19,6 +19,7 @@ class Recipe(BaseModel):
     resolution: str
     start_nodes: list[str]
     end_nodes: list[str]
+    rewrites: list[str] = []  # that the model was given before any stage
     settings: dict[str, str]  # a choice for each script knob
     script: str  # the lines that the settings and repairs are applied to
     nms_config: dict[str, Any] | None = None  # the file that the script names

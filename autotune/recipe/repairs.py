@@ -23,6 +23,7 @@ WIDE_OUTPUTS = "16_bit_outputs"
 MORE_CALIBRATION = "more_calibration"
 LONGER_TUNING = "longer_tuning"
 TRANSFORMER_LINES = "transformer_lines"
+DECONV_AS_CONV = "deconv_as_conv"  # changes the graph in the prepare stage, and not the script
 REMEDIES = (WIDE_OUTPUTS, MORE_CALIBRATION, LONGER_TUNING, TRANSFORMER_LINES)  # remedies.py writes these
 
 _SMALL_BATCH_SIZE = "2"
@@ -79,6 +80,7 @@ def _with_pool_in_steps(script: Script, layer: str, layers: Layers) -> Script:
 
 _LAYER_EDITS = {SIXTEEN_BITS: _with_16_bits, POOL_REDUCTION: _with_pool_in_steps}
 _EDITS: dict[str, Callable[[Script], Script]] = {
+    DECONV_AS_CONV: lambda script: script,
     NO_TUNING: lambda script: editing.without(script, script.find(settings.TUNING)),
     NO_PLACEMENTS: lambda script: editing.without(script, placements(script)),
     FORCED_CONTEXTS: lambda script: editing.set_argument(script, "context_switch_param", "mode", "enabled"),

@@ -31,6 +31,8 @@ class StudySpec(BuildSpec):
     seed: int
     default_minimum: str | None = None  # the key in the goal that the user did not state
     remedies: list[str] = []  # the names of those that the search may try
+    rewrites: list[str] = []  # the names of those that the study's copy of the model has
+    chip_repairs: list[str] = []  # that apply to this model, if the chip and the emulator disagree
     start_nodes: list[str]
     script: str
     nms_config: dict[str, Any] | None
@@ -114,6 +116,7 @@ class StudySpec(BuildSpec):
             resolution=params[RESOLUTION],
             start_nodes=self.start_nodes,
             end_nodes=self.cuts[params[END_NODES]],
+            rewrites=self.rewrites,
             settings=chosen,
             script=script.text,
             nms_config=self.nms_config,
