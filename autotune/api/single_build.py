@@ -6,6 +6,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from autotune import values
 from autotune.alls.syntax import parse
 from autotune.api.signals import stopping_on_signals
 from autotune.builder.build import Builder
@@ -26,11 +27,13 @@ from autotune.findings import Finding
 from autotune.measurement.scheduler import new_measurement
 from autotune.model import onnx_file
 from autotune.model.graph import is_resizable_as_exported
-from autotune.preflight import readiness
+from autotune.model.rewrites import rewrite, without_deconv
+from autotune.preflight import readiness, sizes
 from autotune.preflight.own_script import OwnScript, checked
 from autotune.preflight.resolve import resolve
 from autotune.recipe import knobs
 from autotune.recipe.recipe import Recipe
+from autotune.recipe.repairs import DECONV_AS_CONV
 from autotune.render import advice, summary, table, wording
 from autotune.render.lines import section
 from autotune.search.budget import new_settings
@@ -80,9 +83,11 @@ def build_recipe(
         settings.use(resolved.installation)
         readiness.require_sandbox(settings)
         meter, of_device = readiness.device_for(spec, settings, must_answer=True)
-        for finding in (*resolved.findings, *of_device, Finding("note", f"Building {model}.")):
+        notes = [*_other_rewrites(recipe, spec), f"Building {model}."]
+        for finding in (*resolved.findings, *of_device, *(Finding("note", note) for note in notes)):
             listener.notify(finding)
         update = {
+            "rewrites": spec.rewrites,
             "script": spec.script,
             "nms_config": spec.nms_config,
             "end_nodes": spec.cuts[_CUT],
@@ -127,7 +132,12 @@ def _as_search(
     resolutions = [recipe.resolution]
     if model.suffix.lower() != ".tflite":
         onnx_model = onnx_file.read_onnx(model)
-        _require_nodes(recipe, onnx_file.names(onnx_model), origin, model)
+        names = onnx_file.names(onnx_model)
+        if recipe.rewrites or DECONV_AS_CONV in recipe.repairs:  # the recipe may name nodes that they add
+            graph = sizes.folded(onnx_model, values.size_or_none(file.native_resolution))
+            graph = rewrite(onnx_model, graph).graph
+            names |= onnx_file.names(graph.origin) | onnx_file.names(without_deconv(graph))
+        _require_nodes(recipe, names, origin, model)
         if is_resizable_as_exported(onnx_model) and not onnx_file.exported_size(onnx_model):
             resolutions.append(file.native_resolution)
     raw = {
@@ -153,6 +163,13 @@ def _as_search(
     labels.update({("calibration", "data"): "--calib", ("validation",): "--val", ("model",): str(model)})
     return search.model_copy(update={"space": space, **sections}), Origin(
         origin.file, origin.lines, {**labels, **origin.flags}, folder=file.score_folder
+    )
+
+
+def _other_rewrites(recipe: Recipe, spec: StudySpec) -> list[str]:
+    ours, theirs = (", ".join(each.rewrites) or "none" for each in (spec, recipe))
+    return [f"This model's rewrites are: {ours}. Those of the recipe's model were: {theirs}."] * (
+        ours != theirs
     )
 
 

@@ -29,6 +29,7 @@ from autotune.evaluation.evaluator import (
 )
 from autotune.evaluation.score_command import score_files
 from autotune.recipe.recipe import Recipe
+from autotune.recipe.repairs import DECONV_AS_CONV
 from autotune.stages.chain import Chain, Finished, Inputs, ReplyT
 from autotune.stages.stage import EnvironmentFault, Stored
 
@@ -46,11 +47,12 @@ class Job:
     def on_host(self, request: HostRequest, reply: type[ReplyT], inputs: Inputs) -> Finished[ReplyT]:
         return self.chain.run(request, reply, {DATA: self.spec.data.input, **inputs})
 
-    def prepare(self, resolution: str) -> Finished[Scored]:
+    def prepare(self, resolution: str, repairs: Sequence[str] = ()) -> Finished[Scored]:
         spec, first = self.spec, (0, self.stops[0])
         inputs = {SOURCE: spec.exports.get(resolution, spec.model).input}
         inputs |= self._reference(first) if resolution != spec.native else {}
-        return self.on_host(Prepare(**dict(self._scoring(resolution, first))), Scored, inputs)
+        request = Prepare(**dict(self._scoring(resolution, first)), deconv_as_conv=DECONV_AS_CONV in repairs)
+        return self.on_host(request, Scored, inputs)
 
     def in_rounds(self, score: Callable[[Round, Inputs], Finished[ScoredT]]) -> list[Finished[ScoredT]]:
         """Score each round of samples. A round gets the tallies of those before it."""
@@ -84,10 +86,11 @@ class Job:
             accuracy = Accuracy(kept=own / floats, samples=self.stops[0]) if floats > 0 else None
         return rounds[0].reply.model_copy(update={"accuracy": accuracy})
 
-    def model(self, resolution: str) -> Inputs:
+    def model(self, resolution: str, repairs: Sequence[str] = ()) -> Inputs:
+        """Only the compiler needs `repairs`. They change neither the outputs nor the end nodes."""
         if self.spec.is_tflite:
             return {self.spec.model.name: self.spec.model.input}
-        return {MODEL: self.prepare(resolution).files[MODEL]}
+        return {MODEL: self.prepare(resolution, repairs).files[MODEL]}
 
     def data(self, recipe: Recipe, script: Script, held_out: Round | None, shapes: Shapes) -> Inputs:
         """The arrays of these held-out samples, or else those to calibrate. `shapes` are as parsed."""

@@ -27,6 +27,7 @@ from autotune.files import scratch_folder
 from autotune.model import onnx_file
 from autotune.model.cuts import cut_at
 from autotune.model.graph import fold
+from autotune.recipe.repairs import DECONV_AS_CONV
 from autotune.stages.cache import StageCache
 from autotune.stages.chain import Chain, Inputs
 from autotune.stages.runner import StageRunner
@@ -168,7 +169,8 @@ def _copy_model_and_data(build: Build, folder: Path) -> None:
     job = Job(unscored, Chain(runner, StageProgress()), [1])
 
     def product(name: str, make: Callable[[], Inputs]) -> Path:
-        for run in reversed(build.verdict.result.stages):
+        has_two = name == spec.model.name and DECONV_AS_CONV in recipe.repairs  # with the repair, and without
+        for run in reversed([] if has_two else build.verdict.result.stages):
             outcome = cache.find(Path(run.folder).name)
             if outcome and name in outcome.files:
                 if cache.has(outcome.file(name)):
@@ -181,7 +183,7 @@ def _copy_model_and_data(build: Build, folder: Path) -> None:
 
     parsed, name = build.parses[-1] if build.parses else None, spec.model.name
     shapes = parsed.input_shapes(spec.chip_inputs) if parsed else []
-    shutil.copyfile(product(name, lambda: job.model(recipe.resolution)), folder / name)
+    shutil.copyfile(product(name, lambda: job.model(recipe.resolution, recipe.repairs)), folder / name)
     arrays = {
         tensor: product(f"calibration.{index}.npy", lambda: job.data(recipe, build.script, None, shapes))
         for index, tensor in enumerate(spec.chip_inputs)

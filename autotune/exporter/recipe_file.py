@@ -52,6 +52,7 @@ class RecipeFile(Section):
     net_name: str = Field(pattern=r"^\w+$")
     start_nodes: Names = []
     end_nodes: Names = []
+    rewrites: list[str] = []
     preprocessing: Preprocessing = Preprocessing()
     outputs: Outputs = Outputs()
     settings: _Settings = _Settings()

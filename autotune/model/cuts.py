@@ -15,6 +15,7 @@ from autotune.model import support
 from autotune.model.graph import WEIGHTED_OPS, Graph, ancestors, label, reads
 
 LAYOUT_OPS = ("Reshape", "Transpose", "Identity", "Flatten", "Squeeze", "Unsqueeze")
+_GATHERING_OPS = (*LAYOUT_OPS, "Concat", "Slice")
 _PARAMETER_OPS = (
     *WEIGHTED_OPS,
     *("Einsum", "LSTM", "GRU", "RNN", "DeformConv", "ConvInteger", "MatMulInteger", "QLinearConv"),
@@ -114,22 +115,33 @@ def cut_at(graph: Graph, end_nodes: Sequence[str], start_nodes: Sequence[str] | 
 
 def is_learned(graph: Graph, node: NodeProto) -> bool:
     """Return whether the node has trained weights. YOLO's box decoding, a Conv after a Softmax, has none."""
-    if graph.weights_of(node) is None:
+    return graph.weights_of(node) is not None and not _decodes_boxes(graph, node)
+
+
+def _decodes_boxes(graph: Graph, node: NodeProto) -> bool:
+    """Return whether a product with a constant takes an expectation, or turns centres into corners."""
+    if node.op_type not in WEIGHTED_OPS:
         return False
-    if node.op_type == "MatMul" and graph.shapes[node.input[1]] == (4, 4):  # turns centres into corners
-        return not np.isin(numpy_helper.to_array(graph.constants[node.input[1]]), (0, 1, 0.5, -0.5)).all()
-    source = graph.producers.get(node.input[0])
-    while source is not None and source.op_type in LAYOUT_OPS:
-        source = graph.producers.get(source.input[0])
-    kernel = graph.shapes[node.input[1]]
-    return source is None or source.op_type != "Softmax" or math.prod(kernel) != max(kernel)
+    source, weights = node.input[:2] if node.input[1] in graph.constants else node.input[1::-1]
+    if weights not in graph.constants:
+        return False
+    kernel = graph.shapes[weights]
+    if node.op_type in ("MatMul", "Gemm") and kernel[-2:] == (4, 4):
+        return bool(np.isin(np.abs(numpy_helper.to_array(graph.constants[weights])), (0, 0.5, 1)).all())
+    return math.prod(kernel) == max(kernel) and _is_softmax(graph, source)
+
+
+def _is_softmax(graph: Graph, tensor: str) -> bool:
+    node = graph.producers.get(tensor, NodeProto())
+    if node.op_type in _GATHERING_OPS:
+        return all(_is_softmax(graph, name) for name in node.input if name and name not in graph.constants)
+    return bool(node.op_type == "Softmax")
 
 
 def _has_parameters(graph: Graph, node: NodeProto) -> bool:
     """Return whether the node has trained parameters in any of its inputs."""
-    if graph.weights_of(node) is not None:
-        return is_learned(graph, node)
-    return node.op_type in _PARAMETER_OPS and any(name in graph.constants for name in node.input)
+    has_constants = node.op_type in _PARAMETER_OPS and any(name in graph.constants for name in node.input)
+    return has_constants and not _decodes_boxes(graph, node)
 
 
 def last_layers(graph: Graph) -> list[NodeProto]:
@@ -170,22 +182,38 @@ def head_nodes(graph: Graph) -> list[NodeProto]:
 
 
 def _activated(graph: Graph, head: NodeProto) -> NodeProto:
-    node = head
+    node = _activation_after(graph, head)
+    return head if node is None or _feeds_expectation(graph, node) else node
+
+
+def _is_scaled_distribution(graph: Graph, head: NodeProto) -> bool:
+    """Return whether a box head ends in a factor for its level, as DAMO-YOLO's does."""
+    node = _activation_after(graph, head)
+    return head.op_type == "Mul" and _is_bias(graph, head) and bool(node and _feeds_expectation(graph, node))
+
+
+def _activation_after(graph: Graph, node: NodeProto) -> NodeProto | None:
     while len(followers := graph.consumers[node.output[0]]) == 1:
         node = followers[0]
         if node.op_type in ("Sigmoid", "Softmax"):
-            return head if _feeds_expectation(graph, node) else node
+            return node
         if node.op_type not in (*LAYOUT_OPS, "Concat"):
             break
-    return head
+    return None
 
 
 def _feeds_expectation(graph: Graph, node: NodeProto) -> bool:
     return any(
         graph.weights_of(follower) is not None
-        or (follower.op_type in LAYOUT_OPS and _feeds_expectation(graph, follower))
+        or _decodes_boxes(graph, follower)
+        or (_is_bias(graph, follower) and _followed_by(graph, follower) == ["ReduceSum"])
+        or (follower.op_type in _GATHERING_OPS and _feeds_expectation(graph, follower))
         for follower in graph.consumers[node.output[0]]
     )
+
+
+def _followed_by(graph: Graph, node: NodeProto) -> list[str]:
+    return [follower.op_type for follower in graph.consumers[node.output[0]]]
 
 
 def _completed(graph: Graph, ends: list[NodeProto]) -> list[str] | None:
@@ -210,6 +238,8 @@ def propose_cuts(graph: Graph) -> dict[str, list[str]]:
     """Propose end nodes by name, best first. Each set keeps every learned layer and no refused operator."""
     heads, last = head_nodes(graph), [graph.producers[o] for o in graph.outputs if o in graph.producers]
     candidates = {"heads": heads, "activated": [_activated(graph, head) for head in heads], "outputs": last}
+    if any(_is_scaled_distribution(graph, head) for head in heads):  # the Model Zoo ends after the sigmoids
+        candidates = {"heads": candidates["activated"], "convs": last_layers(graph), "outputs": last}
     cuts: dict[str, list[str]] = {}
     unavoidable: set[str] = set()
     for name, ends in candidates.items():

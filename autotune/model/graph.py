@@ -196,7 +196,7 @@ def _input_shapes(model: onnx.ModelProto, size: Size | None) -> dict[str, Shape]
     return shapes
 
 
-def _in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
+def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
     index_of = {output: index for index, node in enumerate(nodes) for output in node.output}
     needs = {i: {index_of[name] for name in reads(node) if name in index_of} for i, node in enumerate(nodes)}
     if all(earlier < index for index, needed in needs.items() for earlier in needed):
@@ -214,7 +214,7 @@ def fold(model: onnx.ModelProto, size: Size | None = None) -> Graph:
     shapes = _input_shapes(model, size)
     inputs, outputs = list(shapes), [output.name for output in model.graph.output]
     types = {v.name: v.type.tensor_type.elem_type for v in model.graph.input if v.name in shapes}
-    nodes = ancestors(_in_order(model.graph.node), outputs)
+    nodes = ancestors(in_order(model.graph.node), outputs)
     live, variable, kept = set(inputs), set[str](), []
     for node in nodes:
         sources = set(reads(node))

@@ -18,6 +18,14 @@ Tensors = dict[str, Array]
 onnxruntime.set_default_logger_severity(4)
 
 
+class CannotRun(AutotuneError):
+    def __init__(self, error: Exception) -> None:
+        self.reason = " ".join(str(error).split())[:400]
+        super().__init__(
+            f"onnxruntime cannot run the model: {self.reason} Export it again with standard operators."
+        )
+
+
 class Runner:
     def __init__(self, model: onnx.ModelProto, *, optimize: bool = True, light: bool = False) -> None:
         """A `light` session keeps no threads or memory, so that hundreds can exist at once."""
@@ -37,18 +45,11 @@ class Runner:
             data = model.SerializeToString()
             self._session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
         except Exception as error:  # onnxruntime's exceptions share no base class
-            raise _refusal(error) from None
+            raise CannotRun(error) from None
 
     def __call__(self, inputs: Mapping[str, Array]) -> Tensors:
         feed = {name: np.ascontiguousarray(inputs[name], dtype) for name, dtype in self._types.items()}
         try:
             return dict(zip(self.outputs, self._session.run(None, feed), strict=True))
         except Exception as error:
-            raise _refusal(error) from None
-
-
-def _refusal(error: Exception) -> AutotuneError:
-    reason = " ".join(str(error).split())[:400]
-    return AutotuneError(
-        f"onnxruntime cannot run the model: {reason} Export it again with standard operators."
-    )
+            raise CannotRun(error) from None

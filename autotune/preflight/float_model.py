@@ -53,6 +53,7 @@ def examine(
     search: SearchFile, origin: Origin, model: SourceModel, folder: Path, own: OwnScript | None = None
 ) -> FloatModel:
     """Check the model and the data together, and copy both to `folder`."""
+    given = own
     with origin.blame("script"):
         own = own or read_own_script(search)
     heads, first_cut = model.heads(), next(iter(model.cuts), "")
@@ -63,6 +64,9 @@ def examine(
 
     with origin.blame("calibration", "data"):
         inputs, dataset, of_data = _inputs_and_data(search, model, own, family, folder / DATA)
+    if isinstance(model, OnnxSource) and model.discard_differing_rewrite(dataset, inputs):
+        return examine(search, origin, model, folder, given)
+    with origin.blame("calibration", "data"):
         script = (
             own.script if own else default_script(preprocessing.normalization_lines(inputs), model.first_cut)
         )

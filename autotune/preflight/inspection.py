@@ -10,7 +10,6 @@ from typing import Any
 from autotune.device.hef import MAGIC, read_hef
 from autotune.errors import AutotuneError
 from autotune.files import require_file
-from autotune.preflight.sizes import require_stride
 from autotune.values import Size
 
 _STAND_IN_SIZE = Size(640, 640)
@@ -40,27 +39,32 @@ def _tflite(path: Path) -> dict[str, Any]:
         "ops": None,
         "end_nodes": [model.outputs],
         "cut_names": ["outputs"],
+        "rewrites": [],
         "warnings": [warning],
     }
 
 
 def _onnx(path: Path, size: Size | None) -> dict[str, Any]:
-    from autotune.model import onnx_file, support
+    from autotune.model import onnx_file, rewrites, support
     from autotune.model.cuts import propose_cuts
-    from autotune.model.graph import fold, is_resizable_as_exported
-    from autotune.model.resize import at_size, stride_of
+    from autotune.model.graph import is_resizable_as_exported
+    from autotune.model.resize import stride_of
+    from autotune.preflight.sizes import folded, resized
     from autotune.preflight.task_detection import task_by_structure
 
-    model, warnings = onnx_file.read_onnx(path), []
+    (model, was_half), warnings = onnx_file.read_widened(path), []
     if is_resizable_as_exported(model) and not (size or onnx_file.exported_size(model)):
         size = _STAND_IN_SIZE
         warnings.append(
             f"The input's size is dynamic. The figures are for {size}; choose a size with --resolution."
         )
-    graph = fold(model, size)
-    if size and graph.size and size != graph.size:
-        require_stride(size, stride_of(graph))
-    graph = at_size(graph, size) if size else graph
+    original, discarded = folded(model, size), list[str]()
+    rewritten = rewrites.rewrite(model, original, was_half=was_half)
+    while name := rewritten.first_differing():
+        discarded.append(name)
+        rewritten = rewrites.rewrite(model, original, was_half=was_half, discarded=discarded)
+    graph = resized(rewritten.graph, size) if size else rewritten.graph
+    warnings += [*rewritten.left_out, *rewrites.deconv_warnings(graph, graph.nodes)]
     cuts, (parameters, operations) = propose_cuts(graph), graph.cost(graph.nodes)
     return {
         "inputs": [{"name": name, "shape": list(graph.shapes[name])} for name in graph.inputs],
@@ -73,5 +77,6 @@ def _onnx(path: Path, size: Size | None) -> dict[str, Any]:
         "operators": dict(Counter(node.op_type for node in graph.nodes).most_common()),
         "end_nodes": list(cuts.values()),
         "cut_names": list(cuts),
+        "rewrites": rewritten.names,
         "warnings": [*warnings, *support.node_warnings(graph, graph.nodes), *support.format_warnings(graph)],
     }

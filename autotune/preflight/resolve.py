@@ -72,6 +72,8 @@ def resolve(
         **dict(base),
         default_minimum=default_minimum,
         remedies=allowed_remedies(search, script, space, context),
+        rewrites=model.rewrites,
+        chip_repairs=model.chip_repairs,
         arch=search.arch,
         seed=seed,
         start_nodes=model.start_nodes,

@@ -5,8 +5,14 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Sequence
+from contextlib import suppress
+
+import onnx
 
 from autotune.errors import AutotuneError
+from autotune.model.graph import Graph, fold, is_resizable_as_exported
+from autotune.model.resize import at_size, stride_of
+from autotune.model.runtime import CannotRun
 from autotune.values import Size
 
 _SCALES = (1.0, 0.8, 0.65, 0.5)
@@ -34,14 +40,58 @@ def default_sizes(native: Size, stride: int, aspect: float | None) -> list[Size]
     return list(dict.fromkeys([native, *smaller]))
 
 
-def require_stride(size: Size, stride: int) -> None:
-    if any(side % stride for side in size):
-        lower, upper = (
-            Size(*(max(1, nearest(side / stride)) * stride for side in size))
-            for nearest in (math.floor, math.ceil)
-        )
-        offers = " or ".join(map(str, dict.fromkeys([lower, upper])))
-        raise AutotuneError(f"{size} (height x width) is off the model's stride of {stride}. Use {offers}.")
+def like_native(size: Size, native: Size, stride: int) -> Size:
+    """Return the nearest size that is as far off the stride as the native one, which a padded model needs."""
+    steps = (round((own - side) / stride) for side, own in zip(size, native, strict=True))
+    return Size(
+        *(max(own - n * stride, own % stride or stride) for own, n in zip(native, steps, strict=True))
+    )
+
+
+def can_take(graph: Graph, size: Size) -> bool:
+    try:
+        at_size(graph, size)
+    except AutotuneError:
+        return False
+    return True
+
+
+def resized(graph: Graph, size: Size) -> Graph:
+    """Return the graph at any size at which it is valid. Otherwise, name sizes near it that are."""
+    try:
+        return at_size(graph, size)
+    except AutotuneError:
+        _refuse_for_nearby(graph, size)
+        raise
+
+
+def folded(model: onnx.ModelProto, size: Size | None) -> Graph:
+    """Fold a model. If a dynamic one does not run at this size, ask for another."""
+    try:
+        return fold(model, size)
+    except CannotRun as error:
+        if not (size and is_resizable_as_exported(model)):
+            raise
+        with suppress(CannotRun):
+            _refuse_for_nearby(fold(model, Size(*(math.ceil(side / 128) * 128 for side in size))), size)
+        raise AutotuneError(
+            f"The model's input size is dynamic, and it does not run at {size} (height x width). Give the "
+            f"size that it was trained at with --resolution HxW. onnxruntime says: {error.reason}"
+        ) from None
+
+
+def _refuse_for_nearby(graph: Graph, size: Size) -> None:
+    stride = stride_of(graph)
+    near = [
+        Size(*(max(1, nearest(side / stride)) * stride for side in size))
+        for nearest in (math.floor, math.ceil)
+    ]
+    near.append(like_native(size, graph.size or size, stride))
+    valid = [each for each in dict.fromkeys(near) if each != size and can_take(graph, each)]
+    if offers := " or ".join(map(str, valid)):
+        is_off = any(side % stride for side in size)
+        fault = f"is off the model's stride of {stride}" if is_off else "does not fit the model's padding"
+        raise AutotuneError(f"{size} (height x width) {fault}. Use {offers}.") from None
 
 
 def orientation_warning(size: Size, aspect: float) -> str | None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, chain
 from pathlib import Path
 
 import onnx
@@ -16,7 +17,7 @@ from autotune.config.loader import Origin
 from autotune.config.schema import SearchFile
 from autotune.data.dataset import Dataset
 from autotune.errors import AutotuneError, suggestion
-from autotune.evaluation.pipeline import Pipeline, host_step
+from autotune.evaluation.pipeline import Pipeline, host_step, preprocessed
 from autotune.evaluation.score_command import check_score_command
 from autotune.findings import Finding
 from autotune.metrics.estimates import SURE_SCORE
@@ -26,6 +27,7 @@ from autotune.model.graph import WEIGHTED_OPS, fold, is_resizable_as_exported, l
 from autotune.model.heads import Head, recognize_head
 from autotune.model.inputs import InputSpec
 from autotune.model.resize import at_size, stride_of
+from autotune.model.rewrites import REWRITES, Rewritten, can_avoid_deconv, deconv_warnings, rewrite
 from autotune.model.tflite import read_tflite
 from autotune.preflight import sizes
 from autotune.preflight.cut_choice import choose_cuts
@@ -33,12 +35,13 @@ from autotune.preflight.labelled_check import FULL_MAP, LabelledModel
 from autotune.preflight.preprocessing import bare_inputs, takes_photos
 from autotune.preflight.task_detection import NothingDetected, check_detections, detect_layout
 from autotune.recipe import knobs
+from autotune.recipe.repairs import DECONV_AS_CONV
 from autotune.tasks.base import Layout, TaskSpec
 from autotune.tasks.registry import detects, task_for
 from autotune.tasks.similarity import is_vector
 from autotune.values import NO_SIZE, Size
 
-_USUAL_STRIDE = 64
+_SAMPLES_FOR_REWRITES = 4
 _ENOUGH_SURE_BOXES = 3
 
 
@@ -48,16 +51,6 @@ def asked_sizes(search: SearchFile) -> list[tuple[int, Size]]:
         for index, size in enumerate(search.space.resolution or ())
         if size != "native"
     ]
-
-
-def _require_stride_of_maps(model: onnx.ModelProto, size: Size) -> None:
-    """A classifier may have been trained off its stride, as at 299x299. Maps and boxes must keep to it."""
-    try:
-        graph = fold(model, Size(*(math.ceil(side / 128) * 128 for side in size)))
-    except AutotuneError:
-        return  # the model has a fault of its own, which folding it at `size` will name
-    if not all(is_vector(graph.shapes.get(name, ())) for name in graph.outputs):
-        sizes.require_stride(size, stride_of(graph))
 
 
 class OnnxSource:
@@ -70,13 +63,30 @@ class OnnxSource:
             # A dynamic export has no size of its own, so the largest that is asked for is the reference.
             sizeless = is_resizable_as_exported(model) and not onnx_file.exported_size(model)
             largest = max((size for _, size in asked_sizes(search)), key=math.prod, default=None)
-        if sizeless and largest and any(side % _USUAL_STRIDE for side in largest):
-            with origin.blame("space", knobs.RESOLUTION):
-                _require_stride_of_maps(model, largest)
-        with origin.blame("model"):
-            self._graph = fold(model, largest if sizeless else None)
-        graph = self._graph
+        with origin.blame(*(("space", knobs.RESOLUTION) if sizeless and largest else ("model",))):
+            graph = sizes.folded(model, largest if sizeless else None)
         self.metadata, self.class_names = onnx_file.metadata(model), onnx_file.class_names(model)
+        named = [*(search.start_nodes or ()), *chain(*(search.space.end_nodes or {}).values())]
+        self._rewrite = partial(rewrite, model, graph, was_half=was_half, keep=named)
+        self._discarded: list[str] = []
+        self._settle()
+
+    def discard_differing_rewrite(self, dataset: Dataset, inputs: list[InputSpec]) -> bool:
+        """Check the rewrites on a few samples. Return whether one differed, which may change the cuts."""
+        if not self._rewritten.steps:
+            return False
+        samples = list(preprocessed(dataset, range(len(dataset.names))[:_SAMPLES_FOR_REWRITES], inputs))
+        if name := self._rewritten.first_differing(samples):
+            self._discarded.append(name)
+            self._settle()
+        return bool(name)
+
+    def _settle(self) -> None:
+        """Rewrite the model, and choose the chip's part of the result."""
+        search, origin = self._search, self._origin
+        self._rewritten = rewritten = self._rewrite(discarded=self._discarded)
+        self._graph = graph = rewritten.graph
+        self.rewrites, self.chip_repairs = rewritten.names, list[str]()
         self.inputs = bare_inputs({name: graph.shapes[name] for name in graph.inputs})
         self.native = str(graph.size or NO_SIZE)
         with origin.blame("start_nodes"):
@@ -84,13 +94,17 @@ class OnnxSource:
             self.chip_inputs = start_tensors(graph, self.start_nodes)
         self.starts_inside = not set(self.chip_inputs) <= set(graph.inputs)
         self.gives_vectors = all(is_vector(graph.shapes.get(name, ())) for name in graph.outputs)
-        self.findings = [
-            Finding("note", "The model is in half precision, and is widened to float32.")
-        ] * was_half
-        if not for_chip:  # a head still tells the model's family
+        notes = [*(REWRITES[name].note for name in self.rewrites), *rewritten.left_out]
+        self.findings = [Finding("note", note) for note in notes]
+        if not self.for_chip:  # a head still tells the model's family
             self.cuts = propose_cuts(graph)
             return
-        self.cuts, of_cuts = choose_cuts(graph, search.space.end_nodes, self.start_nodes, origin)
+        try:
+            self.cuts, of_cuts = choose_cuts(graph, search.space.end_nodes, self.start_nodes, origin)
+        except AutotuneError as error:
+            error.args = (" ".join([str(error), *rewritten.left_out]),)
+            raise
+        self.chip_repairs = [DECONV_AS_CONV] * can_avoid_deconv(graph)
         self.findings += of_cuts
         with origin.blame("start_nodes"):
             chip_nodes = [cut_at(graph, ends, self.start_nodes).body_nodes for ends in self.cuts.values()]
@@ -101,6 +115,7 @@ class OnnxSource:
         warnings = [
             *support.format_warnings(graph, search.arch),
             *support.node_warnings(graph, chip_nodes[0]),
+            *deconv_warnings(graph, chip_nodes[0]),
         ]
         self.findings += [Finding("warning", warning) for warning in warnings]
 
@@ -170,8 +185,7 @@ class OnnxSource:
         for index, size in asked_sizes(self._search):
             if size != graph.size and str(size) not in exports:
                 with self._origin.blame("space", knobs.RESOLUTION, index):
-                    sizes.require_stride(size, stride_of(graph))
-                    at_size(graph, size)
+                    sizes.resized(graph, size)
         found = list(dict.fromkeys(self.native if size == "native" else size for size in asked))
         self.findings += [
             Finding("warning", f"The export for {size} is not tried, since resolution does not list it.")
@@ -182,18 +196,23 @@ class OnnxSource:
 
     def _default_sizes(self, native: Size, aspect: float | None) -> list[str]:
         found, refusals, exports = [], [], self._search.exports
-        for size in sizes.default_sizes(native, stride_of(self._graph), aspect):
+        stride = stride_of(self._graph)
+        for size in sizes.default_sizes(native, stride, aspect):
             try:
                 if str(size) not in exports:
                     at_size(self._graph, size)
                 found.append(str(size))
             except AutotuneError as refusal:
-                refusals.append(Finding("note", str(refusal)))
+                other = sizes.like_native(size, native, stride)
+                if other not in (size, native) and sizes.can_take(self._graph, other):
+                    found.append(str(other))
+                else:
+                    refusals.append(Finding("note", str(refusal)))
         self.findings += refusals[:1]
         return list(dict.fromkeys([*found, *exports]))
 
     def _check_export(self, size: Size, path: Path) -> None:
-        other = fold(onnx_file.read_onnx(path), size)
+        other = self._export(path, size).graph
         if other.size != size:
             raise AutotuneError(
                 f"{path} takes {other.size} (height x width), not {size}. Name it under that size."
@@ -217,9 +236,17 @@ class OnnxSource:
             fix = "Export both in the same way."
             raise AutotuneError(f"{path} has other nodes than the model. {fix} {error}") from None
 
+    def _export(self, path: Path, size: Size) -> Rewritten:
+        """Read an export, with those rewrites that the model has."""
+        model = onnx_file.read_onnx(path)
+        return rewrite(model, fold(model, size), discarded=REWRITES.keys() - self.rewrites)
+
     def copy(self, path: Path, target: Path) -> None:
-        """With any external weights taken in."""
-        onnx.save(onnx_file.read_onnx(path), target, format="protobuf")
+        """Write the rewritten model or export, with any external weights taken in."""
+        size = next((size for size, export in self._search.exports.items() if export == path), None)
+        own = size is None or path == self._search.model
+        rewritten = self._rewritten if own else self._export(path, values.size(size))
+        onnx.save(rewritten.model, target, format="protobuf")
 
 
 class TfliteSource:
@@ -236,6 +263,7 @@ class TfliteSource:
                     "The preview runs ONNX only. Search a TFLite model with the DFC, or export it to ONNX."
                 )
         self.metadata, self.class_names, self.findings = dict[str, str](), list[str](), list[Finding]()
+        self.rewrites, self.chip_repairs = list[str](), list[str]()
         self.inputs = bare_inputs(model.inputs, nhwc=True)
         self.native = str(self.inputs[0].size or NO_SIZE)
         self.start_nodes, self.chip_inputs, self.starts_inside = list[str](), list(model.inputs), False

@@ -77,6 +77,8 @@ def _hef_lines(facts: dict[str, Any]) -> list[str]:
 
 
 def _model_lines(facts: dict[str, Any]) -> list[str]:
+    from autotune.model.rewrites import REWRITES  # a HEF is inspected without onnx
+
     lines = _stream_lines(facts)
     if facts.get("size"):
         lines.append(f"Resolution: {facts['size']} (height x width); others go in steps of {facts['stride']}")
@@ -85,4 +87,5 @@ def _model_lines(facts: dict[str, Any]) -> list[str]:
         lines.append(f"Parameters: {facts['parameters']:,}; operations a frame: {millions:,} million")
     for index, (name, nodes) in enumerate(zip(facts["cut_names"], facts["end_nodes"], strict=True)):
         lines += section(f"end_nodes '{name}'{' (best)' if not index else ''} ends at", nodes, verbatim=True)
-    return lines + section("Warnings", facts["warnings"])
+    rewrites = [f"{name}: {REWRITES[name].note}" for name in facts["rewrites"]]
+    return lines + section("Rewrites", rewrites) + section("Warnings", facts["warnings"])

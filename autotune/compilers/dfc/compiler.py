@@ -32,6 +32,7 @@ from autotune.evaluation.evaluator import Scored
 from autotune.recipe.knobs import Knob
 from autotune.recipe.layer_names import in_layers
 from autotune.recipe.recipe import Recipe
+from autotune.recipe.repairs import DECONV_AS_CONV
 from autotune.recipe.script import ModelScript, write_script
 from autotune.stages.chain import Finished, Inputs
 from autotune.stages.stage import StageFailed
@@ -54,6 +55,7 @@ class Dfc:
     def write_script(self, job: Job, recipe: Recipe) -> ModelScript:
         written_for, notes = None, []
         base = recipe.model_copy(update={"resolution": job.spec.native, "end_nodes": recipe.script_end_nodes})
+        base = base.model_copy(update={"repairs": [each for each in base.repairs if each != DECONV_AS_CONV]})
         try:
             if recipe.script_end_nodes is not None and base != recipe:
                 written_for = _parse(job, base).reply.layers
@@ -133,7 +135,7 @@ def _analyses_noise(script: ModelScript) -> bool:
 
 
 def _parse(job: Job, recipe: Recipe) -> Finished[Parsed]:
-    model = job.model(recipe.resolution)
+    model = job.model(recipe.resolution, recipe.repairs)
     request = Parse(
         model=next(iter(model)),
         arch=recipe.arch,

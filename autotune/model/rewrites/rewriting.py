@@ -1,0 +1,109 @@
+"""Applying the rewrites that a model needs, and checking them against the original."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+
+from autotune.errors import AutotuneError
+from autotune.model import onnx_file
+from autotune.model.cuts import last_layers
+from autotune.model.graph import Graph, ancestors, fold, reads
+from autotune.model.rewrites.editing import patched
+from autotune.model.rewrites.table import HALF_PRECISION, REWRITES, Rewrite
+from autotune.model.runtime import Array, Runner, Tensors
+
+_EXACT = 1e-4  # the largest error, as a share of the largest value
+_ROUNDING = 0.5  # the RMS of the error, as a share of that of the values. It catches only a gross fault
+
+
+@dataclass
+class Rewritten:
+    """A model and its rewrites. Its nodes are `graph`, and its file is `model`."""
+
+    model: onnx.ModelProto
+    graph: Graph
+    names: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)  # a sentence for each rewrite that it needs, but lacks
+    steps: list[tuple[Rewrite, Graph, Graph]] = field(default_factory=list)  # the graph before and after
+
+    def first_differing(self, samples: Sequence[Tensors] | None = None) -> str | None:
+        """Name the first rewrite that changes the outputs. Without samples, a made-up input is used."""
+        random, graph = np.random.default_rng(0), self.graph
+        for rewrite, before, after in self.steps:
+            # A quantized model's ranges fit only real data.
+            made_up = [{name: random.random(graph.shapes[name]) for name in graph.inputs}] * rewrite.is_exact
+            if not _agree(before, after, samples or made_up, exactly=rewrite.is_exact):
+                return rewrite.name
+        return None
+
+
+def rewrite(
+    model: onnx.ModelProto,
+    graph: Graph,
+    *,
+    was_half: bool = False,
+    keep: Collection[str] = (),
+    discarded: Collection[str] = (),
+) -> Rewritten:
+    """Apply each rewrite that `graph`, the folded `model`, needs. The nodes named in `keep` must survive."""
+    result = Rewritten(model, graph, [HALF_PRECISION.name] * was_half)
+    for each in REWRITES.values():
+        before = result.graph
+        try:
+            after = _applied(each, before)
+        except AutotuneError:
+            result.left_out.append(f"The rewrite {each.name} is left out: onnxruntime cannot run its result.")
+            continue
+        if after is before:
+            continue
+        lost = onnx_file.names(before.origin).intersection(keep) - onnx_file.names(after.origin)
+        if lost or each.name in discarded:
+            why = f"it would remove the node '{min(lost)}'" if lost else "it changes the model's outputs"
+            result.left_out.append(f"The rewrite {each.name} is left out: {why}.")
+            continue
+        result.model, result.graph = after.origin, after
+        result.names.append(each.name)
+        result.steps.append((each, before, after))
+    return result
+
+
+def _applied(rewrite: Rewrite, graph: Graph) -> Graph:
+    """Repeat the rule until it matches nothing, since one match can uncover another."""
+    while rewrite.rule:
+        nodes = list(graph.origin.graph.node) if rewrite.everywhere else graph.nodes
+        patches = [patch for node in nodes if (patch := rewrite.rule(graph, node))]
+        if patches and not rewrite.everywhere:
+            body = ancestors(graph.nodes, (name for node in last_layers(graph) for name in reads(node)))
+            on_chip = {tuple(node.output) for node in body}
+            patches = [patch for patch in patches if tuple(patch.old.output) in on_chip]
+        if not patches:
+            break
+        graph = fold(patched(graph.origin, patches), graph.size)
+    return graph
+
+
+def _agree(before: Graph, after: Graph, samples: Sequence[Tensors], *, exactly: bool) -> bool:
+    """Compare at the last learned layers. All after them is unchanged, and may sort or count boxes."""
+    ends = [node.output[0] for node in last_layers(after) if node.output[0] in before.shapes] or after.outputs
+    runners = [Runner(graph.between(graph.inputs, ends), optimize=False) for graph in (before, after)]
+    for sample in samples:
+        try:
+            theirs, ours = (run(sample) for run in runners)
+        except AutotuneError:
+            return False
+        if not all(_is_close(ours[end], theirs[end], exactly=exactly) for end in ends):
+            return False
+    return True
+
+
+def _is_close(ours: Array, theirs: Array, *, exactly: bool) -> bool:
+    if ours.shape != theirs.shape:
+        return False
+    if exactly:
+        largest = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
+        return np.allclose(ours, theirs, rtol=0, atol=_EXACT * largest, equal_nan=True)
+    return bool(np.linalg.norm(ours - theirs) <= _ROUNDING * np.linalg.norm(theirs))
