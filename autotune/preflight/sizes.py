@@ -10,13 +10,17 @@ from contextlib import suppress
 import onnx
 
 from autotune.errors import AutotuneError
+from autotune.model.cuts import last_layers
 from autotune.model.graph import Graph, fold, is_resizable_as_exported
 from autotune.model.resize import at_size, stride_of
 from autotune.model.runtime import CannotRun
+from autotune.tasks.grids import grid_of
+from autotune.tasks.similarity import is_vector
 from autotune.values import Size
 
 _SCALES = (1.0, 0.8, 0.65, 0.5)
 _SMALLEST_SIDE = 32
+_FINEST_HEAD = 8  # the stride of a detector's largest map
 
 
 def photo_aspect(photos: Sequence[Size]) -> float:
@@ -48,36 +52,56 @@ def like_native(size: Size, native: Size, stride: int) -> Size:
     )
 
 
+def _drops_cells(graph: Graph) -> bool:
+    """Return whether a head leaves out the part of a cell at the edge. The decoders count that cell."""
+    size, heads = graph.size, (graph.shapes.get(node.output[0], ()) for node in last_layers(graph))
+    if size is None or all(is_vector(graph.shapes.get(name, ())) for name in graph.outputs):
+        return False
+    for grid in (shape[2:] for shape in heads if len(shape) == 4):
+        pixels, cells = max(zip(size, grid, strict=True))
+        stride = 2 ** round(math.log2(pixels / cells))
+        if stride >= _FINEST_HEAD and grid != grid_of(size, stride) and max(grid) > 1:
+            return True
+    return False
+
+
 def can_take(graph: Graph, size: Size) -> bool:
     try:
-        at_size(graph, size)
+        return _drops_cells(at_size(graph, size)) <= _drops_cells(graph)
     except AutotuneError:
         return False
-    return True
 
 
 def resized(graph: Graph, size: Size) -> Graph:
     """Return the graph at any size at which it is valid. Otherwise, name sizes near it that are."""
     try:
-        return at_size(graph, size)
+        result = at_size(graph, size)
     except AutotuneError:
         _refuse_for_nearby(graph, size)
         raise
+    if _drops_cells(result) > _drops_cells(graph):
+        _refuse_for_nearby(graph, size)
+    return result
 
 
 def folded(model: onnx.ModelProto, size: Size | None) -> Graph:
-    """Fold a model. If a dynamic one does not run at this size, ask for another."""
-    try:
+    """Fold a model. If a dynamic one does not work at this size, ask for another."""
+    if not (size and is_resizable_as_exported(model)):
         return fold(model, size)
+    on_any_stride = Size(*(math.ceil(side / 128) * 128 for side in size))
+    try:
+        graph = fold(model, size)
     except CannotRun as error:
-        if not (size and is_resizable_as_exported(model)):
-            raise
         with suppress(CannotRun):
-            _refuse_for_nearby(fold(model, Size(*(math.ceil(side / 128) * 128 for side in size))), size)
+            _refuse_for_nearby(fold(model, on_any_stride), size)
         raise AutotuneError(
             f"The model's input size is dynamic, and it does not run at {size} (height x width). Give the "
             f"size that it was trained at with --resolution HxW. onnxruntime says: {error.reason}"
         ) from None
+    if _drops_cells(graph):
+        with suppress(CannotRun):
+            return resized(fold(model, on_any_stride), size)
+    return graph
 
 
 def _refuse_for_nearby(graph: Graph, size: Size) -> None:

@@ -206,7 +206,10 @@ def _shapes(cut):
         shapes.update({tensor: list(value.shape) for tensor, value in zip(unknown, values)})
     for node in cut.nodes:
         is_live_reshape = node.op_type == "Reshape" and node.output[0] not in cut.constants
-        if is_live_reshape and math.prod(shapes[node.input[0]]) != math.prod(shapes[node.output[0]]):
+        is_live_transpose = node.op_type == "Transpose" and node.output[0] not in cut.constants
+        before, after = (shapes.get(side[0], []) if side else [] for side in (node.input, node.output))
+        swaps_batch = is_live_transpose and len(before) < 5 and 1 < before[0] != after[0] > 1
+        if swaps_batch or (is_live_reshape and math.prod(before) != math.prod(after)):
             raise UnsupportedModelError(
                 f"UnsupportedShuffleLayerError in op {node.name}: "
                 f"Failed to determine type of layer to create in node {node.name}"
