@@ -25,16 +25,16 @@ def as_channel_picks(graph: Graph, node: NodeProto) -> Patch | None:
         if source is None or (channels := _channels(graph, source, result)) is None:
             return None
         runs = _runs(channels)
-        slices = [[source, *(np.array([n]) for n in (r.start, r.stop, 1, r.step))] for r in runs]
+        slices = [[np.array([n]) for n in (run.start, run.stop, 1, run.step)] for run in runs]
         if runs == [range(graph.shapes[source][1])]:
             patch.end("Identity", source, output=index)
         elif len(runs) > _MOST_SLICES or patch.opset < 10:  # before it, Slice had no steps
             weights = np.eye(graph.shapes[source][1], dtype=np.float32)[channels, :, None, None]
             patch.end("Conv", source, weights, output=index, kernel_shape=[1, 1])
         elif len(runs) == 1:
-            patch.end("Slice", *slices[0], output=index)
+            patch.end("Slice", source, *slices[0], output=index)
         else:
-            patch.end("Concat", *(patch.add("Slice", *each) for each in slices), output=index, axis=1)
+            patch.end("Concat", *(patch.add("Slice", source, *each) for each in slices), output=index, axis=1)
     return patch if patch.nodes else None
 
 
