@@ -9,7 +9,7 @@ from autotune.render import wording
 from autotune.study.goal import rounded_down, shortfall
 from autotune.study.ranking import RankedTrial, Ranking
 from autotune.study.reader import Study
-from autotune.study.remedy import LAYERS_16BIT, SLOW, name_of, nodes_with
+from autotune.study.remedy import LAYERS_16BIT, SLOW, name_of, nodes_of, nodes_with, remedy_for
 
 _MOST_NAMED, _MOST_STEPS = 4, 8
 _WORTH_NAMING = 0.02  # of the error
@@ -46,10 +46,19 @@ def steps(ranking: Ranking) -> list[tuple[RankedTrial, RankedTrial]]:
     return [(before, row) for row in tried if (before := ranking.row(row.result.parent or 0))]
 
 
+def _beyond(ours: list[str], theirs: list[str]) -> list[str]:
+    """Our remedies that the others lack. Two groups of layers may share a node."""
+    found = []
+    for remedy in (each for each in ours if each not in theirs):
+        nodes = [node for node in nodes_of(remedy) if node not in nodes_with(name_of(remedy), theirs)]
+        found.append(remedy_for(name_of(remedy), nodes) if nodes else remedy)
+    return found
+
+
 def change(before: RankedTrial, after: RankedTrial) -> str:
     old, new = before.result.remedies, after.result.remedies
-    added, removed = [each for each in new if each not in old], [each for each in old if each not in new]
-    if added:
+    removed = _beyond(old, new)
+    if added := _beyond(new, old):
         return wording.remedies(added)
     return f"without {wording.remedies(removed)}" if removed else wording.REASONS[after.result.reason]
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from autotune.config.schema import Goal
-from autotune.recipe.knobs import END_NODES, OPTIMIZATION_LEVEL, Params
+from autotune.recipe.knobs import OPTIMIZATION_LEVEL, Params
 from autotune.study.goal import shortfall
 from autotune.study.remedy import LAYERS_4BIT, SLOW, name_of
 from autotune.study.trial import TrialResult
@@ -59,7 +59,7 @@ class Families:
 
     def inherited(self, params: Params, teacher: TrialResult | None) -> list[str]:
         """The remedies that a new variant takes from `teacher`. Slow ones only where that work is cached."""
-        if teacher is None or teacher.params[END_NODES] != params[END_NODES]:
+        if teacher is None:
             return []
         is_alike = self._key(teacher.params) == self._key(params)
         same_level = teacher.params[OPTIMIZATION_LEVEL] == params[OPTIMIZATION_LEVEL]

@@ -24,6 +24,7 @@ from autotune.study.remedy import (
     LEVELS,
     SLOW,
     name_of,
+    nodes_of,
     nodes_with,
     remedy_for,
     with_remedies,
@@ -41,6 +42,7 @@ TAKE_BACK, CARRIED_OVER, COMPILERS_LAYERS, HIGHER_LEVEL = (
 _TRIES_IN_VAIN = 2  # after which a step is left out for every variant
 _WORTH_RESCUING = 0.03  # more speed than the leader's, as a logarithm
 _MOST_OF_THE_TIME = 0.5  # for rescuing faster variants, while one already meets the minimums
+_MOST_OF_THE_ERROR = 0.5  # such a layer's remedy is needed more than the others
 _FIRST_GROUPS, _CLIPPED = 3, 4
 
 
@@ -219,10 +221,19 @@ def _down(history: History, family: Family, base: TrialResult) -> Iterator[Step]
         if each.reason == TAKE_BACK and each.parent is not None and not history.families.of(each).helped(each)
         for remedy in set(history.study.trials[each.parent].remedies) - set(each.remedies)
     )
+    suspects = (
+        layer
+        for each in history.study.layer_rankings.values()
+        if each.kind == "activations"
+        for layer in each.sensitivity.layers
+    )
+    main_culprits = {
+        layer.node for layer in suspects if layer.error > _MOST_OF_THE_ERROR and len(base.remedies) > 1
+    }
     for remedy in sorted(reversed(base.remedies), key=lambda remedy: remedy != WIDE_OUTPUTS):
         rest = [other for other in base.remedies if other != remedy]
         is_needed = needed[remedy] >= _TRIES_IN_VAIN or any(set(rest) <= each for each in missed)
-        if name_of(remedy) in COST_SPEED and not is_needed:
+        if name_of(remedy) in COST_SPEED and not is_needed and main_culprits.isdisjoint(nodes_of(remedy)):
             yield TAKE_BACK, with_remedies(base.params, rest)
 
 
