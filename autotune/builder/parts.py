@@ -47,7 +47,7 @@ class PartJob(Job):
     recipe: Recipe
     notes: list[str]
 
-    def model(self, resolution: str) -> Inputs:
+    def model(self, resolution: str, repairs: Sequence[str] = ()) -> Inputs:
         return {MODEL: self.file}
 
     def data(self, recipe: Recipe, script: Script, held_out: Round | None, shapes: Shapes) -> Inputs:
@@ -59,7 +59,7 @@ class PartJob(Job):
             shapes=shapes,
             frames=min(frames, self.whole.spec.calibration_count),
         )
-        return self.on_host(request, Stored, self.whole.model(recipe.resolution)).files
+        return self.on_host(request, Stored, self.whole.model(recipe.resolution, recipe.repairs)).files
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -78,7 +78,7 @@ def part_jobs(job: Job, recipe: Recipe) -> tuple[list[PartJob], Extraction]:
     request = ExtractParts(
         inputs=job.spec.inputs_at(recipe.resolution), parts=recipe.parts, on_host=recipe.on_host
     )
-    done, jobs = job.on_host(request, Extraction, job.model(recipe.resolution)), []
+    done, jobs = job.on_host(request, Extraction, job.model(recipe.resolution, recipe.repairs)), []
     if not done.reply.parts:
         summary = f"No split around {recipe.on_host[-1]} leaves enough work for the chip."
         raise StageFailed(Failure(stage="parse", kind="parse_unsupported_op", summary=summary))

@@ -28,6 +28,7 @@ from autotune.files import scratch_folder
 from autotune.model import onnx_file
 from autotune.model.cuts import cut_at
 from autotune.model.graph import fold
+from autotune.recipe.repairs import DECONV_AS_CONV
 from autotune.stages.cache import StageCache
 from autotune.stages.chain import Chain, Inputs
 from autotune.stages.runner import StageRunner
@@ -188,7 +189,8 @@ def _copy_model_and_data(build: Build, job: Job, folder: Path) -> None:
     spec, recipe, cache, spare = build.spec, build.recipe, StageCache(build.files), job.chain.files
 
     def product(name: str, make: Callable[[], Inputs]) -> Path:
-        for run in reversed(build.verdict.result.stages):
+        has_two = name == spec.model.name and DECONV_AS_CONV in recipe.repairs  # with the repair, and without
+        for run in reversed([] if has_two else build.verdict.result.stages):
             outcome = cache.find(Path(run.folder).name)
             if outcome and name in outcome.files:
                 if cache.has(outcome.file(name)):
@@ -201,7 +203,7 @@ def _copy_model_and_data(build: Build, job: Job, folder: Path) -> None:
 
     parsed, name = build.parses[-1] if build.parses else None, spec.model.name
     shapes = parsed.input_shapes(spec.chip_inputs) if parsed else []
-    shutil.copyfile(product(name, lambda: job.model(recipe.resolution)), folder / name)
+    shutil.copyfile(product(name, lambda: job.model(recipe.resolution, recipe.repairs)), folder / name)
     if build.verdict.result.parts:  # each has its own data
         return
     arrays = {

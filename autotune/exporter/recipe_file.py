@@ -58,6 +58,7 @@ class RecipeFile(Section):
     start_nodes: Names = []
     end_nodes: Names = []
     parts: list[_Part] = []
+    rewrites: list[str] = []
     preprocessing: Preprocessing = Preprocessing()
     outputs: Outputs = Outputs()
     settings: _Settings = _Settings()

@@ -36,7 +36,7 @@ from autotune.evaluation.evaluator import Scored
 from autotune.recipe.knobs import Knob
 from autotune.recipe.layer_names import in_layers
 from autotune.recipe.recipe import Recipe
-from autotune.recipe.repairs import layer_of
+from autotune.recipe.repairs import DECONV_AS_CONV, layer_of
 from autotune.recipe.script import ModelScript, write_script
 from autotune.stages.chain import Finished, Inputs
 from autotune.stages.stage import StageFailed
@@ -60,6 +60,7 @@ class Dfc:
     def write_script(self, job: Job, recipe: Recipe) -> ModelScript:
         written_for, notes = None, []
         base = recipe.model_copy(update={"resolution": job.spec.native, "end_nodes": recipe.script_end_nodes})
+        base = base.model_copy(update={"repairs": [each for each in base.repairs if each != DECONV_AS_CONV]})
         try:
             if recipe.script_end_nodes is not None and base != recipe:
                 written_for = _parse(job, base).reply.layers
@@ -176,7 +177,7 @@ def _analyses_noise(script: ModelScript) -> bool:
 
 
 def _parse(job: Job, recipe: Recipe) -> Finished[Parsed]:
-    model = job.model(recipe.resolution)
+    model = job.model(recipe.resolution, recipe.repairs)
     request = Parse(
         model=next(iter(model)),
         arch=recipe.arch,
@@ -280,7 +281,7 @@ def _score_parts(job: Job, recipe: Recipe, parts: Scripted) -> Scored:
                 parts=recipe.parts[: part.number],
                 outputs=outputs,
             )
-            fed = job.on_host(feed, Fed, job.model(recipe.resolution) | emulated)
+            fed = job.on_host(feed, Fed, job.model(recipe.resolution, recipe.repairs) | emulated)
             if fed.reply.problem:
                 return Finished(Scored(notes=[fed.reply.problem]), fed.folder, {})
             done = job.chain.run(
