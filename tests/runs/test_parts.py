@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 
 import numpy as np
@@ -85,9 +86,7 @@ def test_the_manifest_names_the_streams_of_each_hef(split):
 
 
 def test_rebuild_compiles_every_part(split):
-    subprocess.run(
-        [split.dfc.python, split.folder / "winner" / "rebuild.py"], check=True, capture_output=True
-    )
+    subprocess.run([split.dfc.python, "winner/rebuild.py"], cwd=split.folder, check=True, capture_output=True)
     assert len(list(split.folder.glob("winner/model.[12].rebuilt.hef"))) == 2
 
 
@@ -101,8 +100,7 @@ def test_build_gives_a_named_layer_to_the_part_that_holds_it(split):
 
 
 def test_a_device_measures_each_hef(split, device):
-    (split.folder / "copy").mkdir()
-    subprocess.run(["cp", "-r", f"{split.study.parent}/.", split.folder / "copy"], check=True)
+    shutil.copytree(split.study.parent, split.folder / "copy")
     assert split.cli("measure", "copy/study.db", "--device", "local").code == 0
     [row] = json.loads(split.cli("rank", "copy/study.db", "--json").out)
     slowest = min(part.estimated_fps for part in split.results()[0].parts)
