@@ -17,6 +17,7 @@ LAYER_KEYS = ("reg_layer", "cls_layer", "objectness_layer", "encoded_layer", "co
 COMMAND_KEYS = ("nms_scores_th", "nms_iou_th", "image_dims", "classes")
 MOST_BYTES = 1 << 20
 _LONGEST_PATH = 4096
+_ZOO_FOLDER = "postprocess_config"
 _NUMBER_KEYS = ("nms_scores_th", "nms_iou_th", "max_proposals_per_class", "classes")
 _WHOLE_KEYS = ("classes", "image_dims", "max_proposals_per_class", "regression_length", "stride")
 
@@ -32,8 +33,22 @@ def config_path(script: Script, folder: Path) -> Path | None:
         if written := path_argument(statement):
             if len(written.text) > _LONGEST_PATH:
                 raise AutotuneError(f"The NMS path {written.text[:40]}... is too long. Check its quotes.")
-            return folder / os.path.expanduser(written.text.replace("\\", "/"))
+            return _found(folder / os.path.expanduser(written.text.replace("\\", "/")), folder)
     return None
+
+
+def _found(path: Path, folder: Path) -> Path:
+    """A Model Zoo script's path leads nowhere once the script is copied, so its file is sought nearby."""
+    if path.parent.name != _ZOO_FOLDER or os.path.exists(path):
+        return path
+    around = [folder, *Path(os.path.abspath(folder)).parents[:3]]
+    places = [folder, *(each / inner / _ZOO_FOLDER for each in around for inner in ("", "cfg"))]
+    if found := next((place / path.name for place in places if os.path.isfile(place / path.name)), None):
+        return found
+    raise AutotuneError(
+        f"The NMS file {path} does not exist. Copy {path.name} from the Model Zoo's cfg/{_ZOO_FOLDER}/ "
+        "to the script's folder."
+    )
 
 
 def read_config(path: Path) -> NmsConfig:

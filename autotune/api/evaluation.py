@@ -14,6 +14,7 @@ from autotune.builder.spec import BuildSpec
 from autotune.compilers.registry import PREVIEW
 from autotune.config.flags import Flags
 from autotune.config.loader import is_model, load_search
+from autotune.config.other_files import refuse_other_file
 from autotune.errors import AutotuneError
 from autotune.executors.local import LocalExecutor
 from autotune.files import scratch_folder
@@ -31,6 +32,7 @@ def score_resolutions(
     source: Path, flags: Flags, listener: Listener
 ) -> tuple[BuildSpec, dict[str, FloatScore]]:
     """Score the float model on all the validation data. `source` is a model or a search file."""
+    refuse_other_file(source)
     if is_model(source) and not (flags.val or flags.calib):
         raise AutotuneError(
             "Name the data with --val: a data.yaml, a COCO JSON file, class folders or photos."

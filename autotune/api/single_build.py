@@ -13,6 +13,7 @@ from autotune.builder.result import BuildResult
 from autotune.compilers.registry import DFC, PREVIEW
 from autotune.config.flags import Flags
 from autotune.config.loader import Origin, is_model, override, validate
+from autotune.config.other_files import refuse_other_file
 from autotune.config.schema import SearchFile
 from autotune.device.faults import DeviceError
 from autotune.device.meter import Meter, connect
@@ -118,6 +119,7 @@ def _as_search(
     file: RecipeFile, recipe: Recipe, origin: Origin, model: Path, flags: Flags
 ) -> tuple[SearchFile, Origin]:
     """The recipe as a search with one variant, so that its inputs get the same checks."""
+    refuse_other_file(model)
     if not is_model(model):
         raise AutotuneError(f"{model} is no .onnx or .tflite file. The order is: autotune build RECIPE MODEL")
     if flags.calib is None:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from autotune.config.flags import NO_FLAGS, Flags, flag_for
+from autotune.config.other_files import refuse_other_file
 from autotune.config.schema import SearchFile, keys_of
 from autotune.config.yaml_reader import read_yaml
 from autotune.errors import AutotuneError, Key, suggestion
@@ -63,6 +64,7 @@ def is_model(path: Path) -> bool:
 def load_search(source: Path, flags: Flags = NO_FLAGS) -> tuple[SearchFile, Origin]:
     """`source` is a search file or a model."""
     source = Path(os.path.expanduser(source))
+    refuse_other_file(source)
     if is_model(source):
         origin, folder, raw = Origin(), Path.cwd(), {"model": str(source)}
     elif source.suffix.lower() == ".alls":

@@ -22,6 +22,7 @@ from autotune.diagnosis.kinds import (
     kind_named,
 )
 
+UNKNOWN_LAYER, UNKNOWN_NMS_LAYER = "unknown_layer", "unknown_nms_layer"  # found from the parse
 NOISE_ANALYSIS = "noise_analysis"
 
 
@@ -75,6 +76,16 @@ CAUSES: dict[str, Cause] = {
         "script_syntax",
         "",
         Fix("correct or remove the line marked >!<. `autotune check SCRIPT.alls` finds most mistakes.", True),
+    ),
+    UNKNOWN_LAYER: _cause(
+        "script_invalid_reference",
+        "The model script names a layer that the parsed model lacks",
+        "correct or remove that line. A Model Zoo script needs the same layers and end nodes.",
+    ),
+    UNKNOWN_NMS_LAYER: _cause(
+        "nms_config",
+        "The NMS file names a layer that the parsed model lacks",
+        "name the layers that the model ends at, or leave your script out, so that autotune adds NMS.",
     ),
     "name_in_use": _cause(
         "script_invalid_reference",

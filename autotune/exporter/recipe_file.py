@@ -18,6 +18,7 @@ from autotune.alls.retarget import Layer
 from autotune.alls.syntax import without_invisibles
 from autotune.config.flags import Flags
 from autotune.config.loader import Origin, validate
+from autotune.config.other_files import refuse_other_file
 from autotune.config.schema import Goal, Names, Outputs, Preprocessing, Section, UserPath
 from autotune.config.yaml_reader import read_yaml
 from autotune.errors import AutotuneError
@@ -85,6 +86,7 @@ def read_recipe_file(given: Path, flags: Flags) -> tuple[RecipeFile, Origin]:
     path = given / RECIPE_FILE if given.is_dir() else given
     if given.is_dir() and not path.exists():
         raise AutotuneError(f"{given} holds no {RECIPE_FILE}. `autotune export STUDY` writes one.")
+    refuse_other_file(path)
     raw, lines = read_yaml(path, "recipe")
     if not isinstance(raw, dict) or "recipe_format" not in raw:
         raise AutotuneError(f"{path} is not a recipe. Name a folder that `autotune export` wrote.")

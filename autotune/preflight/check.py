@@ -29,6 +29,7 @@ from autotune.files import scratch_folder
 from autotune.findings import Finding
 from autotune.preflight import default_space, readiness
 from autotune.preflight.disk import disk_findings
+from autotune.preflight.layer_check import layer_findings
 from autotune.preflight.resolve import resolve
 from autotune.preflight.self_test import self_test
 from autotune.sandbox.isolation import why_no_isolation
@@ -76,11 +77,13 @@ def _check_search(path: Path, flags: Flags, compiler: Compiler, python: str | No
     with scratch_folder(
         Path.cwd() if os.access(".", os.W_OK) else Path(tempfile.gettempdir()), "check"
     ) as scratch:
-        resolved = resolve(search, origin, scratch, compiler, find)
+        (scratch / "inputs").mkdir()
+        resolved = resolve(search, origin, scratch / "inputs", compiler, find)
         spec, settings = resolved.spec, new_settings(search)
-        on_disk = list(disk_findings(resolved, settings, scratch))
+        on_disk = list(disk_findings(resolved, settings, scratch / "inputs"))
+        of_layers = list(layer_findings(resolved, search.limits, scratch))
     settings.use(resolved.installation)
-    yield from [*resolved.findings, describe_space(spec), *on_disk]
+    yield from [*resolved.findings, describe_space(spec), *on_disk, *of_layers]
     if compiler.makes_hef:
         yield _trials_bought(spec, settings)
     readiness.require_sandbox(settings)

@@ -58,7 +58,7 @@ def examine(
     heads, first_cut = model.heads(), next(iter(model.cuts), "")
     family = preprocessing.family_of(model.metadata, has_yolo_head=bool(heads))
     own = fit_to_head(own, heads[first_cut]) if own and first_cut in heads else own
-    findings, nms_config = ([*own.findings], own.nms_config) if own else ([], None)
+    nms_config = own.nms_config if own else None
     adds_nms = search.nms != "off" and (not own or own.add_nms)
 
     with origin.blame("calibration", "data"):
@@ -69,6 +69,10 @@ def examine(
         has_nms, nms_settings = settings.has_nms(script), nms.settings_in(script, nms_config)
         labels, of_labels = usable_labels(search, model, dataset, inputs[0])
         layout = model.detect_task(dataset, inputs, *_thresholds(nms_settings, has_nms=has_nms)).layout
+    if own and has_nms:
+        own = fit_to_head(own, model.heads(layout).get(first_cut), layout.classes)
+        script, nms_config = own.script, own.nms_config
+    findings = own.findings if own else []
     heads = model.heads(layout) if adds_nms else {}  # most heads show only with the outputs' layout
     thresholds = _thresholds(nms_settings, has_nms=has_nms or bool(heads)) if model.for_chip else FULL_MAP
     task = TaskSpec(layout, *thresholds)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import os
+import textwrap
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from autotune.compilers.dfc.installation import gpus
 from autotune.compilers.registry import DFC
 from autotune.config.flags import Flags
 from autotune.config.loader import is_model, load_search
+from autotune.config.other_files import refuse_other_file
 from autotune.config.schema import SearchFile, Space
 from autotune.data.collection import holds_model_ready_floats, sources_in
 from autotune.data.photos import decode
@@ -25,6 +28,7 @@ from autotune.files import write_text
 from autotune.preflight import default_space, preprocessing, sizes
 from autotune.preflight.own_script import read_own_script
 from autotune.preflight.source_model import OnnxSource, SourceModel, can_resize, load_model
+from autotune.preflight.zoo_import import import_network
 from autotune.recipe import knobs
 
 SCHEMA_FILE = "search.schema.json"
@@ -45,27 +49,33 @@ def search_schema() -> dict[str, Any]:
     return schema
 
 
-def write_search_file(model: Path, output: Path, flags: Flags, *, force: bool) -> list[str]:
-    """Write the file, and return what the user must still fill in."""
+def write_search_file(
+    model: Path, output: Path, flags: Flags, *, force: bool, zoo: Path | None = None
+) -> list[str]:
+    """Write the file, and return what the user must still fill in or know. `zoo` is a network YAML."""
     _check_names(model, output, force=force)
     usual = replace(flags, arch=flags.arch or "hailo8l", calib=flags.calib or "photos")
     search, origin = load_search(model, usual)
-    source = load_model(search, origin)
+    if zoo:
+        search, source, zoo_notes = import_network(zoo, search, origin)
+    else:
+        source, zoo_notes = load_model(search, origin), []
     with origin.blame("script"):
         own = read_own_script(search)
     script = own.script if own else None
     heads, spec, assumption = source.heads(), source.inputs[0], None
     family = preprocessing.family_of(source.metadata, has_yolo_head=bool(heads))
-    if preprocessing.takes_photos(spec) and (family or (script and script.find("normalization"))):
+    scripted = script and script.find("normalization") and not source.starts_inside
+    if preprocessing.takes_photos(spec) and (family or scripted or search.calibration.std):
         (spec, *_), assumption = preprocessing.infer_inputs(
-            source.inputs, search.calibration, script, family, starts_inside=False
+            source.inputs, search.calibration, script, family, starts_inside=source.starts_inside
         )
     data = search.calibration.data if flags.calib else None
     with origin.blame("calibration", "data"):
         fed_as_it_is = not assumption and bool(data and holds_model_ready_floats(data, source.inputs))
         aspect = _aspect(data) if data and spec.fit != "crop" else None
     must_ask = preprocessing.takes_photos(spec) and not assumption and not fed_as_it_is
-    cuts = list(source.cuts.items()) if isinstance(source, OnnxSource) else []
+    cuts = list(source.cuts.items()) if isinstance(source, OnnxSource) or search.space.end_nodes else []
     text = _render(
         output,
         search=search,
@@ -76,20 +86,25 @@ def write_search_file(model: Path, output: Path, flags: Flags, *, force: bool) -
         sizes=source.sizes(aspect) if can_resize(source, raw_pixels=not fed_as_it_is) else [source.native],
         cuts=dict(cuts[:1] if script and script.find("nms_postprocess") else cuts),
         has_head=bool(heads),
+        zoo=zoo,
+        zoo_notes=zoo_notes,
     )
     output.absolute().parent.mkdir(parents=True, exist_ok=True)
     write_text(output, text)
     if force or not output.with_name(SCHEMA_FILE).exists():
         write_text(output.with_name(SCHEMA_FILE), json.dumps(search_schema(), indent=2) + "\n")
     to_do = {
-        f"Set arch, which now says {search.arch}.": not flags.arch,
+        f"Set arch, which now says {search.arch}.": not flags.arch and not zoo,
+        f"The script and arch are for {search.arch}. For another chip, run init again with --arch.": bool(zoo)
+        and not flags.arch,
         "Set calibration.data.": not data,
         "Set calibration.mean, std and channels: the model does not say what it takes.": must_ask,
     }
-    return [task for task, is_open in to_do.items() if is_open]
+    return [*zoo_notes, *(task for task, is_open in to_do.items() if is_open)]
 
 
 def _check_names(model: Path, output: Path, *, force: bool) -> None:
+    refuse_other_file(model)
     if not is_model(model):
         raise AutotuneError(f"{model} is no .onnx or .tflite file. Name the model itself.")
     if os.path.isdir(output) or is_model(output) or output.suffix.lower() == ".alls":
@@ -126,7 +141,11 @@ def _render(output: Path, **facts: Any) -> str:
         loader=PackageLoader(__package__, "."), trim_blocks=True, keep_trailing_newline=True
     )
     environment.globals.update(
-        relative=relative, written=preprocessing.written, quoted=quoted, knobs=knobs.KNOBS
+        wrapped=partial(textwrap.wrap, width=108, break_long_words=False, break_on_hyphens=False),
+        relative=relative,
+        written=preprocessing.written,
+        quoted=quoted,
+        knobs=knobs.KNOBS,
     )
     return environment.get_template("search.yaml.j2").render(schema=SCHEMA_FILE, **facts)
 

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from autotune.config.other_files import refuse_other_file
 from autotune.device.hef import MAGIC, read_hef
 from autotune.errors import AutotuneError
 from autotune.files import require_file
@@ -18,6 +19,7 @@ _STAND_IN_SIZE = Size(640, 640)
 
 def inspect_file(path: Path, size: Size | None = None) -> dict[str, Any]:
     require_file(path, "file")
+    refuse_other_file(path)
     with path.open("rb") as file:
         is_hef = file.read(len(MAGIC)) == MAGIC or path.suffix.lower() == ".hef"
     if not is_hef and path.suffix.lower() != ".tflite":

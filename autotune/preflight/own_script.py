@@ -46,14 +46,22 @@ def read_own_script(search: SearchFile) -> OwnScript | None:
     return OwnScript(script, nms.read_config(path) if path else None, findings)
 
 
-def fit_to_head(own: OwnScript, head: Head) -> OwnScript:
-    """Give the NMS settings this model's class count and anchors. Training changes both."""
+def fit_to_head(own: OwnScript, head: Head | None, classes: int = 0) -> OwnScript:
+    """Give the NMS settings this model's class count and anchors. Training changes both.
+
+    `classes` is the count that the outputs show, for a head that is not recognized.
+    """
     script, config, changes = own.script, copy.deepcopy(own.nms_config), []
-    for key, actual in (("classes", head.classes), ("regression_length", head.regression_length)):
+    facts = (
+        {"classes": head.classes, "regression_length": head.regression_length}
+        if head
+        else {"classes": classes}
+    )
+    for key, actual in facts.items():
         if actual and (stated := nms.settings_in(script, config).get(key, actual)) != actual:
             changes.append(f"The NMS settings have {key} {stated}, but the model's head has {actual}.")
             script, config = nms.with_setting(script, config, key, actual)
-    anchors = {branch.stride: branch.anchors for branch in head.branches}
+    anchors = {branch.stride: branch.anchors for branch in head.branches} if head else {}
     for decoder in (config or {}).get("bbox_decoders", []):
         trained = anchors.get(decoder.get("stride"), {})
         if any(decoder.get(side, sizes) != sizes for side, sizes in trained.items()):

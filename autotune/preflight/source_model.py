@@ -13,6 +13,7 @@ from autotune.builder.compiler import Compiler
 from autotune.compilers.preview.fps import rough_fps
 from autotune.compilers.registry import DFC
 from autotune.config.loader import Origin
+from autotune.config.other_files import refuse_other_file
 from autotune.config.schema import SearchFile
 from autotune.data.dataset import Dataset
 from autotune.errors import AutotuneError, suggestion
@@ -22,7 +23,7 @@ from autotune.findings import Finding
 from autotune.metrics.estimates import SURE_SCORE
 from autotune.model import onnx_file, support
 from autotune.model.cuts import Cut, cut_at, propose_cuts, start_tensors
-from autotune.model.graph import WEIGHTED_OPS, fold, is_resizable_as_exported, label
+from autotune.model.graph import WEIGHTED_OPS, Graph, fold, is_resizable_as_exported, label
 from autotune.model.heads import Head, recognize_head
 from autotune.model.inputs import InputSpec
 from autotune.model.resize import at_size, stride_of
@@ -103,6 +104,10 @@ class OnnxSource:
             *support.node_warnings(graph, chip_nodes[0]),
         ]
         self.findings += [Finding("warning", warning) for warning in warnings]
+
+    @property
+    def graph(self) -> Graph:
+        return self._graph
 
     def _start_label(self, name: str) -> str:
         graph = self._graph
@@ -275,6 +280,8 @@ SourceModel = OnnxSource | TfliteSource
 
 
 def load_model(search: SearchFile, origin: Origin, compiler: Compiler = DFC) -> SourceModel:
+    with origin.blame("model"):
+        refuse_other_file(search.model)
     if search.goal.score_command:
         with origin.blame("goal", "score_command"):
             check_score_command(search.goal.score_command, origin.score_folder)

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from autotune.alls.retarget import names_in
+from autotune.alls.syntax import parse
+from autotune.diagnosis.causes import UNKNOWN_LAYER, UNKNOWN_NMS_LAYER
 from autotune.recipe import knobs
 from autotune.recipe.knobs import (
     COMPRESSION_LEVEL,
@@ -54,6 +57,8 @@ def families_of_failures(history: History) -> Iterator[Ban]:
     for result, failure in (
         (row.result, row.failure) for row in history.failures if row.status == "failed" and row.failure
     ):
+        if failure.cause in (UNKNOWN_LAYER, UNKNOWN_NMS_LAYER):
+            continue  # the line is at fault, and not the knobs that it was tried with
         meaning, cut = failure.meaning, result.params[END_NODES]
         why = f"trial {result.trial} failed with {failure.kind}."
         of_graph = failure.stage == "parse" or (
@@ -96,6 +101,21 @@ def scripts_that_are_refused(history: History) -> Iterator[Ban]:
         if again:
             why = f"Every variant with the lines of trial {first.trial}: the compiler refuses one of them."
             yield Ban({**_like(first, extras), END_NODES: history.space.labels[END_NODES]}, why)
+
+
+def lines_with_wrong_names(history: History) -> Iterator[Ban]:
+    """No other knob can correct a layer name, so every variant with that line is ruled out."""
+    spec = history.spec
+    for row in history.failures:
+        if row.failure and row.failure.cause in (UNKNOWN_LAYER, UNKNOWN_NMS_LAYER):
+            name, params = row.failure.layer, row.result.params
+            extras = [
+                knob
+                for knob in spec.space
+                if knob.startswith(knobs.EXTRA) and name in names_in(parse(params[knob]).statements)
+            ]
+            why = f"Every variant that names the layer {name}: the parsed model lacks it."
+            yield Ban({**_like(row.result, extras), END_NODES: history.space.labels[END_NODES]}, why)
 
 
 def misses_beyond_repair(history: History) -> Iterator[Ban]:
@@ -144,6 +164,7 @@ def find_bans(history: History) -> list[Ban]:
         resolutions_that_miss_in_float,
         families_of_failures,
         scripts_that_are_refused,
+        lines_with_wrong_names,
         misses_beyond_repair,
         knobs_that_the_compiler_ignores,
     )

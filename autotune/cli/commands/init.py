@@ -12,6 +12,9 @@ def init(
     output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="The file to write.")] = Path(
         "search.yaml"
     ),
+    zoo: Annotated[
+        Path | None, Option(metavar="NETWORK.yaml", help="A Model Zoo network to start from.")
+    ] = None,
     calib: options.Calib = None,
     val: options.Val = None,
     arch: options.Arch = None,
@@ -25,6 +28,6 @@ def init(
     from autotune.render import commands
 
     flags = Flags(calib=calib, val=val, arch=arch, script=script, resolution=resolution, device=device)
-    to_do = write_search_file(model, output.expanduser(), flags, force=force)
+    to_do = write_search_file(model, output.expanduser(), flags, force=force, zoo=zoo and zoo.expanduser())
     then = [commands.line(name, output) for name in ("check", "run")]
     printing.say([f"Wrote {output}.", *to_do, "Then:", *then])

@@ -14,6 +14,7 @@ from autotune.builder.job import Job, Round
 from autotune.builder.result import Compiled, Quantized
 from autotune.compilers.dfc.hef_check import check_hef
 from autotune.compilers.dfc.installation import find_dfc
+from autotune.compilers.dfc.name_check import require_layers, require_own_layers
 from autotune.compilers.dfc.noise import suspects
 from autotune.compilers.dfc.scoring import Score
 from autotune.compilers.dfc.stages import (
@@ -31,6 +32,7 @@ from autotune.compilers.dfc.stages import (
 from autotune.evaluation.evaluator import Scored
 from autotune.recipe.knobs import Knob
 from autotune.recipe.layer_names import in_layers
+from autotune.recipe.pool_factors import with_fitting_factors
 from autotune.recipe.recipe import Recipe
 from autotune.recipe.script import ModelScript, write_script
 from autotune.stages.chain import Finished, Inputs
@@ -60,7 +62,13 @@ class Dfc:
         except StageFailed:
             notes.append("Layer names are used as written: the first end nodes do not parse.")
         layers = _parse(job, recipe).reply.layers
+        if recipe.script_end_nodes is not None and (written_for or base == recipe):
+            require_own_layers(job, recipe, written_for or layers)
         recipe, changes = in_layers(recipe, layers, written_for)
+        require_layers(recipe, layers)
+        if recipe.resolution != job.spec.native:
+            recipe, of_pools = with_fitting_factors(recipe, layers)
+            changes += of_pools
         written = write_script(recipe, job.spec.calibration_count, job.spec.head_at(recipe.end_nodes), layers)
         return replace(written, notes=[*notes, *changes, *written.notes])
 

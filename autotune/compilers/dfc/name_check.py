@@ -1,0 +1,58 @@
+"""Failing a build on a wrong layer name before any time goes into optimizing."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from autotune.alls import nms
+from autotune.alls.references import Reference, nearest_layers, unknown_layers
+from autotune.alls.retarget import Layers, last_layers
+from autotune.alls.syntax import Script, parse, position, read_script_text
+from autotune.builder.job import Job
+from autotune.diagnosis.causes import UNKNOWN_LAYER, UNKNOWN_NMS_LAYER
+from autotune.errors import AutotuneError
+from autotune.recipe.recipe import Recipe
+from autotune.stages.stage import Failure, StageFailed
+
+_MOST_NAMED = 5
+_LONGEST_LINE = 200
+
+
+def require_own_layers(job: Job, recipe: Recipe, layers: Layers) -> None:
+    """Check the user's whole file against the parse that it is for. A variant may lack some of its lines."""
+    if file := job.spec.script_file:
+        with suppress(AutotuneError):  # the recipe's own lines are still checked
+            script = parse(read_script_text(job.chain.files / file.input.path))
+            _require(script, recipe.nms_config, layers, file.origin)
+
+
+def require_layers(recipe: Recipe, layers: Layers) -> None:
+    """Raise StageFailed if the recipe's script or NMS file names a layer that the parse cannot have."""
+    _require(parse(recipe.script), recipe.nms_config, layers, None)
+
+
+def _require(script: Script, config: nms.NmsConfig | None, layers: Layers, file: str | None) -> None:
+    wrong: dict[str, Reference] = {}
+    for reference in unknown_layers(script, config, layers) if layers else ():
+        wrong.setdefault(reference.name, reference)
+    if not wrong:
+        return
+    first, *others = wrong.values()
+    statement = first.statement or script.find("nms_postprocess")[0]
+    line = " ".join(script.source(statement).split())[:_LONGEST_LINE]
+    number = position(script.text, first.offset or statement.start)[0]
+    place = f"line {number} of {file}, `{line}`" if file else f"the line `{line}`"
+    if first.statement:
+        hint = f"The nearest names are {', '.join(nearest_layers(first.name, layers))}"
+    else:
+        place = f"the NMS file of {place}"
+        ends = ", ".join(last_layers(layers))
+        hint = f"The nearest names are {', '.join(nearest_layers(first.name, layers))}. It ends at {ends}"
+    summary = f"The parsed model has no layer '{first.name}', which is named in {place}. {hint}."
+    if others:
+        more = f" and {len(others) - _MOST_NAMED} more" if len(others) > _MOST_NAMED else ""
+        summary += f" It also lacks {', '.join(each.name for each in others[:_MOST_NAMED])}{more}."
+    kind, cause = (
+        ("script_invalid_reference", UNKNOWN_LAYER) if first.statement else ("nms_config", UNKNOWN_NMS_LAYER)
+    )
+    raise StageFailed(Failure(stage="script", kind=kind, cause=cause, summary=summary, layer=first.name))

@@ -1,0 +1,196 @@
+"""What `init --zoo` takes over from a Model Zoo network, and what it cannot."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from autotune.alls import settings
+from autotune.alls.conversions import FROM_YUV, PACKED, conversions_in, require_emulated
+from autotune.alls.syntax import Script, parse
+from autotune.config.loader import Origin
+from autotune.config.schema import Outputs, SearchFile
+from autotune.config.zoo import Network, find_script, read_network
+from autotune.errors import AutotuneError
+from autotune.model import onnx_file
+from autotune.model.runtime import Runner
+from autotune.model.tflite import read_tflite
+from autotune.preflight.own_script import read_own_script
+from autotune.preflight.preprocessing import takes_photos
+from autotune.preflight.source_model import OnnxSource, SourceModel, load_model
+from autotune.preflight.task_detection import stated_in
+from autotune.tasks.base import Layout
+from autotune.tasks.box_layouts import box_layouts, lacks_anchors, with_metadata
+
+CUT = "zoo"
+_LETTERBOX_GREY = 114
+# The Zoo's preprocessing functions, by `meta_arch`.
+_FITS = {
+    **dict.fromkeys(("yolo_v5", "centernet", "mobilenet_ssd_ar", "retinaface"), "letterbox"),
+    **dict.fromkeys(("yolo_v3", "regnet_detection", "mobilenet_ssd", "face_ssd", "detr"), "stretch"),
+    **dict.fromkeys(("basic_resnet", "mobilenet", "efficientnet"), "crop"),
+}
+_DECODED_AS_YOLOV5 = ("yolo_v5", "yolov5_seg")
+
+
+class Imported(NamedTuple):
+    search: SearchFile
+    source: SourceModel
+    notes: list[str]  # on what is not taken over
+
+
+def import_network(path: Path, search: SearchFile, origin: Origin) -> Imported:
+    """The search with the network's script, nodes, preprocessing and anchors, where they fit the model."""
+    network, notes = read_network(path), list[str]()
+    search, script = _with_script(search, network, path, notes)
+    search, source = _with_nodes(search, origin, network, notes)
+    if takes_photos(source.inputs[0]):
+        stated = _preprocessing(network, script, source, notes)
+        search = search.model_copy(update={"calibration": search.calibration.model_copy(update=stated)})
+    if isinstance(source, OnnxSource):
+        search = search.model_copy(update={"outputs": _outputs(network, source, notes)})
+    if network.archs and search.arch not in network.archs:
+        notes.append(f"The Zoo lists this network for {', '.join(network.archs)}, and not for {search.arch}.")
+    return Imported(search, source, [*notes, *_graph_edits(network, script or parse(""))])
+
+
+def _with_script(
+    search: SearchFile, network: Network, path: Path, notes: list[str]
+) -> tuple[SearchFile, Script | None]:
+    """A script from --script wins. The Zoo's is left out if `check` would refuse it."""
+    if search.script or not network.script:
+        own = read_own_script(search)
+        return search, own.script if own else None
+    if not (found := find_script(network.script, search.arch, path)):
+        notes.append(
+            f"The script {network.script} was not found for {search.arch}, so autotune writes its own. "
+            "To use it, pass --script, or copy the Zoo's cfg/ folder beside the YAML."
+        )
+        return search, None
+    scripted = search.model_copy(update={"script": found})
+    try:
+        own = read_own_script(scripted)
+        script = own.script if own else parse("")
+        require_emulated(script)
+    except AutotuneError as error:
+        notes.append(f"The script {found} is left out, so autotune writes its own. {error}")
+        return search, None
+    return scripted, script
+
+
+def _with_nodes(
+    search: SearchFile, origin: Origin, network: Network, notes: list[str]
+) -> tuple[SearchFile, SourceModel]:
+    is_onnx = search.model.suffix.lower() != ".tflite"
+    if is_onnx:
+        model = onnx_file.read_onnx(search.model)
+        names, inputs = onnx_file.names(model), set(onnx_file.declared_inputs(model))
+    else:
+        tflite = read_tflite(search.model)
+        names, inputs = {*tflite.tensors, *tflite.inputs}, set(tflite.inputs)
+
+    def usable(nodes: list[str], kind: str, instead: str) -> list[str]:
+        if lacking := [node for node in nodes if node not in names]:
+            notes.append(f"The model lacks the Zoo's {kind} nodes {', '.join(lacking)}. {instead}")
+        return [] if lacking else nodes
+
+    proposed = "The proposed end nodes are used, so the script's layer names may not fit."
+    proposed = proposed if search.script else "The proposed end nodes are used."
+    starts = usable(network.start_nodes, "start", "The chip's part starts at the inputs.")
+    starts, ends = [] if set(starts) <= inputs else starts, usable(network.end_nodes, "end", proposed)
+    for start_nodes, end_nodes in dict.fromkeys([(tuple(starts), tuple(ends)), ((), tuple(ends))]):
+        space = search.space.model_copy(update={"end_nodes": {CUT: list(end_nodes)} if end_nodes else None})
+        cut = search.model_copy(update={"start_nodes": list(start_nodes) or None, "space": space})
+        if start_nodes or end_nodes:
+            try:
+                return cut, load_model(cut, Origin())
+            except AutotuneError as error:
+                kind, instead = ("start", "The inputs are used.") if start_nodes else ("end", proposed)
+                notes.append(f"The Zoo's {kind} nodes do not fit this model. {error} {instead}")
+    return search, load_model(search, origin)
+
+
+def _preprocessing(
+    network: Network, script: Script | None, source: SourceModel, notes: list[str]
+) -> dict[str, Any]:
+    # The Zoo feeds RGB photos, so a swap on the chip means that the model takes BGR.
+    swaps = network.bgr2rgb or (script is not None and "bgr_to_rgb" in conversions_in(script))
+    fit = _FITS.get(network.preprocessing)
+    stated = {"channels": "bgr" if swaps else "rgb", "fit": fit}
+    if network.preprocessing and not fit:
+        notes.append(f"The preprocessing '{network.preprocessing}' is unknown. Check calibration.fit.")
+    padded_alike = network.preprocessing == "yolo_v5" and network.centered
+    if fit == "letterbox" and not (padded_alike and network.padding_color == _LETTERBOX_GREY):
+        notes.append("The Zoo pads photos in another way. autotune centres them on grey (114).")
+    if source.starts_inside:
+        notes.append("The Zoo's normalization is for its start nodes, and not for the model's input.")
+        return stated
+    mean, std = network.mean, network.std
+    on_host = not network.normalize_in_net and (any(mean) or set(std) - {1})
+    if script and settings.normalizations(script):
+        if on_host:
+            notes.append("The Zoo also normalizes on the host. Only the script's normalization is used.")
+        return stated
+    if script and network.normalize_in_net and not network.fold_normalization:
+        mean, std = [0], [1]  # only the script's line counts, and it has none
+    elif fit and not (mean or std):
+        mean, std = [0], [1]
+    channels = source.inputs[0].shape[2]
+    if all(len(each) == channels or len(set(each)) == 1 for each in (mean, std)) and min(std) > 0:
+        return stated | {"mean": mean, "std": std}
+    notes.append(f"The YAML has no mean and std for an input with {channels} channels.")
+    return stated
+
+
+def _outputs(network: Network, source: OnnxSource, notes: list[str]) -> Outputs:
+    """State anchors only if the graph lacks them, and the classes only if the outputs leave them open."""
+    size, random = source.inputs[0].size, np.random.default_rng(0)
+    if not size or len(source.inputs) > 1:
+        return Outputs()
+    sample = {spec.name: spec.for_model(random.random(spec.shape)) for spec in source.inputs}
+    outputs = Runner(source.graph.whole())(sample)
+
+    def readings(section: Outputs) -> list[Layout]:
+        return list(box_layouts(outputs, size, with_metadata(stated_in(section), source.metadata)))
+
+    if not (found := readings(Outputs())) or not lacks_anchors(found[0]):
+        return Outputs()
+    if found[0].kind == "ssd":
+        squares = [[side for each in level for side in (each, each)] for level in network.prior_sizes]
+        levels = sorted(zip(network.prior_strides, squares, strict=False))
+    else:
+        sizes = network.anchor_sizes if network.postprocessing in _DECODED_AS_YOLOV5 else []
+        levels = sorted(zip(network.strides, sizes, strict=False))
+    try:
+        section = Outputs(strides=[stride for stride, _ in levels], anchors=[each for _, each in levels])
+        fitting = [each for each in readings(section) if each.anchors == stated_in(section).anchors]
+        fitting = [each for each in fitting if each.strides == stated_in(section).strides]
+    except ValueError:
+        fitting = []
+    if not fitting:
+        notes.append("The model holds no anchors, and the YAML has none that fit. Set outputs.anchors.")
+        return Outputs()
+    notes.append("outputs.anchors are the Zoo's. If your training changed the anchors, correct them.")
+    counts = {each.classes - each.background for each in fitting}
+    is_open = len(counts) > 1 and network.classes in counts
+    return section.model_copy(update={"classes": network.classes if is_open else None})
+
+
+def _graph_edits(network: Network, script: Script) -> Iterator[str]:
+    """Name the edits that the Zoo's own code makes, unless the script makes them too."""
+    conversions = set(conversions_in(script))
+    in_script = {
+        "bgr2rgb": "bgr_to_rgb" in conversions,
+        "yuv2rgb": bool(conversions & FROM_YUV),
+        **{packing: packing in map(PACKED.get, conversions) for packing in ("yuy2", "nv12", "rgbx")},
+        "input_resize": bool(settings.outer_size(script)),
+        **dict.fromkeys(("flip", "channels_remove", "split_output"), False),
+        **dict.fromkeys(("change_activations", "integrated_postprocessing"), False),
+    }
+    for edit in (edit for edit, is_made in in_script.items() if getattr(network, edit) and not is_made):
+        yield f"The Zoo's code makes the edit {edit} (hn_editor). This search builds without it."
+    if network.start_node_shapes:
+        yield "parser.start_node_shapes is not used. Set space.resolution instead."
