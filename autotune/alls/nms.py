@@ -39,7 +39,7 @@ def config_path(script: Script, folder: Path) -> Path | None:
 
 def _found(path: Path, folder: Path) -> Path:
     """A Model Zoo script's path leads nowhere once the script is copied, so its file is sought nearby."""
-    if path.parent.name != _ZOO_FOLDER or os.path.exists(path):
+    if _ZOO_FOLDER not in path.parts[-3:] or os.path.exists(path):
         return path
     around = [folder, *Path(os.path.abspath(folder)).parents[:3]]
     places = [folder, *(each / inner / _ZOO_FOLDER for each in around for inner in ("", "cfg"))]

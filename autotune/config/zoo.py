@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AliasPath, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, AliasPath, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from autotune import values
 from autotune.config.yaml_reader import read_yaml
@@ -24,6 +24,7 @@ _SCRIPT_FOLDERS = {"hailo10h": "hailo15h"}
 _Names = Annotated[
     list[str], BeforeValidator(lambda names: [names] if isinstance(names, str) else names or [])
 ]
+_Word = Annotated[str, AfterValidator(str.lower)]
 _Numbers = list[Annotated[float, BeforeValidator(values.number)]]
 
 
@@ -44,11 +45,11 @@ class Network(BaseModel):
     fold_normalization: bool = _at("parser.normalization_params.fold_normalization", False)
     mean: _Numbers = _at("parser.normalization_params.mean_list", [])
     std: _Numbers = _at("parser.normalization_params.std_list", [])
-    preprocessing: str = _at("preprocessing.meta_arch", "")
+    preprocessing: _Word = _at("preprocessing.meta_arch", "")
     padding_color: float = _at("preprocessing.padding_color", 0)
     centered: bool = _at("preprocessing.centered", True)
     script: str = _at("paths.alls_script", "")
-    postprocessing: str = _at("postprocessing.meta_arch", "")
+    postprocessing: _Word = _at("postprocessing.meta_arch", "")
     anchor_sizes: list[_Numbers] = _at("postprocessing.anchors.sizes", [])
     strides: list[int] = _at("postprocessing.anchors.strides", [])
     prior_sizes: list[_Numbers] = _at("postprocessing.anchors.min_sizes", [])

@@ -108,7 +108,7 @@ def lines_with_wrong_names(history: History) -> Iterator[Ban]:
     spec = history.spec
     for row in history.failures:
         if row.failure and row.failure.cause in (UNKNOWN_LAYER, UNKNOWN_NMS_LAYER):
-            name, params = row.failure.layer, row.result.params
+            name, params = row.failure.layer or "", row.result.params
             extras = [
                 knob
                 for knob in spec.space

@@ -156,10 +156,25 @@ def test_another_kind_of_file_gets_the_command_to_use(user, zoo, command, name, 
 
 @needs_data
 def test_the_real_networks_are_read():
-    folder = DATA / "zoo/cfg/networks"
-    networks = {path.stem: read_network(path) for path in folder.glob("yolov[58]*.yaml")}
+    folder, wanted = DATA / "zoo/cfg/networks", ("yolov8n", "yolov5n_seg", "yolov5m_wo_spp_yuy2")
+    networks = {path.stem: read_network(path) for path in folder.glob("yolov*.yaml") if path.stem in wanted}
 
     assert all(network.script for network in networks.values())
     assert (networks["yolov8n"].std, networks["yolov8n"].end_nodes) == ([255] * 3, [])
     assert networks["yolov5n_seg"].start_nodes == ["images"]
     assert networks["yolov5m_wo_spp_yuy2"].yuy2
+
+
+def test_the_classes_follow_a_head_that_shows_only_in_the_outputs(user, zoo):
+    onnx.save(graphs.one_to_one(top_k=False), user.folder / "model.onnx")
+    init(user)
+
+    assert "have classes 80, but the model's head has 3" in check(user)
+
+
+def test_a_path_with_a_narrow_no_break_space_is_kept(user, zoo):
+    folder = (user.folder / "zoo").rename(user.folder / "zoo 9\u202fAM")
+
+    init(user, network=f"{folder.name}/cfg/networks/net.yaml")
+
+    check(user)

@@ -24,11 +24,12 @@ def test_a_wrong_name_ends_the_search_before_any_optimization(project, line, kin
 
 def test_a_wrong_name_in_an_extra_line_rules_out_only_that_line(project):
     extra = {"wide": ["", "quantization_param(conv999, precision_mode=a16_w16)"]}
-    project.write_search(space={"extra": extra, "compiler_effort": [1, 0]}, goal={"min_accuracy_kept": None})
+    project.write_search(space={"extra": extra}, goal={"min_accuracy_kept": None})
 
     project.run()
 
-    assert sorted(trial.status for trial in project.results()) == ["failed", "ok", "ok"]
+    assert len(project.calls("optimize")) == 1
+    assert sorted(trial.status for trial in project.results()) == ["failed", "ok"]
 
 
 @pytest.mark.parametrize(
