@@ -71,6 +71,16 @@ def unknown_layers(script: Script, config: nms.NmsConfig | None, layers: Layers)
     return [each for each in named if _bare(each.name) not in known and not may_come_later(each)]
 
 
+def inner_layers(script: Script, config: nms.NmsConfig | None, layers: Layers) -> list[Reference]:
+    """The layers that are named as outputs, but lie inside the network."""
+    ends = last_layers(layers)
+    inner = {name for name, layer in layers.items() if layer.type != "output_layer"} - set(ends)
+    named = (each for each in references(script, config) if ends and _bare(each.name) in inner)
+    return [
+        each for each in named if not each.statement or each.statement.command == "change_output_activation"
+    ]
+
+
 def nearest_layers(written: str, layers: Layers) -> list[str]:
     """The layer made from an ONNX node of this name, or else those with the most similar names."""
     if made_from := [name for name, layer in layers.items() if written in layer.nodes]:

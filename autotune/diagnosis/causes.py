@@ -23,6 +23,7 @@ from autotune.diagnosis.kinds import (
 )
 
 UNKNOWN_LAYER, UNKNOWN_NMS_LAYER = "unknown_layer", "unknown_nms_layer"  # found from the parse
+INNER_LAYER, INNER_NMS_LAYER = "inner_layer", "inner_nms_layer"
 NOISE_ANALYSIS = "noise_analysis"
 
 
@@ -85,6 +86,16 @@ CAUSES: dict[str, Cause] = {
     UNKNOWN_NMS_LAYER: _cause(
         "nms_config",
         "The NMS file names a layer that the parsed model lacks",
+        "name the layers that the model ends at, or leave your script out, so that autotune adds NMS.",
+    ),
+    INNER_LAYER: _cause(
+        "script_invalid_reference",
+        "The model script changes the activation of a layer that is no output",
+        "name a layer that the model ends at, or use the end nodes that the script was written for.",
+    ),
+    INNER_NMS_LAYER: _cause(
+        "nms_config",
+        "The NMS file names a layer that is no output",
         "name the layers that the model ends at, or leave your script out, so that autotune adds NMS.",
     ),
     "name_in_use": _cause(

@@ -10,7 +10,7 @@ import numpy as np
 
 from autotune.alls.retarget import names_in
 from autotune.alls.syntax import parse
-from autotune.diagnosis.causes import UNKNOWN_LAYER, UNKNOWN_NMS_LAYER
+from autotune.diagnosis.causes import INNER_LAYER, INNER_NMS_LAYER, UNKNOWN_LAYER, UNKNOWN_NMS_LAYER
 from autotune.recipe import knobs
 from autotune.recipe.knobs import (
     COMPRESSION_LEVEL,
@@ -25,6 +25,8 @@ from autotune.search.history import History
 from autotune.study.ranking import why_screened_out
 from autotune.study.trial import OWN_TUNING, TrialResult
 
+_NO_OUTPUT = (INNER_LAYER, INNER_NMS_LAYER)  # with other end nodes, it may be one
+_WRONG_NAMES = (UNKNOWN_LAYER, UNKNOWN_NMS_LAYER, *_NO_OUTPUT)
 _STRIKES = 3  # a crash may not repeat, so it takes this many to rule anything out
 
 
@@ -57,7 +59,7 @@ def families_of_failures(history: History) -> Iterator[Ban]:
     for result, failure in (
         (row.result, row.failure) for row in history.failures if row.status == "failed" and row.failure
     ):
-        if failure.cause in (UNKNOWN_LAYER, UNKNOWN_NMS_LAYER):
+        if failure.cause in _WRONG_NAMES:
             continue  # the line is at fault, and not the knobs that it was tried with
         meaning, cut = failure.meaning, result.params[END_NODES]
         why = f"trial {result.trial} failed with {failure.kind}."
@@ -107,15 +109,16 @@ def lines_with_wrong_names(history: History) -> Iterator[Ban]:
     """No other knob can correct a layer name, so every variant with that line is ruled out."""
     spec = history.spec
     for row in history.failures:
-        if row.failure and row.failure.cause in (UNKNOWN_LAYER, UNKNOWN_NMS_LAYER):
+        if row.failure and row.failure.cause in _WRONG_NAMES:
             name, params = row.failure.layer or "", row.result.params
             extras = [
                 knob
                 for knob in spec.space
                 if knob.startswith(knobs.EXTRA) and name in names_in(parse(params[knob]).statements)
             ]
-            why = f"Every variant that names the layer {name}: the parsed model lacks it."
-            yield Ban({**_like(row.result, extras), END_NODES: history.space.labels[END_NODES]}, why)
+            why = f"Every variant that names the layer {name}: it does not fit the parsed model."
+            cuts = [params[END_NODES]] if row.failure.cause in _NO_OUTPUT else history.space.labels[END_NODES]
+            yield Ban({**_like(row.result, extras), END_NODES: cuts}, why)
 
 
 def misses_beyond_repair(history: History) -> Iterator[Ban]:

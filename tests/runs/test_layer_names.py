@@ -45,3 +45,13 @@ def test_check_parses_the_model_to_check_the_names(project, name, code, said):
     )
 
     assert (result.code, said in result.out) == (code, True), result.out
+
+
+def test_an_inner_layer_in_place_of_an_output_is_found(project):
+    (project.folder / "base.alls").write_text(f"{NORMALIZATION}change_output_activation(conv1, sigmoid)")
+
+    result = project.cli(
+        "check", project.write_search(script="base.alls"), "--dfc-python", project.dfc.python
+    )
+
+    assert (result.code, "no output 'conv1', which is named in line 2" in result.out) == (1, True), result.out

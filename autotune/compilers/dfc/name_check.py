@@ -5,11 +5,11 @@ from __future__ import annotations
 from contextlib import suppress
 
 from autotune.alls import nms
-from autotune.alls.references import Reference, nearest_layers, unknown_layers
+from autotune.alls.references import Reference, inner_layers, nearest_layers, unknown_layers
 from autotune.alls.retarget import Layers, last_layers
 from autotune.alls.syntax import Script, parse, position, read_script_text
 from autotune.builder.job import Job
-from autotune.diagnosis.causes import UNKNOWN_LAYER, UNKNOWN_NMS_LAYER
+from autotune.diagnosis.causes import INNER_LAYER, INNER_NMS_LAYER, UNKNOWN_LAYER, UNKNOWN_NMS_LAYER
 from autotune.errors import AutotuneError
 from autotune.recipe.recipe import Recipe
 from autotune.stages.stage import Failure, StageFailed
@@ -23,17 +23,27 @@ def require_own_layers(job: Job, recipe: Recipe, layers: Layers) -> None:
     if file := job.spec.script_file:
         with suppress(AutotuneError):  # the recipe's own lines are still checked
             script = parse(read_script_text(job.chain.files / file.input.path))
-            _require(script, recipe.nms_config, layers, file.origin)
+            _require(
+                script,
+                recipe.nms_config,
+                layers,
+                file.origin,
+                as_cut=recipe.end_nodes == recipe.script_end_nodes,
+            )
 
 
 def require_layers(recipe: Recipe, layers: Layers) -> None:
     """Raise StageFailed if the recipe's script or NMS file names a layer that the parse cannot have."""
-    _require(parse(recipe.script), recipe.nms_config, layers, None)
+    _require(parse(recipe.script), recipe.nms_config, layers, None, as_cut=True)
 
 
-def _require(script: Script, config: nms.NmsConfig | None, layers: Layers, file: str | None) -> None:
+def _require(
+    script: Script, config: nms.NmsConfig | None, layers: Layers, file: str | None, *, as_cut: bool
+) -> None:
+    """`as_cut` says that the build ends where this parse does."""
     wrong: dict[str, Reference] = {}
-    for reference in unknown_layers(script, config, layers) if layers else ():
+    unknown = unknown_layers(script, config, layers) if layers else []
+    for reference in unknown or (inner_layers(script, config, layers) if as_cut else ()):
         wrong.setdefault(reference.name, reference)
     if not wrong:
         return
@@ -42,17 +52,17 @@ def _require(script: Script, config: nms.NmsConfig | None, layers: Layers, file:
     line = " ".join(script.source(statement).split())[:_LONGEST_LINE]
     number = position(script.text, first.offset or statement.start)[0]
     place = f"line {number} of {file}, `{line}`" if file else f"the line `{line}`"
-    if first.statement:
-        hint = f"The nearest names are {', '.join(nearest_layers(first.name, layers))}"
-    else:
-        place = f"the NMS file of {place}"
-        ends = ", ".join(last_layers(layers))
-        hint = f"The nearest names are {', '.join(nearest_layers(first.name, layers))}. It ends at {ends}"
-    summary = f"The parsed model has no layer '{first.name}', which is named in {place}. {hint}."
+    place = place if first.statement else f"the NMS file of {place}"
+    usable = layers if unknown else {name: layers[name] for name in last_layers(layers) if name in layers}
+    summary = (
+        f"The parsed model has no {'layer' if unknown else 'output'} '{first.name}', which is named in "
+        f"{place}. The nearest names are {', '.join(nearest_layers(first.name, usable))}."
+    )
     if others:
         more = f" and {len(others) - _MOST_NAMED} more" if len(others) > _MOST_NAMED else ""
         summary += f" It also lacks {', '.join(each.name for each in others[:_MOST_NAMED])}{more}."
-    kind, cause = (
-        ("script_invalid_reference", UNKNOWN_LAYER) if first.statement else ("nms_config", UNKNOWN_NMS_LAYER)
-    )
+    if first.statement:
+        kind, cause = "script_invalid_reference", UNKNOWN_LAYER if unknown else INNER_LAYER
+    else:
+        kind, cause = "nms_config", UNKNOWN_NMS_LAYER if unknown else INNER_NMS_LAYER
     raise StageFailed(Failure(stage="script", kind=kind, cause=cause, summary=summary, layer=first.name))
