@@ -125,14 +125,13 @@ def test_anchors_are_stated_only_where_the_graph_lacks_them(user, zoo, raw):
         whole = onnx.shape_inference.infer_shapes(model)
         model = onnx.utils.Extractor(whole).extract_model(list(graph.inputs), ends)
     onnx.save(model, user.folder / "model.onnx")
-    shutil.rmtree(zoo / "alls")
     sizes = [[side * level for side in (4, 5, 6, 7, 8, 9)] for level in (4, 2, 1)]
     anchors = f"{{strides: [32, 16, 8], sizes: {sizes}}}"
 
     _, search = init(user, f"postprocessing: {{meta_arch: yolo_v5, anchors: {anchors}}}")
 
     assert search.get("outputs") == ({"strides": [8, 16, 32], "anchors": sizes[::-1]} if raw else None)
-    check(user)
+    assert "have classes 80, but the model's head has 3" in check(user)
 
 
 @pytest.mark.parametrize("command", ["run", "check", "init", "eval", "inspect", "build"])
@@ -163,13 +162,6 @@ def test_the_real_networks_are_read():
     assert (networks["yolov8n"].std, networks["yolov8n"].end_nodes) == ([255] * 3, [])
     assert networks["yolov5n_seg"].start_nodes == ["images"]
     assert networks["yolov5m_wo_spp_yuy2"].yuy2
-
-
-def test_the_classes_follow_a_head_that_shows_only_in_the_outputs(user, zoo):
-    onnx.save(graphs.one_to_one(top_k=False), user.folder / "model.onnx")
-    init(user)
-
-    assert "have classes 80, but the model's head has 3" in check(user)
 
 
 def test_a_path_with_a_narrow_no_break_space_is_kept(user, zoo):
