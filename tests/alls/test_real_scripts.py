@@ -49,10 +49,10 @@ def test_the_statements_hold_every_token(scripts):
         assert re.sub(r"\s", "", printed) == re.sub(r"#.*|\s", "", script.text), path
 
 
-def test_the_only_findings_are_17_missing_nms_files(scripts):
+def test_the_only_findings_are_7_missing_nms_files(scripts):
     reports = [check_script(script.text, path.name, path.parent) for path, script in scripts.items()]
     reports = list(filter(None, reports))
-    assert len(reports) == 17
+    assert len(reports) == 7
     for [finding] in reports:
         assert re.search(r"The NMS file .* does not exist", finding.message)
 
