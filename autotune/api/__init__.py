@@ -190,7 +190,7 @@ def evaluate(
     calib: AnyPath | None = None,
     resolution: str | Sequence[str] | None = None,
 ) -> pd.DataFrame:
-    """Score a float model, or that of a search file, at each resolution: the keys of `autotune eval --json`."""
+    """Score a model or a search file in float at each resolution, as `autotune eval --json` does."""
     import pandas as pd
 
     from autotune.api.evaluation import score_resolutions

@@ -54,7 +54,7 @@ def choose_accuracy(
     if not (estimate := estimate_for(name)):
         return None, findings
     if detects(task) and not model.has_sure_boxes(dataset, inputs, task):
-        warning = "The float model is sure of too few boxes for an estimate of its accuracy. Give labels with --val."
+        warning = "The float model is sure of too few boxes for an estimate. Give labels with --val."
         return None, [*findings, Finding("warning", warning)]
     return AccuracySpec(basis="estimate", task=name, metric=estimate.name), findings
 

@@ -1,4 +1,4 @@
-"""The float model on the user's data: its preprocessing, its task and its resolutions. No compiler is used."""
+"""The float model on the user's data: its preprocessing, its task and its resolutions."""
 
 from __future__ import annotations
 

@@ -66,7 +66,7 @@ class LabelledModel:
         return Reading(spec, task, measure, predictions, float(np.nan_to_num(value)))
 
     def best_preprocessing(self, first: InputSpec, stated: Preprocessing) -> Reading | None:
-        """Try the usual few for each part that is not stated. `first` wins unless another is clearly better."""
+        """Try the usual few for each unstated part. `first` wins unless another is clearly better."""
         best = self._best(list(_normalizations(first)))
         if best and not stated.channels and first.shape[2] == 3:
             best = self._best([best.spec, _other_channel_order(best.spec)])

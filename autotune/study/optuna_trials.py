@@ -40,7 +40,7 @@ def knob_distributions(spec: StudySpec) -> dict[str, BaseDistribution]:
 def parameters(spec: StudySpec, params: Params) -> tuple[dict[str, Any], dict[str, BaseDistribution]]:
     """Optuna's parameters for a trial's, and their distributions.
 
-    A categorical cannot gain choices, so each repair or remedy is a parameter of its own: its place in the order.
+    A categorical cannot gain choices, so each repair or remedy is a parameter: its place in the order.
     """
     knobs = {knob: each for knob, each in knob_distributions(spec).items() if knob in params}
     places = {f"{REPAIR}.{repair}": place for place, repair in enumerate(repairs_of(params), 1)}
