@@ -26,7 +26,7 @@ def fault_lines(study: Study) -> Iterator[str]:
     worst = [layer for layer in suspects(study)[:_MOST_NAMED] if layer.error >= _WORTH_NAMING]
     if worst:
         named = ", ".join(f"{layer.node} ({layer.error:.0%})" for layer in worst)
-        yield f"8 bits hurt most at these layers, by their share of the error in autotune's quantizer: {named}."
+        yield f"8 bits hurt most here, by share of the error in autotune's quantizer: {named}."
     for ranking in study.layer_rankings.values():
         if ranking.snr_db:
             named = ", ".join(

@@ -230,7 +230,8 @@ def _down(history: History, family: Family, base: TrialResult) -> Iterator[Step]
     main_culprits = {
         layer.node for layer in suspects if layer.error > _MOST_OF_THE_ERROR and len(base.remedies) > 1
     }
-    for remedy in sorted(base.remedies[::-1], key=lambda remedy: remedy != WIDE_OUTPUTS):
+    latest_first = base.remedies[::-1]
+    for remedy in sorted(latest_first, key=lambda remedy: remedy != WIDE_OUTPUTS):
         rest = [other for other in base.remedies if other != remedy]
         is_needed = needed[remedy] >= _TRIES_IN_VAIN or any(set(rest) <= each for each in missed)
         if name_of(remedy) in COST_SPEED and not is_needed and main_culprits.isdisjoint(nodes_of(remedy)):

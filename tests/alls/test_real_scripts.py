@@ -65,7 +65,7 @@ def test_a_variant_changes_only_the_searched_settings(scripts, values):
             len(script.statements) < 500 or path.name == "stdc1.alls"
         ):  # the generated giants are alike, and slow
             variant = knobs.write_settings(script, params)
-            assert knobs.read_settings(variant) == params, path
+            assert knobs.read_settings(variant) == knobs.read_settings(script) | params, path
             assert untouchable(variant) == untouchable(script), path
             assert check_script(variant.text, path.name, None) == [], path
 
