@@ -14,6 +14,7 @@ from autotune.builder.compiler import Compiler
 from autotune.compilers.preview.fps import rough_fps
 from autotune.compilers.registry import DFC
 from autotune.config.loader import Origin
+from autotune.config.other_files import refuse_other_file
 from autotune.config.schema import SearchFile
 from autotune.data.dataset import Dataset
 from autotune.errors import AutotuneError, suggestion
@@ -134,6 +135,10 @@ class OnnxSource:
             return cut_at(graph, self.cuts[name], self.start_nodes)
         steps = steps_of(graph, self.splits[name])
         return Cut(graph, graph.inputs, [end for step in steps if step.on_chip for end in step.outputs])
+
+    @property
+    def graph(self) -> Graph:
+        return self._graph
 
     def _start_label(self, name: str) -> str:
         graph = self._graph
@@ -321,6 +326,8 @@ SourceModel = OnnxSource | TfliteSource
 
 
 def load_model(search: SearchFile, origin: Origin, compiler: Compiler = DFC) -> SourceModel:
+    with origin.blame("model"):
+        refuse_other_file(search.model)
     if search.goal.score_command:
         with origin.blame("goal", "score_command"):
             check_score_command(search.goal.score_command, origin.score_folder)

@@ -17,6 +17,7 @@ from autotune.builder.parts import PartJob, Scripted, built_part, share_4bit
 from autotune.builder.result import BuiltPart, Compiled, Quantized, Stream
 from autotune.compilers.dfc.hef_check import check_hef
 from autotune.compilers.dfc.installation import find_dfc
+from autotune.compilers.dfc.name_check import require_layers, require_own_layers
 from autotune.compilers.dfc.noise import suspects
 from autotune.compilers.dfc.part_scoring import Fed, Feed, ScoreParts
 from autotune.compilers.dfc.scoring import Score
@@ -35,6 +36,7 @@ from autotune.compilers.dfc.stages import (
 from autotune.evaluation.evaluator import Scored
 from autotune.recipe.knobs import Knob
 from autotune.recipe.layer_names import in_layers
+from autotune.recipe.pool_factors import with_fitting_factors
 from autotune.recipe.recipe import Recipe
 from autotune.recipe.repairs import DECONV_AS_CONV, layer_of
 from autotune.recipe.script import ModelScript, write_script
@@ -70,7 +72,13 @@ class Dfc:
         if isinstance(job, PartJob):  # a repair of one layer may be meant for another part
             own = [repair for repair in recipe.repairs if layer_of(repair) in ("", *layers)]
             recipe = recipe.model_copy(update={"repairs": own})
+        if recipe.script_end_nodes is not None and (written_for or base == recipe):
+            require_own_layers(job, recipe, written_for or layers)
         recipe, changes = in_layers(recipe, layers, written_for)
+        require_layers(recipe, layers)
+        if recipe.resolution != job.spec.native:
+            recipe, of_pools = with_fitting_factors(recipe, layers)
+            changes += of_pools
         written = write_script(recipe, job.spec.calibration_count, job.spec.head_at(recipe.end_nodes), layers)
         return replace(written, notes=[*notes, *changes, *written.notes])
 
