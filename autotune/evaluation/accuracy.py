@@ -33,6 +33,11 @@ class Accuracy(Stored):
     metrics: dict[str, Pair] = {}  # with labels; the main one comes first
     by_class: dict[int, Pair] = {}
 
+    @property
+    def name(self) -> str:
+        """Without labels, it is always called an estimate."""
+        return "estimated accuracy kept" if self.interval and not self.metrics else "accuracy kept"
+
     def is_open_at(self, minimum: float | None) -> bool:
         """Whether more samples could put it on the other side of the minimum."""
         return bool(minimum and self.interval and self.interval[0] < minimum <= self.interval[1])

@@ -10,6 +10,7 @@ from autotune.errors import AutotuneError
 from autotune.evaluation.accuracy import AccuracySpec, measure_with_labels
 from autotune.evaluation.evaluator import OWN_SCORE
 from autotune.findings import Finding
+from autotune.metrics.labelled import MeanAveragePrecision
 from autotune.metrics.measures import estimate_for
 from autotune.model.inputs import InputSpec
 from autotune.preflight.source_model import OnnxSource, SourceModel
@@ -41,11 +42,17 @@ def choose_accuracy(
 ) -> tuple[AccuracySpec | None, list[Finding]]:
     name = task_name(task)
     if not isinstance(model, OnnxSource):
-        return None, []
+        return None, [Finding("warning", "Labels cannot score a TFLite model.")] if dataset.labels else []
     if goal.score_command:
         return AccuracySpec(basis="score_command", task=name, metric=OWN_SCORE), []
     if labels and (measure := measure_with_labels(name, labels)):
-        return AccuracySpec(basis="labels", task=name, metric=measure.name), []
+        only_boxes = (
+            isinstance(measure, MeanAveragePrecision) and measure.kinds == ("box",) and name != "detection"
+        )
+        warning = Finding(
+            "warning", f"The labels hold only boxes, so the rest of the task '{name}' is not scored."
+        )
+        return AccuracySpec(basis="labels", task=name, metric=measure.name), [warning] * only_boxes
     findings = (
         [Finding("warning", f"The labels cannot score the task '{name}', so they are not used.")]
         if labels

@@ -117,12 +117,16 @@ class LabelledModel:
                 f"{written(spec.mean)}, std: {written(spec.std)}, channels: {spec.channels} and fit: "
                 f"{spec.fit}. Set these under calibration in a search file."
             )
+        classes, labelled = class_count(reading.task), len(self._dataset.class_names)
+        if classes and labelled and classes != labelled:
+            return f"The model has {classes} classes, and the labels have {labelled}. {order}"
         if not detects(reading.task):
             return f"No usual preprocessing does better. {order}"
         return (
             "No usual preprocessing or class order does better, so the likely cause is the label format. A "
             "YOLO line is `class x_centre y_centre width height`, in fractions of the photo, and a COCO bbox "
-            "is [left, top, width, height] in pixels. Also check that the labels belong to these photos."
+            "is [left, top, width, height] in pixels. If the labels are for another model, give a folder "
+            "that holds only the photos."
         )
 
     def _without_classes(self, reading: Reading) -> float:

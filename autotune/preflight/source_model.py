@@ -99,6 +99,7 @@ class OnnxSource:
         self.findings = [Finding("note", note) for note in notes]
         if not self.for_chip:  # a head still tells the model's family
             self.cuts = propose_cuts(graph)
+            self.first_cut: Cut | None = None
             return
         try:
             self.cuts, of_cuts = choose_cuts(graph, search.space.end_nodes, self.start_nodes, origin)
@@ -110,7 +111,7 @@ class OnnxSource:
         with origin.blame("start_nodes"):
             chip_nodes = [cut_at(graph, ends, self.start_nodes).body_nodes for ends in self.cuts.values()]
         ends = [cut_at(graph, nodes, self.start_nodes).ends for nodes in self.cuts.values()]
-        self.first_cut: Cut | None = cut_at(graph, next(iter(self.cuts.values())), self.start_nodes)
+        self.first_cut = cut_at(graph, next(iter(self.cuts.values())), self.start_nodes)
         self.output_values = max(sum(math.prod(graph.shapes[end]) for end in each) for each in ends)
         self.parameters, self._operations = graph.cost(chip_nodes[0])
         warnings = [

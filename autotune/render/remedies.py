@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from autotune.quantization.sensitivity import Suspect
+from autotune.recipe.knobs import OPTIMIZATION_LEVEL
 from autotune.render import wording
 from autotune.study.goal import rounded_down, shortfall
 from autotune.study.ranking import RankedTrial, Ranking
@@ -67,7 +68,7 @@ def gain(before: RankedTrial, after: RankedTrial) -> str:
     old, new = before.result.main_accuracy, after.result.main_accuracy
     if old is None or new is None:
         return f"no score ({after.failure.kind})" if after.failure else "no score"
-    name = "agreement" if not after.result.accuracy else wording.kept_name(after.result.accuracy)
+    name = "agreement" if not after.result.accuracy else after.result.accuracy.name
     return f"{name} {rounded_down(old, 3)} -> {rounded_down(new, 3)}"
 
 
@@ -108,7 +109,7 @@ def left_to_try(study: Study, ranking: Ranking) -> str | None:
         ideas.insert(0, f"16 bits for {', '.join(narrow)}")
     if study.spec.calibration_count < 1024:
         ideas.append("1,024 calibration photos or more")
-    if not set(SLOW) & {*study.spec.remedies}:
+    if not set(SLOW) & {*study.spec.remedies} and int(best.params[OPTIMIZATION_LEVEL]) < 2:
         ideas.append("optimization levels 2 to 4 in the DFC")
     ideas.append("retraining with quantization in mind")
     return f"The most accurate is trial {best.trial}. Left to try: {'; '.join(ideas)}."

@@ -114,9 +114,8 @@ def _certainty(study: Study, goal: Goal, winner: TrialResult) -> list[str]:
         return []
     if winner.is_confirmed and accuracy.kept_in_last_round is not None:
         fresh = winner.stops[-1] - winner.stops[-2]
-        lines.append(
-            f"On {fresh} samples that did not choose it, the winner keeps {accuracy.kept_in_last_round:.3f}."
-        )
+        kept = f"{accuracy.name} is {accuracy.kept_in_last_round:.3f}"
+        lines.append(f"On {fresh} samples that did not choose it, its {kept}.")
     elif accuracy.samples < study.spec.held_out_count:
         lines.append("The winner is not yet confirmed on the other samples. `autotune resume` does that.")
     elif sum(result.status == "ok" for result in study.trials.values()) > 1:

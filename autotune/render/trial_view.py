@@ -71,7 +71,7 @@ def _speed(row: RankedTrial) -> Iterator[str]:
 
 def _accuracy(study: Study, result: TrialResult) -> Iterator[str]:
     if accuracy := result.accuracy:
-        yield f"{wording.kept(accuracy).capitalize()}, on {accuracy.samples} samples ({accuracy.source})"
+        yield f"{wording.kept(accuracy).capitalize()} ({accuracy.source})"
         yield wording.accuracy_measure(study.spec)
         yield from (
             f"{name}: {ours:.3f} (float: {theirs:.3f})" for name, (ours, theirs) in accuracy.metrics.items()

@@ -154,13 +154,10 @@ def speed(row: Verdict) -> str:
 
 
 def kept(accuracy: Accuracy) -> str:
-    """The share kept, with its interval. Without labels, it is always called an estimate."""
+    """The share kept, with its interval. Trials may differ in their number of samples."""
     interval = " ({:.3f} to {:.3f})".format(*accuracy.interval) if accuracy.interval else ""
-    return f"{kept_name(accuracy)} {rounded_down(accuracy.kept, 3)}{interval}"
-
-
-def kept_name(accuracy: Accuracy) -> str:
-    return "estimated accuracy kept" if accuracy.interval and not accuracy.metrics else "accuracy kept"
+    samples = f" on {accuracy.samples} samples"
+    return f"{accuracy.name} {rounded_down(accuracy.kept, 3)}{interval}{samples}"
 
 
 def accuracy(row: Verdict) -> str:

@@ -72,7 +72,11 @@ def trade_off(
         minimums.append(_minimum_line(y0=least_fps, y1=least_fps, xref="paper", x0=0, x1=1))
     x_axis = _axis(title)
     if metric != "snr_db" and minimum is not None:
-        x_axis = _accuracy_axis(title, minimum, [getattr(row.result, metric) for row in rows])
+        ends = [
+            row.result.accuracy.interval if metric == "accuracy_kept" and row.result.accuracy else None
+            for row in rows
+        ]
+        x_axis = _accuracy_axis(title, minimum, [getattr(row.result, metric) for row in rows], ends)
     return {"data": traces, "layout": {**_LAYOUT, "xaxis": x_axis, "yaxis": _axis("FPS"), "shapes": minimums}}
 
 
@@ -92,12 +96,17 @@ def _intervals(rows: list[RankedTrial], marker: dict[str, Any]) -> dict[str, Any
     }
 
 
-def _accuracy_axis(title: str, minimum: float, values: list[float]) -> dict[str, Any]:
+def _accuracy_axis(
+    title: str, minimum: float, values: list[float], intervals: list[tuple[float, float] | None]
+) -> dict[str, Any]:
     """One ruined trial must not squeeze all the contenders into a line."""
     near = [value for value in values if value >= minimum - _FAR_UNDER]
     if not 0 < len(near) < len(values):
         return _axis(title)
-    least, most = min(minimum, *near), max(minimum, *near)
+    ends = [
+        end for value, each in zip(values, intervals, strict=True) if value in near for end in each or [value]
+    ]
+    least, most = min(minimum, *ends), max(minimum, *ends)
     margin = 0.08 * (most - least) or 0.01
     hint = f"{len(values) - len(near)} far to the left: double-click to see all"
     return _axis(f"{title}<br><sub>{hint}</sub>", range=[least - margin, most + margin])

@@ -30,7 +30,9 @@ class Family:
         """The most accurate trial, without remedies that did not help. Some trial must have a score."""
         return min(
             (result for result in self.trials if result.trial in self.shortfalls),
-            key=lambda result: self.shortfalls[result.trial] + LEAST_GAIN * len(result.remedies),
+            key=lambda result: (
+                self.shortfalls[result.trial] + LEAST_GAIN * len({*map(name_of, result.remedies)})
+            ),
         )
 
     def helped(self, result: TrialResult) -> bool:

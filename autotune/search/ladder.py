@@ -41,7 +41,7 @@ TAKE_BACK, CARRIED_OVER, COMPILERS_LAYERS, HIGHER_LEVEL = (
 )
 _TRIES_IN_VAIN = 2  # after which a step is left out for every variant
 _WORTH_RESCUING = 0.03  # more speed than the leader's, as a logarithm
-_MOST_OF_THE_TIME = 0.5  # for rescuing faster variants, while one already meets the minimums
+_MOST_OF_THE_BUDGET = 0.5  # for rescuing faster variants, while one already meets the minimums
 _MOST_OF_THE_ERROR = 0.5  # such a layer's remedy is needed more than the others
 _FIRST_GROUPS, _CLIPPED = 3, 4
 
@@ -81,7 +81,9 @@ def next_remedy(state: SearchState) -> Proposal | Analysis | None:
         failed = {each.reason for each in in_vain if history.families.of(each) is family}
         for step in steps:
             if isinstance(step, Analysis):
-                return step
+                if _has_time(state, base):
+                    return step
+                break
             reason, params = step
             proposal = Proposal(params=dict(params), role="remedy", reason=reason, parent=base.trial)
             is_new = all(set(each.remedies) != set(proposal.remedies) for each in family.at_level(params))
@@ -106,13 +108,11 @@ def _ladders(state: SearchState) -> Iterator[tuple[Family, TrialResult, Iterator
         key=lambda each: (len(each.remedies), each is not leader),
         default=leader,
     )
-    yield family, base, _down(history, family, base)
-    yield family, leader, _least_sensitive_in_4_bits(history, leader)
-    seconds = [(each.seconds, each.role == "remedy") for each in history.attempts]
-    has_time = sum(s for s, is_remedy in seconds if is_remedy) <= _MOST_OF_THE_TIME * sum(
-        s for s, _ in seconds
-    )
-    if has_time and (history.goal.maximize == "fps" or not history.leader):
+    if history.goal.maximize == "fps":
+        yield family, base, _down(history, family, base)
+    if not any(_lost_accuracy(history, each) for each in history.attempts if each.reason == LAYERS_4BIT):
+        yield family, leader, _least_sensitive_in_4_bits(history, leader)
+    if _has_budget_for_rescues(state) and (history.goal.maximize == "fps" or not history.leader):
         rivals = [
             each
             for each in history.families.scored
@@ -120,6 +120,19 @@ def _ladders(state: SearchState) -> Iterator[tuple[Family, TrialResult, Iterator
         ]
         for family in sorted(rivals, key=lambda each: each.shortfalls[each.best.trial]):
             yield family, family.best, _up(state, family)
+
+
+def _lost_accuracy(history: History, result: TrialResult) -> bool:
+    before = history.study.trials[result.parent or 0]
+    return (result.main_accuracy or 0) <= (before.main_accuracy or 0)
+
+
+def _has_budget_for_rescues(state: SearchState) -> bool:
+    attempts = state.history.attempts
+    remedied = [each for each in attempts if each.role == "remedy"]
+    seconds = sum(each.seconds for each in attempts) + state.seconds_left
+    has_trials = len(remedied) < _MOST_OF_THE_BUDGET * (len(attempts) + state.trials_left)
+    return has_trials and sum(each.seconds for each in remedied) < _MOST_OF_THE_BUDGET * seconds
 
 
 def _could_win(history: History, family: Family, leader: TrialResult) -> bool:

@@ -23,6 +23,7 @@ from autotune.search.proposer import Proposer
 from autotune.search.state import SearchState
 from autotune.stages.stage import EnvironmentFault, Failure, Interrupted, StageProgress, StageRun
 from autotune.study.goal import accuracy_misses
+from autotune.study.ranking import rank
 from autotune.study.state import StopCode, StopReason
 from autotune.study.trial import TrialResult
 from autotune.tasks.base import AGREEMENT, Metric
@@ -63,6 +64,7 @@ class SearchLoop:
         self._seconds_at_start = seconds_left()
         self._error: BaseException | None = None
         self._idle_until_change = False
+        self._looking = 0  # lanes whose work between two trials may make another one due
         self._unscorable: set[int] = set()  # trials whose further samples failed in this run
         self._flags_needed: list[str] = []
         self.running: dict[int | str, StageProgress] = {}  # by trial, or by the resolution being scored
@@ -72,15 +74,24 @@ class SearchLoop:
         self._guarded(self._score_resolutions)
         if not self._error:
             self._guarded(self._rebuild_outdated)
-        joblib.Parallel(n_jobs=lanes, backend="threading", batch_size=1)(
-            joblib.delayed(self._guarded)(self._lane) for _ in range(lanes)
-        )
-        self.settle()
+        while True:
+            joblib.Parallel(n_jobs=lanes, backend="threading", batch_size=1)(
+                joblib.delayed(self._guarded)(self._lane) for _ in range(lanes)
+            )
+            chosen = self._winner()
+            self.settle()
+            if self._should_stop() or self._winner() == chosen:  # or else other trials may now be due
+                break
         if isinstance(self._error, EnvironmentFault):
             return StopReason(code="fault", message=str(self._error), flags_needed=self._flags_needed)
         if self._error:
             raise self._error
         return self._stop_reason()
+
+    def _winner(self) -> int | None:
+        with self._turn:
+            winner = rank(self._study).winner
+        return winner.result.trial if winner else None
 
     def _state(self) -> SearchState:
         return SearchState(
@@ -127,12 +138,11 @@ class SearchLoop:
             )
 
     def _float_samples_due(self, resolution: str) -> Stops | None:
-        """A resolution is not ruled out while more samples could let it pass."""
+        """Samples in float cost less than the trials that a wrong verdict on a resolution would."""
         spec, score = self._study.spec, self._study.float_scores.get(resolution)
         if score is None or score.failure:
             return spec.first_samples
-        minimum, accuracy = spec.goal.min_accuracy_kept, score.accuracy
-        is_open = accuracy and minimum and accuracy.kept < minimum and accuracy.is_open_at(minimum)
+        is_open = score.accuracy and score.accuracy.is_open_at(spec.goal.min_accuracy_kept)
         return spec.more_samples(score.stops) if is_open else None
 
     def _rebuild_outdated(self) -> None:
@@ -240,7 +250,12 @@ class SearchLoop:
                 self._turn.notify_all()
                 self._store.finish(result)
                 self._on_result(result)
-            self._look_closer()
+                self._looking += 1
+            try:
+                self._look_closer()
+            finally:
+                with self._turn:
+                    self._looking -= 1
 
     def _build(self, trial: TrialResult, stops: Stops | None = None) -> BuildResult:
         spec = self._study.spec
@@ -279,7 +294,7 @@ class SearchLoop:
                         self.running[started.trial] = StageProgress(self._should_stop)
                         return started
                     self._idle_until_change = True
-                if self._idle_until_change and not self.running:
+                if self._idle_until_change and not (self.running or self._looking):
                     break
                 self._turn.wait(0.25)
         return None

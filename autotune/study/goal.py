@@ -92,6 +92,10 @@ def minimums(goal: Goal) -> dict[str, float]:
     return {metric: minimum for metric, minimum in stated.items() if minimum is not None}
 
 
+def metric_name(metric: str, result: Quantized | FloatScore) -> str:
+    return result.accuracy.name if result.accuracy and metric == "accuracy_kept" else metric.replace("_", " ")
+
+
 def shortfall(goal: Goal, result: Quantized | FloatScore) -> float | None:
     """How far the accuracy is under its minimums, as a share of them. It is 0 or less if it meets them."""
     pairs = [(minimum, getattr(result, metric)) for metric, minimum in minimums(goal).items()]
@@ -121,7 +125,7 @@ def accuracy_misses(goal: Goal, result: Quantized) -> list[str]:
     """The misses that are known before compiling. An unknown value never meets a minimum."""
     misses, agreement, snr_db = [], result.agreement, result.snr_db
     for metric, minimum in minimums(goal).items():
-        value, name = getattr(result, metric), metric.replace("_", " ")
+        value, name = getattr(result, metric), metric_name(metric, result)
         if value is None:
             misses.append("score_command gave no score" if goal.score_command else f"{name} is unknown")
         elif value < minimum:

@@ -11,7 +11,15 @@ import numpy as np
 
 from autotune.config.flags import NO_FLAGS, Flags
 from autotune.config.schema import Goal
-from autotune.study.goal import Verdict, check_goal, context_misses, goal_with, minimums, rounded_down
+from autotune.study.goal import (
+    Verdict,
+    check_goal,
+    context_misses,
+    goal_with,
+    metric_name,
+    minimums,
+    rounded_down,
+)
 from autotune.study.reader import Study, read_study
 from autotune.study.spec import StudySpec
 from autotune.study.speed import Speed, speeds
@@ -81,7 +89,7 @@ def why_screened_out(study: Study, resolution: str) -> str | None:
         return score.failure.summary if score and score.failure else None
     for metric, minimum in minimums(study.spec.goal).items() if resolution != study.spec.native else ():
         if (value := getattr(score, metric)) is not None and value < minimum:
-            name = metric.replace("_", " ")
+            name = metric_name(metric, score)
             return f"{name} is {rounded_down(value, 3)} before quantization, under {minimum:g}."
     return None
 

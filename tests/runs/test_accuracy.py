@@ -81,11 +81,11 @@ def test_without_labels_it_is_called_an_estimate(project):
 
 
 def test_an_open_interval_gets_more_samples_and_the_winner_is_confirmed(project):
-    data = write_set(project.folder / "set", val=520, size=(48, 64))
+    data = write_set(project.folder / "set", val=260, size=(48, 64))
     project.write_search(calibration=str(data), goal={"min_accuracy_kept": 0.5})
     assert "samples that did not choose it" in " ".join(project.run("--preview").out.split())
     [clear] = project.results()
-    assert (clear.stops, clear.is_confirmed) == ([128, 520], True)
+    assert (clear.stops, clear.is_confirmed) == ([128, 260], True)
 
     project.write_search(calibration=str(data), goal={"min_accuracy_kept": round(clear.accuracy.kept, 4)})
     project.cli("run", "search.yaml", "--preview", "--study", "close.db")

@@ -63,6 +63,12 @@ def test_what_was_not_needed_is_taken_back():
     assert accurate[-1].remedies == ["layers_16bit:b"]
 
 
+def test_a_small_gain_from_several_groups_is_built_on():
+    climb = Climb(lambda result: 0.935 + 0.004 * sum(":" in each for each in result.remedies), [LAYERS_16BIT])
+    climb.add()
+    assert max(step.agreement for step in climb.run()) > 0.95
+
+
 def test_the_compiler_is_asked_only_where_the_own_ranking_fails():
     climb = Climb(needs("z"))
     climb.add()
