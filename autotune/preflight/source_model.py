@@ -101,6 +101,7 @@ class OnnxSource:
         self.splits: dict[str, list[Part]] = {}
         if not self.for_chip:  # a head still tells the model's family
             self.cuts = propose_cuts(graph)
+            self.first_cut: Cut | None = None
             return
         try:
             self.cuts, self.splits, of_cuts = choose_cuts(
@@ -119,7 +120,7 @@ class OnnxSource:
             if parts
             else cuts[0].body_nodes
         )
-        self.first_cut: Cut | None = cuts[0]
+        self.first_cut = cuts[0]
         self.output_values = max(sum(math.prod(graph.shapes[end]) for end in each) for each in ends)
         self.parameters, self._operations = graph.cost(chip_nodes)
         warnings = [

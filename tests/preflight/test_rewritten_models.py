@@ -55,8 +55,10 @@ def test_a_guard_that_acts_on_the_samples_stays(draft):
     x = net.conv(net.input("x", [1, 3, 8, 8]), 3, 4)
     x = net.op("Softmax", net.conv(nan_guard(net, net.op("Sqrt", x)), 4, 4, name="last"), axis=1)
 
-    with pytest.raises(AutotuneError, match="nan_guards is left out: it changes the model's outputs"):
-        draft(model=net.model(x), calibration=json.dumps(PHOTOS))
+    spec, findings = draft(model=net.model(x), calibration=json.dumps(PHOTOS))
+
+    assert "nan_guards is left out: it changes the model's outputs" in findings
+    assert (spec.rewrites, len(spec.splits["split"])) == ([], 2)
 
 
 def test_a_deconvolution_gets_a_warning_and_a_repair_to_try(draft):
