@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
+from typing import Union
 
-Key = tuple[str | int, ...]
+Key = tuple[Union[str, int], ...]  # noqa: UP007 (an export runs this file on Python 3.9)
 
 
 class AutotuneError(Exception):

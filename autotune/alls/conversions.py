@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from autotune.alls.syntax import Script
+from typing import TYPE_CHECKING
+
 from autotune.errors import AutotuneError
+
+if TYPE_CHECKING:
+    from autotune.alls.syntax import Script
 
 FROM_YUV = {"yuv_to_rgb", "nv12_to_rgb", "yuy2_to_rgb"}
 # The conversions whose input is not three full channels, and that input's format.

@@ -228,6 +228,7 @@ def export(
     output: AnyPath,
     *,
     trial: int | None = None,
+    program: str | None = None,
     force: bool = False,
     maximize: str | None = None,
     min_fps: float | None = None,
@@ -235,7 +236,10 @@ def export(
     min_agreement: float | None = None,
     min_accuracy_kept: float | None = None,
 ) -> Path:
-    """Write the winner, or `trial`, to the folder `output`, and return that folder."""
+    """Write the winner, or `trial`, to the folder `output`, and return that folder.
+
+    `program` adds the files for `frigate`, `rpicam`, `hailo-apps` or `ultralytics`.
+    """
     from autotune.exporter.trial import export_trial
     from autotune.study.ranking import read_ranking
 
@@ -247,7 +251,7 @@ def export(
         min_accuracy_kept=min_accuracy_kept,
     )
     folder = user_path(output)
-    export_trial(*read_ranking(study, goal), folder, trial=trial, force=force)
+    export_trial(*read_ranking(study, goal), folder, trial=trial, force=force, program=program)
     return folder
 
 

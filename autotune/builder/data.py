@@ -7,9 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from autotune.alls.conversions import FROM_YUV, PACKED
-from autotune.data import pixel_formats
 from autotune.data.dataset import Sample, save_samples
+from autotune.data.pixel_formats import before_conversion
 from autotune.evaluation.evaluator import HostRequest
 from autotune.evaluation.pipeline import host_step, preprocessed
 from autotune.model.runtime import Array
@@ -47,18 +46,7 @@ class Data(HostRequest):
                 else _channels_last(spec.for_model(array)[0], spec.channels_first).astype(np.float32)
                 for array, spec in zip(sample, self.inputs, strict=True)
             ]
-            yield [self._before_conversion(arrays[0]), *arrays[1:]]
-
-    def _before_conversion(self, pixels: Array) -> Array:
-        """What the script's input_conversion lines turn into these pixels."""
-        for axis, side in enumerate(self.outer_size or ()):
-            pixels = pixels.take(np.arange(side) * pixels.shape[axis] // side, axis)
-        if "bgr_to_rgb" in self.conversions:
-            pixels = pixels[..., ::-1]
-        packing = next((PACKED[kind] for kind in self.conversions if kind in PACKED), None)
-        if FROM_YUV.intersection(self.conversions) or packing in ("nv12", "yuy2"):
-            pixels = pixel_formats.as_yuv(pixels)
-        return pixel_formats.packed(pixels, packing) if packing else pixels
+            yield [before_conversion(arrays[0], self.conversions, self.outer_size), *arrays[1:]]
 
     def _as_parsed(self, sample: Sample) -> Sample:
         return [

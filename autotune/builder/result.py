@@ -24,6 +24,7 @@ class Quantized(Stored):
     snr_source: str | None = None
     weakest_layer: str | None = None
     activations: dict[str, str] = {}  # that the script adds, by ONNX tensor
+    output_axes: dict[str, list[int]] = {}  # each ONNX tensor's axes after the batch, in the chip's order
     notes: list[str] = []
 
     @staticmethod
@@ -34,6 +35,7 @@ class Quantized(Stored):
             snr_by_output=reply.snr_db,
             snr_source=source if reply.snr_db else None,
             activations=reply.activations,
+            output_axes=reply.output_axes,
             notes=reply.notes,
         )
 

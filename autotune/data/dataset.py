@@ -128,10 +128,8 @@ class Dataset:
     def _sample(self, index: int, inputs: Sequence[InputSpec], view: View | None) -> Sample:
         spec, size = inputs[0], inputs[0].size
         if f"{index}.photo" in self._members and size:
-            image, photo = photos.decode(self._archive.read(f"{index}.photo"), at_least=2 * max(size))
-            image = image.convert("L") if spec.shape[2] == 1 else image
-            pixels = photos.fitted(image, photo, size, spec.fit, view)
-            return [pixels[..., ::-1] if spec.channels == "bgr" else pixels]
+            image, photo = photos.decode_for(self._archive.read(f"{index}.photo"), size)
+            return [photos.as_input(image, photo, spec, view)]
         sample = [self._array(index, at) for at in range(len(inputs))]
         if size and sample[0].shape != spec.shape:
             if sample[0].dtype != np.uint8:

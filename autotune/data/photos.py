@@ -6,14 +6,18 @@ import io
 import os
 import warnings
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from autotune.errors import AutotuneError
-from autotune.metrics.base import View
-from autotune.model.runtime import Array
+from autotune.model.inputs import InputSpec
+from autotune.tasks.base import Array
 from autotune.values import Size
+
+if TYPE_CHECKING:
+    from autotune.metrics.base import View
 
 SUFFIXES = (
     ".jpg",
@@ -35,6 +39,7 @@ MOST_PIXELS = 150_000_000
 MOST_FILE_BYTES = 512 << 20
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF")
 _LETTERBOX_GREY = 114
+_ORIENTATION = 0x0112  # the EXIF tag
 
 warnings.filterwarnings("ignore", module=r"PIL\.")
 
@@ -71,7 +76,8 @@ def decode(data: bytes, *, at_least: int | None = None) -> tuple[Image.Image, Si
         if at_least:
             image.draft(None, (at_least, at_least))
         image.load()
-        ImageOps.exif_transpose(image, in_place=True)
+        if image.getexif().get(_ORIENTATION, 1) != 1:  # the Pillow of Raspberry Pi OS cannot turn in place
+            image = ImageOps.exif_transpose(image) or image
         upright = image if image.mode == "RGB" else _as_rgb(image)
         # Pillow turns some formats while loading them, so the result decides which side is the height.
         return upright, Size(*sorted((height, width), reverse=upright.height > upright.width))
@@ -79,6 +85,18 @@ def decode(data: bytes, *, at_least: int | None = None) -> tuple[Image.Image, Si
         raise ValueError(f"it has over {MOST_PIXELS // 10**6} megapixels") from None
     except Exception:  # Pillow's decoders raise many types on damaged files
         raise ValueError("it is damaged, or is not an image") from None
+
+
+def decode_for(data: bytes, size: Size) -> tuple[Image.Image, Size]:
+    """Decode a photo with enough detail for an input of this size."""
+    return decode(data, at_least=2 * max(size))
+
+
+def as_input(image: Image.Image, photo: Size, spec: InputSpec, view: View | None = None) -> Array:
+    """Return an RGB image's raw pixels at the input's size, and with its channels."""
+    image = image.convert("L") if spec.shape[2] == 1 else image
+    pixels = fitted(image, photo, Size(*spec.shape[:2]), spec.fit, view)
+    return pixels[..., ::-1] if spec.channels == "bgr" else pixels
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

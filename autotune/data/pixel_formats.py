@@ -4,14 +4,27 @@ from __future__ import annotations
 
 import numpy as np
 
+from autotune.alls.conversions import FROM_YUV, PACKED
 from autotune.errors import AutotuneError
-from autotune.model.runtime import Array
+from autotune.tasks.base import Array
 
 # BT.601 with limited range: Y runs from 16 to 235, and U and V from 16 to 240.
 _LUMA = np.array([0.299, 0.587, 0.114])
 _RGB_TO_YUV = (
     np.array([219 * _LUMA, 112 * ([0, 0, 1] - _LUMA) / 0.886, 112 * ([1, 0, 0] - _LUMA) / 0.701]) / 255
 )
+
+
+def before_conversion(pixels: Array, conversions: list[str], outer_size: list[int] | None) -> Array:
+    """Return what a script's `resize` and `input_conversion` lines turn into these pixels."""
+    for axis, side in enumerate(outer_size or ()):
+        pixels = pixels.take(np.arange(side) * pixels.shape[axis] // side, axis)
+    if "bgr_to_rgb" in conversions:
+        pixels = pixels[..., ::-1]
+    packing = next((PACKED[kind] for kind in conversions if kind in PACKED), None)
+    if FROM_YUV.intersection(conversions) or packing in ("nv12", "yuy2"):
+        pixels = as_yuv(pixels)
+    return packed(pixels, packing) if packing else pixels
 
 
 def as_yuv(rgb: Array) -> Array:

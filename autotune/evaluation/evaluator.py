@@ -88,6 +88,7 @@ class Scored(Stored):
     accuracy: Accuracy | None = None
     snr_db: dict[str, float] = {}  # by output
     activations: dict[str, str] = {}  # that the script adds, by ONNX tensor
+    output_axes: dict[str, list[int]] = {}  # each ONNX tensor's axes after the batch, in the chip's order
     notes: list[str] = []
 
     @model_validator(mode="before")

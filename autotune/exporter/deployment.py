@@ -7,9 +7,9 @@ from dataclasses import asdict
 from typing import Any
 
 from autotune.alls.conversions import conversions_in
-from autotune.alls.settings import outer_size
+from autotune.alls.settings import has_nms, outer_size
 from autotune.alls.syntax import Script
-from autotune.device.hef import read_hef
+from autotune.device.hef import Hef, read_hef
 from autotune.errors import AutotuneError
 from autotune.exporter.build import Build
 from autotune.model.inputs import InputSpec
@@ -35,13 +35,12 @@ def input_formats(build: Build) -> list[dict[str, Any]]:
 
 
 def _input_format(spec: InputSpec, script: Script, layout: str) -> dict[str, Any]:
-    """`shape` is height, width and channels in either layout."""
     if spec.size is None or not spec.mean:
         return {"name": spec.name, "shape": list(spec.shape), "range": "as in the calibration data"}
     height, width = outer_size(script) or spec.size
     return {
         "name": spec.name,
-        "shape": [height, width, spec.shape[2]],
+        "shape": [spec.shape[2], height, width] if layout == "NCHW" else [height, width, spec.shape[2]],
         "layout": layout,
         "channels": _channels(spec, script),
         "range": "0-255" if spec.normalized_on_chip else "normalized on the host",
@@ -61,11 +60,24 @@ def _channels(spec: InputSpec, script: Script) -> str:
     return "grey" if spec.shape[2] == 1 else spec.channels
 
 
-def outputs(build: Build) -> list[dict[str, Any]]:
-    """The chip's own, before any NMS. Without a readable HEF, only their end nodes are known."""
+def hef_of(build: Build) -> Hef | None:
     with suppress(AutotuneError):
         if hef := build.verdict.result.hef:
-            return [asdict(stream) for stream in read_hef(build.files / hef).outputs]
+            return read_hef(build.files / hef)
+    return None
+
+
+def outputs(build: Build) -> list[dict[str, Any]]:
+    """What HailoRT returns. Without a readable HEF, only the end nodes are known."""
+    hef = hef_of(build)
+    if has_nms(build.script):
+        family = build.script.setting("nms_postprocess", "meta_arch")
+        name = f"{hef.network}/{family}_nms_postprocess" if hef and family else "nms"
+        if not (hef and hef.nms):
+            return [{"name": name, "nms": True}]
+        return [{"name": name, "shape": [hef.nms["classes"], 5, hef.nms["max_per_class"]], "nms": True}]
+    if hef:
+        return [asdict(stream) for stream in hef.outputs]
     return [{"name": node} for node in build.recipe.end_nodes]
 
 
@@ -83,8 +95,8 @@ def host_steps(build: Build, tail_inputs: list[dict[str, Any]], *, has_front: bo
     steps.append("Outputs, to be read as float32, with channels last:")
     steps += [f"  {_with_shape(stream)}" for stream in outputs(build)]
     if tail_inputs:
-        steps.append("To get the model's own outputs, put channels first and run tail.onnx. It takes:")
-        steps += [f"  {_with_shape(taken)}" for taken in tail_inputs]
+        steps.append("To get the model's own outputs, run tail.onnx. It takes:")
+        steps += [f"  {_with_shape(taken)}{_from_chip(taken)}" for taken in tail_inputs]
     if build.spec.task.layout.kind == "top_k":  # the model has already chosen its boxes
         steps.append("Map the boxes back to the frame.")
     elif detects(build.spec.task):
@@ -94,8 +106,8 @@ def host_steps(build: Build, tail_inputs: list[dict[str, Any]], *, has_front: bo
 
 def _input_step(taken: dict[str, Any], spec: InputSpec, *, named: bool) -> str:
     if "fit" not in taken:
-        return f"Input {taken['name']}: shape {taken['shape']}, channels last, with values {taken['range']}."
-    height, width, _ = taken["shape"]
+        return f"Input {taken['name']}: shape {taken['shape']}, with values {taken['range']}."
+    height, width = taken["shape"][1:] if taken["layout"] == "NCHW" else taken["shape"][:2]
     if spec.normalized_on_chip:
         values = "uint8 0-255; the chip normalizes it"
     else:
@@ -103,6 +115,18 @@ def _input_step(taken: dict[str, Any], spec: InputSpec, *, named: bool) -> str:
     title = f"Input {taken['name']}" if named else "Input"
     fitting = _FITS[taken["fit"]].format(f"{height}x{width} (height x width)")
     return f"{title}: {fitting}. Feed it as {taken['layout']}, {taken['channels'].upper()}, {values}."
+
+
+def _from_chip(taken: dict[str, Any]) -> str:
+    """How to turn the chip's output into a tail's input."""
+    if not taken.get("axes"):
+        return ""
+    source = f"from {taken['stream']}" if taken["stream"] else "from the chip"
+    sides = [taken["shape"][1 + axis] for axis in taken["axes"]]
+    order = sorted(range(len(sides)), key=taken["axes"].__getitem__)
+    if order == sorted(order):
+        return f"  {source}: reshape it"
+    return f"  {source}: reshape it to {'x'.join(map(str, sides))}, and transpose by {tuple(order)}"
 
 
 def _with_shape(tensor: dict[str, Any]) -> str:

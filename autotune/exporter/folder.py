@@ -20,8 +20,9 @@ from autotune.builder.job import Job
 from autotune.config.schema import Limits
 from autotune.errors import AutotuneError
 from autotune.executors.local import LocalExecutor
-from autotune.exporter import manifest
+from autotune.exporter import manifest, programs, runnable
 from autotune.exporter.build import Build
+from autotune.exporter.pipeline import one_hef_pipeline
 from autotune.exporter.recipe_file import RECIPE_FILE, write_recipe_file
 from autotune.files import scratch_folder
 from autotune.model import onnx_file
@@ -45,13 +46,15 @@ _FILES = (
     "calibration.npy",
     "calibration.npz",
     "rebuild.py",
+    *runnable.FILES,
+    *programs.FOLDERS.values(),
     manifest.FILE_NAME,
 )
 _ALLOCATION = "model.auto.alls"
 _REBUILT = "model.rebuilt.hef"
 
 
-def write_export(build: Build, folder: Path, *, force: bool) -> list[str]:
+def write_export(build: Build, folder: Path, *, force: bool, program: str | None = None) -> list[str]:
     """Write the folder, and return what the user should know. A failure leaves the folder as it was."""
     require_room(folder, force=force)
     with scratch_folder(folder, "export") as staging:
@@ -60,16 +63,22 @@ def write_export(build: Build, folder: Path, *, force: bool) -> list[str]:
         _copy_hef(build, staging)
         _copy_model_and_data(build, staging)
         tail_inputs = [] if build.spec.is_tflite else _write_host_parts(build, staging)
+        pipeline = one_hef_pipeline(build, staging)
+        runnable.write(build, staging)
+        usage = programs.write(program, build, pipeline, staging) if program else []
         files = [staging / name for name in _FILES if (staging / name).exists()]
-        facts = manifest.describe(build, files, tail_inputs)
+        facts = manifest.describe(build, files, tail_inputs, pipeline)
         files.append(staging / manifest.FILE_NAME)
         files[-1].write_text(json.dumps(facts, indent=2) + "\n")
         folder.mkdir(parents=True, exist_ok=True)
         remove_earlier_export(folder)
         for file in files:
-            file.replace(folder / file.name)
+            if file.is_dir():  # the user's own files in it stay
+                shutil.copytree(file, folder / file.name, dirs_exist_ok=True)
+            else:
+                file.replace(folder / file.name)
     written = f"Wrote to {folder}: {', '.join(file.name for file in files)}."
-    return [written, "", *facts["host_steps"], "", facts["note"]]
+    return [written, "", *facts["host_steps"], "", *runnable.usage(build, folder), *usage, facts["note"]]
 
 
 def require_room(folder: Path, *, force: bool) -> None:
@@ -90,8 +99,19 @@ def remove_earlier_export(folder: Path) -> None:
         earlier = json.loads((folder / manifest.FILE_NAME).read_bytes())
         if "autotune" in earlier["versions"]:
             written = {*earlier["files"], "model.hef", _REBUILT, manifest.FILE_NAME}
-    for name in written.intersection([*_FILES, _REBUILT]):
-        (folder / name).unlink(missing_ok=True)
+    for name in [*_FILES, _REBUILT]:
+        _remove(folder / name, folder, written)
+
+
+def _remove(path: Path, folder: Path, written: set[str]) -> None:
+    """Remove the written files at or below `path`, and the folders that this leaves empty."""
+    if path.is_dir() and not path.is_symlink():
+        for child in path.iterdir():
+            _remove(child, folder, written)
+        with suppress(OSError):
+            path.rmdir()
+    elif path.relative_to(folder).as_posix() in written or path.parent.name == "__pycache__":
+        path.unlink(missing_ok=True)
 
 
 def _write_script(build: Build, folder: Path) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from autotune.alls.settings import outer_size
 from autotune.builder.spec import BuildSpec
-from autotune.exporter import deployment
+from autotune.exporter import deployment, runnable
 from autotune.exporter.build import Build
 from autotune.files import file_hash
 
@@ -18,9 +18,16 @@ NEVER_COMPILED = "This is a preview's export: it was never compiled, and has no 
 _EMULATED = "Accuracy was emulated, not checked on the chip."
 
 
-def describe(build: Build, files: list[Path], tail_inputs: list[dict[str, Any]]) -> dict[str, Any]:
+def describe(
+    build: Build, files: list[Path], tail_inputs: list[dict[str, Any]], pipeline: list[dict[str, Any]]
+) -> dict[str, Any]:
     spec, recipe, row, result = build.spec, build.recipe, build.verdict, build.verdict.result
     names = [file.name for file in files]
+    streams = {each["tensor"]: each for step in pipeline if step["on"] == "chip" for each in step["outputs"]}
+    tail_inputs = [
+        taken | {key: streams.get(taken["name"], {}).get(key) for key in ("stream", "axes")}
+        for taken in tail_inputs
+    ]
     device = (
         row.speed.latest.model_dump(include={"host", "chip", "runtime", "batch_size"}) if row.speed else None
     )
@@ -46,6 +53,8 @@ def describe(build: Build, files: list[Path], tail_inputs: list[dict[str, Any]])
         "outputs": deployment.outputs(build),
         "tail_inputs": tail_inputs,
         "host_steps": deployment.host_steps(build, tail_inputs, has_front="front.onnx" in names),
+        "pipeline": pipeline,
+        **runnable.settings(build),
         "build": {  # what rebuild.py reads
             "arch": recipe.arch,
             "net_name": recipe.net_name,
@@ -55,17 +64,26 @@ def describe(build: Build, files: list[Path], tail_inputs: list[dict[str, Any]])
             "calibration": next(name for name in names if name.startswith("calibration")),
             "outer_size": outer_size(build.script),
         },
-        "files": {file.name: file_hash(file) for file in files},
+        "files": hashes(files),
+    }
+
+
+def hashes(paths: list[Path]) -> dict[str, str]:
+    """Hash each file, also those in a folder, by its path in the export."""
+    return {
+        file.relative_to(path.parent).as_posix(): file_hash(file)
+        for path in paths
+        for file in (path, *sorted(path.rglob("*")))
+        if file.is_file()
     }
 
 
 def _sources(spec: BuildSpec, resolution: str) -> dict[str, dict[str, str]]:
     """A file's hash is the original's. A folder of photos has none, so it is that of the study's copy."""
     model, script = spec.exports.get(resolution, spec.model), spec.script_file
-    hashes = {"model": (model, model.fingerprint), "calibration": (spec.data, spec.data.sha256)}
+    found = {"model": (model, model.fingerprint), "calibration": (spec.data, spec.data.sha256)}
     if script:
-        hashes["script"] = (script, script.fingerprint)
+        found["script"] = (script, script.fingerprint)
     return {
-        role: {"name": Path(source.origin).name, "sha256": sha256}
-        for role, (source, sha256) in hashes.items()
+        role: {"name": Path(source.origin).name, "sha256": sha256} for role, (source, sha256) in found.items()
     }

@@ -13,7 +13,13 @@ from autotune.study.reader import Study
 
 
 def export_trial(
-    study: Study, ranking: Ranking, folder: Path, *, trial: int | None, force: bool
+    study: Study,
+    ranking: Ranking,
+    folder: Path,
+    *,
+    trial: int | None,
+    force: bool,
+    program: str | None = None,
 ) -> list[str]:
     """Export `trial`, or else the winner, and return what the user should know."""
     row = _chosen(study, ranking, trial)
@@ -24,7 +30,10 @@ def export_trial(
         study.spec.recipe_for(row.result.params)[0],
     )
     lines = write_export(
-        Build(title, study.spec, study.files, recipe, ranking.goal, row, results), folder, force=force
+        Build(title, study.spec, study.files, recipe, ranking.goal, row, results),
+        folder,
+        force=force,
+        program=program,
     )
     if row is ranking.winner:
         heading = summary.winner_lines(study, ranking, row)[0]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from autotune.model.runtime import Array
+from autotune.tasks.base import Array
 from autotune.values import Size
 
 

@@ -16,6 +16,7 @@ from autotune.render import commands, wording
 from autotune.render.advice import no_winner_lines
 from autotune.render.lines import Verbatim
 from autotune.render.remedies import remedy_lines
+from autotune.render.table import share
 from autotune.study.ranking import RankedTrial, Ranking
 from autotune.study.reader import Study
 from autotune.study.trial import TrialResult
@@ -115,7 +116,7 @@ def _certainty(study: Study, goal: Goal, winner: TrialResult) -> list[str]:
     if winner.is_confirmed and accuracy.kept_in_last_round is not None:
         fresh = winner.stops[-1] - winner.stops[-2]
         lines.append(
-            f"On {fresh} samples that did not choose it, the winner keeps {accuracy.kept_in_last_round:.3f}."
+            f"On {fresh} samples that did not choose it, the winner keeps {share(accuracy.kept_in_last_round)}."
         )
     elif accuracy.samples < study.spec.held_out_count:
         lines.append("The winner is not yet confirmed on the other samples. `autotune resume` does that.")

@@ -10,7 +10,7 @@ from autotune.builder.spec import BuildSpec
 from autotune.evaluation.accuracy import Accuracy
 from autotune.recipe import knobs
 from autotune.render import wording
-from autotune.study.goal import Verdict
+from autotune.study.goal import Verdict, rounded_down
 from autotune.study.ranking import RankedTrial, Ranking
 from autotune.study.reader import Study
 from autotune.tasks.detection import MAP_50_95
@@ -145,6 +145,11 @@ def varied_knobs(study: Study, rows: Sequence[RankedTrial]) -> list[str]:
         for knob in wording.searched_knobs(study.spec)
         if len({row.result.params[knob] for row in (rows if knob == knobs.RESOLUTION else trials)}) > 1
     ]
+
+
+def share(value: float | None) -> str:
+    """Format an agreement or an accuracy kept. It is rounded down, as in every sentence."""
+    return "?" if value is None else rounded_down(value, 3)
 
 
 def number(value: float | None, digits: int) -> str:

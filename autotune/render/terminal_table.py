@@ -11,7 +11,7 @@ from rich.table import Column, Table
 
 from autotune.recipe import knobs
 from autotune.render import wording
-from autotune.render.table import number, varied_knobs
+from autotune.render.table import number, share, varied_knobs
 from autotune.study.ranking import RankedTrial, Ranking
 from autotune.study.reader import Study
 from autotune.study.spec import StudySpec
@@ -115,9 +115,9 @@ def _value_columns(ranking: Ranking, rows: Sequence[RankedTrial]) -> Columns:
         ("SNR", [number(row.result.snr_db, 1) for row in rows]),
     ]
     if any(row.result.accuracy for row in rows):
-        columns.append(("kept", [number(row.result.accuracy_kept, 3) for row in rows]))
+        columns.append(("kept", [share(row.result.accuracy_kept) for row in rows]))
     if ranking.goal.min_agreement is not None or not any(row.result.accuracy for row in rows):
-        columns.append(("agree", [number(row.result.agreement, 3) for row in rows]))
+        columns.append(("agree", [share(row.result.agreement) for row in rows]))
     if any(row.result.contexts for row in rows):
         columns.append(("ctx", [number(row.result.contexts, 0) for row in rows]))
     return columns

@@ -9,6 +9,7 @@ from autotune.recipe import knobs
 from autotune.render import wording
 from autotune.render.advice import advice_for
 from autotune.render.lines import section
+from autotune.render.table import share
 from autotune.stages.stage import StageRun
 from autotune.study.ranking import RankedTrial, Ranking
 from autotune.study.reader import Study
@@ -78,7 +79,7 @@ def _accuracy(study: Study, result: TrialResult) -> Iterator[str]:
         )
     for metric in result.metrics:
         meaning = wording.metric_meaning(study.spec, metric.name)
-        yield f"{metric.name}: {metric.value:.3f} ({meaning}; {metric.source})"
+        yield f"{metric.name}: {share(metric.value)} ({meaning}; {metric.source})"
     for output, decibels in result.snr_by_output.items():
         yield f"SNR of {output}: {decibels:.1f} dB ({result.snr_source})"
 

@@ -73,7 +73,8 @@ def trade_off(
     x_axis = _axis(title)
     if metric != "snr_db" and minimum is not None:
         x_axis = _accuracy_axis(title, minimum, [getattr(row.result, metric) for row in rows])
-    return {"data": traces, "layout": {**_LAYOUT, "xaxis": x_axis, "yaxis": _axis("FPS"), "shapes": minimums}}
+    marks = {"shapes": minimums, "annotations": [_minimum_label(line) for line in minimums]}
+    return {"data": traces, "layout": {**_LAYOUT, "xaxis": x_axis, "yaxis": _axis("FPS"), **marks}}
 
 
 def _intervals(rows: list[RankedTrial], marker: dict[str, Any]) -> dict[str, Any]:
@@ -136,15 +137,14 @@ def _hover_text(study: Study, row: RankedTrial) -> str:
 
 
 def _minimum_line(**ends: Any) -> dict[str, Any]:
-    label = {
-        "text": "minimum",
-        "font": {"color": _RED},
-        "textposition": "end",
-        "textangle": 0,
-        "yanchor": "top",
-        "xanchor": "right",
-    }
-    return {"type": "line", "line": {"color": _RED, "dash": "dash", "width": 1}, "label": label, **ends}
+    return {"type": "line", "line": {"color": _RED, "dash": "dash", "width": 1}, **ends}
+
+
+def _minimum_label(line: dict[str, Any]) -> dict[str, Any]:
+    """Label a line at its end. An annotation may lie in the margin, where a shape's own label is clipped."""
+    place = {key: line[key] for key in ("xref", "yref") if key in line} | {"x": line["x1"], "y": line["y1"]}
+    anchors = {"xanchor": "right" if "xref" in line else "center", "yanchor": "bottom"}
+    return {"text": "minimum", "font": {"color": _RED}, "showarrow": False, **place, **anchors}
 
 
 def layer_errors(suspects: list[Suspect]) -> Figure | None:

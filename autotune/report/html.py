@@ -52,6 +52,7 @@ def _render(study: Study, ranking: Ranking) -> str:
         wording=wording,
         remedies=remedies,
         figure=table.number,
+        share=table.share,
         duration=format_seconds,
         is_command=lambda line: isinstance(line, Command),
     )

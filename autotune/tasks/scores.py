@@ -6,6 +6,8 @@ import numpy as np
 
 from autotune.tasks.base import Array
 
+_LEAST_CHANCE = 1e-6
+
 
 def sigmoid(values: Array) -> Array:
     return np.asarray(0.5 + 0.5 * np.tanh(values / 2))
@@ -14,6 +16,12 @@ def sigmoid(values: Array) -> Array:
 def softmax(values: Array) -> Array:
     weights = np.exp(values - values.max(axis=-1, keepdims=True))
     return np.asarray(weights / weights.sum(axis=-1, keepdims=True))
+
+
+def logits_of(values: Array, activation: str) -> Array:
+    """Undo a sigmoid, or a softmax up to a constant."""
+    chances = values.clip(_LEAST_CHANCE, 1 - _LEAST_CHANCE)
+    return np.asarray(np.log(chances / (1 - chances) if activation == "sigmoid" else chances))
 
 
 def are_chances(values: Array) -> bool:

@@ -28,6 +28,9 @@ ALWAYS = {
     "manifest.json",
     "rebuild.py",
     "recipe.yaml",
+    "infer.py",
+    "labels.txt",
+    "samples.npz",
 }
 
 
@@ -61,7 +64,7 @@ def export(project, folder, *flags):
 
 
 def contents(folder):
-    return {file.name: file_hash(file) for file in folder.iterdir()}
+    return {file.name: file_hash(file) for file in folder.iterdir() if file.is_file()}
 
 
 def rebuild(project, folder, elsewhere):
@@ -118,6 +121,7 @@ def test_an_export_with_nms_holds_all_that_rebuilds_it(searched, tmp_path):
     manifest = export(searched, folder, "--trial", WITH_NMS)
     written = contents(folder)
     assert set(written) == {*ALWAYS, "calibration.npy", "nms_config.json"}
+    written |= {str(file.relative_to(folder)): file_hash(file) for file in folder.rglob("infer_lib/**/*.py")}
     assert manifest["files"] == {name: digest for name, digest in written.items() if name != "manifest.json"}
     assert manifest["sources"]["model"]["sha256"] == file_hash(searched.folder / "model.onnx")
     assert (manifest["fps_source"], manifest["versions"]["compiler"]) == ("device", "3.33.1")

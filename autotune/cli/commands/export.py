@@ -13,6 +13,12 @@ def export(
         "winner"
     ),
     trial: Annotated[int | None, Option(metavar="N", help="This trial, in place of the winner.")] = None,
+    program: Annotated[
+        str | None,
+        Option(
+            "--for", metavar="PROGRAM", help="Add the files for frigate, rpicam, hailo-apps or ultralytics."
+        ),
+    ] = None,
     force: options.Force = False,
     maximize: options.Maximize = None,
     min_fps: options.MinFps = None,
@@ -20,7 +26,7 @@ def export(
     min_agreement: options.MinAgreement = None,
     min_accuracy_kept: options.MinKept = None,
 ) -> None:
-    """Write the winner: its HEF, script, model and recipe."""
+    """Write the winner: its HEF, script, model, recipe and infer.py."""
     from autotune.exporter.trial import export_trial
     from autotune.study.ranking import read_ranking
 
@@ -31,4 +37,5 @@ def export(
         min_agreement=min_agreement,
         min_accuracy_kept=min_accuracy_kept,
     )
-    printing.say(export_trial(*read_ranking(study, flags), output.expanduser(), trial=trial, force=force))
+    folder = output.expanduser()
+    printing.say(export_trial(*read_ranking(study, flags), folder, trial=trial, force=force, program=program))

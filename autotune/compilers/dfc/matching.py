@@ -14,10 +14,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from autotune.model.runtime import Array, Tensors
-from autotune.tasks.scores import sigmoid
+from autotune.tasks.scores import logits_of, sigmoid
 
 FAITHFUL_ERROR = 0.05
-_LEAST_CHANCE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -33,10 +32,17 @@ class Match:
 
     def before_activation(self, emulated: Array) -> Array:
         values = self.arranged(emulated)
-        if self.activation == "none":
-            return values
-        chances = values.clip(_LEAST_CHANCE, 1 - _LEAST_CHANCE)
-        return np.asarray(np.log(chances / (1 - chances) if self.activation == "sigmoid" else chances))
+        return values if self.activation == "none" else logits_of(values, self.activation)
+
+    @property
+    def chip_axes(self) -> list[int] | None:
+        """The ONNX axes after the batch, in the chip's order. None if the chip merges or splits some."""
+        sides = self.shape[1:]
+        long = [axis for axis, side in enumerate(sides) if side > 1]
+        if len(long) != len(self.axes):
+            return None
+        ordered = [long[at] for at in np.argsort(self.axes)]
+        return ordered + [axis for axis in range(len(sides)) if axis not in long]
 
 
 def activated(values: Array, activation: str, axis: int = -1) -> Array:

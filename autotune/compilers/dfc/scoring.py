@@ -102,6 +102,7 @@ class Score(CutScoring):
             {match.index: nodes[tensor] for tensor, match in matches.items()}, floats, rounded
         )
         scored.activations = added
+        scored.output_axes = {tensor: axes for tensor, match in matches.items() if (axes := match.chip_axes)}
         return scored
 
     def _against_own_floats(self, evaluator: Evaluator, floats: list[Rows], rounded: list[Rows]) -> Scored:
