@@ -31,10 +31,12 @@ FOLDERS = {
 _USAGE = {
     "frigate": "For Frigate, copy this folder to /config/autotune in its container, and add "
     "frigate/config.yml to your configuration. It shows at most 20 boxes, from a score of 0.4.",
-    "rpicam": "For rpicam-apps, run this in the folder: rpicam-hello -t 0 --post-process-file rpicam/detect.json",
+    "rpicam": "For rpicam-apps, run this in the folder: "
+    "rpicam-hello -t 0 --post-process-file rpicam/detect.json",
     "hailo-apps": "For hailo-apps, run this in the folder: hailo-detect --hef-path model.hef --labels-json "
     "hailo-apps/labels.json. It uses its own thresholds: a score of 0.3 and an IoU of 0.45.",
-    "ultralytics": "For Ultralytics, run this in the folder: yolo predict model=ultralytics_hailo_model source=PHOTO",
+    "ultralytics": "For Ultralytics, run this in the folder: "
+    "yolo predict model=ultralytics_hailo_model source=PHOTO",
 }
 _FITS = {"frigate": "stretch", "rpicam": "stretch", "hailo-apps": "letterbox", "ultralytics": "letterbox"}
 _MOST_CLASSES = 255  # the label library of rpicam-apps and hailo-apps counts in 8 bits
@@ -97,18 +99,19 @@ def _input_problems(build: Build, pipeline: list[Entry]) -> Iterator[str]:
     elif len(formats) > 1 or "channels" not in formats[0] or formats[0]["channels"] == "grey":
         yield "It does not take one colour photo. Search a model that does, with photos as calibration data."
     elif not on_chip[0]["inputs"][0]["raw_pixels"]:
-        yield "It takes normalized values, not raw pixels. Search again with a `normalization` line in the script."
+        yield "It takes normalized values, not raw pixels. Search again with `normalization` in the script."
     elif formats[0]["channels"] != "rgb":
         line = (
             "`input_conversion(bgr_to_rgb)` as the only" if build.spec.inputs[0].channels == "bgr" else "no"
         )
-        yield f"It takes {formats[0]['channels'].upper()}, not RGB. Search again with {line} conversion in the script."
+        taken = formats[0]["channels"].upper()
+        yield f"It takes {taken}, not RGB. Search again with {line} conversion in the script."
 
 
 def _output_problems(build: Build, pipeline: list[Entry], folder: Path, *, classifies: bool) -> Iterator[str]:
     if classifies:
         if not _gives_chances(build, pipeline, folder):
-            yield "The HEF does not end with a softmax. Search a model that does, with end_nodes at that softmax."
+            yield "The HEF does not end with a softmax. Search a model that does, with end_nodes there."
     elif not has_nms(build.script):
         if build.spec.heads:
             fix = (
@@ -130,7 +133,7 @@ def _gives_chances(build: Build, pipeline: list[Entry], folder: Path) -> bool:
 
 def _program_problems(program: str, build: Build, classes: int) -> Iterator[str]:
     if program in ("frigate", "ultralytics") and not build.recipe.arch.startswith("hailo8"):
-        yield f"It runs only on a Hailo-8 or 8L, not a {build.recipe.arch}. Search with --arch hailo8 or hailo8l."
+        yield f"That program does not run on a {build.recipe.arch}. Search with --arch hailo8 or hailo8l."
     if program == "frigate" and classes == 1:
         yield "Frigate takes the boxes of a single class for a batch, and fails. Train with a second class."
     if program in ("rpicam", "hailo-apps") and classes > _MOST_CLASSES:

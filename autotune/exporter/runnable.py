@@ -47,8 +47,8 @@ def usage(build: Build, folder: Path) -> list[str]:
 
 def settings(build: Build) -> dict[str, Any]:
     """The manifest's keys for the preprocessing and the decoder, as they were scored."""
-    spec = build.spec
-    decoding = asdict(spec.task) | {"outputs": list(spec.task.layout.outputs)}
+    spec, layout = build.spec, build.spec.task.layout
+    decoding = asdict(spec.task) | {"outputs": [*layout.outputs, *filter(None, [layout.prototypes])]}
     if spec.is_tflite:  # its layout is recognized from the chip's outputs
         decoding |= {"layout": None, "outputs": list(tflite_outputs(build))}
     preprocessing = {

@@ -108,7 +108,7 @@ class _ChipStep:
         return np.asarray(array)
 
     def _from_chip(self, results: list[Tensors]) -> Tensors:
-        tensors = {NMS_OUTPUT: results[0][name] for name in self._nms}
+        tensors = {NMS_OUTPUT: results[0][self._nms[0]]} if self._nms else {}
         for stream, name in self._outputs:
             sides, back = _sides_on_chip(stream), np.argsort(stream["axes"])
             array = np.stack([result[name].reshape(sides).transpose(back) for result in results])
@@ -155,13 +155,13 @@ def _chip_errors() -> Iterator[None]:
         yield
     except NoBinding as error:
         raise AutotuneError(
-            f"{_one_line(error)}. Install HailoRT's Python package. On a Raspberry Pi it comes with hailo-all, "
-            "for /usr/bin/python3. Without a chip, pass --cpu."
+            f"{_one_line(error)}. Install HailoRT's Python package. On a Raspberry Pi it comes with "
+            "hailo-all, for /usr/bin/python3. Without a chip, pass --cpu."
         ) from None
     except ChipError as error:
         raise AutotuneError(
-            f"The chip failed: {_one_line(error)}. Check that `hailortcli fw-control identify` shows the chip "
-            "that the HEF is for, and that no other program is using it."
+            f"The chip failed: {_one_line(error)}. Check that `hailortcli fw-control identify` shows the "
+            "chip that the HEF is for, and that no other program is using it."
         ) from None
 
 
