@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 import time
+import venv
 import zlib
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from pathlib import Path
 import pytest
 
 from tests.standins import hailortcli
+from tests.standins.dfc import installed_files
 
 DEFAULTS = {
     "version": "4.23.0",
@@ -33,7 +35,12 @@ DEFAULTS = {
     "fault": None,  # one of hailortcli.FAULTS
     "fault_calls": None,  # only the first n calls that it could hit
     "fault_size": None,  # only HEFs with this input (height, width)
-    "fault_argument": None,  # only calls with this argument
+    "fault_argument": None,  # only calls with this argument; "hailo_platform" for the Python binding
+    # Rules for HEFs that give wrong answers. "kind" is "wrong" (the default), "unsteady" (another answer on
+    # each run) or "noisy" (with "snr" in dB). Narrow a rule with "size" ("HxW"), "crc", "script_has",
+    # "script_lacks", "graph_has" (such as an operator's name) and "output" (an index).
+    "miscompile": [],
+    "exact": False,  # whether the chip equals the emulator. Otherwise it rounds its outputs
 }
 
 
@@ -48,6 +55,8 @@ class Call:
     size: list[int] | None = None  # the HEF's input height and width
     crc: int | None = None  # zlib.crc32 of the HEF
     fps: float | None = None
+    frames: int | None = None  # that hailo_platform ran
+    in_flight: int | None = None  # the most frames on the chip at one time
 
 
 def _write_program(path, *command):
@@ -74,6 +83,23 @@ class StandinDevice:
     @property
     def bin(self):
         return self.folder / "bin"
+
+    def install_python(self, *packages):
+        """Return a Python that has only hailo_platform, numpy and `packages`, such as "PIL".
+
+        It runs the HEFs of the stand-in compiler, and follows this device's settings.
+        """
+        root = self.folder / "python"
+        venv.EnvBuilder(symlinks=True).create(root)
+        site = root / "lib" / "python{}.{}".format(*sys.version_info) / "site-packages"
+        binding = Path(__file__).resolve().with_name("hailo_platform")
+        public = [binding, *installed_files(["numpy", *packages])]
+        for folder, sources in ((site, public), (root / "private", installed_files(["onnxruntime"]))):
+            folder.mkdir(exist_ok=True)
+            for source in sources:
+                if not (folder / source.name).exists():
+                    (folder / source.name).symlink_to(source)
+        return root / "bin" / "python"
 
     def configure(self, **settings):
         """Change some of DEFAULTS. A new `fault` drops the old one's conditions."""

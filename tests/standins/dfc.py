@@ -93,7 +93,7 @@ class StandinDfc:
     def create(cls, folder) -> StandinDfc:
         dfc = cls(folder)
         venv.EnvBuilder(symlinks=True).create(dfc.folder)
-        for source in [_HERE / "hailo_sdk_client", _HERE / "hef_builder.py", *_dependencies()]:
+        for source in [_HERE / "hailo_sdk_client", _HERE / "hef_builder.py", *installed_files(_LINKED)]:
             (dfc._site / source.name).symlink_to(source)
         dfc._etc.mkdir(parents=True)
         command = dfc.folder / "bin" / "hailo"
@@ -134,13 +134,13 @@ class StandinDfc:
         return [json.loads(line) for line in text.split("\n")[:-1]]  # the last may be half written
 
 
-def _dependencies():
-    for name in _LINKED:
+def installed_files(modules):
+    for name in modules:
         spec = importlib.util.find_spec(name)
         if spec is None:
             continue
         origin = Path(spec.origin)
         top = origin.parents[name.count(".")] if spec.submodule_search_locations else origin
         yield top
-        yield from top.parent.glob(f"{name}.libs")
+        yield from top.parent.glob(f"{'pillow' if name == 'PIL' else name}.libs")
         yield from top.parent.glob(f"{name.split('.')[-1]}-*.dist-info")

@@ -36,13 +36,15 @@ def build_hef(
     wide_outputs=(),
     nms=None,
     timestamp_ms=1_700_000_000_000,
+    runnable=(),
 ) -> bytes:
     """Return the bytes of a HEF.
 
     `inputs` and `outputs` map stream names to (height, width, channels). `header_version` defaults to
     the one `compiler_version` writes. `nms` is None, or a dict with any of `score_threshold`,
     `iou_threshold`, `max_per_class`, `classes` and `meta_arch`; the outputs are then the raw heads.
-    `wide_outputs` names the outputs that have 16 bits.
+    `wide_outputs` names the outputs that have 16 bits. `runnable` holds the blobs that the stand-in chip
+    runs, in a field that a real HEF lacks.
     """
     if inputs is None:
         inputs = {f"{network}/input_layer1": (224, 224, 3)}
@@ -67,7 +69,10 @@ def build_hef(
         header += _field(5, b"".join(_field(n, part) for n, part in enumerate(release[:3], 1)))
     else:
         header += _field(3, compiler_version)
-    return _with_header(header_version, _field(1, header) + _field(2, group))
+    private = (
+        _field(1000, b"".join(_field(n, blob) for n, blob in enumerate(runnable, 1))) if runnable else b""
+    )
+    return _with_header(header_version, _field(1, header) + _field(2, group) + private)
 
 
 def _contexts(network, count, inputs, outputs, wide_outputs):

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import fcntl
+import json
 import math
 import socket
 import subprocess
@@ -18,6 +19,7 @@ from .sdk_backend.sdk_backend_exceptions import AllocatorScriptParserException
 Attempt = collections.namedtuple("Attempt", "caps contexts fps")
 _CONTROL, _COMPUTE, _, _MEMORY, _, _ = _script.CAPS
 _SWEEP = (1.0, 0.9, 0.8, 0.7, 0.6)
+_RUNNABLE = ("hn", "native_hn", "origin", "script", "modifications", "quantization")
 _SAME_HEF = {"hailo10p": "hailo10h", "hailo12l": "hailo15l"}
 
 
@@ -247,6 +249,7 @@ class Allocator:
             wide_outputs=[x for x in _network.heads(model.native_hn) if _quantizer.is_16_bit(model.hn, x)],
             nms=nms and {key: nms[source] for key, source in keys.items()},
             timestamp_ms=int(time.time() * 1000),
+            runnable=(json.dumps({key: getattr(model, key) for key in _RUNNABLE}).encode(), model.graph),
         )
 
     def _script(self, best):

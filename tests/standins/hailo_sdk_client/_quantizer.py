@@ -63,11 +63,18 @@ def quantize(model, statements, arrays, weak, endure):
     result.update(
         snr=weaken(hn, snr) if weak else snr, lines=_script.fingerprint(statements), by_layer=by_layer
     )
+    result["input_ranges"] = {name: _input_range(array[0]) for name, array in arrays.items()}
     model.quantization = result
     if policy == "enabled" or (level >= 1 and policy != "disabled"):
         analyze(model, endure)
     else:
         _host.log("Layer Noise Analysis skipped")
+
+
+def _input_range(sample):
+    """Pixels get the whole range of a byte, and so no scaling."""
+    low, high = min(float(sample.min()), 0), max(float(sample.max()), 0)
+    return [0, 255] if low == 0 and 16 < high <= 255 else [low, high]
 
 
 def _refuse_precisions(hn, statements):
