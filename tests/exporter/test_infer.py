@@ -1,0 +1,313 @@
+"""An export's infer.py, on the stand-in chip and in a Python that has nothing of autotune."""
+
+import ast
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+import yaml
+from pycocotools import mask as coco_mask
+
+import autotune
+from autotune.data.dataset import Dataset
+from autotune.evaluation.evaluator import PREDICTIONS
+from autotune.evaluation.storage import Predictions
+from autotune.exporter import programs
+from autotune.exporter.build import Build
+from autotune.inference import answers
+from autotune.model.cuts import propose_cuts
+from autotune.model.graph import fold
+from autotune.study.ranking import rank
+from autotune.study.reader import read_study
+from autotune.tasks.base import Prediction
+from autotune.values import Size
+from tests import graphs
+from tests.standins.device import StandinDevice
+
+NAMES = ["7 up", 'no: "{{ x }}", [é] #🙂', "yes"]
+NORMALIZATION = "n = normalization([0, 0, 0], [255, 255, 255])\n"
+WITH_NMS, WITH_TAIL = 0, 1  # trials
+
+
+class Exported:
+    def __init__(self, project, trial=0):
+        self.project, self.study = project, read_study(project.study)
+        self.folder = autotune.export(project.study, project.folder / f"export {trial}", trial=trial)
+        self.manifest = json.loads((self.folder / "manifest.json").read_text())
+        self.dataset = Dataset(self.study.files / self.study.spec.data.input.path)
+        self.scored = Predictions(
+            self.study.files / self.study.trial(trial).stage("score").folder / PREDICTIONS
+        )
+
+    @property
+    def photos(self):
+        return [self.project.folder / "photos" / self.dataset.names[at] for at in self.dataset.held_out]
+
+
+def searched(project, script=None, **entries):
+    if script:
+        (project.folder / "base.alls").write_text(script)
+        entries["script"] = "base.alls"
+    project.write_search(**{"goal": {"min_agreement": 0.1}, **entries})
+    ran = project.run()
+    assert ran.code == 0, ran.out + ran.err
+    return project
+
+
+@pytest.fixture(scope="module")
+def detector(new_project):
+    model = graphs.yolov8()
+    onnx.helper.set_model_props(model, {"task": "detect", "names": json.dumps(NAMES)})
+    cuts = propose_cuts(fold(model))
+    project = searched(
+        new_project(model), space={"end_nodes": {name: cuts[name] for name in ("heads", "activated")}}
+    )
+    return [Exported(project, trial) for trial in (WITH_NMS, WITH_TAIL)]
+
+
+@pytest.fixture
+def device(tmp_path):
+    return StandinDevice.create(tmp_path / "pi", arch="hailo8l", exact=True)
+
+
+def infer(device, folder, *arguments, packages=("PIL", "onnxruntime")):
+    command = [device.install_python(*packages), folder / "infer.py", *arguments]
+    return subprocess.run(command, cwd=device.folder, capture_output=True, text=True)
+
+
+def answers_of(ended):
+    assert ended.returncode == 0, ended.stderr
+    return [json.loads(line) for line in ended.stdout.splitlines()]
+
+
+def assert_same_boxes(found, predictions):
+    assert sum(map(len, found)) > 0
+    for boxes, prediction in zip(found, predictions, strict=True):
+        expected = sorted((prediction.values * [128, 96, 128, 96, 1, 1]).tolist(), key=lambda row: row[::-1])
+        rows = np.array([[*box["box"], box["score"], box["class"]] for box in boxes]).reshape(-1, 6)
+        assert len(rows) == len(expected)
+        assert all(np.abs(rows - row).max(axis=1).min() < 0.02 for row in expected)
+        assert [box["label"] for box in boxes] == [NAMES[box["class"]] for box in boxes]
+
+
+@pytest.mark.parametrize(("trial", "packages"), [(WITH_NMS, ["PIL"]), (WITH_TAIL, ["PIL", "onnxruntime"])])
+def test_a_copied_folder_finds_the_boxes_that_were_scored(detector, device, tmp_path, trial, packages):
+    export = detector[trial]
+    folder = shutil.copytree(export.folder, tmp_path / "copy")
+    assert_same_boxes(answers_of(infer(device, folder, *export.photos, packages=packages)), export.scored)
+    assert device.calls()[0].in_flight > 1
+
+
+def test_cpu_finds_the_float_models_boxes(detector, device):
+    export, study = detector[WITH_NMS], detector[WITH_NMS].study
+    floats = Predictions(study.files / study.float_scores[study.spec.native].folder / PREDICTIONS)
+    assert_same_boxes(answers_of(infer(device, export.folder, "--cpu", *export.photos)), floats)
+    assert device.calls() == []
+
+
+@pytest.mark.parametrize(
+    ("defects", "code"), [([], 0), ([{"kind": "wrong"}], 1), ([{"kind": "unsteady"}], 1)]
+)
+def test_the_self_test_tells_a_sound_chip_from_a_faulty_one(detector, device, defects, code):
+    ended = infer(
+        device.configure(exact=False, miscompile=defects), detector[WITH_TAIL].folder, "--self-test"
+    )
+    assert (ended.returncode, json.loads(ended.stdout)["passed"]) == (code, not code)
+
+
+def test_the_copied_source_needs_only_what_a_pi_has(detector):
+    imported = set()
+    for file in [detector[0].folder / "infer.py", *detector[0].folder.glob("infer_lib/**/*.py")]:
+        tree = ast.parse(file.read_text(), feature_version=(3, 9))
+        for node in ast.walk(tree):
+            imported |= {node.module} if isinstance(node, ast.ImportFrom) else set()
+            imported |= {name.name for name in node.names} if isinstance(node, ast.Import) else set()
+            assert not (isinstance(node, ast.keyword) and node.arg == "strict")
+    packages = {name.partition(".")[0] for name in imported} - sys.stdlib_module_names
+    assert packages == {"infer_lib", "numpy", "PIL", "hailo_platform", "onnxruntime"}
+
+
+@pytest.mark.parametrize(
+    ("trial", "photo", "lost", "said"),
+    [
+        (WITH_NMS, "absent.jpg", None, "Cannot read absent.jpg"),
+        (WITH_NMS, "../copy/labels.txt", None, "is not an image"),
+        (WITH_NMS, "../copy/calibration.npy", None, "takes a photo"),
+        (WITH_NMS, "x.jpg", "model.hef", "model.hef is missing"),
+        (WITH_NMS, "x.jpg", "manifest.json", "not a whole export"),
+        (WITH_TAIL, "x.jpg", None, "pip install onnxruntime"),
+    ],
+)
+def test_an_error_is_one_line(detector, device, tmp_path, trial, photo, lost, said):
+    folder = shutil.copytree(detector[trial].folder, tmp_path / "copy", ignore=lambda *_: [lost])
+    ended = infer(device, folder, photo, packages=["PIL"])
+    assert (ended.returncode, ended.stdout, ended.stderr.count("\n")) == (2, "", 1), ended.stderr
+    assert said in ended.stderr
+
+
+def test_any_list_of_steps_runs_with_repeats_and_unnamed_streams(detector, device, tmp_path):
+    """A host step makes two frames of each photo, the chip runs twice, and a host step keeps the second."""
+    export = detector[WITH_TAIL]
+    folder, manifest = (
+        shutil.copytree(export.folder, tmp_path / "copy"),
+        json.loads(json.dumps(export.manifest)),
+    )
+    chip, tail = manifest["pipeline"]
+
+    def host(name, nodes, inputs, outputs):
+        values = (
+            [onnx.helper.make_tensor_value_info(n, 1, None) for n in each] for each in (inputs, outputs)
+        )
+        graph = onnx.helper.make_graph(nodes, name, *values)
+        graph.initializer.extend(onnx.numpy_helper.from_array(v, k) for k, v in constants.items())
+        opsets = [onnx.helper.make_opsetid("", 13)]
+        onnx.save(onnx.helper.make_model(graph, ir_version=8, opset_imports=opsets), folder / name)
+        return {"on": "host", "onnx": name, "inputs": inputs, "outputs": outputs}
+
+    node, constants = onnx.helper.make_node, {"full": np.float32([255]), "second": np.int64([1])}
+    doubling = [
+        node("Mul", ["images", "full"], ["pixels"]),
+        node("Concat", ["images", "pixels"], ["two"], axis=0),
+    ]
+    chip["inputs"][0] |= {"tensor": "two", "stream": None, "raw_pixels": False}
+    ends = [stream["tensor"] for stream in chip["outputs"]]
+    for stream in chip["outputs"]:
+        stream |= {"tensor": f"two {stream['tensor']}", "stream": None}
+    chip["outputs"].reverse()
+    choosing = [node("Gather", [f"two {end}", "second"], [end]) for end in ends]
+    manifest["pipeline"] = [
+        host("a.onnx", doubling, ["images"], ["two"]),
+        chip | {"repeats": 2},
+        host("b.onnx", choosing, [f"two {end}" for end in ends], ends),
+        tail,
+    ]
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+
+    assert_same_boxes(answers_of(infer(device, folder, *export.photos)), export.scored)
+    assert device.calls()[0].frames == 2 * len(export.photos)
+
+
+def test_a_conversion_and_an_added_activation_are_undone_as_in_scoring(new_project, device):
+    script = (
+        f"{NORMALIZATION}big = resize(resize_shapes=[64, 128])\nrgb = input_conversion(yuv_to_rgb)\n"
+        "yuv = input_conversion(input_layer1, nv12_to_hailo_yuv, emulator_support=True)\n"
+        "change_output_activation(fc1, sigmoid)\n"
+    )
+    export = Exported(searched(new_project(graphs.classifier()), script, space={"end_nodes": None}))
+    assert export.manifest["pipeline"][0]["outputs"][0]["activation"] == "sigmoid"
+    found = answers_of(infer(device, export.folder, *export.photos, packages=["PIL"]))
+    for best, prediction in zip(found, export.scored, strict=True):
+        chances = np.exp(prediction.values) / np.exp(prediction.values).sum()
+        assert [each["class"] for each in best] == np.argsort(-chances)[:5].tolist()
+        assert best[0]["score"] == pytest.approx(chances.max(), abs=1e-4)
+
+
+def test_a_square_table_of_tokens_keeps_its_layout(new_project, device):
+    net = graphs.Net()
+    hidden = net.op("Relu", net.op("MatMul", net.input("tokens", [1, 6, 16]), net.weights(16, 12)))
+    project = new_project(net.model({"mixed": net.op("MatMul", hidden, net.weights(12, 6))}))
+    np.save(project.folder / "tokens.npy", net.random.normal(size=(40, 6, 16)).astype(np.float32))
+    export = Exported(searched(project, space={"end_nodes": None}, calibration="tokens.npy"))
+    [[sample]] = export.dataset.samples([0], export.study.spec.inputs)
+    np.save(device.folder / "one.npy", sample)
+    [found] = answers_of(infer(device, export.folder, "one.npy"))
+    assert found["mixed"]["shape"] == [1, 6, 6]
+    np.testing.assert_allclose(found["mixed"]["values"], export.scored[0].values, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_keypoints_corners_and_masks_are_given_for_the_photo():
+    mask = np.array([[True, False, False], [True, True, False]])
+    parts = {
+        "keypoints": np.array([[[0.5, 0.5, 0.9]]]),
+        "corners": np.full((1, 4, 2), 0.25),
+        "masks": mask[None],
+    }
+    [found] = answers.objects(Prediction(np.array([[0, 0, 1, 1, 0.8, 2]]), parts), Size(100, 200), str, 0)
+    assert (found["box"], found["keypoints"], found["corners"]) == (
+        [0, 0, 200, 100],
+        [[100, 50, 0.9]],
+        [[50, 25]] * 4,
+    )
+    np.testing.assert_array_equal(coco_mask.decode(coco_mask.frPyObjects(found["mask"], 2, 3)), mask)
+
+
+def test_the_manifest_states_what_hailort_returns(detector):
+    [output] = detector[WITH_NMS].manifest["outputs"]
+    assert (output["name"], output["shape"][:2]) == ("model/yolov8_nms_postprocess", [3, 5])
+    manifest = detector[WITH_TAIL].manifest
+    assert {each["stream"] for each in manifest["tail_inputs"]} == {
+        each["name"] for each in manifest["outputs"]
+    }
+    assert (detector[0].folder / "labels.txt").read_text().splitlines() == NAMES
+
+
+def test_each_program_gets_its_own_labels_and_only_the_last_ones_files_stay(detector, tmp_path):
+    def read(program, *names):
+        project = detector[0].project
+        ran = project.cli("export", project.study, "-o", tmp_path, "--trial", 0, "--force", "--for", program)
+        assert ran.code == 0, ran.err
+        return [(tmp_path / programs.FOLDERS[program] / name).read_text() for name in names]
+
+    config, labels = read("frigate", "config.yml", "labels.txt")
+    assert (yaml.safe_load(config)["objects"]["track"], yaml.safe_load(config)["model"]["width"]) == (
+        NAMES,
+        64,
+    )
+    assert [line.split(" ", 1) for line in labels.splitlines()] == [
+        [str(at), n] for at, n in enumerate(NAMES)
+    ]
+    config, labels = map(json.loads, read("rpicam", "detect.json", "labels.json"))
+    assert config["rpicam-apps"]["lores"] == {"width": 64, "height": 64, "format": "rgb"}
+    assert all(
+        (tmp_path / config["hailo_yolo_inference"][key]).exists()
+        for key in ("hef_file", "hailopp_config_file")
+    )
+    assert labels["labels"][1:] == json.loads(*read("hailo-apps", "labels.json"))["labels"][1:] == NAMES
+    metadata = yaml.safe_load(*read("ultralytics", "metadata.yaml"))
+    assert metadata.items() >= {"task": "detect", "nms": True, "imgsz": [64, 64]}.items()
+    assert metadata["names"] == dict(enumerate(NAMES))
+    assert {path.name for path in tmp_path.iterdir() if path.is_dir()} == {
+        "infer_lib",
+        "ultralytics_hailo_model",
+    }
+
+
+@pytest.mark.parametrize(("program", "said"), [("frigate", "no NMS"), ("frigat", "Did you mean 'frigate'")])
+def test_nothing_is_written_for_a_program_that_cannot_run_it(detector, tmp_path, program, said):
+    project = detector[0].project
+    ran = project.cli("export", project.study, "-o", tmp_path / "a", "--trial", WITH_TAIL, "--for", program)
+    assert (ran.code, said in ran.err, list(tmp_path.iterdir())) == (2, True, [])
+
+
+@pytest.mark.parametrize(
+    ("step", "copies", "spec", "arch", "said"),
+    [
+        ({"hef": None}, 1, {}, "hailo8", "without --preview"),
+        ({}, 2, {}, "hailo8", "one HEF"),
+        ({"repeats": 19}, 1, {}, "hailo8", "one HEF"),
+        ({"inputs": [{"raw_pixels": False}]}, 1, {}, "hailo8", "`normalization`"),
+        ({}, 1, {"channels": "bgr"}, "hailo8", "bgr_to_rgb"),
+        ({}, 1, {}, "hailo10h", "--arch hailo8"),
+    ],
+)
+def test_each_obstacle_is_named_with_its_fix(detector, tmp_path, step, copies, spec, arch, said):
+    study, row = detector[0].study, rank(detector[0].study).row(0)
+    recipe = study.spec.recipe_for(row.result.params)[0].model_copy(update={"arch": arch})
+    changed = study.spec.model_copy(update={"inputs": [replace(study.spec.inputs[0], **spec)]})
+    build = Build("", changed, study.files, recipe, study.spec.goal, row, {})
+    with pytest.raises(autotune.AutotuneError, match=said):
+        programs.write("frigate", build, [detector[0].manifest["pipeline"][0] | step] * copies, tmp_path)
+
+
+def test_frigate_is_refused_one_class(detector):
+    study, row = detector[0].study, rank(detector[0].study).row(0)
+    build = Build(
+        "", study.spec, study.files, study.spec.recipe_for(row.result.params)[0], study.spec.goal, row, {}
+    )
+    assert "second class" in next(programs._program_problems("frigate", build, 1))
