@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ from autotune.tasks.registry import detects, task_for
 
 DATA, MODEL = "data.zip", "model.onnx"
 PREDICTIONS = "answers.npz"
+FIRST_PREDICTIONS, FIRST_COUNT = "first_answers.npz", 4  # for an export's self-test, where not all are kept
 REFERENCE = "reference.npz"  # the predictions of the float model at its native resolution
 CONTROL = "control.npz"  # what score_command got for that model
 _OUTPUTS = "outputs.scratch"  # and what it gets for a variant
@@ -127,6 +129,8 @@ class Evaluator:
             predictions = self.predict(pipeline, name, raw.passing(outputs) if is_raw else outputs)
             if command:
                 raw.save(Path(CONTROL if is_float_model else _OUTPUTS), self._for_command(predictions))
+        if name != PREDICTIONS:
+            Predictions.write(Path(FIRST_PREDICTIONS), islice(predictions, FIRST_COUNT))
         metrics = pipeline.task.score(predictions, self.truth or predictions)
         if command is None:
             return Scored(metrics=metrics, accuracy=self._accuracy(pipeline, predictions))

@@ -13,7 +13,7 @@ from typing import Any
 from autotune.alls.conversions import conversions_in
 from autotune.alls.settings import has_nms, outer_size
 from autotune.data.dataset import Dataset
-from autotune.evaluation.evaluator import PREDICTIONS
+from autotune.evaluation.evaluator import FIRST_COUNT, FIRST_PREDICTIONS, PREDICTIONS
 from autotune.evaluation.storage import Predictions
 from autotune.exporter.build import Build
 from autotune.exporter.deployment import hef_of
@@ -28,7 +28,7 @@ SCRIPT, PACKAGE = "infer.py", "infer_lib"
 FILES = (SCRIPT, PACKAGE, LABELS_FILE, SAMPLES_FILE)
 _SOURCE = Path(__file__).parent.parent
 _IMPORT = re.compile(r"^from autotune\.([\w.]+) import (.*)", re.MULTILINE)  # not those only for types
-_SAMPLES, _SAMPLES_SEEN = 4, 32
+_SAMPLES_SEEN = 32
 
 
 def write(build: Build, folder: Path) -> None:
@@ -88,13 +88,14 @@ def _write_samples(build: Build, path: Path) -> None:
     spec, scored = build.spec, next((run for run in build.verdict.result.stages if run.name == "score"), None)
     if scored is None:
         return
-    answers = Predictions(build.files / scored.folder / PREDICTIONS)  # of the first round
+    has_boxes = detects(spec.task) or has_nms(build.script)
+    answers = Predictions(build.files / scored.folder / (PREDICTIONS if has_boxes else FIRST_PREDICTIONS))
     chosen = list(range(min(len(answers), _SAMPLES_SEEN)))
-    if detects(spec.task) or has_nms(build.script):
+    if has_boxes:
         counts = {index: len(confident(answers[index].values)) for index in chosen}
         chosen = sorted(filter(counts.get, chosen), key=lambda index: -counts[index])
     dataset, inputs = Dataset(build.files / spec.data.input.path), spec.inputs_at(build.recipe.resolution)
-    chosen, names, cases = chosen[:_SAMPLES], [each.name for each in inputs], []
+    chosen, names, cases = chosen[:FIRST_COUNT], [each.name for each in inputs], []
     places = dataset.placements(inputs[0], chosen)
     for index, arrays, place in zip(chosen, dataset.samples(chosen, inputs), places, strict=True):
         sample = Sample(dict(zip(names, arrays, strict=True)), dataset.sizes[index], place)

@@ -15,7 +15,7 @@ from pycocotools import mask as coco_mask
 
 import autotune
 from autotune.data.dataset import Dataset
-from autotune.evaluation.evaluator import PREDICTIONS
+from autotune.evaluation.evaluator import FIRST_PREDICTIONS, PREDICTIONS
 from autotune.evaluation.storage import Predictions
 from autotune.exporter import programs
 from autotune.exporter.build import Build
@@ -40,13 +40,14 @@ class Exported:
         self.folder = autotune.export(project.study, project.folder / f"export {trial}", trial=trial)
         self.manifest = json.loads((self.folder / "manifest.json").read_text())
         self.dataset = Dataset(self.study.files / self.study.spec.data.input.path)
+        stage = self.study.files / self.study.trial(trial).stage("score").folder
         self.scored = Predictions(
-            self.study.files / self.study.trial(trial).stage("score").folder / PREDICTIONS
+            stage / (PREDICTIONS if (stage / PREDICTIONS).exists() else FIRST_PREDICTIONS)
         )
 
     @property
     def photos(self):
-        return [self.project.folder / "photos" / self.dataset.names[at] for at in self.dataset.held_out]
+        return [self.project.folder / "photos" / self.dataset.names[at] for at in range(len(self.scored))]
 
 
 def searched(project, script=None, **entries):
@@ -205,6 +206,7 @@ def test_a_conversion_and_an_added_activation_are_undone_as_in_scoring(new_proje
         chances = np.exp(prediction.values) / np.exp(prediction.values).sum()
         assert [each["class"] for each in best] == np.argsort(-chances)[:5].tolist()
         assert best[0]["score"] == pytest.approx(chances.max(), abs=1e-4)
+    assert answers_of(infer(device, export.folder, "--self-test"))[0]["agreement"] > 0.999
 
 
 def test_a_square_table_of_tokens_keeps_its_layout(new_project, device):
