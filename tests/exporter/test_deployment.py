@@ -1,7 +1,7 @@
 import pytest
 
 from autotune.exporter.build import Build
-from autotune.exporter.deployment import host_steps
+from autotune.exporter.deployment import host_steps, input_formats
 from autotune.study.ranking import rank
 from tests.studies import built, make_study
 
@@ -27,6 +27,20 @@ def test_the_stated_input_is_what_the_user_must_feed(script, on_chip, has_front,
     inputs = [{**IMAGE, "normalized_on_chip": on_chip}]
     study = make_study(built(size="320x320", script=script), inputs=inputs, has_front=has_front)
     assert expected in host_steps(build_of(study), [], has_front=has_front)[0]
+
+
+def test_a_shape_is_in_the_layout_that_is_stated_with_it():
+    [taken] = input_formats(build_of(make_study(built(size="96x128"), inputs=[IMAGE], has_front=True)))
+    assert (taken["layout"], taken["shape"]) == ("NCHW", [3, 96, 128])
+
+
+@pytest.mark.parametrize(
+    ("axes", "expected"), [([0, 1], "reshape it"), ([1, 0], "reshape it to 7x80, and transpose by (1, 0)")]
+)
+def test_a_table_is_transposed_only_if_the_chip_turned_it(axes, expected):
+    taken = {"name": "table", "shape": [1, 80, 7], "stream": "net/conv1", "axes": axes}
+    steps = host_steps(build_of(make_study(built())), [taken], has_front=False)
+    assert f"  table  1x80x7  from net/conv1: {expected}" in steps
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -119,6 +120,13 @@ def test_the_self_test_tells_a_sound_chip_from_a_faulty_one(detector, device, de
         device.configure(exact=False, miscompile=defects), detector[WITH_TAIL].folder, "--self-test"
     )
     assert (ended.returncode, json.loads(ended.stdout)["passed"]) == (code, not code)
+
+
+def test_a_stored_studys_export_runs_on_the_cpu(device, photos, tmp_path):
+    study = shutil.copytree(Path(graphs.__file__).with_name("stored") / "format-1", tmp_path / "study")
+    folder = autotune.export(study, tmp_path / "winner")
+    [found] = answers_of(infer(device, folder, "--cpu", photos / "photo000.png"))
+    assert found[0].keys() >= {"score", "class", "label"}
 
 
 def test_the_copied_source_needs_only_what_a_pi_has(detector):

@@ -70,7 +70,11 @@ def test_the_report_holds_the_whole_story(page):
     for chart in ("#chart-agreement", "#chart-snr"):
         legend = set(page.locator(f"{chart} .legendtext").all_text_contents())
         assert legend >= {"measured", "compiler's estimate", "Pareto front", "baseline", "winner"}
-    assert page.locator("#chart-agreement .shape-label-text").count() == 2
+    chart, labels = page.locator("#chart-agreement"), page.locator("#chart-agreement .annotation-text")
+    assert labels.all_text_contents() == ["minimum", "minimum"]
+    for inner, outer in ((label.bounding_box(), chart.bounding_box()) for label in labels.all()):
+        for start, side in (("x", "width"), ("y", "height")):
+            assert outer[start] <= inner[start] <= outer[start] + outer[side] - inner[side]
 
 
 def test_names_and_log_text_stay_text(page):
