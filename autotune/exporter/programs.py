@@ -115,8 +115,8 @@ def _output_problems(build: Build, pipeline: list[Entry], folder: Path, *, class
     elif not has_nms(build.script):
         if build.spec.heads:
             fix = (
-                f"Export a trial whose end_nodes are '{next(iter(build.spec.heads))}' with --trial, or search "
-                "again with only those, with `nms: auto` and no script of your own."
+                f"Export a trial whose end_nodes are '{next(iter(build.spec.heads))}' with --trial, or "
+                "search again with only those, with `nms: auto` and no script of your own."
             )
         else:
             fix = "Search a YOLOv5, v8, 11 or YOLOX box detector, with `nms: auto` and no script of your own."

@@ -56,11 +56,11 @@ def regions(prediction: Prediction, label: Label) -> list[Item]:
 
 def summaries(outputs: Tensors) -> dict[str, Item]:
     """Describe each output: by its values, or by their range if they are many."""
-    described = {}
+    described: dict[str, Item] = {}
     for name, array in outputs.items():
         values = np.nan_to_num(np.asarray(array, np.float32))
         if values.size <= _MOST_VALUES:
-            facts = {"values": values.ravel().tolist()}
+            facts: Item = {"values": values.ravel().tolist()}
         else:
             facts = {"min": float(values.min()), "mean": float(values.mean()), "max": float(values.max())}
         described[name] = {"shape": list(values.shape), **facts}

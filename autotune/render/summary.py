@@ -116,7 +116,8 @@ def _certainty(study: Study, goal: Goal, winner: TrialResult) -> list[str]:
     if winner.is_confirmed and accuracy.kept_in_last_round is not None:
         fresh = winner.stops[-1] - winner.stops[-2]
         lines.append(
-            f"On {fresh} samples that did not choose it, the winner keeps {share(accuracy.kept_in_last_round)}."
+            f"On {fresh} samples that did not choose it, the winner keeps "
+            f"{share(accuracy.kept_in_last_round)}."
         )
     elif accuracy.samples < study.spec.held_out_count:
         lines.append("The winner is not yet confirmed on the other samples. `autotune resume` does that.")
