@@ -81,10 +81,14 @@ def outputs(build: Build) -> list[dict[str, Any]]:
     return [{"name": node} for node in build.recipe.end_nodes]
 
 
-def host_steps(build: Build, tail_inputs: list[dict[str, Any]], *, has_front: bool) -> list[str]:
+def input_steps(build: Build) -> list[str]:
     formats = input_formats(build)
     pairs = zip(formats, build.spec.inputs, strict=True)
-    steps = [_input_step(taken, spec, named=len(formats) > 1) for taken, spec in pairs]
+    return [_input_step(taken, spec, named=len(formats) > 1) for taken, spec in pairs]
+
+
+def host_steps(build: Build, tail_inputs: list[dict[str, Any]], *, has_front: bool) -> list[str]:
+    steps = input_steps(build)
     if has_front:
         steps.append(
             "That input goes to front.onnx, in the model's own layout. "
@@ -97,16 +101,19 @@ def host_steps(build: Build, tail_inputs: list[dict[str, Any]], *, has_front: bo
     if tail_inputs:
         steps.append("To get the model's own outputs, run tail.onnx. It takes:")
         steps += [f"  {_with_shape(taken)}{_from_chip(taken)}" for taken in tail_inputs]
+    return steps + box_steps(build)
+
+
+def box_steps(build: Build) -> list[str]:
     if build.spec.task.layout.kind == "top_k":  # the model has already chosen its boxes
-        steps.append("Map the boxes back to the frame.")
-    elif detects(build.spec.task):
-        steps.append("Apply NMS on the host, and map the boxes back to the frame.")
-    return steps
+        return ["Map the boxes back to the frame."]
+    return ["Apply NMS on the host, and map the boxes back to the frame."] * detects(build.spec.task)
 
 
 def _input_step(taken: dict[str, Any], spec: InputSpec, *, named: bool) -> str:
     if "fit" not in taken:
-        return f"Input {taken['name']}: shape {taken['shape']}, with values {taken['range']}."
+        layout = "as the model takes it" if spec.is_batch else "channels last"
+        return f"Input {taken['name']}: shape {taken['shape']}, {layout}, with values {taken['range']}."
     height, width = taken["shape"][1:] if taken["layout"] == "NCHW" else taken["shape"][:2]
     if spec.normalized_on_chip:
         values = "uint8 0-255; the chip normalizes it"

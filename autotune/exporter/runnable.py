@@ -85,7 +85,8 @@ def _copy_source(source: Path, target: Path, package: Path) -> None:
 
 def _write_samples(build: Build, path: Path) -> None:
     """Store a few held-out samples with the emulator's answers. A detector's are those with most boxes."""
-    spec, scored = build.spec, next((run for run in build.verdict.result.stages if run.name == "score"), None)
+    spec, runs = build.spec, build.verdict.result.stages
+    scored = next((run for run in runs if run.name in ("score", "score_parts")), None)
     if scored is None:
         return
     has_boxes = detects(spec.task) or has_nms(build.script)
