@@ -9,6 +9,7 @@ from autotune.model.runtime import Runner
 from autotune.study.reader import read_study
 from tests.graphs import Net
 from tests.runs.support import small_project, write_search
+from tests.standins.device import StandinDevice
 
 SLICES = 5
 
@@ -72,6 +73,18 @@ def test_the_exported_pipeline_equals_the_model(split):
     found = run_in_float(split.folder / "winner", dict(sample))
     for name, values in Runner(batch_in_the_middle())(sample).items():
         np.testing.assert_allclose(found[name], values, atol=1e-4)
+
+
+def test_infer_py_runs_both_hefs_as_they_were_scored(split, tmp_path):
+    python = StandinDevice.create(tmp_path, arch="hailo8l", exact=True).install_python("PIL", "onnxruntime")
+    ended = subprocess.run([python, split.folder / "winner" / "infer.py", "--self-test"], capture_output=True)
+    assert ended.returncode == 0, ended.stderr
+    assert json.loads(ended.stdout)["agreement"] > 0.9999
+
+
+def test_no_other_program_is_offered_several_hefs(split):
+    refused = split.cli("export", split.study, "-o", "other", "--for", "frigate")
+    assert (refused.code, "one HEF" in refused.err, (split.folder / "other").exists()) == (2, True, False)
 
 
 def test_the_manifest_names_the_streams_of_each_hef(split):
