@@ -77,7 +77,9 @@ def test_the_exported_pipeline_equals_the_model(split):
 
 def test_infer_py_runs_both_hefs_as_they_were_scored(split, tmp_path):
     python = StandinDevice.create(tmp_path, arch="hailo8l", exact=True).install_python("PIL", "onnxruntime")
-    ended = subprocess.run([python, split.folder / "winner" / "infer.py", "--self-test"], capture_output=True)
+    ended = subprocess.run(
+        [python, split.folder / "winner" / "infer.py", "--self-test"], cwd=tmp_path, capture_output=True
+    )
     assert ended.returncode == 0, ended.stderr
     assert json.loads(ended.stdout)["agreement"] > 0.9999
 
