@@ -34,6 +34,7 @@ def run(
     preview: bool = False,
     dfc_python: AnyPath | None = None,
     device: str | None = None,
+    device_python: str | None = None,
     batch_size: int | None = None,
     trials: int | None = None,
     hours: float | None = None,
@@ -65,6 +66,7 @@ def run(
             script=script,
             resolution=resolution,
             device=device,
+            device_python=device_python,
             batch_size=batch_size,
             trials=trials,
             hours=hours,
@@ -96,6 +98,7 @@ def resume(
     *,
     dfc_python: AnyPath | None = None,
     device: str | None = None,
+    device_python: str | None = None,
     batch_size: int | None = None,
     trials: int | None = None,
     hours: float | None = None,
@@ -116,6 +119,7 @@ def resume(
 
     flags = Flags(
         device=device,
+        device_python=device_python,
         batch_size=batch_size,
         trials=trials,
         hours=hours,
@@ -147,6 +151,7 @@ def build(
     preview: bool = False,
     dfc_python: AnyPath | None = None,
     device: str | None = None,
+    device_python: str | None = None,
     batch_size: int | None = None,
     limits: Mapping[str, str] | None = None,
     force: bool = False,
@@ -157,7 +162,15 @@ def build(
     """
     from autotune.api.single_build import BuildOptions, build_recipe
 
-    flags = Flags(calib=calib, val=val, arch=arch, device=device, batch_size=batch_size, limits=limits)
+    flags = Flags(
+        calib=calib,
+        val=val,
+        arch=arch,
+        device=device,
+        device_python=device_python,
+        batch_size=batch_size,
+        limits=limits,
+    )
     options = BuildOptions(flags=flags, dfc_python=_text(dfc_python), preview=preview, force=force)
     build_recipe(user_path(recipe), user_path(model), user_path(output), options, _logging_listener())
     return user_path(output)

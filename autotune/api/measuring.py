@@ -40,12 +40,16 @@ def measure(path: Path, flags: Flags, listener: Listener) -> Study:
         meter = readiness.device_for(study.spec, study.settings, must_answer=True)[0]
         listener.searching.set()
         device, before = study.settings.device, len(study.measurements)
+        checks = dict(study.chip_checks)
         listener.notify(Finding("note", f"Measuring on {device.host} at batch size {device.batch_size}."))
         with opened(study) as store:
             scheduler = MeasurementScheduler(store, listener.notify, meter)
             fault = scheduler.follow(listener.stop, listener.searching, DEVICE_PATIENCE)
             # A device or batch size that gave no value must not become the next resume's.
-            if any(measurement.fps for measurement in study.measurements[before:]):
+            if (
+                any(measurement.fps for measurement in study.measurements[before:])
+                or checks != study.chip_checks
+            ):
                 store.save_settings()
         if fault:
             raise fault

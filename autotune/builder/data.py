@@ -31,8 +31,11 @@ class Data(HostRequest):
         for (part, indices), count in zip(parts.items(), self.counts or (None, None), strict=True):
             if indices := indices[:count]:
                 paths = [Path(f"{part}.{index}.npy") for index in range(len(self.front or self.inputs))]
-                save_samples(map(self._as_parsed, self._for_chip(indices)), len(indices), paths)
+                save_samples(self.frames(indices), len(indices), paths)
         return Stored()
+
+    def frames(self, indices: range) -> Iterator[Sample]:
+        return map(self._as_parsed, self._for_chip(indices))
 
     def _for_chip(self, indices: range) -> Iterator[Sample]:
         if self.front:

@@ -43,8 +43,10 @@ class Job:
     stops: Stops
     batch_size: int = 1  # that FPS is estimated for
 
-    def on_host(self, request: HostRequest, reply: type[ReplyT], inputs: Inputs) -> Finished[ReplyT]:
-        return self.chain.run(request, reply, {DATA: self.spec.data.input, **inputs})
+    def on_host(
+        self, request: HostRequest, reply: type[ReplyT], inputs: Inputs, identity: tuple[float, ...] = ()
+    ) -> Finished[ReplyT]:
+        return self.chain.run(request, reply, {DATA: self.spec.data.input, **inputs}, identity=identity)
 
     def prepare(self, resolution: str) -> Finished[Scored]:
         spec, first = self.spec, (0, self.stops[0])
@@ -91,11 +93,20 @@ class Job:
 
     def data(self, recipe: Recipe, script: Script, held_out: Round | None, shapes: Shapes) -> Inputs:
         """The arrays of these held-out samples, or else those to calibrate. `shapes` are as parsed."""
+        request, part = (
+            self.data_request(recipe, script, held_out, shapes),
+            "held_out" if held_out else "calibration",
+        )
+        files = self.on_host(
+            request, Stored, self.model(recipe.resolution) if self.spec.has_front else {}
+        ).files
+        return {name: file for name, file in files.items() if name.startswith(part)}
+
+    def data_request(self, recipe: Recipe, script: Script, held_out: Round | None, shapes: Shapes) -> Data:
         spec, lines = self.spec, script.find("input_conversion")
-        part = "held_out" if held_out else "calibration"
         counts = (0, spec.held_out_count) if held_out else (settings.images_used(script), 0)
         takes_images = not spec.has_front and all(each.size for each in spec.inputs)
-        request = Data(
+        return Data(
             inputs=spec.inputs_at(recipe.resolution),
             samples=None if held_out == (0, spec.held_out_count) else held_out,
             front=spec.chip_inputs if spec.has_front else None,
@@ -104,8 +115,6 @@ class Job:
             outer_size=settings.outer_size(script) if PACKED.keys() & conversions_in(script) else None,
             shapes=None if takes_images or not any(shapes) else shapes,
         )
-        files = self.on_host(request, Stored, self.model(recipe.resolution) if spec.has_front else {}).files
-        return {name: file for name, file in files.items() if name.startswith(part)}
 
     def scoring(self, recipe: Recipe, samples: Round) -> tuple[CutScoring, Inputs]:
         """The settings and the files of a stage that scores this recipe."""

@@ -33,6 +33,9 @@ DfcPython = Annotated[
     str | None, Option(metavar="PATH", help="The python of the Dataflow Compiler's environment.")
 ]
 Device = Annotated[str | None, Option(metavar="HOST", help="Measure FPS on local, or on an SSH destination.")]
+DevicePython = Annotated[
+    str | None, Option(metavar="PATH", help="The Python on the device that has hailo_platform.")
+]
 BatchSize = Annotated[str | None, Option(metavar="N", help="The batch size to measure at.")]
 
 Trials = Annotated[str | None, Option(metavar="N", help="The total that the study should hold.")]

@@ -25,6 +25,7 @@ class Flags:
     script: AnyPath | None = _sets("script")
     resolution: str | Sequence[str] | None = _sets("space", "resolution")
     device: str | None = _sets("device", "host")
+    device_python: str | None = _sets("device", "python")
     batch_size: Typed = _sets("device", "batch_size")
     trials: Typed = _sets("budget", "trials")
     hours: Typed = _sets("budget", "hours")

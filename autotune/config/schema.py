@@ -144,6 +144,13 @@ def _host(value: object) -> str | None:
     return None if _text(value).lower() == "none" else _text(value)
 
 
+def _device_python(value: object) -> str | None:
+    python = _host(value)
+    if python and ("/" in python and not python.startswith(("/", "~/")) or not python.isprintable()):
+        raise ValueError(f"Give a whole path on the device, such as /usr/bin/python3, not '{python}'.")
+    return python
+
+
 def _exports(value: object) -> object:
     if not isinstance(value, dict):
         return value
@@ -312,6 +319,9 @@ class Device(Section):
     batch_size: Annotated[int, BeforeValidator(values.count), _ANY] = 1
     seconds: Annotated[int, BeforeValidator(values.count), _ANY] = Field(
         default=5, description="Length of one run."
+    )
+    python: Annotated[str | None, BeforeValidator(_device_python)] = Field(
+        default=None, description="The Python on the device that has hailo_platform."
     )
 
 

@@ -24,7 +24,7 @@ class Fault:
 class DeviceError(AutotuneError):
     def __init__(self, fault: Fault, host: str, detail: str = "") -> None:
         super().__init__(f"Device {host}: {fault.cause}{f' ({detail})' if detail else ''}. {fault.fix}")
-        self.fault = fault
+        self.fault, self.detail = fault, detail
 
 
 _UPGRADE = "Upgrade HailoRT on the device, or compile with the DFC release that matches it."
@@ -180,6 +180,19 @@ _FAULTS = (
         "setup",
         "hailortcli finds no Hailo chip",
         "Check that the module is plugged in firmly and that PCIe is enabled.",
+    ),
+    Fault(
+        "no_binding",
+        "setup",
+        "its Python has no hailo_platform 4.18 or later, so the chip's answers cannot be checked",
+        "On Raspberry Pi OS, apt install python3-hailort, or python3-h10-hailort for a 10H. Elsewhere, "
+        "install Hailo's wheel. If another Python has it, name that one as device.python.",
+    ),
+    Fault(
+        "binding_failed",
+        "setup",
+        "hailo_platform could not run the HEF",
+        "If it reports a buffer size of 0, HailoRT 4.x has met numpy 2: install numpy 1 for that Python.",
     ),
     Fault("no_ssh", "setup", "this machine has no ssh command", "Install the OpenSSH client."),
     Fault(

@@ -49,6 +49,7 @@ class Meter:
     arch: str
     identity: str  # tells physical devices apart
     warning: str | None = None
+    address: str = ""  # on the PCIe bus
 
     @property
     def runtime(self) -> str:
@@ -63,7 +64,7 @@ class Meter:
         batch, seconds = self.settings.batch_size, self.settings.seconds
         commands = [hailortcli.fps_command(self.version, batch, seconds)] * runs
         commands += hailortcli.extra_commands(self.version, batch, seconds) if extras else []
-        with self._turn(stop):
+        with self.turn(stop):
             limit = len(commands) * (seconds + _START_UP_SECONDS)
             data, optional = hef.read_bytes(), len(commands) - runs
             steps = run_session(
@@ -85,7 +86,7 @@ class Meter:
         return reading
 
     @contextmanager
-    def _turn(self, stop: threading.Event) -> Iterator[None]:
+    def turn(self, stop: threading.Event) -> Iterator[None]:
         """Queue behind other studies on this machine."""
         path = Path(tempfile.gettempdir(), f"autotune-{os.getuid()}-{self.identity}.lock")
         with path.open("a") as lock:
@@ -123,7 +124,8 @@ def connect(settings: Device, arch: str | None, dfc_version: str | None, stop: t
             f"Device {host} has a {chip.arch}, but the search is for {arch}. "
             f"Use --arch {chip.arch}, or another device."
         )
-    meter = Meter(settings, host, version, chip.arch, value_hash(session.machine, chip.device, chip.arch))
+    identity = value_hash(session.machine, chip.device, chip.arch)
+    meter = Meter(settings, host, version, chip.arch, identity, address=chip.device)
     compiler = tuple(int(part) for part in (dfc_version or "").split(".")[:2] if part.isdigit())
     needed = max([(4, 17), *(runtime for dfc, runtime in _RUNTIME_OF_DFC.items() if compiler >= dfc)])
     if version < needed:

@@ -1,4 +1,4 @@
-"""Running hailortcli on this machine or over SSH, in one session that always cleans up after itself."""
+"""Running hailortcli or Python on this machine or over SSH, in one session that always cleans up after itself."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO
 
 from autotune.device.faults import FAULTS, DeviceError, fault_in
@@ -22,7 +23,7 @@ _SSH_OPTIONS = (
     *("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=3"),
     *("RemoteCommand=none", "ClearAllForwardings=yes"),  # what a user's config sets up for logging in
 )
-_SLOWEST_COPY = 100_000  # bytes a second
+SLOWEST_COPY = 100_000  # bytes a second
 _STEP = re.compile(r"@@step\r?\n(.*?)@@exit (\d+)", re.DOTALL)
 
 # One line of POSIX sh, without backslashes, so that any login shell can pass it on. Standard input
@@ -34,7 +35,7 @@ _SCRIPT = """
 dir= job= watcher= timer=;
 trap 'trap "" EXIT HUP INT TERM PIPE; exec 2>/dev/null; kill -9 $job $watcher $timer; cd /; rm -rf "$dir";
 for pid in $job $timer; do wait $pid; done; kill -9 -$$; exit 1' EXIT HUP INT TERM PIPE;
-cd "${{TMPDIR:-/tmp}}" && dir=$(mktemp -d "$PWD/autotune.XXXXXX") && cd "$dir" ||
+cd "${{TMPDIR:-/tmp}}" && locks=$PWD && dir=$(mktemp -d {parent}/autotune.XXXXXX) && cd "$dir" ||
 {{ echo @@noroom; exit 1; }};
 exec 3<&0;
 sh -c 'i=0; while [ $i -lt {limit} ]; do sleep 1; i=$((i+1)); done; kill $0' $$ >/dev/null 2>&1 & timer=$!;
@@ -45,7 +46,7 @@ sum={digest}; command -v sha256sum >/dev/null && sum=$(sha256sum <{hef});
 case "$(($(wc -c <{hef}))) $sum" in "{size} {digest}"*) ;; *) echo @@damaged; exit 1;; esac;
 if command -v flock >/dev/null && [ {size} -gt 0 ]; then
 (umask 0; : >>{lock}) 2>/dev/null; exec 4<{lock}; flock -n 4 || {{ echo @@taken; exit 1; }}; fi;
-step() {{ echo @@step; hailortcli "$@" 2>&1 4<&- & job=$!; wait $job; code=$?; job=;
+step() {{ echo @@step; "$@" 2>&1 4<&- & job=$!; wait $job; code=$?; job=;
 echo "@@exit $code"; return $code; }};
 {steps}
 """
@@ -73,22 +74,26 @@ def run_session(
     *,
     optional: int = 0,
     chip: str = "chip",
+    program: Sequence[str] = ("hailortcli",),
+    local_folder: Path | None = None,
 ) -> Session:
-    """Run hailortcli with each of `commands`, and stop at the first that fails.
+    """Run `program` with each of `commands`, and stop at the first that fails.
 
     The last `optional` commands may fail or never finish. Sessions with a HEF use a `chip` one at a time.
+    A local session works in `local_folder`, if its caller may be killed along with the clean-up.
     """
     check_host(host)
     required = len(commands) - optional
-    seconds += len(hef) / _SLOWEST_COPY
+    seconds += len(hef) / SLOWEST_COPY
     script = _SCRIPT.replace("\n", " ").format(
         limit=int(seconds) + 5,
         size=len(hef),
         hef=HEF_NAME,
-        lock=shlex.quote(f"../autotune-{chip}.lock"),
+        parent=shlex.quote(str(local_folder)) if local_folder and host == "local" else '"$PWD"',
+        lock='"$locks"/' + shlex.quote(f"autotune-{chip}.lock"),
         digest=hashlib.sha256(hef).hexdigest(),
         steps=" ".join(
-            f"step {shlex.join(command)}{' || exit' if index < required else ''};"
+            f"step {_quoted([*program, *command])}{' || exit' if index < required else ''};"
             for index, command in enumerate(commands)
         ),
     )
@@ -114,6 +119,13 @@ def run_session(
         raise DeviceError(FAULTS["no_answer"], host)
     last_line = next(reversed(output.strip().splitlines()), "")[:200]
     raise DeviceError(fault_in(output, 0) or FAULTS["unreachable"], host, last_line)
+
+
+def _quoted(words: list[str]) -> str:
+    """The program's name may start with ~/, for the home folder on the device."""
+    if words[0].startswith("~/"):
+        return '"$HOME"' + shlex.join([words[0][1:], *words[1:]])
+    return shlex.join(words)
 
 
 def _communicate(argv: list[str], payload: bytes, seconds: float, stop: threading.Event) -> tuple[str, bool]:

@@ -312,6 +312,16 @@ KINDS: dict[str, Kind] = {
         "The device could not run the HEF",
         (Fix("apply the fix in the device's message, then run `autotune measure` again."),),
     ),
+    "chip_mismatch": Kind(
+        "measure",
+        "compile",
+        "The HEF's answers on the chip differ from the emulator's",
+        (
+            Fix("another variant. Some faults come from one compile."),
+            Fix("with a dilated convolution, a resolution that makes its output width a multiple of 8."),
+            Fix("replace a ConvTranspose whose kernel equals its stride, or a GroupNorm with one group."),
+        ),
+    ),
 }
 
 

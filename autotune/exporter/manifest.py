@@ -12,10 +12,10 @@ from autotune.builder.spec import BuildSpec
 from autotune.exporter import deployment
 from autotune.exporter.build import Build
 from autotune.files import file_hash
+from autotune.render import on_chip
 
 FILE_NAME = "manifest.json"
 NEVER_COMPILED = "This is a preview's export: it was never compiled, and has no HEF."
-_EMULATED = "Accuracy was emulated, not checked on the chip."
 
 
 def describe(build: Build, files: list[Path], tail_inputs: list[dict[str, Any]]) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def describe(build: Build, files: list[Path], tail_inputs: list[dict[str, Any]])
     return {
         **build.manifest,
         "compiled": result.hef is not None,
-        "note": _EMULATED if result.hef else NEVER_COMPILED,
+        "note": on_chip.checked(row) if result.hef else NEVER_COMPILED,
         "goal": build.goal.model_dump(),
         "metrics": [asdict(metric) for metric in result.metrics],
         "class_names": spec.class_names,

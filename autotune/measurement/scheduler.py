@@ -12,6 +12,8 @@ from autotune.device.meter import Meter, connect
 from autotune.errors import AutotuneError
 from autotune.findings import Finding, Notify
 from autotune.measurement.final_round import FINALISTS, next_round
+from autotune.measurement.winner_check import WinnerCheck
+from autotune.stages.stage import Interrupted
 from autotune.study.ranking import RankedTrial, rank
 from autotune.study.speed import CHANGED_PACE, RUNS, speeds
 from autotune.study.state import Measurement, Purpose
@@ -23,6 +25,7 @@ _DRIFT = 0.03
 _REFERENCE_EVERY = 4  # measurements
 _LONGEST_BACK_OFF = 40.0
 _START_UP = 3  # seconds that hailortcli needs around a run
+_SAMPLE_SECONDS = 0.2  # a guess, for sending a sample to the chip and scoring its outputs
 _HITS_SOME_HEFS = ("desc_page_size",)  # faults of the set-up under which other HEFs still run
 
 
@@ -34,26 +37,34 @@ class MeasurementScheduler:
         self._first_number = len(self._study.measurements)  # of this run
         self._intact: dict[tuple[str | None, str | None], bool] = {}
         self._blocked: set[int] = set()  # trials that met one of _HITS_SOME_HEFS
+        self._winner = WinnerCheck(store, notify)
         self.current: tuple[int, float] | None = None  # the trial on the device, and since when
 
     def seconds_to_finish(self) -> float:
-        """For the last HEF and the finalists."""
+        """For the last HEF, the finalists, and the winner's score on the chip."""
         run = statistics.median(self._pace) if self._pace else self._study.settings.device.seconds + _START_UP
-        return run * RUNS * (2 + FINALISTS)
+        scoring = self._study.spec.held_out_count * _SAMPLE_SECONDS if self._study.chip_checks else 0
+        return run * RUNS * (2 + FINALISTS) + scoring
 
     def follow(
         self, stop: threading.Event, search_ended: threading.Event, patience: float
     ) -> AutotuneError | None:
-        """Measure each HEF as it appears, then the finalists. Returns any fault that ended this early."""
+        """Measure each HEF as it appears, then the finalists. Returns any fault that ended this early.
+
+        Each leader is compared with the emulator at once, so that the search can still repair it.
+        """
         failing_since = None
         while not stop.is_set():
             ended = search_ended.is_set()
             try:
-                if not self._measure_next(stop):
+                if not (self._measure_next(stop) or self._check_winner(stop, may_score=False)):
                     if ended:
                         self._measure_finalists(stop)
-                        break
+                        if not self._check_winner(stop, may_score=True):
+                            break
                     search_ended.wait(0.2)
+            except Interrupted:
+                break
             except DeviceError as error:
                 if stop.is_set():
                     break
@@ -132,6 +143,17 @@ class MeasurementScheduler:
             if error.fault.name not in _HITS_SOME_HEFS or due[0].trial in self._blocked:
                 raise
             self._blocked.add(due[0].trial)
+        return True
+
+    def _check_winner(self, stop: threading.Event, *, may_score: bool) -> bool:
+        meter = self._connected(stop)
+        if not (due := self._winner.due(meter, may_score=may_score)):
+            return False
+        self.current = (due[0].trial, time.time())
+        try:
+            self._winner.check(meter, due[0], stop, score=due[1])
+        finally:
+            self.current = None
         return True
 
     def _check_reference(self, meter: Meter, stop: threading.Event) -> None:

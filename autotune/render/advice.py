@@ -10,7 +10,7 @@ from autotune.alls import settings
 from autotune.config.schema import Goal
 from autotune.diagnosis.kinds import Change, Fix
 from autotune.recipe import knobs
-from autotune.render import commands, wording
+from autotune.render import commands, on_chip, wording
 from autotune.render.remedies import left_to_try, remedy_lines, suspects
 from autotune.sandbox.process import memory_bytes
 from autotune.stages.stage import Failure
@@ -98,10 +98,12 @@ def closest(ranking: Ranking) -> RankedTrial | None:
 
 def _rejected(ranking: Ranking) -> int:
     """How many HEFs built, and failed only on the device."""
-    return sum(row.status == "failed" and row.result.status == "ok" for row in ranking.rows)
+    return sum(row.status == "failed" and row.result.status == "ok" and not row.chip for row in ranking.rows)
 
 
 def no_winner_lines(study: Study, ranking: Ranking) -> list[str]:
+    if unverified := on_chip.all_mismatch(study, ranking):
+        return unverified
     nearest, found = closest(ranking), causes(ranking)
     if nearest:
         lines = [

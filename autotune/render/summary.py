@@ -12,7 +12,7 @@ from autotune.config.schema import Goal
 from autotune.device.hailortcli import SMALLER_CHIP
 from autotune.evaluation.accuracy import Accuracy
 from autotune.recipe import knobs
-from autotune.render import commands, wording
+from autotune.render import commands, on_chip, wording
 from autotune.render.advice import no_winner_lines
 from autotune.render.lines import Verbatim
 from autotune.render.remedies import remedy_lines
@@ -97,7 +97,7 @@ def caveats(study: Study, ranking: Ranking) -> list[str]:
     lines += _certainty(study, ranking.goal, ranking.winner.result) if ranking.winner else []
     if not COMPILERS[study.spec.compiler].makes_hef:
         return [*lines, PREVIEW_NOTE] if ranking.built else lines
-    lines += _measuring_notes(study, ranking)
+    lines += [*_measuring_notes(study, ranking), *on_chip.caveats(study, ranking)]
     if rivals := ranking.unmeasured_rivals:
         if any(row.is_measured for row in ranking.built):
             count = "1 unmeasured HEF" if len(rivals) == 1 else f"{len(rivals)} unmeasured HEFs"
@@ -112,7 +112,7 @@ def _certainty(study: Study, goal: Goal, winner: TrialResult) -> list[str]:
     accuracy, lines = winner.accuracy, []
     if accuracy is None or accuracy.interval is None:
         return []
-    if winner.is_confirmed and accuracy.kept_in_last_round is not None:
+    if winner.is_confirmed and len(winner.stops) > 1 and accuracy.kept_in_last_round is not None:
         fresh = winner.stops[-1] - winner.stops[-2]
         lines.append(
             f"On {fresh} samples that did not choose it, the winner keeps {accuracy.kept_in_last_round:.3f}."

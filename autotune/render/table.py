@@ -49,6 +49,7 @@ COLUMNS = {
     "metric": "object",
     "metric_value": "float64",
     "metric_float": "float64",
+    "chip_check": "object",
 }
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -88,6 +89,7 @@ def json_values(spec: BuildSpec, row: Verdict) -> dict[str, Any]:
         "batch_size": row.speed.latest.batch_size if row.speed else None,
         "disturbed": "; ".join(wording.disturbances(row)) or None,
         **accuracy_values(spec, result.accuracy),
+        "chip_check": row.chip_check,
     }
 
 

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator
 
 from autotune.recipe import knobs
-from autotune.render import wording
+from autotune.render import on_chip, wording
 from autotune.render.advice import advice_for
 from autotune.render.lines import section
 from autotune.stages.stage import StageRun
@@ -25,7 +25,8 @@ _EXTRAS = {
 
 
 def trial_lines(study: Study, ranking: Ranking, trial: int) -> list[str]:
-    result, row = study.trial(trial), ranking.row(trial)
+    row = ranking.row(trial)
+    result = row.result if row else study.trial(trial)
     shown = [knobs.RESOLUTION] if result.role == "screen" else [key for key in result.params if key != REMEDY]
     lines = [f"Trial {trial} ({_origin(result)}): {wording.outcome(row) if row else result.status}"]
     lines += section(
@@ -38,6 +39,8 @@ def trial_lines(study: Study, ranking: Ranking, trial: int) -> list[str]:
     )
     if row:
         lines += section("Result", [*_speed(row), *_accuracy(study, result), *_build(study, result)])
+    if row and result.hef:
+        lines += section("On the chip", [on_chip.checked(row)])
     if row and row.failure:
         lines += section("Advice", advice_for(row.failure))
         lines += section("Decisive log lines", row.failure.lines, verbatim=True)

@@ -61,6 +61,7 @@ def _render(study: Study, ranking: Ranking) -> str:
         ranking=ranking,
         answer=summary.answer_lines(study, ranking),
         caveats=caveats,
+        on_chip=[row.result.trial for row in ranking.built if row.chip and row.chip.score],
         diff=summary.script_diff(study, ranking, winner) if winner else [],
         figures=figures,
         knobs=table.varied_knobs(study, ranking.rows),

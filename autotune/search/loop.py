@@ -69,6 +69,7 @@ class SearchLoop:
 
     def run(self, lanes: int) -> StopReason:
         """Return once no trial is running. A bug is raised after the other lanes have stopped."""
+        self._idle_until_change = False
         self._guarded(self._score_resolutions)
         if not self._error:
             self._guarded(self._rebuild_outdated)

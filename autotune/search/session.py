@@ -22,8 +22,10 @@ from autotune.measurement.scheduler import MeasurementScheduler
 from autotune.recipe import knobs
 from autotune.render import wording
 from autotune.search.budget import MOST_JOBS
+from autotune.search.history import History
 from autotune.search.loop import LAYERS, SearchLoop
 from autotune.search.proposer import Proposer
+from autotune.search.repairs import repairs_to_try
 from autotune.stages.cache import StageCache
 from autotune.stages.runner import StageRunner
 from autotune.stages.stage import EnvironmentFault, Executor, StageProgress
@@ -86,7 +88,7 @@ class Session:
         self._noted: set[str] = set()
         self._has_warned = False  # of a trial without a score
         self._best: str | None = None
-        self._ranked_at: tuple[int, int] | None = None  # how many results and measurements `_best` knows
+        self._ranked_at: object = None  # the results, measurements and checks that `_best` knows
 
     def run(self) -> StopReason:
         cache = StageCache(self._study.files.absolute())
@@ -123,14 +125,34 @@ class Session:
             helpers = stack.enter_context(ThreadPoolExecutor(2))
             stack.callback(over.set)
             heartbeat = helpers.submit(self._keep_time, loop, over)
-            measuring = helpers.submit(self._measure, over, search_ended)
-            stop_reason = loop.run(settings.jobs or (MOST_JOBS if settings.scheduler else 1))
-            search_ended.set()
-            measuring.result()
-            if self._scheduler and stop_reason.code != "fault":
-                loop.settle()  # the device may have named another winner
+            while True:
+                failed = self._mismatches()
+                search_ended.clear()
+                measuring = helpers.submit(self._measure, over, search_ended)
+                stop_reason = loop.run(settings.jobs or (MOST_JOBS if settings.scheduler else 1))
+                search_ended.set()
+                measuring.result()
+                if not self._scheduler or stop_reason.code == "fault":
+                    break
+                self._settle(loop, over, search_ended)
+                may_go_on = stop_reason.code == "space" and self._mismatches() - failed
+                if not (may_go_on and any(repairs_to_try(History(self._study)))):
+                    break
         heartbeat.result()
         return stop_reason
+
+    def _mismatches(self) -> set[int]:
+        return {trial for trial, check in self._study.chip_checks.items() if check.mismatches}
+
+    def _settle(self, loop: SearchLoop, over: threading.Event, search_ended: threading.Event) -> None:
+        """The device may have named another winner, and more samples may then name a third."""
+        while True:
+            before = rank(self._study).winner
+            loop.settle()
+            after = rank(self._study).winner
+            if after is None or (before and before.result.trial == after.result.trial):
+                return
+            self._measure(over, search_ended)
 
     def _named_sampler(self) -> BaseSampler | None:
         # With the seed of the run before, it would propose the same variants again.
@@ -213,7 +235,7 @@ class Session:
             ended = [
                 result for result in study.trials.values() if result.status not in ("waiting", "running")
             ]
-            news = (len(ended), len(study.measurements))
+            news = (len(ended), len(study.measurements), list(study.chip_checks.values()))
             if news != self._ranked_at:
                 self._ranked_at, self._best = news, wording.best_so_far(rank(study))
         if self._scheduler and (current := self._scheduler.current):

@@ -54,6 +54,10 @@ _TABLE = (
     ),
     StageKind("analyze", None, "score", (), uses_gpu=True, is_slow=True, is_optional=True),
     StageKind("compile", None, "compile", ("*.hef", "*.auto.alls"), limit="compile", is_slow=True),
+    StageKind("compare", "autotune.compilers.dfc.on_chip:Compare", "score", (), runs_on_workers=False),
+    StageKind(
+        "chip", "autotune.compilers.dfc.on_chip:ScoreOnChip", "score", ("*tally.npz",), runs_on_workers=False
+    ),
     StageKind(
         "ranges",
         "autotune.quantization.ranges:Ranges",

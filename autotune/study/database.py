@@ -83,6 +83,9 @@ def new_optuna_study(study: Study, storage: BaseStorage | None) -> optuna.Study:
         "layer_rankings": {key: each.model_dump() for key, each in study.layer_rankings.items()},
         "stop_reason": study.stop_reason and study.stop_reason.model_dump(),
         **{f"measurement.{each.number}": each.model_dump() for each in study.measurements},
+        **{
+            f"chip_check.{number}": each.model_dump(mode="json") for number, each in study.chip_checks.items()
+        },
     }
     for key, value in attributes.items():
         created.set_user_attr(key, value)
@@ -110,7 +113,9 @@ def bring_up_to_date(study: Study) -> None:
     with connected(study.path) as stored, writing(study.path):
         trials, attributes = stored.get_trials(deepcopy=False), stored.user_attrs
     rows = {row.result.trial: row for row in rank(study).rows}
-    if study.stored_format == FORMAT and all(_is_current(each, rows.get(each.number)) for each in trials):
+    if study.stored_format == FORMAT and all(
+        _is_current(study, each, rows.get(each.number)) for each in trials
+    ):
         return
     with replaced(study) as new:
         for key in attributes.keys() - {*_KEYS_OF_FORMAT_1, *new.user_attrs}:
@@ -120,7 +125,7 @@ def bring_up_to_date(study: Study) -> None:
     study.stored_format = FORMAT
 
 
-def _is_current(trial: FrozenTrial, row: RankedTrial | None) -> bool:
+def _is_current(study: Study, trial: FrozenTrial, row: RankedTrial | None) -> bool:
     if row and (trial.values, trial.constraints) != (
         optuna_trials.values(row),
         optuna_trials.constraints(row),
@@ -129,7 +134,7 @@ def _is_current(trial: FrozenTrial, row: RankedTrial | None) -> bool:
     if (
         row
         and TrialResult.model_validate({**trial.user_attrs[optuna_trials.RESULT], "trial": trial.number})
-        != row.result
+        != study.trials[trial.number]
     ):
         return False
     return trial.state != TrialState.RUNNING

@@ -16,6 +16,9 @@ from autotune.errors import AutotuneError
 from autotune.stages.stage import Failure
 from autotune.study.spec import StudySpec
 from autotune.study.speed import Speed
+from autotune.study.state import ChipCheck
+
+CHIP_MISMATCH = "chip_mismatch"
 
 
 @dataclass
@@ -28,6 +31,13 @@ class Verdict:
     speed: Speed | None = None
     accuracy_misses: list[str] = field(default_factory=list)
     misses: list[str] = field(default_factory=list)  # those of accuracy too
+    chip: ChipCheck | None = None
+
+    @property
+    def chip_check(self) -> str | None:
+        if self.chip is None or not self.chip.frames:
+            return None
+        return "failed" if self.chip.mismatches else "passed"
 
     @property
     def meets_goal(self) -> bool:
@@ -46,12 +56,30 @@ class Verdict:
         return self.speed.extras.get("latency_ms") if self.speed else None
 
 
-def check_goal(spec: BuildSpec, goal: Goal, result: BuildResult, speed: Speed | None = None) -> Verdict:
+def check_goal(
+    spec: BuildSpec,
+    goal: Goal,
+    result: BuildResult,
+    speed: Speed | None = None,
+    chip: ChipCheck | None = None,
+) -> Verdict:
     if speed and speed.rejection:
         return Verdict(
             result, "failed", Failure(stage="measure", kind="device_rejected", summary=speed.rejection)
         )
-    verdict, compiler = Verdict(result, result.status, result.failure), COMPILERS[spec.compiler]
+    if chip and (chip.hef_sha256 != result.hef_sha256 or result.status != "ok"):
+        chip = None  # it was built again
+    if chip and chip.mismatches:
+        return Verdict(
+            result, "failed", Failure(stage="measure", kind=CHIP_MISMATCH, summary=chip.summary), chip=chip
+        )
+    if chip and chip.score_files != spec.score_files:
+        chip = chip.model_copy(update={"score": None})
+    if chip and chip.score:
+        result = result.model_copy(
+            update={"metrics": chip.score.metrics, "accuracy": chip.score.accuracy, "stops": chip.stops}
+        )
+    verdict, compiler = Verdict(result, result.status, result.failure, chip=chip), COMPILERS[spec.compiler]
     if result.status != "ok":
         return verdict
     if speed:

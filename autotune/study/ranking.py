@@ -15,6 +15,7 @@ from autotune.study.goal import Verdict, check_goal, context_misses, goal_with, 
 from autotune.study.reader import Study, read_study
 from autotune.study.spec import StudySpec
 from autotune.study.speed import Speed, speeds
+from autotune.study.state import ChipCheck
 from autotune.study.trial import TrialResult
 
 NEAR_TIE = 0.005  # of an estimated FPS; a measured one has its own spread
@@ -70,8 +71,14 @@ class Ranking:
         return next((row for row in self.rows if row.result.trial == trial), None)
 
 
-def check_trial(spec: StudySpec, goal: Goal, result: TrialResult, speed: Speed | None = None) -> RankedTrial:
-    return RankedTrial(**vars(check_goal(spec, goal, result, speed)))
+def check_trial(
+    spec: StudySpec,
+    goal: Goal,
+    result: TrialResult,
+    speed: Speed | None = None,
+    chip: ChipCheck | None = None,
+) -> RankedTrial:
+    return RankedTrial(**vars(check_goal(spec, goal, result, speed, chip)))
 
 
 def why_screened_out(study: Study, resolution: str) -> str | None:
@@ -93,7 +100,10 @@ def rank(study: Study, goal: Goal | None = None) -> Ranking:
     finished = (
         each for each in finished if each.role != "screen" or why_screened_out(study, each.resolution)
     )
-    rows = [check_trial(study.spec, goal, result, measured.get(result.trial)) for result in finished]
+    rows = [
+        check_trial(study.spec, goal, result, measured.get(result.trial), study.chip_checks.get(result.trial))
+        for result in finished
+    ]
     built = [row for row in rows if row.status == "ok"]
     ordered: list[RankedTrial] = []
     for tier in itertools.product((True, False), repeat=3):

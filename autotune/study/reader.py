@@ -18,7 +18,7 @@ from autotune.files import require_file
 from autotune.study.format_1 import upgrade
 from autotune.study.paths import files_of, studies_in, study_path
 from autotune.study.spec import StudySpec
-from autotune.study.state import FORMAT, LayerRanking, Measurement, RunSettings, StopReason
+from autotune.study.state import FORMAT, ChipCheck, LayerRanking, Measurement, RunSettings, StopReason
 from autotune.study.trial import TrialResult
 
 STUDY_NAME = "autotune"
@@ -51,6 +51,7 @@ class Study:
     measurements: list[Measurement] = field(default_factory=list)
     stop_reason: StopReason | None = None
     stored_format: int = FORMAT
+    chip_checks: dict[int, ChipCheck] = field(default_factory=dict)  # the latest of each trial
 
     @property
     def files(self) -> Path:
@@ -81,6 +82,7 @@ def read_study(given: str | os.PathLike[str]) -> Study:
         results |= {value["trial"]: value for key, value in attributes.items() if key.startswith("result.")}
         stopped, scores = attributes.get("stop_reason"), attributes.get("float_scores", {})
         measured = (value for key, value in attributes.items() if key.startswith("measurement."))
+        checks = (value for key, value in attributes.items() if key.startswith("chip_check."))
         return Study(
             path,
             StudySpec.model_validate(attributes["spec"]),
@@ -97,6 +99,7 @@ def read_study(given: str | os.PathLike[str]) -> Study:
             sorted(map(Measurement.model_validate, measured), key=lambda measurement: measurement.number),
             StopReason.model_validate(stopped) if stopped else None,
             attributes["format"],
+            {check.trial: check for check in map(ChipCheck.model_validate, checks)},
         )
     except (ValidationError, KeyError, AttributeError, TypeError):
         raise AutotuneError(

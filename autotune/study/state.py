@@ -7,6 +7,7 @@ import time
 from typing import Literal
 
 from autotune.builder.compiler import Installation
+from autotune.builder.result import Quantized
 from autotune.config.schema import Budget, Device, Limits
 from autotune.quantization.sensitivity import Sensitivity
 from autotune.stages.stage import Stored
@@ -73,6 +74,26 @@ class Measurement(Stored):
     @property
     def setup(self) -> tuple[str, int]:
         return self.device, self.batch_size
+
+
+class ChipCheck(Stored):
+    """What one HEF answered on the chip."""
+
+    trial: int
+    hef_sha256: str | None
+    host: str
+    setup: tuple[str, str]  # the device, and its HailoRT
+    frames: int = 0  # that were compared with the emulator
+    mismatches: list[str] = []  # one for each output that differs
+    is_unsteady: bool = False  # one frame gave two answers
+    score: Quantized | None = None  # on all the validation data
+    stops: list[int] = []
+    score_files: dict[str, str] | None = None  # as in the spec, when it was scored
+    obstacle: str | None = None  # why it could not be compared, or else why it could not be scored
+
+    @property
+    def summary(self) -> str:
+        return f"On {self.host}, the output {'; the output '.join(self.mismatches)}."
 
 
 class StopReason(Stored):

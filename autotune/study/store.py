@@ -17,7 +17,7 @@ from autotune.study import database, optuna_trials
 from autotune.study.optuna_trials import RESULT
 from autotune.study.ranking import check_trial
 from autotune.study.reader import Study
-from autotune.study.state import LayerRanking, Measurement, StopReason
+from autotune.study.state import ChipCheck, LayerRanking, Measurement, StopReason
 from autotune.study.trial import Proposal, TrialResult
 
 _PROPOSAL = "proposal"  # the user attribute of a trial that autotune enqueued
@@ -91,6 +91,11 @@ class Store:
         with self.lock:
             self._set(f"measurement.{measurement.number}", measurement.model_dump())
             self.study.measurements.append(measurement)
+
+    def add_chip_check(self, check: ChipCheck) -> None:
+        with self.lock:
+            self._set(f"chip_check.{check.trial}", check.model_dump(mode="json"))
+            self.study.chip_checks[check.trial] = check
 
     def trial_count(self) -> int:
         """It includes the proposals that were refused, which have no result."""

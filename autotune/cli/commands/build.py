@@ -17,6 +17,7 @@ def build(
     preview: options.Preview = False,
     dfc_python: options.DfcPython = None,
     device: options.Device = None,
+    device_python: options.DevicePython = None,
     batch_size: options.BatchSize = None,
     limit: options.Limit = None,
     force: options.Force = False,
@@ -30,6 +31,7 @@ def build(
         val=val,
         arch=arch,
         device=device,
+        device_python=device_python,
         batch_size=batch_size,
         limits=options.limits(limit),
     )

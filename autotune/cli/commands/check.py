@@ -21,11 +21,19 @@ def check(
     preview: options.Preview = False,
     dfc_python: options.DfcPython = None,
     device: options.Device = None,
+    device_python: options.DevicePython = None,
     isolate: options.Isolate = None,
 ) -> None:
     """Find mistakes in seconds, before a long search."""
     flags = Flags(
-        calib=calib, val=val, arch=arch, script=script, resolution=resolution, device=device, isolate=isolate
+        calib=calib,
+        val=val,
+        arch=arch,
+        script=script,
+        resolution=resolution,
+        device=device,
+        device_python=device_python,
+        isolate=isolate,
     )
     paths, faulty = [path.expanduser() for path in files or ()], False
     for path in paths:

@@ -12,6 +12,7 @@ def resume(
     studies: Annotated[list[Path], Argument(metavar="STUDY...", help="A study, or a batch's folder.")],
     dfc_python: options.DfcPython = None,
     device: options.Device = None,
+    device_python: options.DevicePython = None,
     batch_size: options.BatchSize = None,
     trials: options.Trials = None,
     hours: options.Hours = None,
@@ -32,6 +33,7 @@ def resume(
 
     flags = Flags(
         device=device,
+        device_python=device_python,
         batch_size=batch_size,
         trials=trials,
         hours=hours,

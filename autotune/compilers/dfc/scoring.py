@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from autotune.compilers.dfc.matching import FAITHFUL_ERROR, activated, match_outputs
+from autotune.compilers.dfc.matching import FAITHFUL_ERROR, Match, activated, match_outputs
+from autotune.evaluation.chip_sample import ChipSample
 from autotune.evaluation.evaluator import CutScoring, Evaluator, Scored
 from autotune.evaluation.pipeline import Step, preprocessed, tail_steps
 from autotune.evaluation.snr import SnrMeter
 from autotune.evaluation.storage import Rows
-from autotune.model.cuts import cut_at
+from autotune.model.cuts import Cut, cut_at
 from autotune.model.graph import label
-from autotune.model.runtime import Runner, Tensors
+from autotune.model.runtime import Array, Runner, Tensors
 from autotune.tasks.base import Layout, Prediction
 from autotune.tasks.detection import NMS_OUTPUT, confident
 from autotune.tasks.registry import detects, recognize_layout
@@ -35,6 +36,8 @@ class Score(CutScoring):
             return _unreadable(floats)
         if self.nms and [shape[2:3] for shape in shapes] != [(5,)]:
             return _unreadable(floats)
+        if not self.dataset.held_out.start:
+            ChipSample.keep(floats, rounded, nms=self.nms)
         if self.nms:
             return self._behind_nms(evaluator, floats[0], rounded[0])
         return (self._against_onnx if evaluator.truth else self._against_own_floats)(
@@ -72,27 +75,7 @@ class Score(CutScoring):
         if matches is None:
             return _unreadable(floats).model_copy(update={"snr_db": _snr(_numbered(floats), floats, rounded)})
         nodes = {tensor: label(graph.producers[tensor]) for tensor in matches}
-        added = {tensor: match.activation for tensor, match in matches.items() if match.activation != "none"}
-        # Undoing a softmax would magnify its rounding, so where it ends the model the truth gets one too.
-        keep_softmax = (
-            not cut.tail_nodes and list(added.values()) == ["softmax"] and self.task.layout.kind == "vector"
-        )
-        if keep_softmax:
-            evaluator.truth = [
-                Prediction(activated(each.values, "softmax")) for each in evaluator.truth or ()
-            ]
-
-        def ends(at: int) -> Tensors:
-            return {
-                tensor: (match.arranged if keep_softmax else match.before_activation)(
-                    rounded[match.index][at]
-                )
-                for tensor, match in matches.items()
-            }
-
-        scored = evaluator.score(
-            evaluator.pipeline(lambda _: map(ends, range(len(rounded[0]))), *tail_steps(cut))
-        )
+        scored = score_cut(evaluator, cut, matches, zip(*rounded, strict=True))
         if strays := [nodes[tensor] for tensor, match in matches.items() if match.error > FAITHFUL_ERROR]:
             scored.notes.append(
                 f"The DFC's float model differs from the ONNX at {', '.join(strays)}. "
@@ -101,7 +84,6 @@ class Score(CutScoring):
         scored.snr_db = _snr(
             {match.index: nodes[tensor] for tensor, match in matches.items()}, floats, rounded
         )
-        scored.activations = added
         return scored
 
     def _against_own_floats(self, evaluator: Evaluator, floats: list[Rows], rounded: list[Rows]) -> Scored:
@@ -120,6 +102,28 @@ class Score(CutScoring):
         if self._take_as_truth(evaluator, replay(floats)):
             scored = evaluator.score(evaluator.pipeline(replay(rounded)))
         return scored.model_copy(update={"snr_db": _snr(names, floats, rounded)})
+
+
+def score_cut(
+    evaluator: Evaluator, cut: Cut, matches: Mapping[str, Match], outputs: Iterable[Sequence[Array]]
+) -> Scored:
+    """Score each sample's outputs, from the emulator or the chip, through the rest of the model."""
+    added = {tensor: match.activation for tensor, match in matches.items() if match.activation != "none"}
+    # Undoing a softmax would magnify its rounding, so where it ends the model the truth gets one too.
+    keep_softmax = (
+        not cut.tail_nodes and list(added.values()) == ["softmax"] and evaluator.task.layout.kind == "vector"
+    )
+    if keep_softmax:
+        evaluator.truth = [Prediction(activated(each.values, "softmax")) for each in evaluator.truth or ()]
+
+    def ends(arrays: Sequence[Array]) -> Tensors:
+        return {
+            tensor: (match.arranged if keep_softmax else match.before_activation)(arrays[match.index])
+            for tensor, match in matches.items()
+        }
+
+    scored = evaluator.score(evaluator.pipeline(lambda _: map(ends, outputs), *tail_steps(cut)))
+    return scored.model_copy(update={"activations": added})
 
 
 def _numbered(outputs: list[Rows]) -> dict[int, str]:

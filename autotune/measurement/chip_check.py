@@ -1,0 +1,140 @@
+"""Checking one HEF's answers on the chip. It needs neither the compiler nor a study."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from autotune.alls import nms
+from autotune.alls.conversions import PACKED, conversions_in
+from autotune.alls.syntax import Script, parse
+from autotune.builder.job import Job, Round
+from autotune.builder.result import BuildResult, Quantized
+from autotune.builder.spec import BuildSpec, Stops
+from autotune.compilers.dfc.on_chip import ChipReply, Compare, OnChip, ScoreOnChip
+from autotune.compilers.dfc.stages import Parsed
+from autotune.config.schema import Limits
+from autotune.device.faults import FAULTS, DeviceError
+from autotune.device.hailortcli import HEF_NAME
+from autotune.device.meter import Meter
+from autotune.errors import AutotuneError
+from autotune.evaluation.chip_sample import CHIP_SAMPLE
+from autotune.executors.local import LocalExecutor
+from autotune.recipe.recipe import Recipe
+from autotune.stages.cache import StageCache
+from autotune.stages.chain import Chain, Finished, Inputs
+from autotune.stages.runner import StageRunner
+from autotune.stages.stage import EnvironmentFault, Input, Outcome, StageFailed, StageProgress
+from autotune.study.state import ChipCheck
+
+
+class NotCheckable(AutotuneError):
+    """autotune cannot tell whether this HEF is right. The message is a reason, with no full stop."""
+
+
+@dataclass(frozen=True)
+class ChipChecker:
+    spec: BuildSpec
+    files: Path  # holds the inputs and stages
+    limits: Limits
+    meter: Meter
+    python: list[str]
+    stop: threading.Event
+
+    def compare(self, recipe: Recipe, result: BuildResult, trial: int = 0) -> ChipCheck:
+        """Compare a few frames with the emulator. Raises DeviceError for a fault that may pass."""
+        meter = self.meter
+        check = ChipCheck(
+            trial=trial, hef_sha256=result.hef_sha256, host=meter.host, setup=(meter.identity, meter.runtime)
+        )
+        try:
+            reply = self._guarded(result.stops, lambda job: self._compare(job, recipe, result))
+        except NotCheckable as error:
+            return check.model_copy(update={"obstacle": str(error)})
+        return check.model_copy(update=reply.model_dump(include={"frames", "mismatches", "is_unsteady"}))
+
+    def with_score(self, check: ChipCheck, recipe: Recipe, result: BuildResult) -> ChipCheck:
+        """Add the accuracy on all the validation data, in the rounds that the emulator had."""
+        stops, hef = sorted({*result.stops, self.spec.held_out_count}), _hef_of(result)
+        try:
+            score = self.score(recipe, parse(result.script), hef, stops)
+        except NotCheckable as error:
+            return check.model_copy(update={"obstacle": str(error)})
+        update = {"score": score, "stops": stops, "score_files": self.spec.score_files, "obstacle": None}
+        return check.model_copy(update=update)
+
+    def score(self, recipe: Recipe, script: Script, hef: Input, stops: Stops) -> Quantized:
+        if self.spec.is_tflite:
+            raise NotCheckable("only the DFC can run a TFLite model, so there are no float answers")
+
+        def rounds(job: Job) -> ChipReply:
+            def score(samples: Round, earlier: Inputs) -> Finished[ChipReply]:
+                scoring, inputs = job.scoring(recipe, samples)
+                request = ScoreOnChip(**{**self._settings(job, recipe, script), **dict(scoring)})
+                return self._run(job, request, {**inputs, **earlier, HEF_NAME: hef})
+
+            return job.with_accuracy(job.in_rounds(score))
+
+        scored = self._guarded(stops, rounds)
+        if not scored.metrics:
+            raise NotCheckable(" ".join(scored.notes).rstrip("."))
+        return Quantized.scored(scored, "device")
+
+    def _compare(self, job: Job, recipe: Recipe, result: BuildResult) -> ChipReply:
+        scores = [each for each in self._outcomes(result, "score") if CHIP_SAMPLE in each.files]
+        if not scores or not job.chain.cache.has(sample := scores[-1].file(CHIP_SAMPLE)):
+            raise NotCheckable("the study holds none of the emulator's outputs for it")
+        parses, script = self._outcomes(result, "parse"), parse(result.script)
+        parsed = Parsed.model_validate(parses[-1].reply) if parses else Parsed(layers={}, outputs=[])
+        stated = nms.settings_in(script, result.nms_config).get("nms_scores_th")
+        request = Compare(
+            **self._settings(job, recipe, script),
+            layers=parsed.outputs,
+            nodes=[parsed.layers[name].nodes if name in parsed.layers else [] for name in parsed.outputs],
+            threshold=self.spec.task.least_score if stated is None else stated,
+        )
+        model = job.model(recipe.resolution) if self.spec.has_front else {}
+        return self._run(job, request, {**model, CHIP_SAMPLE: sample, HEF_NAME: _hef_of(result)}).reply
+
+    def _outcomes(self, result: BuildResult, stage: str) -> list[Outcome]:
+        found = (
+            StageCache(self.files).find(Path(run.folder).name) for run in result.stages if run.name == stage
+        )
+        return [each for each in found if each and not each.failure]
+
+    def _settings(self, job: Job, recipe: Recipe, script: Script) -> dict[str, Any]:
+        if PACKED.keys() & conversions_in(script):
+            raise NotCheckable("autotune does not know how HailoRT takes a packed input")
+        feed = job.data_request(recipe, script, (0, self.spec.held_out_count), [])
+        on_device = {"meter": self.meter, "python": self.python}
+        return {"inputs": feed.inputs, "feed": feed, "chip_inputs": self.spec.chip_inputs, **on_device}
+
+    def _run(self, job: Job, request: OnChip, inputs: Inputs) -> Finished[ChipReply]:
+        # A device changes, so no earlier answer is used again.
+        finished = job.on_host(request, ChipReply, inputs, identity=(time.time(),))
+        if fault := finished.reply.fault:
+            error = DeviceError(FAULTS[fault[0]], self.meter.host, fault[1])
+            raise error if error.fault.blame == "passing" else NotCheckable(str(error).rstrip("."))
+        if finished.reply.obstacle:
+            raise NotCheckable(finished.reply.obstacle)
+        return finished
+
+    def _guarded(self, stops: Stops, steps: Callable[[Job], ChipReply]) -> ChipReply:
+        # An executor of its own, since the search's may be in a compile of an hour.
+        runner = StageRunner(StageCache(self.files), LocalExecutor(1, self.limits, None), self.limits.disk)
+        job = Job(self.spec, Chain(runner, StageProgress(self.stop.is_set)), stops)
+        try:
+            return job.chain.until_done(lambda: steps(job))
+        except StageFailed as failed:
+            raise NotCheckable(failed.failure.summary.rstrip(".")) from None
+        except EnvironmentFault as fault:
+            raise NotCheckable(str(fault).rstrip(".")) from None
+
+
+def _hef_of(result: BuildResult) -> Input:
+    assert result.hef and result.hef_sha256
+    return Input(result.hef, result.hef_sha256)
