@@ -202,14 +202,16 @@ def evaluate(
     val: AnyPath | None = None,
     calib: AnyPath | None = None,
     resolution: str | Sequence[str] | None = None,
+    device: str | None = None,
+    device_python: str | None = None,
 ) -> pd.DataFrame:
-    """Score a float model, or that of a search file, at each resolution: the keys of `autotune eval --json`."""
+    """Score a float model at each resolution, or an export on a device: the keys of `eval --json`."""
     import pandas as pd
 
     from autotune.api.evaluation import score_resolutions
     from autotune.render.float_scores import json_rows
 
-    flags = Flags(val=val, calib=calib, resolution=resolution)
+    flags = Flags(val=val, calib=calib, resolution=resolution, device=device, device_python=device_python)
     return pd.DataFrame(json_rows(*score_resolutions(user_path(model), flags, _logging_listener())))
 
 

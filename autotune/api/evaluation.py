@@ -7,6 +7,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from autotune.api.export_evaluation import score_export
 from autotune.api.signals import stopping_on_signals
 from autotune.builder.build import Builder
 from autotune.builder.result import FloatScore
@@ -30,7 +31,14 @@ from autotune.values import ARCHS
 def score_resolutions(
     source: Path, flags: Flags, listener: Listener
 ) -> tuple[BuildSpec, dict[str, FloatScore]]:
-    """Score the float model on all the validation data. `source` is a model or a search file."""
+    """Score the float model on all the validation data. `source` is a model or a search file.
+
+    For an export's folder, score its HEF on the chip.
+    """
+    if source.is_dir():
+        return score_export(source, flags, listener)
+    if flags.device or flags.device_python:
+        raise AutotuneError("--device needs an export's folder. A model is scored in float, on this machine.")
     if is_model(source) and not (flags.val or flags.calib):
         raise AutotuneError(
             "Name the data with --val: a data.yaml, a COCO JSON file, class folders or photos."

@@ -24,6 +24,7 @@ from autotune.exporter.folder import remove_earlier_export, require_room, write_
 from autotune.exporter.recipe_file import RecipeFile, read_recipe_file
 from autotune.files import scratch_folder
 from autotune.findings import Finding
+from autotune.measurement.chip_check import check_build
 from autotune.measurement.scheduler import new_measurement
 from autotune.model import onnx_file
 from autotune.model.graph import is_resizable_as_exported
@@ -63,11 +64,8 @@ def build_recipe(
     """Write the export, and return what the user should know. Raises NoWinner if it misses the goal."""
     file, origin = read_recipe_file(source, options.flags)
     recipe, compiler = file.recipe(origin), PREVIEW if options.preview else DFC
-    search, origin = _as_search(file, recipe, origin, model, options.flags)
-    with origin.blame("script"):
-        own = OwnScript(
-            parse(recipe.script), recipe.nms_config, checked(recipe.script, "line", None), recipe.add_nms
-        )
+    search, origin = as_search(file, recipe, origin, model, options.flags)
+    own = own_script(recipe, origin)
     require_room(output, force=options.force)
     with stopping_on_signals(listener), scratch_folder(output, "build") as files:
         (files / "inputs").mkdir()
@@ -100,11 +98,15 @@ def build_recipe(
         result = builder.build(recipe, StageProgress(), stops=[spec.held_out_count])
         if result.failure:
             raise NoWinner(*_failure_lines(result, files, output, [source, model]))
-        speed = None
+        speed = chip = None
         if result.hef and settings.device.host:
             meter = meter or connect(settings.device, spec.arch, spec.compiler_version, listener.stop)
             speed = _measured(meter, files / result.hef, listener)
-        verdict = check_goal(spec, spec.goal, result, speed)
+            if speed.fps:
+                chip = check_build(
+                    spec, files, settings.limits, meter, recipe, result, listener.stop, listener.notify
+                )
+        verdict = check_goal(spec, spec.goal, result, speed, chip)
         params = {**recipe.settings, knobs.RESOLUTION: recipe.resolution}
         results = dict.fromkeys(("trial", "rank", "pareto", "role", "winner")) | table.json_values(
             spec, verdict
@@ -119,7 +121,13 @@ def build_recipe(
     return _closing_lines(spec, verdict, lines)
 
 
-def _as_search(
+def own_script(recipe: Recipe, origin: Origin) -> OwnScript:
+    with origin.blame("script"):
+        findings = checked(recipe.script, "line", None)
+        return OwnScript(parse(recipe.script), recipe.nms_config, findings, recipe.add_nms)
+
+
+def as_search(
     file: RecipeFile, recipe: Recipe, origin: Origin, model: Path, flags: Flags
 ) -> tuple[SearchFile, Origin]:
     """The recipe as a search with one variant, so that its inputs get the same checks."""
@@ -232,6 +240,8 @@ def _closing_lines(spec: StudySpec, verdict: Verdict, written: list[str]) -> lis
         "",
     ]
     lines += [f"Warning: {why}." for why in wording.disturbances(verdict)]
+    if verdict.chip_check == "failed":
+        raise NoWinner(*lines, "The HEF is wrong on the chip (chip_mismatch).")
     if verdict.failure:
         raise NoWinner(*lines, f"The HEF could not be measured. {verdict.failure.summary}")
     lines.append(f"Result: {wording.speed(verdict)}, {wording.accuracy(verdict)}.")

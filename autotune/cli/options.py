@@ -32,7 +32,7 @@ Preview = Annotated[
 DfcPython = Annotated[
     str | None, Option(metavar="PATH", help="The python of the Dataflow Compiler's environment.")
 ]
-Device = Annotated[str | None, Option(metavar="HOST", help="Measure FPS on local, or on an SSH destination.")]
+Device = Annotated[str | None, Option(metavar="HOST", help="The device: local, or an SSH destination.")]
 DevicePython = Annotated[
     str | None, Option(metavar="PATH", help="The Python on the device that has hailo_platform.")
 ]

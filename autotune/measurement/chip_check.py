@@ -18,17 +18,19 @@ from autotune.builder.spec import BuildSpec, Stops
 from autotune.compilers.dfc.on_chip import ChipReply, Compare, OnChip, ScoreOnChip
 from autotune.compilers.dfc.stages import Parsed
 from autotune.config.schema import Limits
+from autotune.device.chip_runner import find_python
 from autotune.device.faults import FAULTS, DeviceError
 from autotune.device.hailortcli import HEF_NAME
 from autotune.device.meter import Meter
 from autotune.errors import AutotuneError
 from autotune.evaluation.chip_sample import CHIP_SAMPLE
 from autotune.executors.local import LocalExecutor
+from autotune.findings import Finding, Notify
 from autotune.recipe.recipe import Recipe
 from autotune.stages.cache import StageCache
 from autotune.stages.chain import Chain, Finished, Inputs
 from autotune.stages.runner import StageRunner
-from autotune.stages.stage import EnvironmentFault, Input, Outcome, StageFailed, StageProgress
+from autotune.stages.stage import EnvironmentFault, Input, Interrupted, Outcome, StageFailed, StageProgress
 from autotune.study.state import ChipCheck
 
 
@@ -133,6 +135,30 @@ class ChipChecker:
             raise NotCheckable(failed.failure.summary.rstrip(".")) from None
         except EnvironmentFault as fault:
             raise NotCheckable(str(fault).rstrip(".")) from None
+
+
+def check_build(
+    spec: BuildSpec,
+    files: Path,
+    limits: Limits,
+    meter: Meter,
+    recipe: Recipe,
+    result: BuildResult,
+    stop: threading.Event,
+    notify: Notify,
+) -> ChipCheck | None:
+    """Compare a HEF with the emulator and score it. A device's fault is a warning, and ends this early."""
+    check = None
+    try:
+        checker = ChipChecker(spec, files.absolute(), limits, meter, find_python(meter, stop), stop)
+        check = checker.compare(recipe, result)
+        if check.frames and not check.mismatches:
+            check = checker.with_score(check, recipe, result)
+    except DeviceError as error:
+        notify(Finding("warning", str(error)))
+    except Interrupted:
+        raise KeyboardInterrupt from None
+    return check
 
 
 def _hef_of(result: BuildResult) -> Input:

@@ -21,9 +21,12 @@ from autotune.builder.compiler import Compiler, Installation
 from autotune.compilers.dfc.installation import DfcNotFound, find_dfc, gpus
 from autotune.compilers.registry import DFC, PREVIEW
 from autotune.config.flags import Flags
-from autotune.config.loader import load_search
+from autotune.config.loader import load_search, override
 from autotune.config.schema import Device
-from autotune.device.meter import connect
+from autotune.device.chip_runner import find_python
+from autotune.device.faults import DeviceError
+from autotune.device.meter import Meter, connect
+from autotune.device.pcie import link_finding
 from autotune.errors import AutotuneError
 from autotune.files import scratch_folder
 from autotune.findings import Finding
@@ -84,7 +87,8 @@ def _check_search(path: Path, flags: Flags, compiler: Compiler, python: str | No
     if compiler.makes_hef:
         yield _trials_bought(spec, settings)
     readiness.require_sandbox(settings)
-    yield from readiness.device_for(spec, settings, must_answer=True)[1]
+    meter, of_device = readiness.device_for(spec, settings, must_answer=True)
+    yield from [*of_device, *(_binding_and_link(meter)[1] if meter else ())]
 
 
 def _trials_bought(spec: StudySpec, settings: RunSettings) -> Finding:
@@ -109,12 +113,13 @@ def check_machine(flags: Flags, python: str | None, *, preview: bool) -> Iterato
             findings += dfc.findings
     except AutotuneError as error:
         findings.append(Finding("error", str(error)))
-    findings += [*_hardware(), _sandbox(flags), *_device(flags.device, arch, dfc)]
+    meter, of_device = _device(flags, arch, dfc)
+    findings += [*_hardware(), _sandbox(flags), *of_device]
     yield from findings
     if dfc and not (flags.isolate and why_no_isolation()):
         yield Finding("note", "Building a tiny model through every call that autotune makes...")
         report = Path("results", f"check-{time.strftime('%Y%m%d-%H%M%S')}.txt")
-        yield from self_test(dfc, chip, findings, report, isolate=bool(flags.isolate))
+        yield from self_test(dfc, chip, findings, report, isolate=bool(flags.isolate), meter=meter)
 
 
 def _hardware() -> Iterator[Finding]:
@@ -147,13 +152,24 @@ def _arch(flags: Flags) -> str | None:
         raise AutotuneError(f"--arch: {error}") from None
 
 
-def _device(host: str | None, arch: str | None, dfc: Installation | None) -> list[Finding]:
-    if not host:
-        return [Finding("note", "Device: none named. --device local or --device USER@HOST checks one.")]
+def _device(flags: Flags, arch: str | None, dfc: Installation | None) -> tuple[Meter | None, list[Finding]]:
+    """The device, if it can return a HEF's answers, and what was found."""
+    if not flags.device:
+        return None, [Finding("note", "Device: none named. --device local or --device USER@HOST checks one.")]
     try:
-        meter = connect(
-            Device.model_validate({"host": host}), arch, dfc.version if dfc else None, threading.Event()
-        )
+        settings = override(Device(), "device", flags)
+        meter = connect(settings, arch, dfc.version if dfc else None, threading.Event())
     except AutotuneError as error:
-        return [Finding("error", str(error))]
-    return meter.findings()
+        return None, [Finding("error", str(error))]
+    has_binding, findings = _binding_and_link(meter)
+    return meter if has_binding else None, [*meter.findings(), *findings]
+
+
+def _binding_and_link(meter: Meter) -> tuple[bool, list[Finding]]:
+    findings, never = [], threading.Event()
+    try:
+        findings.append(link_finding(meter, never))
+        python = find_python(meter, never)[0]
+    except DeviceError as error:
+        return False, [*findings, Finding("warning", str(error))]
+    return True, [*findings, Finding("ok", f"Device {meter.host}: {python} has hailo_platform.")]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import platform
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
@@ -18,13 +19,18 @@ from autotune.builder.result import BuildResult
 from autotune.compilers.registry import DFC
 from autotune.config.loader import Origin
 from autotune.config.schema import Limits, SearchFile
+from autotune.device.faults import DeviceError
+from autotune.device.meter import Meter
 from autotune.errors import AutotuneError
 from autotune.executors.local import LocalExecutor
 from autotune.files import write_text
-from autotune.findings import Finding
+from autotune.findings import Finding, Severity
+from autotune.measurement.chip_check import check_build
 from autotune.preflight.resolve import resolve
 from autotune.preflight.tiny_model import SIDE, tiny_head, tiny_model
 from autotune.recipe import knobs
+from autotune.recipe.recipe import Recipe
+from autotune.render import on_chip
 from autotune.sandbox.process import CONSOLE_LOG
 from autotune.stages.cache import StageCache
 from autotune.stages.runner import StageRunner
@@ -72,7 +78,13 @@ _QUESTIONS: tuple[tuple[str, dict[str, str], Callable[[BuildResult], str]], ...]
 
 
 def self_test(
-    dfc: Installation, arch: str, earlier: list[Finding], report: Path, *, isolate: bool
+    dfc: Installation,
+    arch: str,
+    earlier: list[Finding],
+    report: Path,
+    *,
+    isolate: bool,
+    meter: Meter | None = None,
 ) -> Iterator[Finding]:
     lines = [
         f"autotune {version('hailo-autotune')}, Python {platform.python_version()}, {platform.platform()}",
@@ -83,7 +95,7 @@ def self_test(
         root = Path(scratch)
         try:
             limits = Limits.model_validate({**_LIMITS, "isolate": isolate})
-            for finding in _builds(_tiny_plan(root, arch, dfc), root, dfc, limits):
+            for finding in _builds(_tiny_plan(root, arch, dfc), root, dfc, limits, meter):
                 lines.append(f"{finding.severity}: {finding.message}")
                 yield finding
         except (AutotuneError, RuntimeError) as error:
@@ -97,7 +109,9 @@ def self_test(
     yield Finding("note", f"The report is in {report}. Attach it to any bug report.")
 
 
-def _builds(spec: StudySpec, root: Path, dfc: Installation, limits: Limits) -> Iterator[Finding]:
+def _builds(
+    spec: StudySpec, root: Path, dfc: Installation, limits: Limits, meter: Meter | None
+) -> Iterator[Finding]:
     runner = StageRunner(
         StageCache(root), LocalExecutor(1, limits, dfc.python, use_gpu=dfc.has_gpu), limits.disk
     )
@@ -132,11 +146,30 @@ def _builds(spec: StudySpec, root: Path, dfc: Installation, limits: Limits) -> I
         for note in with_nms.notes
         if note not in plain.notes
     )
+    if meter:
+        recipe = spec.recipe_for(spec.baseline)[0]
+        yield from _on_chip("Test build", spec, root, limits, meter, recipe, plain)
+        if with_nms.hef:
+            yield from _on_chip("Test build with NMS", spec, root, limits, meter, recipe, with_nms)
     for question, change, answer in _QUESTIONS:
         quick = time.monotonic() - started < _QUESTION_SECONDS
         yield Finding(
             "note", f"{question}: {answer(build(spec, change)) if quick else 'not tried, to save time'}."
         )
+
+
+def _on_chip(
+    title: str, spec: StudySpec, root: Path, limits: Limits, meter: Meter, recipe: Recipe, result: BuildResult
+) -> list[Finding]:
+    findings, never = list[Finding](), threading.Event()
+    try:
+        [fps] = meter.measure(root / str(result.hef), never, runs=1, extras=False).fps
+    except DeviceError as error:
+        return [Finding("warning", f"{title}: {error}")]
+    if check := check_build(spec, root, limits, meter, recipe, result, never, findings.append):
+        severity: Severity = "error" if check.mismatches else "ok" if check.frames else "warning"
+        findings.append(Finding(severity, f"{title}: {fps:.1f} FPS measured. {on_chip.outcome(check)}"))
+    return findings
 
 
 def _tiny_plan(root: Path, arch: str, dfc: Installation) -> StudySpec:

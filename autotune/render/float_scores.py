@@ -1,4 +1,4 @@
-"""What `autotune eval` shows: the float model's score at each resolution."""
+"""What `autotune eval` shows: the float model's score at each resolution, or an export's on the chip."""
 
 from __future__ import annotations
 
@@ -37,4 +37,5 @@ def score_lines(spec: BuildSpec, scores: Mapping[str, FloatScore], width: int) -
     floats = accuracies[0].metrics
     columns += [(name, [f"{each.metrics[name][0]:.3f}" for each in accuracies]) for name in floats]
     native = ", ".join(f"{name} {value:.3f}" for name, (_, value) in floats.items())
-    return [*table_lines(columns, width), *([f"At {spec.native}: {native}."] if floats else [])]
+    whose = "The float model at" if accuracies[0].source == "device" else "At"
+    return [*table_lines(columns, width), *([f"{whose} {spec.native}: {native}."] if floats else [])]

@@ -45,6 +45,7 @@ REASONS = {
     "lower_effort": "lower compiler_effort",
     "higher_utilization": "raise max_utilization",
     "16_bits": "give the weakest output 16 bits",
+    "deconv_as_conv": "replace each ConvTranspose, which some chips get wrong",
     "carried_over": "the remedies that helped another variant",
     "compilers_layers": "16 bits for the layers that the compiler suspects",
     "higher_level": "a higher optimization level",

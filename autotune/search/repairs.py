@@ -15,7 +15,7 @@ from autotune.recipe import repairs
 from autotune.recipe.knobs import COMPILER_EFFORT, END_NODES, MAX_UTILIZATION, Params, mean_utilization
 from autotune.search.history import History, is_exhaustive
 from autotune.stages.stage import Failure
-from autotune.study.goal import shortfall
+from autotune.study.goal import CHIP_MISMATCH, shortfall
 from autotune.study.ranking import RankedTrial
 from autotune.study.remedy import with_remedies
 from autotune.study.trial import OWN_TUNING, Proposal, TrialResult, with_repairs
@@ -36,6 +36,8 @@ class _Change:
 
 def _after_failure(history: History, result: TrialResult, failure: Failure) -> _Change | None:
     choices, kind, script = history.space.choices, failure.kind, parse(result.script)
+    if kind == CHIP_MISMATCH:
+        return next((_Change(each) for each in history.spec.chip_repairs if each not in result.repairs), None)
     if kind in ("compiler_crash", "script_invalid_reference", "unknown") and placements(script):
         return _Change(repairs.NO_PLACEMENTS)
     if failure.stage == "parse" and not failure.is_from_outside:
@@ -90,7 +92,8 @@ def repairs_to_try(history: History) -> Iterator[Proposal]:
     in_vain = Counter(row.result.reason for row in tried if not history.repair_helped(row))
     for row in history.ended:
         result = row.result
-        if result.trial in repaired or not history.is_current(result):
+        # A HEF may reach the chip long after another one has shown which repair its graph needs.
+        if result.trial in repaired or not (history.is_current(result) or row.chip_check == "failed"):
             continue
         failure = row.failure if row.status == "failed" else None
         change = _after_failure(history, result, failure) if failure else _after_weak_output(history, row)

@@ -9,18 +9,22 @@ from autotune.config.flags import Flags
 
 
 def eval(
-    model: Annotated[Path, Argument(metavar="MODEL", help="An ONNX file, or a search file.")],
+    model: Annotated[Path, Argument(metavar="MODEL | EXPORT", help="An ONNX or search file, or an export.")],
     val: options.Val = None,
     calib: options.Calib = None,
     resolution: options.Resolution = None,
+    device: options.Device = None,
+    device_python: options.DevicePython = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Show what each resolution costs in accuracy, with no compiler."""
+    """Score a model at each resolution, or an export on the chip."""
     from autotune.api.evaluation import score_resolutions
     from autotune.cli.live import plain_listener
     from autotune.render.float_scores import json_rows, score_lines
 
-    flags = Flags(val=val, calib=calib, resolution=resolution or None)
+    flags = Flags(
+        val=val, calib=calib, resolution=resolution or None, device=device, device_python=device_python
+    )
     spec, scores = score_resolutions(model.expanduser(), flags, plain_listener(sys.stderr))
     if as_json:
         printing.say_json(json_rows(spec, scores))

@@ -1,0 +1,113 @@
+"""`autotune eval EXPORT`: the accuracy of an export's HEF on the chip."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+
+from autotune import values
+from autotune.alls.syntax import parse, read_script_text
+from autotune.api.signals import stopping_on_signals
+from autotune.api.single_build import as_search, own_script
+from autotune.builder.result import FloatScore
+from autotune.builder.spec import BuildSpec
+from autotune.config.flags import Flags
+from autotune.device.chip_runner import find_python
+from autotune.device.hailortcli import HEF_NAME
+from autotune.device.meter import connect
+from autotune.errors import AutotuneError
+from autotune.exporter.recipe_file import RecipeFile, read_recipe_file
+from autotune.files import file_hash, require_file, scratch_folder
+from autotune.findings import Finding
+from autotune.measurement.chip_check import ChipChecker, NotCheckable
+from autotune.model import onnx_file
+from autotune.model.graph import HIGHEST_IR_VERSION, fold
+from autotune.model.resize import at_size
+from autotune.preflight.float_model import examine
+from autotune.preflight.source_model import OnnxSource
+from autotune.search.session import Listener
+from autotune.stages.stage import Input, Interrupted
+
+
+def score_export(folder: Path, flags: Flags, listener: Listener) -> tuple[BuildSpec, dict[str, FloatScore]]:
+    """Score the HEF on all the validation data. The result has one entry, for its resolution."""
+    file, origin = read_recipe_file(folder, flags)
+    _require_usable(folder, flags)
+    recipe, script = file.recipe(origin), parse(read_script_text(folder / "model.alls"))
+    beside = Path.cwd() if os.access(".", os.W_OK) else Path(tempfile.gettempdir())
+    with stopping_on_signals(listener), scratch_folder(beside, "check") as files:
+        (files / "inputs").mkdir()
+        model = _native_model(folder / "model.onnx", file, files, listener)
+        search, origin = as_search(
+            file, recipe, origin, model, replace(flags, calib=flags.calib or flags.val)
+        )
+        origin.flags["calibration", "data"] = "--val" if flags.val else "--calib"
+        meter = connect(search.device, recipe.arch, None, listener.stop)
+        python = find_python(meter, listener.stop)
+        source = OnnxSource(search, origin)
+        examined = examine(search, origin, source, files / "inputs", own_script(recipe, origin))
+        spec, hef = examined.spec, files / "inputs" / HEF_NAME
+        scoring = Finding("note", f"Scoring {spec.held_out_count} samples on the chip.")
+        for finding in (*examined.findings, *meter.findings(), scoring):
+            listener.notify(finding)
+        shutil.copyfile(folder / HEF_NAME, hef)
+        recipe = recipe.model_copy(update={"resolution": examined.resolutions[0]})
+        checker = ChipChecker(spec, files.absolute(), search.limits, meter, python, listener.stop)
+        try:
+            score = checker.score(
+                recipe, script, Input(f"inputs/{HEF_NAME}", file_hash(hef)), [spec.held_out_count]
+            )
+        except NotCheckable as error:
+            raise AutotuneError(f"{folder} could not be scored on the chip: {error}.") from None
+        except Interrupted:
+            raise KeyboardInterrupt from None
+    return spec, {recipe.resolution: FloatScore(agreement=score.agreement, accuracy=score.accuracy)}
+
+
+def _require_usable(folder: Path, flags: Flags) -> None:
+    if not (folder / HEF_NAME).exists():
+        raise AutotuneError(
+            f"{folder} has no {HEF_NAME}. A preview's export has none, and one with several HEFs cannot be "
+            f"scored on the chip. `autotune eval {folder / 'model.onnx'}` scores its float model."
+        )
+    if (folder / "model.tflite").exists():
+        raise AutotuneError(
+            "Only the DFC can run a TFLite model, so its export has no float model to compare."
+        )
+    if flags.resolution:
+        raise AutotuneError("An export has one resolution. Leave out --resolution.")
+    if not flags.device:
+        raise AutotuneError(
+            "An export is scored on the chip. Name the device with --device: local, or an SSH destination."
+        )
+    if not (flags.val or flags.calib):
+        raise AutotuneError(
+            "Name the data with --val: a data.yaml, a COCO JSON file, class folders or photos."
+        )
+    require_file(folder / HEF_NAME, "HEF")
+    require_file(folder / "model.onnx", "model")
+
+
+def _native_model(exported: Path, file: RecipeFile, scratch: Path, listener: Listener) -> Path:
+    """The accuracy kept is a share of that at the native resolution, and an export's model has the HEF's."""
+    if file.native_resolution == file.resolution:
+        return exported
+    with suppress(AutotuneError, ValueError):
+        source = onnx_file.read_onnx(exported)
+        model = at_size(fold(source), size := values.size(file.native_resolution)).whole(with_shapes=True)
+        model.ir_version = min(source.ir_version, HIGHEST_IR_VERSION)
+        for entry in model.metadata_props:
+            entry.value = str(list(size)) if entry.key == "imgsz" else entry.value
+        onnx.save(model, scratch / exported.name)
+        return scratch / exported.name
+    compared = f"so the HEF is compared with the float model at {file.resolution}"
+    listener.notify(
+        Finding("warning", f"{exported} cannot be resized to {file.native_resolution}, {compared}.")
+    )
+    return exported

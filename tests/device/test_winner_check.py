@@ -1,0 +1,150 @@
+"""Searches whose HEFs run on the stand-in chip."""
+
+import json
+import os
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+from autotune.study.reader import read_study
+from tests import graphs
+from tests.project import Project
+from tests.standins.device import StandinDevice, sshd
+
+FASTEST = "max_utilization=0.85"
+
+
+def rows_of(project):
+    return json.loads(project.cli("rank", project.study, "--json").out)
+
+
+def words(result):
+    return " ".join((result.out + result.err).split())
+
+
+@pytest.fixture(scope="module")
+def searched(new_project, tmp_path_factory):
+    """A detector with NMS, through a real sshd. Its faster HEF is wrong on the chip."""
+    project, folder = new_project(), tmp_path_factory.mktemp("pi")
+    device = StandinDevice.create(folder / "device", arch="hailo8l", miscompile=[{"script_has": FASTEST}])
+    settings = {"host": "pi", "python": str(device.install_python())}
+    project.write_search(space={"max_utilization": ["default", 0.85]}, device=settings)
+    with sshd(device, folder / "ssh") as server, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", f"{server.bin}:{os.defpath}")
+        project.ran = project.run()
+        project.left_on_device = list(server.tmp.glob("autotune.*"))
+    return project
+
+
+@pytest.fixture
+def copy(searched, tmp_path):
+    shutil.copytree(searched.study.parent, tmp_path / "copy" / "out")
+    return Project(tmp_path / "copy", searched.dfc)
+
+
+def measure(project, device, **settings):
+    python = device.configure(arch="hailo8l", **settings).install_python()
+    return project.cli("measure", project.study, "--device", "local", "--device-python", python)
+
+
+def test_the_next_hef_wins_when_the_fastest_is_wrong(searched):
+    assert searched.ran.code == 0, searched.ran
+    winner, wrong = rows_of(searched)
+    assert (winner["trial"], winner["chip_check"], winner["accuracy_source"]) == (0, "passed", "device")
+    assert (wrong["status"], wrong["chip_check"]) == ("failed", "failed")
+    assert wrong["failure"]["kind"] == "chip_mismatch"
+    slow, fast = searched.results()
+    assert fast.estimated_fps > slow.estimated_fps
+    assert winner["accuracy_kept"] == pytest.approx(slow.accuracy_kept, abs=0.03)
+    said = words(searched.ran)
+    assert "Winner: trial 0" in said
+    assert (
+        "Trial 1 cannot win (chip_mismatch). On pi, the output model/yolov8_nms_postprocess differs" in said
+    )
+    assert searched.left_on_device == []
+
+
+def test_show_the_report_and_the_manifest_say_what_was_checked(searched):
+    assert "4 frames match the emulator" in words(searched.cli("show", searched.study, 0))
+    assert "Accuracy comes from the chip for trial 0" in searched.study.with_name("report.html").read_text()
+    assert searched.cli("export", searched.study, "-o", "winner", "--force").code == 0
+    manifest = json.loads((searched.folder / "winner" / "manifest.json").read_text())
+    assert (manifest["chip_check"], manifest["accuracy_source"]) == ("passed", "device")
+    assert "On the chip" in manifest["note"]
+
+
+def test_eval_scores_an_export_on_the_chip(searched, device, local, tmp_path):
+    assert searched.cli("export", searched.study, "-o", tmp_path / "export").code == 0
+    command = ["eval", tmp_path / "export", "--val", graphs.write_photos(tmp_path / "val", 12), "--json"]
+    assert "--device" in searched.cli(*command).err
+    python = device.configure(arch="hailo8l").install_python()
+    ended = searched.cli(*command, "--device", "local", "--device-python", python)
+    assert ended.code == 0, ended
+    [row] = json.loads(ended.out)
+    assert (row["resolution"], row["accuracy_source"]) == ("64x64", "device")
+    assert row["accuracy_kept"] > 0.9
+    assert sum(call.frames or 0 for call in device.calls()) == 12
+
+
+def test_if_every_hef_mismatches_they_are_unverified(copy, device, local):
+    ended = measure(copy, device, miscompile=[{"kind": "unsteady"}])
+    assert ended.code == 1
+    assert "the fault may be in the graph, or in autotune's own check. Unverified: trials 0, 1" in words(
+        ended
+    )
+    assert "changes when the same frame is sent again" in words(ended)
+    assert copy.cli("export", copy.study, "-o", "unverified", "--trial", 1).code == 0
+
+
+def test_a_hef_that_loses_accuracy_on_the_chip_gives_way(copy, device, local):
+    ended = measure(copy, device, miscompile=[{"kind": "noisy", "snr": 14, "script_has": FASTEST}])
+    winner, lossy = rows_of(copy)
+    assert (ended.code, winner["trial"], winner["accuracy_source"]) == (0, 0, "device")
+    assert (lossy["chip_check"], lossy["accuracy_source"], lossy["meets_goal"]) == ("passed", "device", False)
+    assert "Trial 1 misses the goal on the chip" in words(ended)
+    assert list(local.tmp.glob("autotune.*")) == []
+
+
+def test_without_the_binding_fps_is_measured_and_the_fix_is_named_once(copy, device, local):
+    device.configure(arch="hailo8l")
+    ended = copy.cli("measure", copy.study, "--device", "local", "--device-python", "none")
+    assert ended.code == 0
+    assert words(ended).count("apt install python3-hailort") == 1
+    assert rows_of(copy)[0]["measured_on"] == "local"
+
+
+def test_a_trial_without_the_emulators_outputs_is_not_checked(copy, device, local):
+    for sample in copy.study.parent.glob("*.files/stages/*/chip_sample.npz"):
+        sample.unlink()
+    ended = measure(copy, device)
+    assert ended.code == 0
+    assert "were not checked on the chip: the study holds none of the emulator's outputs" in words(ended)
+
+
+def test_a_wrong_deconvolution_is_repaired(new_project, device, local):
+    model = graphs.segmenter()
+    output = model.graph.output[0]
+    weights = np.eye(2, dtype=np.float32)[:, :, None, None] * np.float32([[1, 0.9], [0.8, 0.7]])
+    model.graph.initializer.append(numpy_helper.from_array(weights, "up"))
+    up = onnx.helper.make_node("ConvTranspose", [output.name, "up"], ["larger"], "/up", strides=[2, 2])
+    model.graph.node.append(up)
+    output.name = "larger"
+    for side in output.type.tensor_type.shape.dim[2:]:
+        side.dim_value *= 2
+    project = new_project(model)
+    python = device.configure(arch="hailo8l", miscompile=[{"graph_has": "ConvTranspose"}]).install_python()
+    project.write_search(
+        space={"end_nodes": None},
+        calibration={"data": "photos", "mean": 0, "std": 255},
+        goal={"min_accuracy_kept": 0.5},
+    )
+    ended = project.run("--device", "local", "--device-python", python)
+    assert ended.code == 0, ended
+    winner, wrong = rows_of(project)
+    assert (winner["params"]["repair"], winner["chip_check"]) == ("deconv_as_conv", "passed")
+    assert winner["accuracy_source"] == "device"
+    assert "deconv1 differs from the emulator's" in wrong["failure"]["summary"]
+    assert read_study(project.study).stop_reason.code == "space"
