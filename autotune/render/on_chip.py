@@ -49,7 +49,7 @@ def caveats(study: Study, ranking: Ranking) -> list[str]:
     for row in mismatched(ranking):
         lines.append(f"Trial {row.result.trial} cannot win (chip_mismatch). {checked(row)}")
     if check := ranking.winner.chip:
-        lines.append(f"The winner: {outcome(check)}")
+        lines.append(f"Trial {check.trial}: {outcome(check)}")
     elif study.measurements:
         lines.append("The winner's accuracy was emulated, not checked on the chip.")
     if check and not (check.score or check.obstacle):

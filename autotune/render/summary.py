@@ -73,7 +73,8 @@ def _against_baseline(study: Study, winner: RankedTrial, baseline: RankedTrial |
         return f"It is the baseline: no variant beat {recipe}."
     if baseline is None or baseline.status != "ok":
         why = f" ({baseline.failure.kind})" if baseline and baseline.failure else ""
-        return f"There is no gain to report, since the baseline was not built{why}."
+        ended = "failed on the device" if baseline and baseline.result.status == "ok" else "was not built"
+        return f"There is no gain to report, since the baseline {ended}{why}."
     accuracy = wording.accuracy(baseline) + ("" if baseline.meets_goal else ", and misses the goal")
     if ratio := wording.gain(winner, baseline):
         return f"{ratio:.2f}x the baseline's {baseline.fps:.1f} FPS. The baseline has {accuracy}."

@@ -89,6 +89,7 @@ def json_values(spec: BuildSpec, row: Verdict) -> dict[str, Any]:
         "batch_size": row.speed.latest.batch_size if row.speed else None,
         "disturbed": "; ".join(wording.disturbances(row)) or None,
         **accuracy_values(spec, result.accuracy),
+        **({"accuracy_source": "device"} if row.chip and row.chip.score else {}),  # also of agreement alone
         "chip_check": row.chip_check,
     }
 

@@ -34,9 +34,15 @@ def searched(new_project, tmp_path_factory):
     project.write_search(space={"max_utilization": ["default", 0.85]}, device=settings)
     with sshd(device, folder / "ssh") as server, pytest.MonkeyPatch.context() as patch:
         patch.setenv("PATH", f"{server.bin}:{os.defpath}")
-        project.ran = project.run()
+        project.ran, project.device = project.run(), device
         project.left_on_device = list(server.tmp.glob("autotune.*"))
     return project
+
+
+@pytest.fixture
+def device(searched):
+    """The same chip with a newer HailoRT, so that the answers are checked again, and the FPS is not."""
+    return searched.device.configure(version="4.24.0", miscompile=[])
 
 
 @pytest.fixture
@@ -46,7 +52,7 @@ def copy(searched, tmp_path):
 
 
 def measure(project, device, **settings):
-    python = device.configure(arch="hailo8l", **settings).install_python()
+    python = device.configure(**settings).install_python()
     return project.cli("measure", project.study, "--device", "local", "--device-python", python)
 
 
@@ -80,13 +86,13 @@ def test_eval_scores_an_export_on_the_chip(searched, device, local, tmp_path):
     assert searched.cli("export", searched.study, "-o", tmp_path / "export").code == 0
     command = ["eval", tmp_path / "export", "--val", graphs.write_photos(tmp_path / "val", 12), "--json"]
     assert "--device" in searched.cli(*command).err
-    python = device.configure(arch="hailo8l").install_python()
+    python, before = device.install_python(), len(device.calls())
     ended = searched.cli(*command, "--device", "local", "--device-python", python)
     assert ended.code == 0, ended
     [row] = json.loads(ended.out)
     assert (row["resolution"], row["accuracy_source"]) == ("64x64", "device")
     assert row["accuracy_kept"] > 0.9
-    assert sum(call.frames or 0 for call in device.calls()) == 12
+    assert sum(call.frames or 0 for call in device.calls()[before:]) == 12
 
 
 def test_if_every_hef_mismatches_they_are_unverified(copy, device, local):
@@ -109,11 +115,10 @@ def test_a_hef_that_loses_accuracy_on_the_chip_gives_way(copy, device, local):
 
 
 def test_without_the_binding_fps_is_measured_and_the_fix_is_named_once(copy, device, local):
-    device.configure(arch="hailo8l")
-    ended = copy.cli("measure", copy.study, "--device", "local", "--device-python", "none")
+    ended = copy.cli("measure", copy.study, "--device", "local", "--device-python", "none", "--batch-size", 2)
     assert ended.code == 0
     assert words(ended).count("apt install python3-hailort") == 1
-    assert rows_of(copy)[0]["measured_on"] == "local"
+    assert rows_of(copy)[0]["batch_size"] == 2
 
 
 def test_a_trial_without_the_emulators_outputs_is_not_checked(copy, device, local):
@@ -122,6 +127,20 @@ def test_a_trial_without_the_emulators_outputs_is_not_checked(copy, device, loca
     ended = measure(copy, device)
     assert ended.code == 0
     assert "were not checked on the chip: the study holds none of the emulator's outputs" in words(ended)
+
+
+def test_check_finds_the_binding_and_advises_on_a_slow_link(searched, device, local, tmp_path, monkeypatch):
+    monkeypatch.setattr("autotune.device.pcie._DEVICES", str(tmp_path))
+    link = tmp_path / json.loads((device.folder / "settings.json").read_text())["id"]
+    link.mkdir()
+    (link / "current_link_speed").write_text("5.0 GT/s PCIe\n")
+    (link / "current_link_width").write_text("1\n")
+    ended = searched.cli(
+        "check", "--preview", "--device", "local", "--device-python", device.install_python()
+    )
+    assert ended.code == 0
+    assert "warning: PCIe link: 5 GT/s, 1 lane. This can lower the FPS" in ended.out
+    assert "has hailo_platform" in ended.out
 
 
 def test_a_wrong_deconvolution_is_repaired(new_project, device, local):
@@ -135,7 +154,7 @@ def test_a_wrong_deconvolution_is_repaired(new_project, device, local):
     for side in output.type.tensor_type.shape.dim[2:]:
         side.dim_value *= 2
     project = new_project(model)
-    python = device.configure(arch="hailo8l", miscompile=[{"graph_has": "ConvTranspose"}]).install_python()
+    python = device.configure(miscompile=[{"graph_has": "ConvTranspose"}]).install_python()
     project.write_search(
         space={"end_nodes": None},
         calibration={"data": "photos", "mean": 0, "std": 255},
