@@ -6,6 +6,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from autotune import values
 from autotune.alls.syntax import parse
 from autotune.api.signals import stopping_on_signals
 from autotune.builder.build import Builder
@@ -23,14 +24,17 @@ from autotune.exporter.folder import remove_earlier_export, require_room, write_
 from autotune.exporter.recipe_file import RecipeFile, read_recipe_file
 from autotune.files import scratch_folder
 from autotune.findings import Finding
+from autotune.measurement.chip_check import check_build
 from autotune.measurement.scheduler import new_measurement
 from autotune.model import onnx_file
 from autotune.model.graph import is_resizable_as_exported
-from autotune.preflight import readiness
+from autotune.model.rewrites import rewrite, without_deconv
+from autotune.preflight import readiness, sizes
 from autotune.preflight.own_script import OwnScript, checked
 from autotune.preflight.resolve import resolve
 from autotune.recipe import knobs
 from autotune.recipe.recipe import Recipe
+from autotune.recipe.repairs import DECONV_AS_CONV
 from autotune.render import advice, summary, table, wording
 from autotune.render.lines import section
 from autotune.search.budget import new_settings
@@ -60,11 +64,8 @@ def build_recipe(
     """Write the export, and return what the user should know. Raises NoWinner if it misses the goal."""
     file, origin = read_recipe_file(source, options.flags)
     recipe, compiler = file.recipe(origin), PREVIEW if options.preview else DFC
-    search, origin = _as_search(file, recipe, origin, model, options.flags)
-    with origin.blame("script"):
-        own = OwnScript(
-            parse(recipe.script), recipe.nms_config, checked(recipe.script, "line", None), recipe.add_nms
-        )
+    search, origin = as_search(file, recipe, origin, model, options.flags)
+    own = own_script(recipe, origin)
     require_room(output, force=options.force)
     with stopping_on_signals(listener), scratch_folder(output, "build") as files:
         (files / "inputs").mkdir()
@@ -80,9 +81,11 @@ def build_recipe(
         settings.use(resolved.installation)
         readiness.require_sandbox(settings)
         meter, of_device = readiness.device_for(spec, settings, must_answer=True)
-        for finding in (*resolved.findings, *of_device, Finding("note", f"Building {model}.")):
+        notes = [*_other_rewrites(recipe, spec), f"Building {model}."]
+        for finding in (*resolved.findings, *of_device, *(Finding("note", note) for note in notes)):
             listener.notify(finding)
         update = {
+            "rewrites": spec.rewrites,
             "script": spec.script,
             "nms_config": spec.nms_config,
             "end_nodes": spec.cuts[_CUT],
@@ -95,11 +98,15 @@ def build_recipe(
         result = builder.build(recipe, StageProgress(), stops=[spec.held_out_count])
         if result.failure:
             raise NoWinner(*_failure_lines(result, files, output, [source, model]))
-        speed = None
+        speed = chip = None
         if result.hef and settings.device.host:
             meter = meter or connect(settings.device, spec.arch, spec.compiler_version, listener.stop)
             speed = _measured(meter, files / result.hef, listener)
-        verdict = check_goal(spec, spec.goal, result, speed)
+            if speed.fps:
+                chip = check_build(
+                    spec, files, settings.limits, meter, recipe, result, listener.stop, listener.notify
+                )
+        verdict = check_goal(spec, spec.goal, result, speed, chip)
         params = {**recipe.settings, knobs.RESOLUTION: recipe.resolution}
         results = dict.fromkeys(("trial", "rank", "pareto", "role", "winner")) | table.json_values(
             spec, verdict
@@ -114,7 +121,13 @@ def build_recipe(
     return _closing_lines(spec, verdict, lines)
 
 
-def _as_search(
+def own_script(recipe: Recipe, origin: Origin) -> OwnScript:
+    with origin.blame("script"):
+        findings = checked(recipe.script, "line", None)
+        return OwnScript(parse(recipe.script), recipe.nms_config, findings, recipe.add_nms)
+
+
+def as_search(
     file: RecipeFile, recipe: Recipe, origin: Origin, model: Path, flags: Flags
 ) -> tuple[SearchFile, Origin]:
     """The recipe as a search with one variant, so that its inputs get the same checks."""
@@ -127,7 +140,12 @@ def _as_search(
     resolutions = [recipe.resolution]
     if model.suffix.lower() != ".tflite":
         onnx_model = onnx_file.read_onnx(model)
-        _require_nodes(recipe, onnx_file.names(onnx_model), origin, model)
+        names = onnx_file.names(onnx_model)
+        if recipe.rewrites or DECONV_AS_CONV in recipe.repairs:  # the recipe may name nodes that they add
+            graph = sizes.folded(onnx_model, values.size_or_none(file.native_resolution))
+            graph = rewrite(onnx_model, graph).graph
+            names |= onnx_file.names(graph.origin) | onnx_file.names(without_deconv(graph))
+        _require_nodes(recipe, names, origin, model)
         if is_resizable_as_exported(onnx_model) and not onnx_file.exported_size(onnx_model):
             resolutions.append(file.native_resolution)
     raw = {
@@ -153,6 +171,13 @@ def _as_search(
     labels.update({("calibration", "data"): "--calib", ("validation",): "--val", ("model",): str(model)})
     return search.model_copy(update={"space": space, **sections}), Origin(
         origin.file, origin.lines, {**labels, **origin.flags}, folder=file.score_folder
+    )
+
+
+def _other_rewrites(recipe: Recipe, spec: StudySpec) -> list[str]:
+    ours, theirs = (", ".join(each.rewrites) or "none" for each in (spec, recipe))
+    return [f"This model's rewrites are: {ours}. Those of the recipe's model were: {theirs}."] * (
+        ours != theirs
     )
 
 
@@ -215,6 +240,8 @@ def _closing_lines(spec: StudySpec, verdict: Verdict, written: list[str]) -> lis
         "",
     ]
     lines += [f"Warning: {why}." for why in wording.disturbances(verdict)]
+    if verdict.chip_check == "failed":
+        raise NoWinner(*lines, "The HEF is wrong on the chip (chip_mismatch).")
     if verdict.failure:
         raise NoWinner(*lines, f"The HEF could not be measured. {verdict.failure.summary}")
     lines.append(f"Result: {wording.speed(verdict)}, {wording.accuracy(verdict)}.")

@@ -12,7 +12,7 @@ from autotune.config.schema import Goal
 from autotune.device.hailortcli import SMALLER_CHIP
 from autotune.evaluation.accuracy import Accuracy
 from autotune.recipe import knobs
-from autotune.render import commands, wording
+from autotune.render import commands, on_chip, wording
 from autotune.render.advice import no_winner_lines
 from autotune.render.lines import Verbatim
 from autotune.render.remedies import remedy_lines
@@ -74,7 +74,8 @@ def _against_baseline(study: Study, winner: RankedTrial, baseline: RankedTrial |
         return f"It is the baseline: no variant beat {recipe}."
     if baseline is None or baseline.status != "ok":
         why = f" ({baseline.failure.kind})" if baseline and baseline.failure else ""
-        return f"There is no gain to report, since the baseline was not built{why}."
+        ended = "failed on the device" if baseline and baseline.result.status == "ok" else "was not built"
+        return f"There is no gain to report, since the baseline {ended}{why}."
     accuracy = wording.accuracy(baseline) + ("" if baseline.meets_goal else ", and misses the goal")
     if ratio := wording.gain(winner, baseline):
         return f"{ratio:.2f}x the baseline's {baseline.fps:.1f} FPS. The baseline has {accuracy}."
@@ -98,7 +99,7 @@ def caveats(study: Study, ranking: Ranking) -> list[str]:
     lines += _certainty(study, ranking.goal, ranking.winner.result) if ranking.winner else []
     if not COMPILERS[study.spec.compiler].makes_hef:
         return [*lines, PREVIEW_NOTE] if ranking.built else lines
-    lines += _measuring_notes(study, ranking)
+    lines += [*_measuring_notes(study, ranking), *on_chip.caveats(study, ranking)]
     if rivals := ranking.unmeasured_rivals:
         if any(row.is_measured for row in ranking.built):
             count = "1 unmeasured HEF" if len(rivals) == 1 else f"{len(rivals)} unmeasured HEFs"
@@ -113,7 +114,7 @@ def _certainty(study: Study, goal: Goal, winner: TrialResult) -> list[str]:
     accuracy, lines = winner.accuracy, []
     if accuracy is None or accuracy.interval is None:
         return []
-    if winner.is_confirmed and accuracy.kept_in_last_round is not None:
+    if winner.is_confirmed and len(winner.stops) > 1 and accuracy.kept_in_last_round is not None:
         fresh = winner.stops[-1] - winner.stops[-2]
         lines.append(
             f"On {fresh} samples that did not choose it, the winner keeps "
