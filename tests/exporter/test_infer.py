@@ -247,6 +247,14 @@ def test_keypoints_corners_and_masks_are_given_for_the_photo():
     np.testing.assert_array_equal(coco_mask.decode(coco_mask.frPyObjects(found["mask"], 2, 3)), mask)
 
 
+def test_a_semantic_map_is_listed_by_class_with_the_largest_first():
+    found = answers.regions(Prediction(np.zeros(1), {"classes": np.array([[0, 4], [4, 4]])}), str)
+    assert [(each["class"], each["share"], each["mask"]["counts"]) for each in found] == [
+        (4, 0.75, [1, 3]),
+        (0, 0.25, [0, 1, 3]),
+    ]
+
+
 def test_the_manifest_states_what_hailort_returns(detector):
     [output] = detector[WITH_NMS].manifest["outputs"]
     assert (output["name"], output["shape"][:2]) == ("model/yolov8_nms_postprocess", [3, 5])
