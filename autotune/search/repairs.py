@@ -22,7 +22,7 @@ from autotune.recipe.knobs import (
 )
 from autotune.search.history import History, is_exhaustive
 from autotune.stages.stage import Failure
-from autotune.study.goal import shortfall
+from autotune.study.goal import CHIP_MISMATCH, shortfall
 from autotune.study.ranking import RankedTrial
 from autotune.study.remedy import with_remedies
 from autotune.study.trial import OWN_TUNING, Proposal, TrialResult, with_repairs
@@ -58,6 +58,8 @@ def _split_around(history: History, result: TrialResult, failure: Failure) -> _C
 
 def _after_failure(history: History, result: TrialResult, failure: Failure) -> _Change | None:
     choices, kind, script = history.space.choices, failure.kind, parse(result.script)
+    if kind == CHIP_MISMATCH:
+        return next((_Change(each) for each in history.spec.chip_repairs if each not in result.repairs), None)
     if kind in ("compiler_crash", "script_invalid_reference", "unknown") and placements(script):
         return _Change(repairs.NO_PLACEMENTS)
     if split := _split_around(history, result, failure):
@@ -117,7 +119,9 @@ def repairs_to_try(history: History) -> Iterator[Proposal]:
         failure = row.failure if row.status == "failed" else None
         # A failure whose repair was the next cut may still need a split.
         may_split = failure and _split_around(history, result, failure)
-        if (result.trial in repaired and not may_split) or not history.is_current(result):
+        # A HEF may reach the chip long after another one has shown which repair its graph needs.
+        is_current = history.is_current(result) or row.chip_check == "failed"
+        if (result.trial in repaired and not may_split) or not is_current:
             continue
         change = _after_failure(history, result, failure) if failure else _after_weak_output(history, row)
         # Each of these gets one step further, so it is not given up.
