@@ -10,7 +10,6 @@ from pathlib import Path
 from autotune.api.export_evaluation import score_export
 from autotune.api.signals import stopping_on_signals
 from autotune.builder.build import Builder
-from autotune.builder.result import FloatScore
 from autotune.builder.spec import BuildSpec
 from autotune.compilers.registry import PREVIEW
 from autotune.config.flags import Flags
@@ -21,6 +20,7 @@ from autotune.files import scratch_folder
 from autotune.findings import Finding
 from autotune.preflight.float_model import examine
 from autotune.preflight.source_model import OnnxSource
+from autotune.render.float_scores import Scores
 from autotune.search.session import Listener
 from autotune.stages.cache import StageCache
 from autotune.stages.runner import StageRunner
@@ -28,9 +28,7 @@ from autotune.stages.stage import StageProgress
 from autotune.values import ARCHS
 
 
-def score_resolutions(
-    source: Path, flags: Flags, listener: Listener
-) -> tuple[BuildSpec, dict[str, FloatScore]]:
+def score_resolutions(source: Path, flags: Flags, listener: Listener) -> tuple[BuildSpec, Scores]:
     """Score the float model on all the validation data. `source` is a model or a search file.
 
     For an export's folder, score its HEF on the chip.

@@ -15,7 +15,7 @@ from autotune import values
 from autotune.alls.syntax import parse, read_script_text
 from autotune.api.signals import stopping_on_signals
 from autotune.api.single_build import as_search, own_script
-from autotune.builder.result import FloatScore
+from autotune.builder.result import Quantized
 from autotune.builder.spec import BuildSpec
 from autotune.config.flags import Flags
 from autotune.device.chip_runner import find_python
@@ -35,7 +35,7 @@ from autotune.search.session import Listener
 from autotune.stages.stage import Input, Interrupted
 
 
-def score_export(folder: Path, flags: Flags, listener: Listener) -> tuple[BuildSpec, dict[str, FloatScore]]:
+def score_export(folder: Path, flags: Flags, listener: Listener) -> tuple[BuildSpec, dict[str, Quantized]]:
     """Score the HEF on all the validation data. The result has one entry, for its resolution."""
     file, origin = read_recipe_file(folder, flags)
     _require_usable(folder, flags)
@@ -67,7 +67,7 @@ def score_export(folder: Path, flags: Flags, listener: Listener) -> tuple[BuildS
             raise AutotuneError(f"{folder} could not be scored on the chip: {error}.") from None
         except Interrupted:
             raise KeyboardInterrupt from None
-    return spec, {recipe.resolution: FloatScore(agreement=score.agreement, accuracy=score.accuracy)}
+    return spec, {recipe.resolution: score}
 
 
 def _require_usable(folder: Path, flags: Flags) -> None:

@@ -146,7 +146,7 @@ def _host(value: object) -> str | None:
 
 def _device_python(value: object) -> str | None:
     python = _host(value)
-    if python and ("/" in python and not python.startswith(("/", "~/")) or not python.isprintable()):
+    if python and (("/" in python and not python.startswith(("/", "~/"))) or not python.isprintable()):
         raise ValueError(f"Give a whole path on the device, such as /usr/bin/python3, not '{python}'.")
     return python
 

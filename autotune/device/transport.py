@@ -1,4 +1,4 @@
-"""Running hailortcli or Python on this machine or over SSH, in one session that always cleans up after itself."""
+"""Running a program on this machine or over SSH, in one session that always cleans up after itself."""
 
 from __future__ import annotations
 

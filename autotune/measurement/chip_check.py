@@ -119,6 +119,8 @@ class ChipChecker:
         # A device changes, so no earlier answer is used again.
         finished = job.on_host(request, ChipReply, inputs, identity=(time.time(),))
         if fault := finished.reply.fault:
+            if fault[0] == "no_answer":  # hailortcli has just run this HEF, so waiting would not help
+                fault = "binding_failed", "it did not finish in time"
             error = DeviceError(FAULTS[fault[0]], self.meter.host, fault[1])
             raise error if error.fault.blame == "passing" else NotCheckable(str(error).rstrip("."))
         if finished.reply.obstacle:

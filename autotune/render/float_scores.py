@@ -5,21 +5,24 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from autotune.builder.result import FloatScore
+from autotune.builder.result import FloatScore, Quantized
 from autotune.builder.spec import BuildSpec
 from autotune.render.table import accuracy_values
 from autotune.render.terminal_table import Columns, table_lines
 from autotune.study.goal import rounded_down
 
+Scores = Mapping[str, FloatScore | Quantized]  # by resolution. The second kind comes from the chip
 
-def json_rows(spec: BuildSpec, scores: Mapping[str, FloatScore]) -> list[dict[str, Any]]:
+
+def json_rows(spec: BuildSpec, scores: Scores) -> list[dict[str, Any]]:
     return [
         {"resolution": resolution, **accuracy_values(spec, score.accuracy), "agreement": score.agreement}
+        | ({"accuracy_source": "device"} if isinstance(score, Quantized) else {})
         for resolution, score in scores.items()
     ]
 
 
-def score_lines(spec: BuildSpec, scores: Mapping[str, FloatScore], width: int) -> list[str]:
+def score_lines(spec: BuildSpec, scores: Scores, width: int) -> list[str]:
     columns: Columns = [
         ("resolution", list(scores)),
         ("pixels", [f"{spec.pixel_share(resolution):.0%}" for resolution in scores]),

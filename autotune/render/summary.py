@@ -113,7 +113,8 @@ def _certainty(study: Study, goal: Goal, winner: TrialResult) -> list[str]:
     accuracy, lines = winner.accuracy, []
     if accuracy is None or accuracy.interval is None:
         return []
-    if winner.is_confirmed and len(winner.stops) > 1 and accuracy.kept_in_last_round is not None:
+    more_on_chip = winner.stops != study.trials[winner.trial].stops
+    if (winner.is_confirmed or more_on_chip) and accuracy.kept_in_last_round is not None:
         fresh = winner.stops[-1] - winner.stops[-2]
         lines.append(
             f"On {fresh} samples that did not choose it, the winner keeps {accuracy.kept_in_last_round:.3f}."

@@ -35,7 +35,9 @@ def ranking_lines(study: Study, ranking: Ranking, width: int) -> list[str]:
     lines = built_lines(study, ranking, ranking.built, width) if ranking.built else []
     unbuilt = [row for row in ranking.rows if row.status != "ok"]
     if unbuilt:
-        lines += ["", "Not built:"] if lines else ["Not built:"]
+        on_device = any(row.result.status == "ok" for row in unbuilt)
+        title = "Not built, or failed on the device:" if on_device else "Not built:"
+        lines += ["", title] if lines else [title]
     varied = varied_knobs(study, ranking.rows) or [knobs.RESOLUTION]
     for row in unbuilt:
         shown = [knobs.RESOLUTION] if row.result.role == "screen" else varied
