@@ -12,7 +12,9 @@ from pathlib import Path
 import onnx
 
 from autotune import values
-from autotune.alls.syntax import parse, read_script_text
+from autotune.alls import nms
+from autotune.alls.settings import has_nms
+from autotune.alls.syntax import Script, parse, read_script_text
 from autotune.api.signals import stopping_on_signals
 from autotune.api.single_build import as_search, own_script
 from autotune.builder.result import Quantized
@@ -29,8 +31,10 @@ from autotune.measurement.chip_check import ChipChecker, NotCheckable
 from autotune.model import onnx_file
 from autotune.model.graph import HIGHEST_IR_VERSION, fold
 from autotune.model.resize import at_size
-from autotune.preflight.float_model import examine
+from autotune.preflight.float_model import examine, nms_thresholds
 from autotune.preflight.source_model import OnnxSource
+from autotune.recipe.recipe import Recipe
+from autotune.render.wording import accuracy_measure
 from autotune.search.session import Listener
 from autotune.stages.stage import Input, Interrupted
 
@@ -50,11 +54,17 @@ def score_export(folder: Path, flags: Flags, listener: Listener) -> tuple[BuildS
         origin.flags["calibration", "data"] = "--val" if flags.val else "--calib"
         meter = connect(search.device, recipe.arch, None, listener.stop)
         python = find_python(meter, listener.stop)
-        source = OnnxSource(search, origin)
+        source = OnnxSource(search, origin, for_chip=False)  # nothing is calibrated
         examined = examine(search, origin, source, files / "inputs", own_script(recipe, origin))
-        spec, hef = examined.spec, files / "inputs" / HEF_NAME
-        scoring = Finding("note", f"Scoring {spec.held_out_count} samples on the chip.")
-        for finding in (*examined.findings, *meter.findings(), scoring):
+        spec, hef = _with_own_nms(examined.spec, script, recipe), files / "inputs" / HEF_NAME
+        scoring = Finding(
+            "note", f"Scoring {spec.held_out_count} samples on the chip. {accuracy_measure(spec)}"
+        )
+        for finding in (
+            *(each for each in examined.findings if each.severity == "warning"),
+            *meter.findings(),
+            scoring,
+        ):
             listener.notify(finding)
         shutil.copyfile(folder / HEF_NAME, hef)
         recipe = recipe.model_copy(update={"resolution": examined.resolutions[0]})
@@ -68,6 +78,12 @@ def score_export(folder: Path, flags: Flags, listener: Listener) -> tuple[BuildS
         except Interrupted:
             raise KeyboardInterrupt from None
     return spec, {recipe.resolution: score}
+
+
+def _with_own_nms(spec: BuildSpec, script: Script, recipe: Recipe) -> BuildSpec:
+    """A HEF returns no boxes under its threshold, so the float model gets the same one."""
+    score, iou = nms_thresholds(nms.settings_in(script, recipe.nms_config), has_nms=has_nms(script))
+    return spec.model_copy(update={"task": replace(spec.task, least_score=score, iou=iou)})
 
 
 def _require_usable(folder: Path, flags: Flags) -> None:

@@ -72,9 +72,9 @@ def examine(
         )
         has_nms, nms_settings = settings.has_nms(script), nms.settings_in(script, nms_config)
         labels, of_labels = usable_labels(search, model, dataset, inputs[0])
-        layout = model.detect_task(dataset, inputs, *_thresholds(nms_settings, has_nms=has_nms)).layout
+        layout = model.detect_task(dataset, inputs, *nms_thresholds(nms_settings, has_nms=has_nms)).layout
     heads = model.heads(layout) if adds_nms else {}  # most heads show only with the outputs' layout
-    thresholds = _thresholds(nms_settings, has_nms=has_nms or bool(heads)) if model.for_chip else FULL_MAP
+    thresholds = nms_thresholds(nms_settings, has_nms=has_nms or bool(heads)) if model.for_chip else FULL_MAP
     task = TaskSpec(layout, *thresholds)
     accuracy, of_accuracy = choose_accuracy(search.goal, model, dataset, inputs, task, labels)
     resolutions, of_resolutions = _resolutions(search, origin, model, inputs, dataset, task)
@@ -183,7 +183,7 @@ def _kept(
     )
 
 
-def _thresholds(config: nms.NmsConfig, *, has_nms: bool) -> tuple[float, float]:
+def nms_thresholds(config: nms.NmsConfig, *, has_nms: bool) -> tuple[float, float]:
     """The least score and the IoU, so that the float model and a variant both get the HEF's own NMS."""
     least_score = config.get("nms_scores_th", NMS_SCORE if has_nms else _LEAST_SCORE_ON_HOST)
     return least_score, config.get("nms_iou_th", NMS_IOU)
