@@ -62,6 +62,7 @@ def bench(tmp_path, monkeypatch):
     def create(*estimates):
         made = Bench(tmp_path, *estimates)
         monkeypatch.setattr(scheduler, "connect", lambda *_: made)
+        monkeypatch.setattr(scheduler.WinnerCheck, "due", lambda *_, **__: None)  # it has only speeds
         monkeypatch.setattr(scheduler, "_LONGEST_BACK_OFF", 0.01)
         return made
 
