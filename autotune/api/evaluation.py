@@ -14,6 +14,7 @@ from autotune.builder.spec import BuildSpec
 from autotune.compilers.registry import PREVIEW
 from autotune.config.flags import Flags
 from autotune.config.loader import is_model, load_search
+from autotune.config.other_files import refuse_other_file
 from autotune.errors import AutotuneError
 from autotune.executors.local import LocalExecutor
 from autotune.files import scratch_folder
@@ -37,6 +38,7 @@ def score_resolutions(source: Path, flags: Flags, listener: Listener) -> tuple[B
         return score_export(source, flags, listener)
     if flags.device or flags.device_python:
         raise AutotuneError("--device needs an export's folder. A model is scored in float, on this machine.")
+    refuse_other_file(source)
     if is_model(source) and not (flags.val or flags.calib):
         raise AutotuneError(
             "Name the data with --val: a data.yaml, a COCO JSON file, class folders or photos."
