@@ -33,6 +33,8 @@ from autotune.stages.runner import StageRunner
 from autotune.stages.stage import EnvironmentFault, Input, Interrupted, Outcome, StageFailed, StageProgress
 from autotune.study.state import ChipCheck
 
+SPLIT_IS_UNCHECKED = "a split model is checked on the chip only by its export's `infer.py --self-test`"
+
 
 class NotCheckable(AutotuneError):
     """autotune cannot tell whether this HEF is right. The message is a reason, with no full stop."""
@@ -70,6 +72,8 @@ class ChipChecker:
         return check.model_copy(update=update)
 
     def score(self, recipe: Recipe, script: Script, hef: Input, stops: Stops) -> Quantized:
+        if recipe.parts:
+            raise NotCheckable(SPLIT_IS_UNCHECKED)
         if self.spec.is_tflite:
             raise NotCheckable("only the DFC can run a TFLite model, so there are no float answers")
 
@@ -87,6 +91,8 @@ class ChipChecker:
         return Quantized.scored(scored, "device")
 
     def _compare(self, job: Job, recipe: Recipe, result: BuildResult) -> ChipReply:
+        if result.parts:
+            raise NotCheckable(SPLIT_IS_UNCHECKED)
         scores = [each for each in self._outcomes(result, "score") if CHIP_SAMPLE in each.files]
         if not scores or not job.chain.cache.has(sample := scores[-1].file(CHIP_SAMPLE)):
             raise NotCheckable("the study holds none of the emulator's outputs for it")
@@ -119,6 +125,8 @@ class ChipChecker:
         # A device changes, so no earlier answer is used again.
         finished = job.on_host(request, ChipReply, inputs, identity=(time.time(),))
         if fault := finished.reply.fault:
+            if fault[0] == "no_answer":  # hailortcli has just run this HEF, so waiting would not help
+                fault = "binding_failed", "it did not finish in time"
             error = DeviceError(FAULTS[fault[0]], self.meter.host, fault[1])
             raise error if error.fault.blame == "passing" else NotCheckable(str(error).rstrip("."))
         if finished.reply.obstacle:
