@@ -24,7 +24,7 @@ CASES = {(19, 512, 1024): (10, 20), (4, 64, 64): (128, 1280)}  # an output's sha
 PROCESSES = ("autotune", "prepare", "data", "ranges", "preview", "emulate", "score")
 CALIBRATION = 8
 
-# A study holds out at most 128 samples, so every process that splits the data gets another rule.
+# Of plain photos, a study with min_agreement holds out at most 128, so every process gets another rule.
 SPLIT = f"""
 from autotune.data import dataset
 dataset.MOST_HELD_OUT, dataset.held_out_count = 1 << 20, lambda total: total - {CALIBRATION}

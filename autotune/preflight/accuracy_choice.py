@@ -61,8 +61,8 @@ def choose_accuracy(
     if not (estimate := estimate_for(name)):
         return None, findings
     if detects(task) and not model.has_sure_boxes(dataset, inputs, task):
-        warning = "The float model is sure of too few boxes for an estimate. Give labels with --val."
-        return None, [*findings, Finding("warning", warning)]
+        why = "The float model is sure of too few boxes for an estimate. Give labels with --val."
+        return None, [*findings, Finding("warning", why)]
     return AccuracySpec(basis="estimate", task=name, metric=estimate.name), findings
 
 

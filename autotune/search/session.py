@@ -235,7 +235,8 @@ class Session:
             ended = [
                 result for result in study.trials.values() if result.status not in ("waiting", "running")
             ]
-            news = (len(ended), len(study.measurements), list(study.chip_checks.values()))
+            scored = [(result.stops, result.outdated) for result in ended]
+            news = (scored, len(study.measurements), list(study.chip_checks.values()))
             if news != self._ranked_at:
                 self._ranked_at, self._best = news, wording.best_so_far(rank(study))
         if self._scheduler and (current := self._scheduler.current):
