@@ -71,7 +71,7 @@ def write_parts(build: Build, job: Job, folder: Path) -> dict[str, Any]:
             FRAME_FPS.format(1000 * result.host_seconds),
         ],
         "pipeline": pipeline,
-        "build": {"arch": recipe.arch, "parts": builds},
+        "build": {"arch": recipe.arch, "model": build.spec.model.name, "parts": builds},
     }
 
 

@@ -39,7 +39,8 @@ def export_trial(
         heading = summary.winner_lines(study, ranking, row)[0]
     else:
         heading = f"Trial {row.result.trial} is not the winner: {wording.outcome(row).rstrip('.')}."
-    return [heading, *lines, *(summary.caveats(study, ranking) if row.result.hef else [])]
+    caveats = summary.caveats(study, ranking) if row.result.hef else []
+    return [heading, *lines, *(line for line in caveats if line not in lines)]
 
 
 def _chosen(study: Study, ranking: Ranking, trial: int | None) -> RankedTrial:

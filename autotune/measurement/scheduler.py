@@ -239,7 +239,8 @@ class MeasurementScheduler:
         self._store.add_measurement(measurement)
         if is_first and measurement.fps:
             fps = statistics.median(measurement.fps)
-            self._notify(Finding("note", f"Trial {result.trial}: {fps:.1f} FPS measured on {meter.host}"))
+            how = "computed from its parts, each measured" if result.parts else "measured"
+            self._notify(Finding("note", f"Trial {result.trial}: {fps:.1f} FPS {how} on {meter.host}"))
         elif is_first:
             self._warn(f"Trial {result.trial}: {measurement.rejection}")
 

@@ -171,7 +171,7 @@ def quantized(scale):
     return net.model({"y": pair(x, 0.03, np.int8(0))})
 
 
-@pytest.mark.parametrize(("scale", "activation"), [(0.02, "Relu"), (6 / 255, "Clip")])
+@pytest.mark.parametrize(("scale", "activation"), [(0.02, "Relu"), (6 / 255, "Clip"), (1 / 255, "Clip")])
 def test_qdq_pairs_are_stripped_and_the_activation_comes_back(scale, activation):
     model = quantized(scale)
 

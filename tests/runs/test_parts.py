@@ -1,6 +1,7 @@
 import json
 import shutil
 import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -83,6 +84,16 @@ def test_infer_py_runs_both_hefs_as_they_were_scored(split, tmp_path):
     )
     assert ended.returncode == 0, ended.stderr
     assert json.loads(ended.stdout)["agreement"] > 0.9999
+
+
+def test_infer_py_runs_a_split_model_on_the_cpu(split):
+    manifest = json.loads((split.folder / "winner" / "manifest.json").read_text())
+    assert (split.folder / "winner" / manifest["build"]["model"]).is_file()
+    photo = next((split.folder / "photos").iterdir())
+    ended = subprocess.run(
+        [sys.executable, split.folder / "winner" / "infer.py", "--cpu", photo], capture_output=True
+    )
+    assert (ended.returncode, bool(json.loads(ended.stdout))) == (0, True), ended.stderr
 
 
 def test_no_other_program_is_offered_several_hefs(split):

@@ -9,6 +9,7 @@ from autotune.model.graph import WEIGHTED_OPS, Graph, ancestors, in_order
 from autotune.model.rewrites.editing import Patch
 from autotune.model.runtime import Runner
 
+_WIDEST_CLIP = 12.1
 _BEFORE_ACTIVATIONS = (
     *WEIGHTED_OPS,
     "Add",
@@ -32,9 +33,13 @@ def without_pair(graph: Graph, node: NodeProto) -> Patch | None:
     if quantize is None or quantize.op_type != "QuantizeLinear":
         return None
     source, (low, high) = quantize.input[0], _range(graph, quantize)
-    # Quantizers delete a Relu or Relu6 where the range does the same, so it must come back.
-    if low == 0 and source in graph.producers and graph.producers[source].op_type in _BEFORE_ACTIVATIONS:
-        return patch.end_in_clip(source, 0, 6.0 if abs(high - 6) < 1e-3 else None)
+    # Quantizers delete a Relu or a Clip where the range does the same, so it must come back.
+    if source in graph.producers and graph.producers[source].op_type in _BEFORE_ACTIVATIONS:
+        half_step = (high - low) / 500  # by which the rounded zero point moves both ends
+        if high - low <= _WIDEST_CLIP and all(abs(end - round(end)) < half_step for end in (low, high)):
+            return patch.end_in_clip(source, round(low), round(high))
+        if low == 0:
+            return patch.end_in_clip(source, 0, None)
     return patch.end("Identity", source)
 
 

@@ -17,7 +17,7 @@ from autotune.model.rewrites.table import HALF_PRECISION, REWRITES, Rewrite
 from autotune.model.runtime import Array, Runner, Tensors
 
 _EXACT = 1e-4  # the largest error, as a share of the largest value
-_ROUNDING = 0.5  # the RMS of the error, as a share of that of the values. It catches only a gross fault
+_ROUNDING = 0.3  # the RMS of the error, as a share of that of the values. It catches only a gross fault
 
 
 @dataclass
@@ -89,6 +89,8 @@ def _applied(rewrite: Rewrite, graph: Graph) -> Graph:
 def _agree(before: Graph, after: Graph, samples: Sequence[Tensors], *, exactly: bool) -> bool:
     """Compare at the last learned layers. All after them is unchanged, and may sort or count boxes."""
     ends = [node.output[0] for node in last_layers(after) if node.output[0] in before.shapes] or after.outputs
+    # What is not exact was applied everywhere, and may have lost a clip at an output.
+    ends += [name for name in after.outputs if not exactly and name not in {*ends, *after.variable}]
     runners = [Runner(graph.between(graph.inputs, ends), optimize=False) for graph in (before, after)]
     for sample in samples:
         try:
