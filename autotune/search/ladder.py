@@ -110,7 +110,10 @@ def _ladders(state: SearchState) -> Iterator[tuple[Family, TrialResult, Iterator
     )
     if history.goal.maximize == "fps":
         yield family, base, _down(history, family, base)
-    if not any(_lost_accuracy(history, each) for each in history.attempts if each.reason == LAYERS_4BIT):
+    is_wanted = len(history.space.choices[COMPRESSION_LEVEL]) > 1 or history.goal.maximize == "accuracy"
+    if is_wanted and not any(
+        _lost_accuracy(history, each) for each in history.attempts if each.reason == LAYERS_4BIT
+    ):
         yield family, leader, _least_sensitive_in_4_bits(history, leader)
     if _has_budget_for_rescues(state) and (history.goal.maximize == "fps" or not history.leader):
         rivals = [

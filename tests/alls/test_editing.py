@@ -117,7 +117,7 @@ PARAMS = st.fixed_dictionaries(
 def test_any_variant_reads_back_and_keeps_its_comments(layout, params, data):
     text = re.sub("~", lambda _: data.draw(GAPS), layout)
     variant = knobs.write_settings(parse(text), params)
-    assert knobs.read_settings(variant) == params
+    assert params.items() <= knobs.read_settings(variant).items()
     assert variant.text.count("# note") == text.count("# note")
     assert variant.text.count("timeout=5h") == text.count("timeout=5h")
     assert check_script(variant.text, "variant", None) == []

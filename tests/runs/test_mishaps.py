@@ -178,7 +178,7 @@ def test_resume_ends_a_compiler_whose_search_and_warden_were_both_killed(finishe
 
 def test_a_preview_ranks_one_batch_size(fresh, monkeypatch):
     # Only a model with several contexts gains from a batch, and such a model is too slow for a test.
-    monkeypatch.setattr(preview, "rough_fps", lambda arch, batch_size, **cost: 100.0 * batch_size)
+    monkeypatch.setattr(preview, "rough_fps", lambda *cost, input_values, batch_size: 100.0 * batch_size)
     write_search(fresh)
     fresh.run("--preview")
     [before] = fresh.results()
