@@ -65,4 +65,7 @@ def _require(
         kind, cause = "script_invalid_reference", UNKNOWN_LAYER if unknown else INNER_LAYER
     else:
         kind, cause = "nms_config", UNKNOWN_NMS_LAYER if unknown else INNER_NMS_LAYER
+        heads = {name: layers[name].shape for name in last_layers(layers) if name in layers}
+        listed = (f"{name} ({'x'.join(map(str, shape))})" if shape else name for name, shape in heads.items())
+        summary += f" Its outputs are {', '.join(listed)}."
     raise StageFailed(Failure(stage="script", kind=kind, cause=cause, summary=summary, layer=first.name))
