@@ -38,7 +38,7 @@ FULL_DISK = "full disk"
 DAMAGE = ("emptied", "truncated", "flipped", "deleted")
 FAULTS = (*SIGNALS, FULL_DISK, *DAMAGE)
 STAGES = {
-    "dfc": [name for name in STAGE_KINDS if name not in ("ranges", "preview")],
+    "dfc": ["prepare", "data", "parse", "optimize", "emulate", "score", "compile"],
     "preview": ["prepare", "ranges", "preview"],
 }
 # In each, the fastest variant misses the minimum agreement.

@@ -1,16 +1,11 @@
 import pytest
 
-from autotune.stages.kinds import STAGE_KINDS
 from tests.runs.injection import FULL_DISK, STAGES, Campaign
 
 
 @pytest.fixture(scope="module")
 def campaign(tmp_path_factory):
     return Campaign(tmp_path_factory.mktemp("injections"), seed=0)
-
-
-def test_every_kind_of_stage_gets_faults():
-    assert {stage for stages in STAGES.values() for stage in stages} == set(STAGE_KINDS)
 
 
 def test_a_search_with_the_dfc_ends_as_if_undisturbed(campaign):

@@ -158,7 +158,7 @@ def test_resume_ends_a_compiler_whose_search_and_warden_were_both_killed(finishe
     arguments = ["resume", finished.study, "--trials", 2, "--dfc-python", finished.dfc.python]
     with running(finished, *arguments) as search:
         [call] = wait_for(lambda: finished.calls("compile"), seconds=180)
-        listed = stored(finished, "work/*/processes.json")
+        [listed] = wait_for(lambda: list(read_study(finished.study).files.glob("work/*/processes.json")))
         wait_for(lambda: call["child_pid"] in dict(json.loads(listed.read_text())["stage"]))
         both = [psutil.Process(search.pid), psutil.Process(call["pid"]).parent()]
         for number in (signal.SIGSTOP, signal.SIGKILL):  # so that neither can clean up after the other

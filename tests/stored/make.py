@@ -47,6 +47,7 @@ def main(target):
     rows = json.loads(ranked.stdout)
     for row in rows:
         row["hef"] = row["hef"] and str(Path(row["hef"]).relative_to(project.study.parent))
+        row["hefs"] = [str(Path(hef).relative_to(project.study.parent)) for hef in row["hefs"]]
     Path(target, "rank.json").write_text(json.dumps(rows, indent=2) + "\n")
     shutil.rmtree(folder)
 

@@ -43,6 +43,7 @@ def test_a_stored_study_is_read_whole_and_left_unchanged(project, name):
     expected = json.loads((folder / "rank.json").read_text())
     for row in expected:
         row["hef"] = row["hef"] and str(folder / row["hef"])
+        row |= {"hefs": [str(folder / hef) for hef in row["hefs"]]} if "hefs" in row else {}
     before = {file: file_hash(file) for file in folder.rglob("*") if file.is_file()}
 
     rows = ranked(project)
