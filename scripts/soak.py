@@ -81,7 +81,10 @@ def check_whole(project):
     study = read_study(project.study)
     assert study.stop_reason.code == "space", study.stop_reason
     trials = optuna.load_study(study_name="autotune", storage=f"sqlite:///{project.study}").trials
-    assert len(trials) == len(study.trials)
+    # A kill while Optuna proposes leaves a trial that never started, and so has no result.
+    unstarted = [trial for trial in trials if trial.number not in study.trials]
+    assert all(trial.state == optuna.trial.TrialState.FAIL for trial in unstarted), "a result is lost"
+    assert len(trials) - len(unstarted) == len(study.trials)
     assert all(trial.state.is_finished() for trial in trials), "a trial is still open"
     cache, keys = StageCache(study.files), os.listdir(study.files / "stages")
     for outcome in map(cache.find, keys):
