@@ -12,7 +12,7 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -111,6 +111,11 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def scratch_folder_here() -> AbstractContextManager[Path]:
+    """A temporary folder for a command that writes no output: in the current folder, if that allows it."""
+    return scratch_folder(Path.cwd() if os.access(".", os.W_OK) else Path(tempfile.gettempdir()), "check")
 
 
 @contextmanager

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +15,7 @@ from autotune.config.loader import is_model, load_search
 from autotune.config.other_files import refuse_other_file
 from autotune.errors import AutotuneError
 from autotune.executors.local import LocalExecutor
-from autotune.files import scratch_folder
+from autotune.files import scratch_folder_here
 from autotune.findings import Finding
 from autotune.preflight.float_model import examine
 from autotune.preflight.source_model import OnnxSource
@@ -50,8 +48,7 @@ def score_resolutions(source: Path, flags: Flags, listener: Listener) -> tuple[B
     if search.model.suffix.lower() == ".tflite":
         raise AutotuneError("Only the DFC can run a TFLite model. Export it to ONNX for `autotune eval`.")
     model = OnnxSource(search, origin, for_chip=False)
-    beside = Path.cwd() if os.access(".", os.W_OK) else Path(tempfile.gettempdir())
-    with stopping_on_signals(listener), scratch_folder(beside, "check") as files:
+    with stopping_on_signals(listener), scratch_folder_here() as files:
         (files / "inputs").mkdir()
         examined = examine(search, origin, model, files / "inputs")
         for finding in examined.findings:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import shutil
-import tempfile
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -25,7 +23,7 @@ from autotune.device.hailortcli import HEF_NAME
 from autotune.device.meter import connect
 from autotune.errors import AutotuneError
 from autotune.exporter.recipe_file import RecipeFile, read_recipe_file
-from autotune.files import file_hash, require_file, scratch_folder
+from autotune.files import file_hash, require_file, scratch_folder_here
 from autotune.findings import Finding
 from autotune.measurement.chip_check import ChipChecker, NotCheckable
 from autotune.model import onnx_file
@@ -44,8 +42,7 @@ def score_export(folder: Path, flags: Flags, listener: Listener) -> tuple[BuildS
     file, origin = read_recipe_file(folder, flags)
     _require_usable(folder, flags)
     recipe, script = file.recipe(origin), parse(read_script_text(folder / "model.alls"))
-    beside = Path.cwd() if os.access(".", os.W_OK) else Path(tempfile.gettempdir())
-    with stopping_on_signals(listener), scratch_folder(beside, "check") as files:
+    with stopping_on_signals(listener), scratch_folder_here() as files:
         (files / "inputs").mkdir()
         model = _native_model(folder / "model.onnx", file, files, listener)
         search, origin = as_search(

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import platform
 import shutil
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -28,7 +26,7 @@ from autotune.device.faults import DeviceError
 from autotune.device.meter import Meter, connect
 from autotune.device.pcie import link_finding
 from autotune.errors import AutotuneError
-from autotune.files import scratch_folder
+from autotune.files import scratch_folder_here
 from autotune.findings import Finding
 from autotune.preflight import default_space, readiness
 from autotune.preflight.disk import disk_findings
@@ -77,9 +75,7 @@ def _check_search(path: Path, flags: Flags, compiler: Compiler, python: str | No
         except DfcNotFound as error:  # the search may be meant for another machine
             return Installation("unknown", findings=[Finding("warning", str(error))], has_gpu=bool(gpus()))
 
-    with scratch_folder(
-        Path.cwd() if os.access(".", os.W_OK) else Path(tempfile.gettempdir()), "check"
-    ) as scratch:
+    with scratch_folder_here() as scratch:
         (scratch / "inputs").mkdir()
         resolved = resolve(search, origin, scratch / "inputs", compiler, find)
         spec, settings = resolved.spec, new_settings(search)
