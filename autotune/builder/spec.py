@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from autotune import values
 from autotune.config.schema import Goal
-from autotune.evaluation.accuracy import AccuracySpec
+from autotune.evaluation.accuracy import Accuracy, AccuracySpec
 from autotune.model.heads import Head
 from autotune.model.inputs import InputSpec
 from autotune.model.parts import Part
@@ -74,8 +74,13 @@ class BuildSpec(BaseModel):
         has_interval = self.accuracy and self.accuracy.basis != "score_command"
         return [min(self.held_out_count, _FIRST_SAMPLES) if has_interval else self.held_out_count]
 
-    def more_samples(self, stops: Stops) -> Stops | None:
-        """The next round. Of a large set, the last quarter is kept for confirming the winner."""
+    def more_samples(self, stops: Stops, accuracy: Accuracy | None) -> Stops | None:
+        """The next round, while the interval holds the minimum.
+
+        Of a large set, the last quarter is kept for confirming the winner.
+        """
+        if not (accuracy and accuracy.is_open_at(self.goal.min_accuracy_kept)):
+            return None
         count = self.held_out_count
         most = count - count // 4 if count >= 4 * _FIRST_SAMPLES else count
         return [*stops, min(2 * stops[-1], most)] if stops and stops[-1] < most else None

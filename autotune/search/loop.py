@@ -143,8 +143,7 @@ class SearchLoop:
         spec, score = self._study.spec, self._study.float_scores.get(resolution)
         if score is None or score.failure:
             return spec.first_samples
-        is_open = score.accuracy and score.accuracy.is_open_at(spec.goal.min_accuracy_kept)
-        return spec.more_samples(score.stops) if is_open else None
+        return spec.more_samples(score.stops, score.accuracy)
 
     def _rebuild_outdated(self) -> None:
         outdated = [result for result in self._study.trials.values() if result.outdated]
@@ -275,13 +274,7 @@ class SearchLoop:
         recipe, notes = spec.recipe_for(trial.params)
         built = self._builder.build(recipe, self.running[trial.trial], below_goal, stops)
         # More samples may let it pass, and they cost less than a compile.
-        while (
-            built.status == "pruned"
-            and built.accuracy
-            and built.accuracy.is_open_at(spec.goal.min_accuracy_kept)
-        ):
-            if not (stops := spec.more_samples(built.stops)):
-                break
+        while built.status == "pruned" and (stops := spec.more_samples(built.stops, built.accuracy)):
             again = self._builder.build(recipe, self.running[trial.trial], below_goal, stops)
             built = again.model_copy(update={"stages": _stages_after(built, again)})
         return built.model_copy(update={"notes": [*notes, *built.notes]})

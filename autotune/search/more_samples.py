@@ -21,9 +21,8 @@ def undecided(history: History, skipped: Collection[int]) -> tuple[TrialResult, 
     for row in sorted(history.built, key=lambda row: -speeds.get(row.result.trial, math.inf)):
         result, speed = row.result, speeds.get(row.result.trial, math.inf)
         could_win = row is leader or speed > to_beat - margin
-        is_open = result.accuracy and result.accuracy.is_open_at(goal.min_accuracy_kept)
-        stops = history.spec.more_samples(result.stops)
-        if could_win and is_open and stops and result.trial not in skipped:
+        stops = history.spec.more_samples(result.stops, result.accuracy)
+        if could_win and stops and result.trial not in skipped:
             return result, stops
     return None
 
