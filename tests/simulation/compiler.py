@@ -59,6 +59,11 @@ class Kind:
     least_cap: float = 0  # under it, too many tensors cross between contexts
     hopeless_share: float = 0  # of compiles with no valid partition, unless contexts are forced
     crash_share: float = 0.03
+    size_exponent: tuple = (0.3, 1.2)  # like the next two, the range that a model's is drawn from
+    compression_gain: tuple = (0, 0.08)
+    at_effort_0: tuple = (0.7, 0.95)
+    fps_by_cut: dict = field(default_factory=lambda: {"heads": 1, "activated": 0.99, "outputs": 0.9})
+    loss_by_level: dict = field(default_factory=lambda: {"0": 1, "1": 0.65, "2": 0.3})
 
 
 KINDS = {
@@ -72,6 +77,18 @@ KINDS = {
     "large YOLOv10": Kind(31 * MINUTE, contexts=8, last_cut_fails="parse_unsupported_op", hopeless_share=0.1),
     # No log shows this. It is here because the forecast expects the opposite.
     "slower at higher caps": Kind(by_cap={"default": 200, "0.8": 185, "0.9": 160, "1.0": 140}),
+}
+# No log shows any of these. Each contradicts the forecast on two knobs.
+CONTRARY_KINDS = {
+    "slower when smaller or compressed": Kind(size_exponent=(-0.6, -0.2), compression_gain=(-0.15, -0.05)),
+    "fastest at effort 0 and the second cut": Kind(
+        at_effort_0=(1.15, 1.4), fps_by_cut={"heads": 1, "activated": 1.25, "outputs": 0.9}
+    ),
+    "less accurate at higher levels, fastest at caps of 0.8": Kind(
+        by_cap={"default": 170, "0.8": 205, "0.9": 165, "1.0": 150},
+        level_0_loss=0.01,
+        loss_by_level={"0": 1, "1": 2.5, "2": 5},
+    ),
 }
 
 
@@ -95,7 +112,7 @@ class Model:
 
     def agreement(self, params):
         level, compression = params[OPTIMIZATION_LEVEL], int(params[COMPRESSION_LEVEL])
-        by_level = {"0": 1, "1": 0.65, "2": 0.3}[level] * self._scatter(0.2, "level", level)
+        by_level = self.kind.loss_by_level[level] * self._scatter(0.2, "level", level)
         by_compression = ((1.6 if level == "2" else 2.3) * self._scatter(0.2, "compression")) ** compression
         by_cut = {"heads": 1, "activated": 1.2, "outputs": 8 if self.kind.last_cut_fails else 1.5}[
             params[END_NODES]
@@ -115,14 +132,11 @@ class Model:
             return max(map(self.fps, swept))
         caps, graph = params[MAX_UTILIZATION], (params[RESOLUTION], params[END_NODES])
         fps = self.kind.by_cap[caps] * self._scatter(0.05, "caps", caps) * self._scatter(0.03, graph, caps)
-        fps *= self._share(params) ** -self._draw("exponent").uniform(0.3, 1.2)
-        fps *= (1 + self._draw("compression gain").uniform(0, 0.08) * (self.kind.contexts > 1)) ** int(
-            params[COMPRESSION_LEVEL]
-        )
-        fps *= self._draw("effort").uniform(0.7, 0.95) if params[COMPILER_EFFORT] == "0" else 1
-        fps *= {"heads": 1, "activated": 0.99, "outputs": 0.9}[params[END_NODES]] * self._scatter(
-            0.02, "cut", params[END_NODES]
-        )
+        fps *= self._share(params) ** -self._draw("exponent").uniform(*self.kind.size_exponent)
+        gain = self._draw("compression gain").uniform(*self.kind.compression_gain)
+        fps *= (1 + gain * (self.kind.contexts > 1)) ** int(params[COMPRESSION_LEVEL])
+        fps *= self._draw("effort").uniform(*self.kind.at_effort_0) if params[COMPILER_EFFORT] == "0" else 1
+        fps *= self.kind.fps_by_cut[params[END_NODES]] * self._scatter(0.02, "cut", params[END_NODES])
         return (
             min(fps, 1.05 * float(params[FPS_TARGET]))
             if self.kind.contexts == 1 and params[FPS_TARGET] != "none"
