@@ -9,11 +9,14 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
 
 import autotune
+from autotune.builder.build import Builder
+from autotune.recipe.repairs import WIDE_OUTPUTS
 from autotune.search.space import SearchSpace
 from autotune.stages.kinds import STAGE_KINDS
 from autotune.stages.stage import StageProgress
@@ -31,11 +34,20 @@ SIZES, TIMED = (10, 100, 1000), 8
 
 def planning(folder):
     study, seconds = simulated_study(goal={"min_agreement": 0.5}), {}
+    study.spec = study.spec.model_copy(update={"remedies": [WIDE_OUTPUTS]})  # as in a real search
     study.path = folder / "simulated.db"
     create_study(study)
     model = Model(KINDS["nano YOLO"], 0)
     points = next(SearchSpace(study.spec).parts([], np.random.default_rng(0), {}))
     fillers = (points.params(row) for row in range(1, len(points)))
+    builds, build = [], Builder.build
+
+    def timed_build(*arguments):
+        started = time.perf_counter()
+        built = build(*arguments)
+        builds.append(time.perf_counter() - started)
+        return built
+
     with opened(study) as store:
         search = Search(model, study, store=store)
         for size in SIZES:
@@ -45,7 +57,10 @@ def planning(folder):
                 store.add_finished(TrialResult(**dict(built), params=params, trial=0))
             study.settings.budget = study.settings.budget.model_copy(update={"trials": size})
             ticks = []
-            search.run(10_000, until=lambda result, ticks=ticks: ticks.append(time.perf_counter()))
+            with mock.patch.object(Builder, "build", timed_build):
+                search.run(
+                    10_000, until=lambda _, ticks=ticks: ticks.append(time.perf_counter() - sum(builds))
+                )
             seconds[size] = statistics.median(np.diff(ticks))
             growth = seconds[size] / seconds[SIZES[0]]
             print(f"Planning and storing at {size} trials: {seconds[size]:.3f} s ({growth:.1f}x)")

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import joblib
 import psutil
 
 from autotune.compilers.dfc.installation import NO_GPU, gpus
@@ -20,6 +21,9 @@ from autotune.stages.stage import EnvironmentFault, Interrupted, Outcome, Stage,
 
 _UNKNOWN_PEAK = 1 << 30
 _TRIES = 3
+_CORES_WITH_GPU, _CORES_WITHOUT_GPU = 4, 8
+_HEADROOM = 1.5  # over a stage's peak so far, since a higher level needs more
+_LARGE_COMPILE = 7 << 30  # the most memory that a public report gives for a compile
 
 
 @dataclass(eq=False)
@@ -28,12 +32,14 @@ class _Turn:
 
     memory: int  # the most that a stage of its name has used so far
     alone: bool
+    compiles: bool
     gpu: str = NO_GPU
     had_company: bool = False
 
 
 class LocalExecutor:
-    def __init__(self, jobs: int, limits: Limits, python: str | None, *, use_gpu: bool = True) -> None:
+    def __init__(self, jobs: int | None, limits: Limits, python: str | None, *, use_gpu: bool = True) -> None:
+        """Without a number of `jobs`, it runs one compile and one stage of another kind."""
         self._jobs, self._limits, self._python = jobs, limits, python
         self._gpus = gpus() if python and use_gpu else []
         self._changed = threading.Condition()
@@ -42,7 +48,20 @@ class LocalExecutor:
         self._running: list[_Turn] = []
 
     def capacity(self) -> int:
-        return self._jobs
+        return self._jobs or 1
+
+    def has_cores_to_overlap(self) -> bool:
+        least = _CORES_WITH_GPU if self._gpus else _CORES_WITHOUT_GPU
+        return self._jobs is None and joblib.cpu_count(only_physical_cores=True) >= least
+
+    def may_overlap(self) -> bool:
+        """Whether the machine clearly has room for an optimization beside the compile that is running."""
+        if "optimize" not in self._peaks or not self.has_cores_to_overlap():
+            return False
+        optimizing = _HEADROOM * max(self._peaks.get(name, 0) for name in ("optimize", "emulate"))
+        compiling = max(_HEADROOM * self._peaks.get("compile", 0), _LARGE_COMPILE)
+        room = min(memory_bytes(self._limits.memory), psutil.virtual_memory().available)
+        return optimizing + compiling <= room
 
     def execute(self, stage: Stage, folder: Path, progress: StageProgress) -> Outcome:
         outcome, had_company = self._run(stage, folder, progress, alone=False)
@@ -74,7 +93,7 @@ class LocalExecutor:
     @contextmanager
     def _turn(self, stage: Stage, progress: StageProgress, *, alone: bool) -> Iterator[_Turn]:
         wants_gpu = stage.kind.uses_gpu
-        turn = _Turn(self._peaks.get(stage.name, 0), alone)
+        turn = _Turn(self._peaks.get(stage.name, 0), alone, stage.name == "compile")
         with self._changed:
             self._waiting.append(turn)
             try:
@@ -109,7 +128,8 @@ class LocalExecutor:
             return "waiting while another stage runs alone"
         if wants_gpu and self._gpus and not self._free_gpus():
             return "waiting for a GPU"
-        if len(self._running) >= self._jobs:
+        rivals = [other for other in self._running if self._jobs or other.compiles == turn.compiles]
+        if len(rivals) >= self.capacity():
             return "waiting for its turn"
         if self._running and not self._has_memory_for(turn):
             return "waiting for memory"

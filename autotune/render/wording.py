@@ -31,6 +31,7 @@ _BOUNDS = {
 }
 REASONS = {
     "before_baseline": "see that the graph builds before the costly baseline runs",
+    "earlier_winner": "the winner of the earlier search",
     "new_graph": "the first build of its graph",
     "raised_limit": "the limit that stopped it before was raised",
     "lower_goal": "it was not compiled before, and now meets the goal's minimum",

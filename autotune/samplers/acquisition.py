@@ -14,8 +14,6 @@ _SMALLEST_STD = 1e-12
 _TAIL = 8.0
 
 _OPENING_TRIALS = 4
-# The objective's trend often points deep into the failures, where it promises enough to outweigh a small
-# chance of building. Chances below this one are therefore marked down steeply.
 _DOUBTFUL_CHANCE = 0.4
 # How far below the worst result the hypervolume starts, in standard deviations of the results.
 _REFERENCE_MARGIN = 0.5
@@ -48,6 +46,14 @@ def chance_above(mean: Array, std: Array, floor: float | Array) -> Array:
     lead = (mean - floor) / np.maximum(std, _SMALLEST_STD)
     chance: Array = ndtr(np.maximum(lead, -_TAIL)) * _tail_decay(lead)
     return chance
+
+
+def marked_down(chance: Array) -> Array:
+    """Return a chance of building, lowered steeply where it is small.
+
+    The objective's trend often points deep into the failures, and promises enough to outweigh a small chance.
+    """
+    return np.asarray(chance * np.minimum(chance / _DOUBTFUL_CHANCE, 1) ** 4)
 
 
 def expected_hypervolume_gain(means: Array, stds: Array, results: Array, reference: Array) -> Array:
@@ -109,7 +115,7 @@ class Observations:
             return self._opening_score(pool, rng)
         with_running = np.vstack([pool, self.features[~self.finished]])
         building = self._chance_of(self.built, self.finished, with_running, rng)
-        chance = building * np.minimum(building / _DOUBTFUL_CHANCE, 1) ** 4
+        chance = marked_down(building)
         for violation in self.violations.T:
             chance *= self._chance_of_meeting(violation, with_running, rng)
         promising = len(pool) + np.flatnonzero(chance[len(pool) :] > 0.5)

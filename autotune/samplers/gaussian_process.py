@@ -1,8 +1,9 @@
 """Gaussian-process regression with a Matern-5/2 kernel."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,19 +34,30 @@ _SHARE_REDRAWN = 0.3
 _MOST_POINTS_FITTED = 48
 
 
-def posterior(
-    x: Array, y: Array, pool: Array, *, distances: Array, amplitude: float, noise: float
-) -> tuple[Array, Array]:
-    """Return the mean and standard deviation at each row of `pool`, given the values `y` at the rows of `x`.
+class Term(NamedTuple):
+    """One input of a regression with given scales. Its values span 0 to 1, or are whole-number labels."""
 
-    A column spans 0 to 1, or holds whole-number labels. `distances` says how far apart its ends, or any two
-    labels, are. The prior has mean zero and standard deviation `amplitude`. `x` may have no rows.
+    values: Array
+    distance: float = 0  # between its ends, or any two labels, in the part that the terms share
+    main_effect: float = 0  # the standard deviation of what it does alone
+    slope: float = 0  # and that of a straight line through 0.5
+
+
+def posterior(
+    terms: Sequence[Term], y: Array, *, level: float, amplitude: float, noise: float
+) -> tuple[Array, Array]:
+    """Return the mean and standard deviation at the later points, given the values `y` at the first ones.
+
+    The prior has mean zero. `level` is the standard deviation of a constant, and `amplitude` that of the
+    part that the terms share. `y` may be empty.
     """
-    if len(x) == 0:
-        return np.zeros(len(pool)), np.full(len(pool), float(amplitude))
-    scales = np.square(distances, dtype=np.float32)[None]
+    x, pool = np.split(np.column_stack([term.values for term in terms]), [len(y)])
+    scales = [(term.distance, term.main_effect / amplitude, term.slope / amplitude) for term in terms]
+    distances, main_effects, slopes = np.square(scales, dtype=np.float32).T[:, None]
     least = np.array([[max((noise / amplitude) ** 2, _LEAST_NOISE_VARIANCE)]])
-    kernels = _Kernels(scales, np.zeros_like(scales), np.zeros_like(scales), least, constant=0)
+    kernels = _Kernels(distances, main_effects, slopes, least, (level / amplitude) ** 2)
+    if len(y) == 0:
+        return np.zeros(len(pool)), amplitude * np.sqrt(kernels.variances(pool)[0])
     return _predict(kernels, np.array([amplitude**2]), x, y, pool, x[:0])
 
 

@@ -38,7 +38,7 @@ class Column:
         self._codes = {value: code for code, value in enumerate(values)}
         ordered = may_be_ordered and not any(isinstance(value, str) for value in values)
         labels = Feature(np.arange(len(values), dtype=float), ordered=False)
-        features = _number_features(values) if ordered else [labels]
+        features = number_features(values) if ordered else [labels]
         self.features = [feature for feature in features if np.ptp(feature.coordinates) > 0]
 
     def code(self, value: Any) -> int:
@@ -96,7 +96,7 @@ class Points:
         return by_code.take(self.of(name))
 
     def has(self, name: str, wanted: Collection[Any]) -> Mask:
-        return self.values(name, lambda value: value in wanted) > 0
+        return np.array([value in wanted for value in self.space.columns[name].values]).take(self.of(name))
 
     def matching(self, params: Mapping[str, Any]) -> Mask:
         matches = np.ones(len(self), dtype=bool)
@@ -136,7 +136,7 @@ class Points:
         return self.rows_in(other, among) >= 0
 
 
-def _number_features(values: list[Any]) -> list[Feature]:
+def number_features(values: list[Any]) -> list[Feature]:
     numbers = np.array(values, dtype=float)
     present = ~np.isnan(numbers)
 
@@ -148,7 +148,7 @@ def _number_features(values: list[Any]) -> list[Feature]:
     known = numbers[present]
     if len(known) == 0:
         return []
-    position = _unit_range(known.argsort().argsort().astype(float))
+    position = _unit_range(np.unique(known, return_inverse=True)[1].astype(float))
     features = [Feature((~present).astype(float))]
     if known.min() > 0 and known.max() < math.inf:
         # For sizes and counts, the step from 1 to 2 usually matters more than that from 63 to 64.

@@ -7,36 +7,35 @@ import math
 import numpy as np
 
 from autotune.recipe import knobs
-from autotune.samplers.acquisition import chance_above, expected_improvement
+from autotune.samplers.acquisition import chance_above, expected_improvement, marked_down
 from autotune.samplers.gaussian_process import Array
 from autotune.samplers.space import Points
-from autotune.search.durations import Durations
 from autotune.search.forecast import Forecast
 from autotune.search.history import History
+from autotune.search.state import SearchState
 
 _SLIM_CHANCE = 1e-9  # keeps hopeless variants in order among themselves
 
 
-def acquisition_score(history: History, durations: Durations, pool: Points, upgraded: Points | None) -> Array:
-    """`upgraded` is the pool at the best level that can still be paid for, if a trial is left for that."""
-    forecast, goal = Forecast(history), history.goal
+def acquisition_score(state: SearchState, pool: Points) -> Array:
+    history, durations, goal = state.history, state.durations, state.history.goal
+    forecast, skips = Forecast(history), state.skips_compile(pool)
     mean, std = forecast.log_fps(pool)
-    usable, accurate, seconds = (
-        forecast.chance_usable(pool),
-        forecast.chance_accurate(pool),
-        durations.weights(pool),
-    )
+    usable, accurate = forecast.chance_usable(pool), forecast.chance_accurate(pool)
+    seconds = durations.weights(pool, np.where(skips, accurate, 1), 1 - usable)
+    usable = marked_down(usable)
     if goal.min_fps and goal.min_fps > 0 and history.known_log_fps:
         usable = usable * (chance_above(mean, std, math.log(goal.min_fps)) + _SLIM_CHANCE)
     to_beat = _log_fps_to_beat(history, forecast, mean)
     faster = expected_improvement(mean, std, to_beat)
     gain = faster if goal.maximize == "fps" else _accuracy_gain(history, forecast, pool) + 1e-6 * faster
     value = gain * (accurate + _SLIM_CHANCE) / seconds
-    if upgraded is not None and goal.maximize == "fps":
+    if state.trials_left > 1 and goal.maximize == "fps" and not skips.all():
+        upgraded = state.at_best_level(pool)
         # A cheap variant that misses the goal still finds a speed, which a better level can then claim.
         # Speed that is already forecast on a proven graph is no news: that level could claim it now.
         news = faster - np.maximum(mean - to_beat, 0) * pool.matches(history.built_points, knobs.GRAPH)
-        curable = np.maximum(forecast.chance_accurate(upgraded) - accurate, 0)
+        curable = np.maximum(forecast.chance_accurate(upgraded) - accurate, 0) * ~skips
         value = value + news * curable / (
             seconds + durations.weights(upgraded) * chance_above(mean, std, to_beat)
         )

@@ -24,10 +24,12 @@ def check_variants(state: SearchState, points: Points, reserved: float = 0) -> A
     tried = points.matches(state.history.taken, state.space.choices)
     reasons = ["It has been tried."] * bool(tried.any())
     points = points[~tried]
+    banned = np.zeros(len(points), bool)
     for ban in state.bans:
         if (covered := ban.covers(points)).any():
-            points = points[~covered]
+            banned |= covered
             reasons.append(ban.why)
+    points = points[~banned]
     over = state.durations.over_limits(points)
     too_slow = {stage: float(seconds.max()) for stage, seconds in over.items() if seconds.any()}
     points = points[np.asarray(sum(over.values()) == 0)]
@@ -50,11 +52,11 @@ def why_forbidden(state: SearchState, params: knobs.Params, reserved: float = 0)
     return next(iter(check_variants(state, state.space.coded([params]), reserved).reasons), None)
 
 
-def allowed_variants(state: SearchState, reserved: float = 0) -> Allowed:
-    """Those of the whole space. Of a large space, a sample is usually enough."""
+def allowed_variants(state: SearchState, reserved: float = 0, fixed: knobs.Params | None = None) -> Allowed:
+    """Those of the whole space, or those with the `fixed` choices. Of a large space, a sample is enough."""
     history, refused = state.history, list[Allowed]()
     leaders = [*(row.result.params for row in history.built[:3]), history.spec.baseline]
-    for part in state.space.parts(leaders, state.random(), {}):
+    for part in state.space.parts(leaders, state.random(), fixed or {}):
         allowed = check_variants(state, part, reserved)
         if len(allowed.variants):
             return allowed

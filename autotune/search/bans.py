@@ -23,7 +23,7 @@ from autotune.recipe.repairs import host_nodes
 from autotune.samplers.gaussian_process import Mask
 from autotune.samplers.space import Points
 from autotune.search.history import History
-from autotune.study.ranking import why_screened_out
+from autotune.study.screening import why_screened_out
 from autotune.study.trial import OWN_TUNING, TrialResult
 
 _NO_OUTPUT = (INNER_LAYER, INNER_NMS_LAYER)  # with other end nodes, it may be one
@@ -37,11 +37,18 @@ class Ban:
     why: str
 
     def covers(self, pool: Points) -> Mask:
-        return np.asarray(np.all([pool.has(knob, labels) for knob, labels in self.family.items()], axis=0))
+        covered = np.ones(len(pool), bool)
+        for knob, labels in self.family.items():
+            covered &= pool.has(knob, labels)
+        return covered
 
 
 def _like(result: TrialResult, names: Iterable[str]) -> dict[str, Collection[str]]:
     return {knob: (result.params[knob],) for knob in names}
+
+
+def _extras(history: History) -> list[str]:
+    return [knob for knob in history.spec.space if knob.startswith(knobs.EXTRA)]
 
 
 def _graph_words(result: TrialResult) -> str:
@@ -49,7 +56,7 @@ def _graph_words(result: TrialResult) -> str:
 
 
 def resolutions_that_miss_in_float(history: History) -> Iterator[Ban]:
-    for resolution in history.study.float_scores:
+    for resolution in history.space.labels[RESOLUTION]:
         if why := why_screened_out(history.study, resolution):
             yield Ban({RESOLUTION: (resolution,)}, f"Resolution {resolution}: {why}")
 
@@ -70,6 +77,8 @@ def families_of_failures(history: History) -> Iterator[Ban]:
             meaning.depends_on == "graph" and result.graph not in history.built_graphs
         )
         family = _like(result, knobs.GRAPH if of_graph else history.quantization_knobs)
+        if of_graph and failure.stage != "parse":  # the user's own lines may be the cause, or the cure
+            family |= _like(result, _extras(history))
         strikes[key := (str(family), failure.kind)] += 1
         # The same work meets the same limit again, until `resume` raises it.
         if not (
@@ -83,7 +92,8 @@ def families_of_failures(history: History) -> Iterator[Ban]:
         ):
             yield Ban(_like(result, [END_NODES]), f"end_nodes {cut}: {why}")
         elif of_graph:
-            yield Ban(family, f"Everything {_graph_words(result)}: {why}")
+            lines = " and the same extra lines" * (len(family) > len(knobs.GRAPH))
+            yield Ban(family, f"Everything {_graph_words(result)}{lines}: {why}")
         elif result.stage("compile"):
             if meaning.repeats:
                 same = _like(result, set(history.spec.space) - {OPTIMIZATION_LEVEL})
@@ -95,7 +105,7 @@ def families_of_failures(history: History) -> Iterator[Ban]:
 
 def scripts_that_are_refused(history: History) -> Iterator[Ban]:
     """Refused twice, under different knobs, and never accepted: the fault is in the user's own lines."""
-    extras = [knob for knob in history.spec.space if knob.startswith(knobs.EXTRA)]
+    extras = _extras(history)
     refused: dict[tuple[str, ...], list[TrialResult]] = {}
     for row in history.failures:
         if row.failure and row.failure.kind == "script_syntax":
@@ -110,15 +120,10 @@ def scripts_that_are_refused(history: History) -> Iterator[Ban]:
 
 def lines_with_wrong_names(history: History) -> Iterator[Ban]:
     """No other knob can correct a layer name, so every variant with that line is ruled out."""
-    spec = history.spec
     for row in history.failures:
         if row.failure and row.failure.cause in _WRONG_NAMES:
             name, params = row.failure.layer or "", row.result.params
-            extras = [
-                knob
-                for knob in spec.space
-                if knob.startswith(knobs.EXTRA) and name in names_in(parse(params[knob]).statements)
-            ]
+            extras = [knob for knob in _extras(history) if name in names_in(parse(params[knob]).statements)]
             why = f"Every variant that names the layer {name}: it does not fit the parsed model."
             cuts = [params[END_NODES]] if row.failure.cause in _NO_OUTPUT else history.space.labels[END_NODES]
             yield Ban({**_like(row.result, extras), END_NODES: cuts}, why)
@@ -127,8 +132,10 @@ def lines_with_wrong_names(history: History) -> Iterator[Ban]:
 def misses_beyond_repair(history: History) -> Iterator[Ban]:
     """Levels are alternative methods, so a miss says nothing of the others once any of them has passed."""
     choices = history.space.choices
-    accurate = history.space.coded(row.result.params for row in history.built if not row.accuracy_misses)
-    for result in (row.result for row in history.failures if row.status == "pruned"):
+    missed = [row.result for row in history.failures if row.status == "pruned"]
+    passed = (row.result.params for row in history.built if missed and not row.accuracy_misses)
+    accurate = history.space.coded(passed)
+    for result in missed:
         level, compression = result.params[OPTIMIZATION_LEVEL], result.params[COMPRESSION_LEVEL]
         exact = _like(result, history.quantization_knobs)
         wide = exact | {

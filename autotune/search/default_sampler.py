@@ -7,7 +7,6 @@ import numpy as np
 from autotune.alls import settings
 from autotune.recipe import knobs
 from autotune.recipe.knobs import COMPILER_EFFORT, OPTIMIZATION_LEVEL
-from autotune.samplers.candidate import ScoredSampler
 from autotune.samplers.gaussian_process import Array, Mask
 from autotune.samplers.space import Points
 from autotune.search.acquisition_score import acquisition_score
@@ -17,13 +16,8 @@ _FINAL_TRIALS = 2
 _JITTER = 0.05  # lets the seed choose among variants with nearly equal scores
 
 
-def default_sampler(state: SearchState, candidates: Points) -> ScoredSampler:
-    def score(points: Points) -> Array:
-        upgraded = state.at_best_level(points) if state.trials_left > 1 else None
-        jitter = state.random().uniform(1 - _JITTER, 1, len(points))
-        return acquisition_score(state.history, state.durations, points, upgraded) * jitter
-
-    return ScoredSampler(candidates, score)
+def default_score(state: SearchState, points: Points) -> Array:
+    return acquisition_score(state, points) * state.random().uniform(1 - _JITTER, 1, len(points))
 
 
 def is_cheap(state: SearchState, points: Points) -> Mask:
@@ -36,16 +30,18 @@ def is_cheap(state: SearchState, points: Points) -> Mask:
 def preferred(state: SearchState, allowed: Points) -> Points:
     """The allowed variants that risk little. There are none while it is better to wait for a trial."""
     history = state.history
-    # A graph that has failed and never built is unlikely to build with other settings.
+    # A graph that has failed is unlikely to build with other settings, unless a larger one has.
     doubted = (
         row.result for row in history.failures if row.failure and row.failure.meaning.depends_on == "graph"
     )
     unbuilt = state.space.coded(
         result.params for result in doubted if result.graph not in history.built_graphs
     )
-    if (others := ~allowed.matches(unbuilt, knobs.GRAPH)).any():
+    if (others := ~allowed.matches(unbuilt, knobs.GRAPH) | history.is_proven(allowed)).any():
         allowed = allowed[others]
-    safe = allowed[allowed.matches(history.built_points, knobs.GRAPH) | is_cheap(state, allowed)]
+    is_quick = ~allowed.has(COMPILER_EFFORT, settings.EXHAUSTIVE_EFFORTS)
+    is_known = allowed.matches(history.built_points, knobs.GRAPH) | (history.is_proven(allowed) & is_quick)
+    safe = allowed[is_known | is_cheap(state, allowed)]
     if not len(safe) and history.running:
         return safe
     points = _varying_every_knob(state, safe if len(safe) else allowed)
@@ -64,5 +60,5 @@ def _varying_every_knob(state: SearchState, points: Points) -> Points:
     tried = {knob: {result.params[knob] for result in state.history.attempts} for knob in state.space.choices}
     varying = [~points.has(knob, labels) for knob, labels in tried.items() if len(labels) == 1]
     varying = [mask for mask in varying if mask.any()]
-    pressing = varying and state.is_down_to(len(varying) + _FINAL_TRIALS)
+    pressing = varying and state.is_down_to(len(varying) + _FINAL_TRIALS + state.baseline_is_due)
     return points[np.asarray(np.any(varying, axis=0))] if pressing else points

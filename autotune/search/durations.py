@@ -79,11 +79,11 @@ class Durations:
         shares = pool.values(knobs.RESOLUTION, self._history.pixel_shares.get)
         return pool.values(knob, lambda label: seconds.get(label, 0)) * shares**exponent
 
-    def _must_optimize(self, pool: Points) -> Mask:
+    def must_optimize(self, pool: Points) -> Mask:
         return ~pool.matches(self._history.optimized, self._history.quantization_knobs)
 
     def of(self, pool: Points) -> Array:
-        return self.of_stage("compile", pool) + self.of_stage("optimize", pool) * self._must_optimize(pool)
+        return self.of_stage("compile", pool) + self.of_stage("optimize", pool) * self.must_optimize(pool)
 
     def over_limits(self, pool: Points) -> dict[str, Array]:
         """By stage, each variant's seconds where it is expected to time out, and otherwise 0."""
@@ -93,7 +93,7 @@ class Durations:
             runs = (run for row in self._history.built if (run := row.result.stage("compile")))
             allowed["compile"] = max([allowed["compile"], *(_PAST_A_TIMEOUT * run.seconds for run in runs)])
         expected = {
-            "optimize": self.of_stage("optimize", pool) * self._must_optimize(pool),
+            "optimize": self.of_stage("optimize", pool) * self.must_optimize(pool),
             "compile": self.of_stage("compile", pool),
         }
         return {
@@ -101,13 +101,19 @@ class Durations:
             for stage, seconds in expected.items()
         }
 
-    def weights(self, pool: Points) -> Array:
-        """For comparing variants, which needs ratios even before anything has been timed."""
+    def weights(self, pool: Points, chance_of_compiling: Array | float = 1, risk: Array | float = 0) -> Array:
+        """For comparing variants, which needs ratios even before anything has been timed.
+
+        `risk` is the chance that the compile fails, which may take far longer than one that works.
+        """
         optimize, compile_ = (
             self._scaled(stage, pool, self._seconds[stage] if self._seconds["compile"] else dict(typical))
             for stage, (_, typical, _) in _STAGES.items()
         )
-        return np.maximum(compile_ + optimize * self._must_optimize(pool), 1e-3)
+        failed = (row.result.stage("compile") for row in self._history.failures[-_RECENT:])
+        lost = statistics.fmean([run.seconds for run in failed if run] or [0])
+        compile_ = compile_ + risk * np.maximum(lost - compile_, 0)
+        return np.maximum(compile_ * chance_of_compiling + optimize * self.must_optimize(pool), 1e-3)
 
 
 def _filled_in(seen: dict[str, list[float]], typical: dict[str, int]) -> dict[str, float]:

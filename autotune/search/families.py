@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
+from operator import itemgetter
 
 from autotune.config.schema import Goal
 from autotune.recipe.knobs import OPTIMIZATION_LEVEL, Params
@@ -20,10 +21,16 @@ class Family:
     """Trials that are quantized alike, except for their level and their remedies."""
 
     def __init__(self, goal: Goal, trials: list[TrialResult]) -> None:
-        self.trials = trials
-        known = ((result.trial, shortfall(goal, result)) for result in trials if result.status != "failed")
-        self.shortfalls = {trial: value for trial, value in known if value is not None}
-        self.accurate = [result for result in trials if self.shortfalls.get(result.trial, 1) <= 0]
+        self._goal, self.trials = goal, trials
+
+    @cached_property
+    def shortfalls(self) -> dict[int, float]:
+        known = ((each.trial, shortfall(self._goal, each)) for each in self.trials if each.status != "failed")
+        return {trial: value for trial, value in known if value is not None}
+
+    @cached_property
+    def accurate(self) -> list[TrialResult]:
+        return [result for result in self.trials if self.shortfalls.get(result.trial, 1) <= 0]
 
     @cached_property
     def best(self) -> TrialResult:
@@ -46,23 +53,21 @@ class Family:
 
 class Families:
     def __init__(self, goal: Goal, trials: Iterable[TrialResult], quantization_knobs: list[str]) -> None:
-        self._knobs = [knob for knob in quantization_knobs if knob != OPTIMIZATION_LEVEL]
+        self._key = itemgetter(*(knob for knob in quantization_knobs if knob != OPTIMIZATION_LEVEL))
         grouped = defaultdict(list)
         for result in trials:
             grouped[self._key(result.params)].append(result)
         self._families = {key: Family(goal, members) for key, members in grouped.items()}
-        self.scored = [family for family in self._families.values() if family.shortfalls]
 
-    def _key(self, params: Params) -> tuple[str, ...]:
-        return tuple(params[knob] for knob in self._knobs)
+    @cached_property
+    def scored(self) -> list[Family]:
+        return [family for family in self._families.values() if family.shortfalls]
 
     def of(self, result: TrialResult) -> Family:
         return self._families[self._key(result.params)]
 
-    def inherited(self, params: Params, teacher: TrialResult | None) -> list[str]:
+    def inherited(self, params: Params, teacher: TrialResult) -> list[str]:
         """The remedies that a new variant takes from `teacher`. Slow ones only where that work is cached."""
-        if teacher is None:
-            return []
         is_alike = self._key(teacher.params) == self._key(params)
         same_level = teacher.params[OPTIMIZATION_LEVEL] == params[OPTIMIZATION_LEVEL]
         left_out = (*SLOW * (not (is_alike and same_level)), *[LAYERS_4BIT] * (not is_alike))

@@ -6,7 +6,7 @@ A forecast is what this compiler usually does, corrected by a Gaussian process o
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -20,52 +20,97 @@ from autotune.recipe.knobs import (
     Params,
 )
 from autotune.samplers.acquisition import chance_above
-from autotune.samplers.gaussian_process import Array, posterior
+from autotune.samplers.gaussian_process import Array, Term, posterior
 from autotune.samplers.space import Points
+from autotune.search.features import features_of
 from autotune.search.history import History
 from autotune.study.goal import minimums
 from autotune.tasks.registry import detects
 
-_MOST_OBSERVED = 80
+TRUST = 1.0  # in the usual effects; the benchmark measures what they are worth by setting it to 0
+_MOST_OBSERVED = 48
 _SMALLEST_LOSS = 0.002  # of agreement; smaller ones are noise
 _FPS_SURPRISE = 0.02  # allocation is erratic, so no untried compile is certain
 _LEAST_CHANCE = 0.003  # nor is any untried quantization
 _FPS_EXPONENT = 0.75  # of the share of pixels
 _LOSS_BY_LEVEL = {"1": -0.4, "2": -0.9, "3": -1.1, "4": -1.3}  # logarithms of the effect on lost agreement
+_USUAL_LOSS = 0.015
+_USUAL_SNR_DB = 22
+_USUAL_CHANCE = 0.85
+_EARLIER_DISTANCE = 0.15  # between the same variant in this study and in an earlier one
+_CHANCE_AFTER_A_CRASH = 0.4  # since it may not repeat
+
+Observed = Sequence[tuple[Params, float]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Model:
-    usual: Callable[[Points], Array]
+    usual: float
+    effects: Callable[[Points], list[Array]]  # what the knobs usually add to that
     distances: Mapping[str, float]
-    amplitude: float
+    # The rest are standard deviations: how far this study may be from the usual.
+    level: float = 0
+    doubt: float = 0  # of each effect, as a share of it, so that one trial can reverse an effect
+    of_a_choice: float = 0  # whatever the other knobs are
+    amplitude: float  # of what the knobs do together
     noise: float
-    centred: bool = True  # the first result sets the scale of all the others
+
+    def expected(self, points: Points) -> Array:
+        return np.asarray(self.usual + TRUST * sum(self.effects(points)))
 
 
 class Forecast:
     def __init__(self, history: History) -> None:
         self._history, self._spec, self._knobs = history, history.spec, history.space.knobs
         self._first_cut = self._spec.base_graph[1]
-        fps = {knob.name: knob.distances.fps for knob in self._knobs if knob.distances.fps}
-        building = {knob.name: knob.distances.building for knob in self._knobs}
         accuracy = {knob.name: knob.distances.accuracy for knob in self._knobs if knob.affects != "compile"}
-        self._fps = _Model(self._usual_log_fps, fps, 0.17, 0.01)
-        self._loss = _Model(self._usual_log_loss, accuracy, 1.0, 0.25)
-        self._snr = _Model(lambda pool: 5 - 4 * self._usual_log_loss(pool), accuracy, 4.0, 1.0)
-        self._usable = _Model(self._usual_chance, building, 0.4, 0.2, centred=False)
+        self._fps = _Model(
+            usual=0,
+            effects=self._effects_on_log_fps,
+            distances={knob.name: knob.distances.fps for knob in self._knobs if knob.distances.fps},
+            level=1,
+            doubt=0.6,
+            of_a_choice=0.07,
+            amplitude=0.1,
+            noise=0.01,
+        )
+        self._loss = _Model(
+            usual=math.log(_USUAL_LOSS),
+            effects=self._effects_on_log_loss,
+            distances=accuracy,
+            level=1,
+            doubt=0.5,
+            amplitude=0.6,
+            noise=0.2,
+        )
+        self._snr = _Model(
+            usual=_USUAL_SNR_DB,
+            effects=lambda pool: [-4 * each for each in self._effects_on_log_loss(pool)],
+            distances=accuracy,
+            level=10,
+            doubt=0.5,
+            amplitude=4,
+            noise=1,
+        )
+        self._usable = _Model(
+            usual=_USUAL_CHANCE,
+            effects=self._effects_on_chance,
+            distances={knob.name: knob.distances.building for knob in self._knobs},
+            amplitude=0.4,
+            noise=0.2,
+        )
 
     def _log_share(self, size: str) -> float:
         return math.log(self._history.pixel_shares[size])
 
-    def _usual_log_fps(self, pool: Points) -> Array:
-        return (
-            pool.values(RESOLUTION, lambda size: -_FPS_EXPONENT * self._log_share(size))
-            + pool.values(END_NODES, lambda cut: -0.03 * (cut != self._first_cut))
-            + sum(pool.values(knob.name, knob.fps_effect) for knob in self._knobs)
-        )
+    def _effects_on_log_fps(self, pool: Points) -> list[Array]:
+        return [
+            pool.values(RESOLUTION, lambda size: -_FPS_EXPONENT * self._log_share(size)),
+            pool.values(END_NODES, lambda cut: -0.03 * (cut != self._first_cut)),
+            *(pool.values(knob.name, knob.fps_effect) for knob in self._knobs),
+        ]
 
-    def _usual_log_loss(self, pool: Points) -> Array:
+    def _effects_on_log_loss(self, pool: Points) -> list[Array]:
         def of_cut(cut: str) -> float:
             # With a detector's decoding on the chip, pixels and scores share one 8-bit scale.
             return (
@@ -73,56 +118,60 @@ class Forecast:
             )
 
         per_compression = pool.values(OPTIMIZATION_LEVEL, lambda level: 0.5 if int(level) >= 2 else 0.8)
-        by_level = pool.values(OPTIMIZATION_LEVEL, lambda level: _LOSS_BY_LEVEL.get(level, 0))
-        return (
-            math.log(0.015)
-            + by_level
-            + pool.values(COMPRESSION_LEVEL, float) * per_compression
-            + pool.values(END_NODES, of_cut)
-        )
+        return [
+            pool.values(OPTIMIZATION_LEVEL, lambda level: _LOSS_BY_LEVEL.get(level, 0)),
+            pool.values(COMPRESSION_LEVEL, float) * per_compression,
+            pool.values(END_NODES, of_cut),
+        ]
 
-    def _usual_chance(self, pool: Points) -> Array:
-        return pool.values(END_NODES, lambda cut: 0.85 if cut == self._first_cut else 0.6)
-
-    def _features(self, pool: Points, distances: Mapping[str, float]) -> tuple[Array, Array]:
-        """A column for each knob, and how far apart its ends are."""
-        columns, spans = [], []
-        for knob in (knob for knob in self._knobs if knob.name in distances):
-            position = self._log_share if knob.name == RESOLUTION else knob.position
-            labels = pool.space.columns[knob.name].values
-            places = np.array(
-                [position(label) for label in labels] if position else range(len(labels)), float
-            )
-            span = (np.ptp(places) or 1) if position else 1
-            columns.append(((places - places.min()) / span)[pool.of(knob.name)])
-            spans.append(span * distances[knob.name])
-        return np.column_stack(columns), np.array(spans)
+    def _effects_on_chance(self, pool: Points) -> list[Array]:
+        return [pool.values(END_NODES, lambda cut: -0.25 * (cut != self._first_cut))]
 
     def _predict(
-        self, model: _Model, pool: Points, observed: Sequence[tuple[Params, float]]
+        self, model: _Model, pool: Points, observed: Observed, earlier: Observed = ()
     ) -> tuple[Array, Array]:
-        """The most telling observations come first."""
-        known = pool.space.coded(params for params, _ in observed[:_MOST_OBSERVED])
-        surprises = np.array([value for _, value in observed[:_MOST_OBSERVED]]) - model.usual(known)
-        offset = float(surprises.mean()) if model.centred and observed else 0.0
+        """The most telling observations come first. Those of an `earlier` study count for less."""
+        own = observed[:_MOST_OBSERVED]
+        observed = [*own, *earlier[: _MOST_OBSERVED - len(own)]]
+        known = pool.space.coded(params for params, _ in observed)
+        surprises = np.array([value for _, value in observed]) - model.expected(known)
+        centre = float(surprises.mean()) if model.level and observed else 0.0
         # Many variants differ only in knobs that this forecast ignores.
         rows, twins = np.unique(pool.rows_in(pool, model.distances), return_inverse=True)
-        (x, spans), (at, _) = (
-            self._features(known, model.distances),
-            self._features(pool[rows], model.distances),
-        )
+        points = Points(pool.space, np.vstack([known.codes, pool.codes[rows]]))
+        is_earlier = np.zeros(len(points))
+        is_earlier[len(own) : len(known)] = 1
+        terms = [
+            Term(is_earlier, _EARLIER_DISTANCE, main_effect=model.amplitude),
+            *self._terms(model, points),
+        ]
         mean, std = posterior(
-            x, surprises - offset, at, distances=spans, amplitude=model.amplitude, noise=model.noise
+            terms, surprises - centre, level=model.level, amplitude=model.amplitude, noise=model.noise
         )
-        return model.usual(pool) + offset + mean[twins], std[twins]
+        return model.expected(pool) + centre + mean[twins], std[twins]
+
+    def _terms(self, model: _Model, points: Points) -> Iterator[Term]:
+        for knob in (knob for knob in self._knobs if knob.name in model.distances):
+            codes = points.of(knob.name)
+            features = features_of(self._history, knob, self._history.space.labels[knob.name])
+            for feature, span in features:
+                yield Term(feature.coordinates[codes], span * model.distances[knob.name])
+            if features and model.of_a_choice:
+                yield Term(codes.astype(float), main_effect=model.of_a_choice)
+        for effect in model.effects(points):
+            if model.doubt and effect.any():
+                yield Term(0.5 + effect, slope=model.doubt)
 
     def log_fps(self, pool: Points) -> tuple[Array, Array]:
         records = self._history.study.trials
         observed = [(records[trial].params, value) for trial, value in self._history.known_log_fps.items()]
-        mean, std = self._predict(self._fps, pool, observed)
+        earlier = [
+            (each.params, each.log_fps) for each in self._spec.earlier_trials if each.log_fps is not None
+        ]
+        mean, std = self._predict(self._fps, pool, observed, earlier)
         if running := [(result.params, 0.0) for result in self._history.running]:
             # Taking running trials as already known sends parallel ones elsewhere.
-            std = self._predict(self._fps, pool, [*running, *observed])[1]
+            std = self._predict(self._fps, pool, [*running, *observed], earlier)[1]
         same_compile = pool.rows_in(pool.space.coded(params for params, _ in observed), self._fps.distances)
         known = np.array([*(value for _, value in observed), np.nan])[same_compile]
         return np.where(np.isnan(known), mean, known), np.isnan(known) * np.hypot(std, _FPS_SURPRISE)
@@ -146,7 +195,12 @@ class Forecast:
             for result in self._history.scored
             if (value := getattr(result, metric)) is not None
         ]
-        log_loss, std = self._predict(self._loss, pool, observed)
+        earlier = [
+            (each.params, math.log(max(each.losses[metric], _SMALLEST_LOSS)))
+            for each in self._spec.earlier_trials
+            if metric in each.losses
+        ]
+        log_loss, std = self._predict(self._loss, pool, observed, earlier)
         ceiling, known = pool.values(RESOLUTION, partial(self._in_float, metric)), self._known(pool, metric)
         room = np.maximum(ceiling - minimum, _SMALLEST_LOSS / 2)
         chance = chance_above(-log_loss, np.hypot(std, self._loss.noise), -np.log(room)).clip(_LEAST_CHANCE)
@@ -179,7 +233,11 @@ class Forecast:
             self._history.goal,
             [row for row in reversed(self._history.failures) if row.status == "failed"],
         )
-        observed = [(row.result.params, 0.0) for row in failed[: _MOST_OBSERVED // 2]]
+        observed = [
+            (row.result.params, _CHANCE_AFTER_A_CRASH * (row.failure.kind == "compiler_crash"))
+            for row in failed[: _MOST_OBSERVED // 2]
+            if row.failure
+        ]
         for row in self._history.built:
             latency = row.speed.extras.get("latency_ms") if row.speed else None
             bounded = ((row.result.contexts, goal.max_contexts), (latency, goal.max_latency_ms))
@@ -189,4 +247,5 @@ class Forecast:
                     float(all(not (value and most) or value <= most for value, most in bounded)),
                 )
             )
-        return self._predict(self._usable, pool, observed)[0].clip(0.03, 1)
+        earlier = [(each.params, float(not each.has_failed)) for each in self._spec.earlier_trials]
+        return self._predict(self._usable, pool, observed, earlier)[0].clip(0.03, 1)

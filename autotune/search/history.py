@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from operator import itemgetter
@@ -14,8 +14,9 @@ from autotune.alls.settings import noise_analysis_policy
 from autotune.alls.syntax import parse
 from autotune.diagnosis.causes import NOISE_ANALYSIS
 from autotune.recipe import knobs
-from autotune.recipe.knobs import RESOLUTION, Params
+from autotune.recipe.knobs import END_NODES, RESOLUTION, Params
 from autotune.recipe.repairs import NO_NOISE_ANALYSIS, NO_TUNING, host_nodes
+from autotune.samplers.gaussian_process import Mask
 from autotune.samplers.space import Points
 from autotune.search.families import Families, Family
 from autotune.search.space import SearchSpace
@@ -23,6 +24,8 @@ from autotune.study.goal import accuracy_misses
 from autotune.study.ranking import RankedTrial, rank
 from autotune.study.reader import Study
 from autotune.study.trial import Graph, Proposal, TrialResult
+
+TIMEOUTS = ("mapping_timeout", "stalled", "timeout")
 
 
 def is_exhaustive(params: Params) -> bool:
@@ -32,7 +35,7 @@ def is_exhaustive(params: Params) -> bool:
 class History:
     def __init__(self, study: Study) -> None:
         self.study, self.spec, self.goal = study, study.spec, study.spec.goal
-        self.space, self.ranking = SearchSpace(study.spec), rank(study)
+        self.space, self.ranking = SearchSpace(study.spec), rank(study, marks_front=False)
         self.pixel_shares = {
             size: self.spec.pixel_share(size) for size in self.space.labels[knobs.RESOLUTION]
         }
@@ -67,8 +70,12 @@ class History:
         failure = result.failure if result.status == "failed" else None
         if failure is None or failure.meaning.repeats or failure.limit:
             return False
+        return self._tries[itemgetter(*self.space.choices)(result.params)] == 1
+
+    @cached_property
+    def _tries(self) -> Counter[tuple[str, ...]]:
         knobs_of = itemgetter(*self.space.choices)
-        return sum(knobs_of(other.params) == knobs_of(result.params) for other in self.attempts) == 1
+        return Counter(knobs_of(result.params) for result in self.attempts)
 
     @cached_property
     def taken(self) -> Points:
@@ -79,6 +86,15 @@ class History:
     @cached_property
     def built_points(self) -> Points:
         return self.space.coded({row.result.graph: row.result.params for row in self.built}.values())
+
+    def is_proven(self, points: Points) -> Mask:
+        """Which variants have end nodes that have built at a size as large as theirs."""
+        largest: dict[str, float] = defaultdict(float)
+        for size, cut in self.built_graphs:
+            largest[cut] = max(largest[cut], self.pixel_shares[size])
+        return points.values(RESOLUTION, self.pixel_shares.get) <= points.values(
+            END_NODES, largest.__getitem__
+        )
 
     @cached_property
     def optimized(self) -> Points:
@@ -118,9 +134,15 @@ class History:
                 if again.role != "screen" and not row.result.outdated:
                     yield again
 
+    @cached_property
+    def _ended_by_trial(self) -> dict[int | None, RankedTrial]:
+        return {row.result.trial: row for row in self.ended}
+
     def repair_helped(self, row: RankedTrial) -> bool:
         """It built where its parent failed, or met the minimums that its parent missed."""
-        parent = next((other for other in self.ended if other.result.trial == row.result.parent), None)
+        if row.result.role == "reused":
+            return row.status == "ok"
+        parent = self._ended_by_trial.get(row.result.parent)
         if parent is None or row.status == "failed":
             return False
         return parent.status == "failed" or (
@@ -132,11 +154,7 @@ class History:
     @cached_property
     def inherited_repairs(self) -> dict[Graph, list[str]]:
         """The repairs that helped, which later variants inherit. Most apply only to their own graph."""
-        helped = [
-            row.result
-            for row in self.ended
-            if row.result.repairs and row.result.parent is not None and self.repair_helped(row)
-        ]
+        helped = [row.result for row in self.ended if row.result.repairs and self.repair_helped(row)]
         everywhere = [NO_NOISE_ANALYSIS] if self._noise_analysis_is_to_blame(helped) else []
         fixed: dict[Graph, list[str]] = defaultdict(everywhere.copy)
         for result in helped:
@@ -187,8 +205,8 @@ class History:
         """What one variant has learnt carries over to the others."""
         if not self.spec.remedies:
             return []
-        closest = self.most_accurate.best if self.most_accurate else None
-        return self.families.inherited(params, self.fastest_accurate or closest)
+        teacher = self.fastest_accurate or (self.most_accurate.best if self.most_accurate else None)
+        return self.families.inherited(params, teacher) if teacher and teacher.remedies else []
 
     def is_current(self, result: TrialResult) -> bool:
         """Whether it has its graph's repairs, and so still says what later variants will do."""
@@ -200,6 +218,12 @@ class History:
             row for row in self.ended if row.failure and self.is_current(row.result) and self._is_usual(row)
         ]
 
+    @cached_property
+    def timeouts(self) -> Counter[Graph]:
+        return Counter(
+            row.result.graph for row in self.failures if row.failure and row.failure.kind in TIMEOUTS
+        )
+
     def _is_usual(self, row: RankedTrial) -> bool:
         """Whether later variants will have its remedies, as far as those matter to how it ended."""
         own, later = set(row.result.remedies), set(self.inherited_remedies(row.result.params))
@@ -209,14 +233,15 @@ class History:
     def scored(self) -> list[TrialResult]:
         """One for each quantization, which alone decides accuracy. The latest come first."""
         by_quantization: dict[tuple[str, ...], TrialResult] = {}
+        quantization_of = itemgetter(*self.quantization_knobs)
         for result in (row.result for row in reversed(self.ended)):
+            if (key := quantization_of(result.params)) in by_quantization:
+                continue
             is_usual = set(result.remedies) == set(self.inherited_remedies(result.params))
             if (
                 (result.agreement is not None or result.snr_by_output)
                 and self.is_current(result)
                 and is_usual
             ):
-                by_quantization.setdefault(
-                    tuple(result.params[knob] for knob in self.quantization_knobs), result
-                )
+                by_quantization[key] = result
         return list(by_quantization.values())

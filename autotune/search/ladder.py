@@ -116,10 +116,12 @@ def _ladders(state: SearchState) -> Iterator[tuple[Family, TrialResult, Iterator
     ):
         yield family, leader, _least_sensitive_in_4_bits(history, leader)
     if _has_budget_for_rescues(state) and (history.goal.maximize == "fps" or not history.leader):
+        missed = (row.result for row in history.ended if row.accuracy_misses or row.status == "pruned")
+        families = dict.fromkeys(map(history.families.of, missed))
         rivals = [
             each
-            for each in history.families.scored
-            if not each.accurate and _could_win(history, each, leader)
+            for each in families
+            if each.shortfalls and not each.accurate and _could_win(history, each, leader)
         ]
         for family in sorted(rivals, key=lambda each: each.shortfalls[each.best.trial]):
             yield family, family.best, _up(state, family)

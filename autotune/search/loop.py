@@ -5,28 +5,27 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
 import joblib
 
 from autotune.builder.build import Builder
 from autotune.builder.result import BuildResult, Quantized
 from autotune.builder.spec import Stops
-from autotune.recipe import knobs
 from autotune.search.allowed import allowed_variants, slow_stages
-from autotune.search.bans import resolutions_that_miss_in_float
 from autotune.search.forced_trials import doubtful_baseline, forced_trials
 from autotune.search.history import History
 from autotune.search.ladder import Analysis, next_remedy
 from autotune.search.more_samples import unconfirmed, undecided
 from autotune.search.proposer import Proposer
+from autotune.search.screening import Screening, UnreachableGoal
 from autotune.search.state import SearchState
 from autotune.stages.stage import EnvironmentFault, Failure, Interrupted, StageProgress, StageRun
 from autotune.study.goal import accuracy_misses
-from autotune.study.ranking import rank
 from autotune.study.state import StopCode, StopReason
 from autotune.study.trial import TrialResult
-from autotune.tasks.base import AGREEMENT, Metric
 
 _MOST_KEPT_FOR_CONFIRMING = 0.1  # of the time
 LAYERS = "layers"  # in `running`, while they are ranked
@@ -54,9 +53,12 @@ class SearchLoop:
         seconds_left: Callable[[], float],
         stop: threading.Event,
         capacity: Callable[[], int] = lambda: 1,
+        may_overlap: Callable[[], bool] = lambda: False,
         on_result: Callable[[TrialResult], None] = lambda result: None,
         clock: Callable[[], float] = time.time,
     ) -> None:
+        """`may_overlap` says whether a trial beyond `capacity` may optimize while another compiles."""
+        self._may_overlap = may_overlap
         self._proposer, self._store, self._builder = proposer, proposer.store, builder
         self._study, self._seconds_left, self._stop = self._store.study, seconds_left, stop
         self._capacity, self._on_result, self._clock = capacity, on_result, clock
@@ -66,38 +68,46 @@ class SearchLoop:
         self._idle_until_change = False
         self._looking = 0  # lanes whose work between two trials may make another one due
         self._unscorable: set[int] = set()  # trials whose further samples failed in this run
-        self._flags_needed: list[str] = []
+        self._screening, self._is_screened = Screening(self._store, builder, self._running), False
+        self._known: tuple[int, History] | None = None
+        self._first: TrialResult | None = None  # it has started, and waits for its lane
         self.running: dict[int | str, StageProgress] = {}  # by trial, or by the resolution being scored
 
-    def run(self, lanes: int) -> StopReason:
+    def run(self, lanes: int, *, screens_while_compiling: bool = False) -> StopReason:
         """Return once no trial is running. A bug is raised after the other lanes have stopped."""
         self._idle_until_change = False
-        self._guarded(self._score_resolutions)
-        if not self._error:
-            self._guarded(self._rebuild_outdated)
+        self._guarded(self._begin)
         while True:
-            joblib.Parallel(n_jobs=lanes, backend="threading", batch_size=1)(
-                joblib.delayed(self._guarded)(self._lane) for _ in range(lanes)
+            firsts, self._first = [self._first, *[None] * (lanes - 1)], None
+            work: list[Callable[[], None]] = [partial(self._lane, first) for first in firsts]
+            work += [self._screen_while_compiling] * (screens_while_compiling and firsts[0] is not None)
+            joblib.Parallel(n_jobs=len(work), backend="threading", batch_size=1)(
+                joblib.delayed(self._guarded)(each) for each in work
             )
             chosen = self._winner()
             self.settle()
             if self._should_stop() or self._winner() == chosen:  # or else other trials may now be due
                 break
         if isinstance(self._error, EnvironmentFault):
-            return StopReason(code="fault", message=str(self._error), flags_needed=self._flags_needed)
+            flags = [self._error.flag] if isinstance(self._error, UnreachableGoal) else []
+            return StopReason(code="fault", message=str(self._error), flags_needed=flags)
         if self._error:
             raise self._error
         return self._stop_reason()
 
     def _winner(self) -> int | None:
         with self._turn:
-            winner = rank(self._study).winner
+            winner = self._history().ranking.winner
         return winner.result.trial if winner else None
 
-    def _state(self) -> SearchState:
-        return SearchState(
-            self._study, self._seconds_left(), most_kept=_MOST_KEPT_FOR_CONFIRMING * self._seconds_at_start
-        )
+    def _history(self) -> History:
+        if self._known is None or self._known[0] != self._store.changes:
+            self._known = self._store.changes, History(self._study)
+        return self._known[1]
+
+    def _state(self, *, is_overlapping: bool = False) -> SearchState:
+        most_kept = _MOST_KEPT_FOR_CONFIRMING * self._seconds_at_start
+        return SearchState(self._history(), self._seconds_left(), most_kept, is_overlapping=is_overlapping)
 
     def _should_stop(self) -> bool:
         return self._stop.is_set() or self._error is not None or self._seconds_left() <= 0
@@ -110,40 +120,41 @@ class SearchLoop:
         except BaseException as error:
             self._error = self._error or error
 
-    def _score_resolutions(self) -> None:
-        spec, scores = self._study.spec, self._study.float_scores
-        for resolution in dict.fromkeys([spec.native, *spec.space[knobs.RESOLUTION]]):
-            while stops := self._float_samples_due(resolution):
-                self.running[resolution] = progress = StageProgress(self._should_stop)
-                try:
-                    score = self._builder.score_in_float(resolution, progress, stops)
-                finally:
-                    del self.running[resolution]
-                with self._store.lock:
-                    scores[resolution] = score
-                    self._store.save_float_scores()
-                if score.failure:
-                    break
-            self._require_reachable_goal()
-        self._list_screened_out()
+    @contextmanager
+    def _running(self, name: str) -> Iterator[StageProgress]:
+        with self._turn:
+            self.running[name] = progress = StageProgress(self._should_stop)
+        try:
+            yield progress
+        finally:
+            with self._turn:
+                del self.running[name]
+                self._idle_until_change = False
 
-    def _require_reachable_goal(self) -> None:
-        spec = self._study.spec
-        score, minimum = self._study.float_scores[spec.native].agreement, spec.goal.min_agreement
-        if spec.goal.score_command and score is not None and minimum is not None and score < minimum:
-            self._flags_needed = [f"--min-agreement={score - 0.05 * abs(score):.3g}"]
-            raise EnvironmentFault(
-                f"score_command gives the float model itself {score:g}, under the min_agreement of "
-                f"{minimum:g}. That minimum is on your command's own scale. Resume with a lower one, "
-                f"such as {self._flags_needed[0]}."
-            )
+    def _begin(self) -> None:
+        self._screening.score_baseline()
+        self._rebuild_outdated()
+        if not self._history().attempts:  # the other resolutions can wait for its compile
+            self._first = self._next_trial()
 
-    def _float_samples_due(self, resolution: str) -> Stops | None:
-        """Samples in float cost less than the trials that a wrong verdict on a resolution would."""
-        spec, score = self._study.spec, self._study.float_scores.get(resolution)
-        if score is None or score.failure:
-            return spec.first_samples
-        return spec.more_samples(score.stops, score.accuracy)
+    def _screen(self) -> None:
+        with self._turn:
+            is_listed = any(result.role == "screen" for result in self._study.trials.values())
+            if not (is_listed or self._state().trials_left > 0):
+                return
+        self._screening.score_the_rest()
+
+    def _screen_while_compiling(self) -> None:
+        self._wait_for_room()
+        self._screen()
+
+    def _is_compiling(self) -> bool:
+        return [progress.stage for progress in self.running.values()] == ["compile"]
+
+    def _wait_for_room(self) -> None:
+        with self._turn:
+            while self._is_full() and not (self._should_stop() or self._is_compiling()):
+                self._turn.wait(0.25)
 
     def _rebuild_outdated(self) -> None:
         outdated = [result for result in self._study.trials.values() if result.outdated]
@@ -159,7 +170,7 @@ class SearchLoop:
         while not self._should_stop():
             with self._turn:
                 history, skipped = (
-                    History(self._study),
+                    self._history(),
                     {*self._unscorable, *(n for n in self.running if isinstance(n, int))},
                 )
                 contender = undecided(history, skipped)
@@ -194,31 +205,14 @@ class SearchLoop:
                 del self.running[old.trial]
                 self._idle_until_change = False
 
-    def _list_screened_out(self) -> None:
-        """Give each resolution that is ruled out a row of its own, which does not count as a trial."""
-        history, baseline = History(self._study), self._study.spec.baseline
-        listed = {each.resolution: each for each in self._study.trials.values() if each.role == "screen"}
-        for ban in resolutions_that_miss_in_float(history):
-            [resolution] = ban.family[knobs.RESOLUTION]
-            score, old = self._study.float_scores[resolution], listed.get(resolution)
-            if resolution != baseline[knobs.RESOLUTION] and (old is None or old.agreement != score.agreement):
-                result = TrialResult(
-                    params={**history.space.nearest(baseline), knobs.RESOLUTION: resolution},
-                    role="screen",
-                    trial=old.trial if old else 0,
-                    status="pruned",
-                    counted=False,
-                    started=self._clock(),
-                    failure=score.failure or Failure(stage="prepare", kind="below_floor", summary=ban.why),
-                    accuracy=score.accuracy,
-                    metrics=[] if score.agreement is None else [Metric(AGREEMENT, score.agreement, "float")],
-                )
-                if old:  # it was scored in another way
-                    self._store.revise(result)
-                self._on_result(result if old else self._store.add_finished(result))
-
     def _look_closer(self) -> None:
         """Do what the choice of the next trial waits for."""
+        if not self._is_screened:
+            self._screen()
+            with self._turn:
+                for result in self._screening.list_ruled_out(self._clock()):
+                    self._on_result(result)
+                self._is_screened = True
         self._score_further(confirm=False)
         while self._study.spec.remedies and not self._should_stop():
             with self._turn:
@@ -235,9 +229,13 @@ class SearchLoop:
                     del self.running[LAYERS]
                     self._idle_until_change = False
 
-    def _lane(self) -> None:
-        self._look_closer()
-        while started := self._next_trial():
+    def _lane(self, started: TrialResult | None) -> None:
+        if started is None:
+            self._wait_for_room()
+            if self._should_stop():
+                return
+            self._look_closer()
+        while started := started or self._next_trial():
             try:
                 built = self._build(started)
             except BaseException as error:
@@ -251,6 +249,7 @@ class SearchLoop:
                 self._store.finish(result)
                 self._on_result(result)
                 self._looking += 1
+            started = None
             try:
                 self._look_closer()
             finally:
@@ -267,8 +266,7 @@ class SearchLoop:
                 or trial.hef
             ):
                 return None
-            why = "" if trial.role == "remedy" else ", at the best level that the time allows"
-            summary = f"Not compiled: {' and '.join(misses)}{why}."
+            summary = f"Not compiled: {' and '.join(misses)}."
             return Failure(stage="score", kind="below_floor", summary=summary)
 
         recipe, notes = spec.recipe_for(trial.params)
@@ -279,11 +277,19 @@ class SearchLoop:
             built = again.model_copy(update={"stages": _stages_after(built, again)})
         return built.model_copy(update={"notes": [*notes, *built.notes]})
 
+    def _is_full(self) -> bool:
+        return len(self.running) >= self._capacity()
+
+    def _has_room(self) -> bool:
+        if self._looking and self._capacity() == 1:  # what that lane finds may change the choice
+            return False
+        return not self._is_full() or (self._is_compiling() and self._may_overlap())
+
     def _next_trial(self) -> TrialResult | None:
         with self._turn:
             while not self._should_stop():
-                if not self._idle_until_change and len(self.running) < self._capacity():
-                    if asked := self._proposer.next_trial(self._state()):
+                if not self._idle_until_change and self._has_room():
+                    if asked := self._proposer.next_trial(self._state(is_overlapping=self._is_full())):
                         started = self._store.start(*asked, self._clock())
                         self.running[started.trial] = StageProgress(self._should_stop)
                         return started

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
+import numpy as np
 import optuna
 from optuna.samplers import BaseSampler, RandomSampler
 from optuna.trial import FrozenTrial
@@ -12,9 +15,12 @@ from autotune.errors import AutotuneError
 from autotune.findings import Finding, Notify
 from autotune.recipe import knobs
 from autotune.recipe.knobs import OPTIMIZATION_LEVEL
+from autotune.samplers.candidate import ScoredSampler
+from autotune.samplers.gaussian_process import Array
 from autotune.samplers.space import Points
 from autotune.search.allowed import allowed_variants, check_variants, why_forbidden
-from autotune.search.default_sampler import default_sampler, is_cheap, preferred
+from autotune.search.default_sampler import default_score, is_cheap, preferred
+from autotune.search.extra_knobs import extras_score, has_many_extras
 from autotune.search.forced_trials import doubtful_baseline, final_trials, forced_trials
 from autotune.search.state import SearchState
 from autotune.study.optuna_trials import read_enqueued
@@ -23,6 +29,7 @@ from autotune.study.store import Store
 from autotune.study.trial import Proposal, with_repairs
 
 _MOST_REFUSALS = 25  # in a row; then the default sampler chooses that trial
+_ALWAYS_COMPILED = ("baseline", "probe", "enqueued", "reused")
 
 Asked = tuple[optuna.Trial, Proposal]
 
@@ -47,7 +54,9 @@ class Proposer:
         reserved = float(state.durations.of(state.space.coded(each.params for each in finals)).sum())
         allowed = allowed_variants(state, reserved).variants
         if finals and (state.is_down_to(len(finals)) or not len(allowed)):
-            return self._forced(state, _with_inherited(state, finals[0]))
+            return self._forced(
+                state, finals[0] if finals[0].role == "baseline" else _with_inherited(state, finals[0])
+            )
         if len(allowed):
             return self._sampled(state, allowed, reserved)
         last = next(
@@ -57,6 +66,8 @@ class Proposer:
         return self._forced(state, last) if last else None
 
     def _forced(self, state: SearchState, proposal: Proposal) -> Asked | None:
+        if not state.can_begin(state.space.coded([proposal.params]))[0]:
+            return None
         if proposal.role == "baseline" and (baseline := self.store.baseline()):
             return baseline, proposal
         self.store.enqueue(_with_skip_rule(state, proposal))
@@ -74,7 +85,7 @@ class Proposer:
                 self.notify(Finding("warning", f"The enqueued trial {trial.number} is not run. {error}"))
                 continue
             self.store.fix(trial, fixed)
-            asked = self.store.ask(default_sampler(state, candidates))
+            asked = self.store.ask(ScoredSampler(candidates, partial(default_score, state)))
             return asked, Proposal(params=_knobs_of(state, asked) | fixed, role="enqueued")
         return None
 
@@ -91,8 +102,27 @@ class Proposer:
             self.store.refuse(trial, why)
         if not len(candidates := preferred(state, allowed)):
             return None
-        trial = self.store.ask(default_sampler(state, candidates))
+        score = partial(default_score, state)
+        if has_many_extras(state.history):
+            candidates, score = (
+                _with_any_extras(state, _best(candidates, score), reserved),
+                partial(extras_score, state),
+            )
+        if state.is_overlapping and not state.can_begin(candidates := _best(candidates, score))[0]:
+            return None
+        trial = self.store.ask(ScoredSampler(candidates, score))
         return trial, _chosen(state, trial)
+
+
+def _best(points: Points, score: Callable[[Points], Array]) -> Points:
+    return points[np.array([score(points).argmax()])]
+
+
+def _with_any_extras(state: SearchState, point: Points, reserved: float) -> Points:
+    """The allowed variants that differ from `point` only in the user's own knobs."""
+    fixed = {knob: label for knob, label in point.params(0).items() if not knob.startswith(knobs.EXTRA)}
+    others = allowed_variants(state, reserved, fixed).variants
+    return others if len(others) else point
 
 
 def _knobs_of(state: SearchState, trial: optuna.Trial) -> dict[str, str]:
@@ -111,10 +141,9 @@ def _completions(state: SearchState, enqueued: FrozenTrial) -> tuple[dict[str, s
 
 def _chosen(state: SearchState, trial: optuna.Trial) -> Proposal:
     proposal = Proposal(params=_knobs_of(state, trial))
-    is_first = (
-        proposal.graph not in state.history.built_graphs and len(state.space.choices[OPTIMIZATION_LEVEL]) > 1
-    )
-    if is_first and is_cheap(state, state.space.coded([proposal.params]))[0]:
+    point = state.space.coded([proposal.params])
+    is_first = not state.history.is_proven(point)[0] and len(state.space.choices[OPTIMIZATION_LEVEL]) > 1
+    if is_first and is_cheap(state, point)[0]:
         proposal = Proposal(
             params=state.history.spec.without_tuning(proposal.params), role="probe", reason="new_graph"
         )
@@ -128,7 +157,6 @@ def _with_inherited(state: SearchState, proposal: Proposal) -> Proposal:
 
 
 def _with_skip_rule(state: SearchState, proposal: Proposal) -> Proposal:
-    """An inaccurate variant is still compiled while a better level could keep its speed."""
-    at_best = int(proposal.params[OPTIMIZATION_LEVEL]) >= int(state.best_level(proposal.params))
-    skips = proposal.role == "remedy" or (at_best and proposal.role not in ("baseline", "probe", "enqueued"))
+    may_skip = bool(state.skips_compile(state.space.coded([proposal.params]))[0])
+    skips = proposal.role == "remedy" or (may_skip and proposal.role not in _ALWAYS_COMPILED)
     return proposal.model_copy(update={"skip_compile_if_inaccurate": skips})

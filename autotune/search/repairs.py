@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
 
 from autotune.alls import settings
 from autotune.alls.commands import placements
@@ -20,7 +22,7 @@ from autotune.recipe.knobs import (
     Params,
     mean_utilization,
 )
-from autotune.search.history import History, is_exhaustive
+from autotune.search.history import TIMEOUTS, History, is_exhaustive
 from autotune.stages.stage import Failure
 from autotune.study.goal import CHIP_MISMATCH, shortfall
 from autotune.study.ranking import RankedTrial
@@ -29,7 +31,20 @@ from autotune.study.trial import OWN_TUNING, Proposal, TrialResult, with_repairs
 
 _TRIES_OF_A_REPAIR = 2
 _BEST_UTILIZATION = 0.9
-_TIMEOUTS = ("mapping_timeout", "stalled", "timeout")
+_TIMEOUTS_TO_REPAIR = 2  # on a graph that builds with other settings
+
+
+class _ScriptFacts(NamedTuple):
+    has_placements: bool
+    noise_analysis: str | None
+    context_mode: str | None
+
+
+@lru_cache(maxsize=4096)  # every failure is looked at again before each trial
+def _facts_of(text: str) -> _ScriptFacts:
+    script = parse(text)
+    mode = script.setting("context_switch_param", "mode")
+    return _ScriptFacts(bool(placements(script)), settings.noise_analysis_policy(script), mode)
 
 
 @dataclass(frozen=True)
@@ -57,10 +72,10 @@ def _split_around(history: History, result: TrialResult, failure: Failure) -> _C
 
 
 def _after_failure(history: History, result: TrialResult, failure: Failure) -> _Change | None:
-    choices, kind, script = history.space.choices, failure.kind, parse(result.script)
+    choices, kind, script = history.space.choices, failure.kind, _facts_of(result.script)
     if kind == CHIP_MISMATCH:
         return next((_Change(each) for each in history.spec.chip_repairs if each not in result.repairs), None)
-    if kind in ("compiler_crash", "script_invalid_reference", "unknown") and placements(script):
+    if kind in ("compiler_crash", "script_invalid_reference", "unknown") and script.has_placements:
         return _Change(repairs.NO_PLACEMENTS)
     if split := _split_around(history, result, failure):
         return split
@@ -71,7 +86,7 @@ def _after_failure(history: History, result: TrialResult, failure: Failure) -> _
         return _Change("next_end_nodes", {END_NODES: cut}) if cut and not history.built_graphs else None
     # A crash may leave no sign of its step, and the noise analysis is the least tried one.
     unexplained = kind in ("compiler_crash", "unknown", "script_syntax") and not result.stage("emulate")
-    policy, asked = map(settings.noise_analysis_policy, (script, parse(history.spec.script)))
+    policy, asked = script.noise_analysis, _facts_of(history.spec.script).noise_analysis
     if (
         asked is None
         and policy != "disabled"
@@ -82,13 +97,15 @@ def _after_failure(history: History, result: TrialResult, failure: Failure) -> _
         return _Change(repairs.SMALL_BATCH)
     if kind == "quant_shift_delta" and failure.layer and "pool" in failure.layer:
         return _Change(repairs.POOL_REDUCTION, layer=failure.layer.rpartition("/")[2])
-    if failure.stage != "compile" or (result.graph in history.built_graphs and result.role != "baseline"):
+    keeps_timing_out = kind in TIMEOUTS and history.timeouts[result.graph] >= _TIMEOUTS_TO_REPAIR
+    is_avoidable = result.graph in history.built_graphs and result.role != "baseline" and not keeps_timing_out
+    if failure.stage != "compile" or is_avoidable:
         return None  # where the graph builds with other settings, this failure is cheaper to avoid
     if is_exhaustive(result.params):
         return None
-    if kind in _TIMEOUTS and script.setting("context_switch_param", "mode") in (None, "allowed"):
+    if kind in TIMEOUTS and script.context_mode in (None, "allowed"):
         return _Change(repairs.FORCED_CONTEXTS)
-    if kind in _TIMEOUTS:
+    if kind in TIMEOUTS:
         return _Change("lower_effort", {COMPILER_EFFORT: "0"})
     own = mean_utilization(result.params[MAX_UTILIZATION])
     higher = [label for label in choices[MAX_UTILIZATION] if mean_utilization(label) > own]
@@ -100,12 +117,14 @@ def _after_failure(history: History, result: TrialResult, failure: Failure) -> _
 
 def _after_weak_output(history: History, row: RankedTrial) -> _Change | None:
     result, leader = row.result, history.leader
+    if not result.weakest_layer:
+        return None
     weak = result.snr_db is not None and result.snr_db < max(LOW_SNR_DB, history.goal.min_snr_db or 0)
     contends = (
         leader is None or leader is row or (result.estimated_fps or 0) > (leader.result.estimated_fps or 0)
     )
     is_remedied = history.spec.remedies and (shortfall(history.goal, result) or 0) > 0
-    if weak and contends and result.weakest_layer and not is_remedied:
+    if weak and contends and not is_remedied:
         return _Change(repairs.SIXTEEN_BITS, layer=result.weakest_layer)
     return None
 

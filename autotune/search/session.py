@@ -113,6 +113,8 @@ class Session:
         search_ended, over = threading.Event(), threading.Event()
         with ExitStack() as stack:
             executor = self._executor(stack)
+            local = executor if isinstance(executor, LocalExecutor) else None
+            overlaps = local is not None and local.has_cores_to_overlap()
             runner = StageRunner(cache, executor, settings.limits.disk)
             loop = SearchLoop(
                 Proposer(self._store, self._sampler or self._named_sampler(), self._listener.notify),
@@ -120,8 +122,11 @@ class Session:
                 seconds_left=self._seconds_to_build,
                 stop=self._listener.stop,
                 capacity=executor.capacity,
+                may_overlap=local.may_overlap if local else lambda: False,
                 on_result=self._announce,
             )
+            has_spare_slot = not (settings.jobs or settings.scheduler) and self._compiler.makes_hef
+            lanes = settings.jobs or (MOST_JOBS if settings.scheduler else 1 + (has_spare_slot and overlaps))
             helpers = stack.enter_context(ThreadPoolExecutor(2))
             stack.callback(over.set)
             heartbeat = helpers.submit(self._keep_time, loop, over)
@@ -129,7 +134,7 @@ class Session:
                 failed = self._mismatches()
                 search_ended.clear()
                 measuring = helpers.submit(self._measure, over, search_ended)
-                stop_reason = loop.run(settings.jobs or (MOST_JOBS if settings.scheduler else 1))
+                stop_reason = loop.run(lanes, screens_while_compiling=has_spare_slot and lanes == 1)
                 search_ended.set()
                 measuring.result()
                 if not self._scheduler or stop_reason.code == "fault":
@@ -171,7 +176,7 @@ class Session:
         settings, spec = self._study.settings, self._study.spec
         if not settings.scheduler:
             return LocalExecutor(
-                settings.jobs or 1, settings.limits, settings.dfc_python, use_gpu=settings.has_gpu
+                settings.jobs, settings.limits, settings.dfc_python, use_gpu=settings.has_gpu
             )
         from autotune.executors.dask.client import ClusterExecutor
 

@@ -23,8 +23,17 @@ class SearchSpace(Space):
     def __init__(self, spec: StudySpec) -> None:
         self.choices, self.labels, self._baseline = spec.space, spec.labels, spec.baseline
         super().__init__(Column(knob, labels) for knob, labels in self.labels.items())
+        self._codes = {
+            knob: {label: code for code, label in enumerate(each)} for knob, each in self.labels.items()
+        }
         self.knobs = knobs.knobs_of(spec.space)
         self.cheapest_level = min(self.choices[knobs.OPTIMIZATION_LEVEL], key=int)
+
+    def coded(self, settings: Iterable[Params]) -> Points:
+        """A long study codes thousands of trials for each proposal, and here every choice is a string."""
+        rows = list(settings)
+        codes = [[known.get(row[knob], -1) for row in rows] for knob, known in self._codes.items()]
+        return Points(self, np.array(codes, np.intp).T)
 
     def usual(self, knob: str) -> str:
         return self.nearest(self._baseline)[knob]

@@ -19,6 +19,7 @@ from autotune.study.speed import Speed
 from autotune.study.state import ChipCheck
 
 CHIP_MISMATCH = "chip_mismatch"
+_METRICS = [(key.removeprefix("min_"), key) for key in ACCURACY_MINIMUMS]
 
 
 @dataclass
@@ -116,8 +117,7 @@ def rounded_down(value: float, digits: int) -> str:
 
 def minimums(goal: Goal) -> dict[str, float]:
     """The goal's minimums on accuracy, by the name of the value that each applies to."""
-    stated = {key.removeprefix("min_"): getattr(goal, key) for key in ACCURACY_MINIMUMS}
-    return {metric: minimum for metric, minimum in stated.items() if minimum is not None}
+    return {metric: minimum for metric, key in _METRICS if (minimum := getattr(goal, key)) is not None}
 
 
 def metric_name(metric: str, result: Quantized | FloatScore) -> str:
@@ -153,10 +153,12 @@ def accuracy_misses(goal: Goal, result: Quantized) -> list[str]:
     """The misses that are known before compiling. An unknown value never meets a minimum."""
     misses, agreement, snr_db = [], result.agreement, result.snr_db
     for metric, minimum in minimums(goal).items():
-        value, name = getattr(result, metric), metric_name(metric, result)
+        if (value := getattr(result, metric)) is not None and value >= minimum:
+            continue
+        name = metric_name(metric, result)
         if value is None:
             misses.append("score_command gave no score" if goal.score_command else f"{name} is unknown")
-        elif value < minimum:
+        else:
             misses.append(f"{name} {rounded_down(value, 3)} is under {minimum:g}")
     least_snr = LOW_SNR_DB if goal.min_snr_db is None and agreement is None else goal.min_snr_db
     if least_snr is not None and snr_db is not None and snr_db < least_snr:

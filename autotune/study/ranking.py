@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import os
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 
 from autotune.config.flags import NO_FLAGS, Flags
 from autotune.config.schema import Goal
-from autotune.study.goal import (
-    Verdict,
-    check_goal,
-    context_misses,
-    goal_with,
-    metric_name,
-    minimums,
-    rounded_down,
-)
+from autotune.study.goal import Verdict, check_goal, context_misses, goal_with
 from autotune.study.reader import Study, read_study
+from autotune.study.screening import why_screened_out
 from autotune.study.spec import StudySpec
 from autotune.study.speed import Speed, speeds
 from autotune.study.state import ChipCheck
@@ -89,19 +82,8 @@ def check_trial(
     return RankedTrial(**vars(check_goal(spec, goal, result, speed, chip)))
 
 
-def why_screened_out(study: Study, resolution: str) -> str | None:
-    """A resolution is ruled out if it fails, or is already under the goal before quantization."""
-    score = study.float_scores.get(resolution)
-    if score is None or score.failure:
-        return score.failure.summary if score and score.failure else None
-    for metric, minimum in minimums(study.spec.goal).items() if resolution != study.spec.native else ():
-        if (value := getattr(score, metric)) is not None and value < minimum:
-            name = metric_name(metric, score)
-            return f"{name} is {rounded_down(value, 3)} before quantization, under {minimum:g}."
-    return None
-
-
-def rank(study: Study, goal: Goal | None = None) -> Ranking:
+def rank(study: Study, goal: Goal | None = None, *, marks_front: bool = True) -> Ranking:
+    """Marking the Pareto front compares every pair of rows, so a caller that shows none leaves it out."""
     goal, measured = goal or study.spec.goal, speeds(study.measurements)
     finished = (result for result in study.trials.values() if result.status in _STATUS_ORDER)
     # A lower goal reopens a resolution, and the row that ruled it out no longer holds.
@@ -113,13 +95,14 @@ def rank(study: Study, goal: Goal | None = None) -> Ranking:
         for result in finished
     ]
     built = [row for row in rows if row.status == "ok"]
-    ordered: list[RankedTrial] = []
-    for tier in itertools.product((True, False), repeat=3):
-        ordered += _in_order([r for r in built if (r.meets_goal, r.is_verified, r.is_measured) == tier], goal)
+    tiers = defaultdict(list)
+    for row in built:
+        tiers[row.meets_goal, row.is_verified, row.is_measured].append(row)
+    ordered = [row for tier in sorted(tiers, reverse=True) for row in _in_order(tiers[tier], goal)]
     for place, row in enumerate(ordered, 1):
         row.rank = place
     # A row of unknown FPS can be on a front only when no row's is known.
-    for source in {row.fps_source for row in built} - {None} or {None}:
+    for source in ({row.fps_source for row in built} - {None} or {None}) if marks_front else ():
         _mark_front([row for row in built if row.fps_source == source])
     rest = sorted(
         (row for row in rows if row.status != "ok"), key=lambda row: _STATUS_ORDER.index(row.status)
@@ -145,13 +128,14 @@ def _in_order(rows: list[RankedTrial], goal: Goal) -> list[RankedTrial]:
 
 def _by_accuracy(rows: list[RankedTrial]) -> list[RankedTrial]:
     """SNR compares only within one graph, so it reorders a graph's rows among their own places."""
-    groups: list[list[RankedTrial]] = []
-    for row in sorted(rows, key=lambda row: -_known(row.result.main_accuracy)):
-        if not groups or not _equally_accurate(groups[-1][0].result.main_accuracy, row.result.main_accuracy):
-            groups.append([])
-        groups[-1].append(row)
+    groups: list[tuple[float | None, list[RankedTrial]]] = []
+    scored = ((row.result.main_accuracy, row) for row in rows)
+    for accuracy, row in sorted(scored, key=lambda pair: -_known(pair[0])):
+        if not groups or not _equally_accurate(groups[-1][0], accuracy):
+            groups.append((accuracy, []))
+        groups[-1][1].append(row)
     ordered = []
-    for group in groups:
+    for _, group in groups:
         by_graph: dict[tuple[str, str], list[RankedTrial]] = {}
         for row in sorted(group, key=lambda row: -_known(row.result.snr_db)):
             by_graph.setdefault(row.result.graph, []).append(row)

@@ -19,6 +19,7 @@ from autotune.recipe.knobs import (
     Params,
 )
 from autotune.recipe.recipe import Recipe
+from autotune.study.earlier import EarlierTrial
 from autotune.study.remedy import LEVELS, recipe_fields, remedies_of
 from autotune.study.trial import OWN_TUNING, graph_of, repairs_of, with_repairs
 
@@ -39,6 +40,8 @@ class StudySpec(BuildSpec):
     net_name: str
     space: dict[str, list[str]]
     baseline: dict[str, str]
+    earlier_winner: dict[str, str] | None = None  # the parameters of the first trial
+    earlier_trials: list[EarlierTrial] = []
 
     @property
     def base_graph(self) -> tuple[str, str]:

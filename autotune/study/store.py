@@ -50,6 +50,7 @@ class Store:
         self.study, self._optuna = study, optuna_study
         self.lock = threading.RLock()
         self._knobs = optuna_trials.knob_distributions(study.spec)
+        self.changes = 0  # so that a reader knows whether what it derived from `study` still holds
         self._open: dict[int, optuna.Trial] = {}
 
     @classmethod
@@ -67,6 +68,7 @@ class Store:
 
     def _set(self, key: str, value: Any) -> None:
         with self._writing():
+            self.changes += 1
             self._optuna.set_user_attr(key, value)
 
     def save_spec(self) -> None:
@@ -148,7 +150,8 @@ class Store:
                 if name not in self._knobs:
                     trial.suggest_int(name, place, place)
             trial.set_user_attr(RESULT, result.model_dump(mode="json"))
-            self._open[trial.number], self.study.trials[trial.number] = trial, result
+            self._open[trial.number] = trial
+            self._keep(result)
         return result
 
     def finish(self, result: TrialResult) -> None:
@@ -158,7 +161,7 @@ class Store:
             trial = self._open.pop(result.trial)
             for key, value in optuna_trials.user_attrs(result, row).items():
                 trial.set_user_attr(key, value)
-            self.study.trials[result.trial] = result
+            self._keep(result)
             for key, violation in optuna_trials.constraints(row).items():
                 trial.set_constraint(key, violation)
             self._tell(trial, optuna_trials.STATES[result.status], optuna_trials.values(row))
@@ -172,15 +175,20 @@ class Store:
                         each.fps, each.purpose = [], "replaced"
                         self._set(f"measurement.{each.number}", each.model_dump())
             self._set(f"{RESULT}.{result.trial}", result.model_dump(mode="json"))
-            self.study.trials[result.trial] = result
+            self._keep(result)
 
     def add_finished(self, result: TrialResult) -> TrialResult:
         """Store a trial that a rule ended before it could be proposed."""
         with self._writing():
             result = result.model_copy(update={"trial": self.trial_count()})
-            self._optuna.add_trial(optuna_trials.frozen(self.study.spec, result))
-            self.study.trials[result.trial] = result
+            row = check_trial(self.study.spec, self.study.spec.goal, result)
+            self._optuna.add_trial(optuna_trials.frozen(self.study.spec, result, row))
+            self._keep(result)
         return result
+
+    def _keep(self, result: TrialResult) -> None:
+        self.study.trials[result.trial] = result
+        self.changes += 1
 
     def _tell(self, trial: optuna.Trial, state: TrialState, values: list[float] | None = None) -> None:
         # A sampler that has nothing left calls study.stop(), which raises after the trial is stored.

@@ -15,7 +15,17 @@ REPAIR = "repair"  # its repairs, joined by +
 OWN_TUNING = "own_tuning"  # it keeps the script's lines that override its level
 
 Role = Literal[
-    "baseline", "probe", "search", "repair", "retry", "max", "polish", "screen", "enqueued", "remedy"
+    "baseline",
+    "probe",
+    "search",
+    "repair",
+    "retry",
+    "max",
+    "polish",
+    "screen",
+    "enqueued",
+    "remedy",
+    "reused",
 ]
 Graph = tuple[str, str]
 
@@ -38,7 +48,7 @@ class Proposal(Stored):
     role: Role = "search"
     reason: str = ""  # a code; render.wording has its sentence
     parent: int | None = None  # the trial that this one repairs or remedies
-    skip_compile_if_inaccurate: bool = False  # no better optimization level is left to try
+    skip_compile_if_inaccurate: bool = False
 
     @property
     def graph(self) -> Graph:

@@ -297,8 +297,8 @@ def test_refuses_suggestions_that_do_not_fit_the_rows(suggest, message):
 
 
 def posterior_at(*places):
-    x, y, pool = np.array([[0.0], [1.0]]), np.array([3.0, -1.0]), np.array(places)[:, None]
-    return gaussian_process.posterior(x, y, pool, distances=np.array([50.0]), amplitude=2.0, noise=0.1)
+    term = gaussian_process.Term(np.array([0.0, 1.0, *places]), distance=50.0)
+    return gaussian_process.posterior([term], np.array([3.0, -1.0]), level=0, amplitude=2.0, noise=0.1)
 
 
 def test_posterior_follows_the_data():

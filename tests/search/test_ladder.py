@@ -1,6 +1,7 @@
 """Which remedy comes next, given the trials so far."""
 
 from autotune.quantization.sensitivity import Sensitivity, Suspect
+from autotune.search.history import History
 from autotune.search.ladder import Analysis, next_remedy
 from autotune.search.state import SearchState
 from autotune.study.remedy import LAYERS_4BIT, LAYERS_16BIT, nodes_of, remedy_for, with_remedies
@@ -31,7 +32,7 @@ class Climb:
 
     def run(self, fps=100):
         steps = []
-        while step := next_remedy(SearchState(self.study, 8 * HOUR)):
+        while step := next_remedy(SearchState(History(self.study), 8 * HOUR)):
             if isinstance(step, Analysis):
                 self.analyses.append(step.ranking.kind)
                 found = Sensitivity(layers=SUSPECTS, error_left=[0.5, 0.3, 0.2, 0.1, 0], total_weights=50)

@@ -18,6 +18,7 @@ from autotune.recipe.knobs import (
     RESOLUTION,
 )
 from autotune.search.allowed import allowed_variants, why_forbidden
+from autotune.search.history import History
 from autotune.search.state import SearchState
 from autotune.study.ranking import rank
 from tests.simulation.compiler import HOUR, KINDS, SPACE, Kind, Model, simulated_study
@@ -164,7 +165,7 @@ def test_the_rules_say_why_a_variant_may_not_start_and_change_nothing():
         replace(EASY, last_cut_fails="layer_infeasible"), space=FOUR | {END_NODES: ["outputs"]}
     )
     search.run()
-    state, baseline = SearchState(search.study, HOUR), search.study.spec.baseline
+    state, baseline = SearchState(History(search.study), HOUR), search.study.spec.baseline
 
     assert why_forbidden(state, baseline) == "It has been tried."
     assert "layer_infeasible" in why_forbidden(state, baseline | {MAX_UTILIZATION: "0.9"})

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from autotune.builder.build import Builder
 from autotune.compilers.registry import DFC
+from autotune.search.history import History
 from autotune.search.loop import SearchLoop
 from autotune.search.proposer import Proposer
 from autotune.search.state import SearchState
@@ -48,7 +49,7 @@ class Search:
 
     def start_one(self):
         """Start the next trial and leave it running, as a parallel search does."""
-        asked = self.proposer.next_trial(SearchState(self.study, HOUR))
+        asked = self.proposer.next_trial(SearchState(History(self.study), HOUR))
         return asked and self.store.start(*asked, 0)
 
     @property

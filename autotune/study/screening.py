@@ -1,0 +1,50 @@
+"""Which resolutions are ruled out by their scores before quantization."""
+
+from __future__ import annotations
+
+from autotune import values
+from autotune.builder.result import FloatScore
+from autotune.config.schema import Goal
+from autotune.study.goal import metric_name, minimums, rounded_down
+from autotune.study.reader import Study
+
+_CLEAR_MISS = 0.02  # of a minimum, for a value that has no interval
+
+
+def why_screened_out(study: Study, resolution: str) -> str | None:
+    """A resolution is ruled out if it fails, or if it or a larger one is under the goal in float."""
+    score = study.float_scores.get(resolution)
+    if score is None:
+        larger = _larger_that_misses(study, resolution)
+        return larger and f"not scored, since the larger {larger} clearly misses before quantization."
+    if score.failure:
+        return score.failure.summary
+    for metric, minimum in minimums(study.spec.goal).items() if resolution != study.spec.native else ():
+        if (value := getattr(score, metric)) is not None and value < minimum:
+            name = metric_name(metric, score)
+            return f"{name} is {rounded_down(value, 3)} before quantization, under {minimum:g}."
+    return None
+
+
+def _larger_that_misses(study: Study, resolution: str) -> str | None:
+    """Above the native size, a smaller input may well be the more accurate."""
+    native = study.spec.native
+    for other, score in study.float_scores.items():
+        is_between = other != native and _fits_in(resolution, other) and _fits_in(other, native)
+        if is_between and _clearly_misses(study.spec.goal, score):
+            return other
+    return None
+
+
+def _fits_in(inner: str, outer: str) -> bool:
+    """Fewer pixels are not enough: a size that has the photos' shape wastes none of them."""
+    return all(ours <= theirs for ours, theirs in zip(values.size(inner), values.size(outer), strict=True))
+
+
+def _clearly_misses(goal: Goal, score: FloatScore) -> bool:
+    for metric, minimum in minimums(goal).items():
+        interval = score.accuracy.interval if score.accuracy and metric == "accuracy_kept" else None
+        value = getattr(score, metric)
+        if value is not None and (interval[1] if interval else value + _CLEAR_MISS * abs(minimum)) < minimum:
+            return True
+    return False
