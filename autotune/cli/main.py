@@ -2,25 +2,68 @@
 
 import sys
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from autotune.cli import exits, printing
 from autotune.errors import AutotuneError, NoWinner
 
+_COMMANDS_BY_TASK = {
+    "Start": {
+        "demo": "See a whole search on a trained model.",
+        "inspect": "Show what is in a model or a HEF.",
+        "eval": "Score a model at each resolution, or an export.",
+        "init": "Write a search file that fits your model.",
+    },
+    "Search": {
+        "run": "Start a search.",
+        "status": "Say whether a search is running, and where it stands.",
+        "resume": "Continue after a stop or a crash.",
+        "measure": "Measure a study's HEFs on a device.",
+    },
+    "Results": {
+        "rank": "List the trials, best first.",
+        "show": "Show one trial, with its logs and its script.",
+        "report": "Write the results as one HTML file.",
+    },
+    "Use the winner": {
+        "export": "Write its HEF, script, model, recipe and infer.py.",
+        "build": "Build its recipe on a retrained model.",
+    },
+    "Fix a problem": {
+        "check": "Find mistakes in a file, or in the installation.",
+        "explain": "Say what a compiler log means, and how to fix it.",
+        "clean": "Free disk space. Results, logs and HEFs stay.",
+    },
+}
+
+
+class _OneScreenHelp(TyperGroup):
+    """Headings on lines of their own, or a line for each option, would not fit in 24 lines."""
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:  # their types differ between Typer's releases
+        self.format_usage(ctx, formatter)
+        lines = [self.help, ""]
+        for task, commands in _COMMANDS_BY_TASK.items():
+            for index, (name, summary) in enumerate(commands.items()):
+                lines.append(f"{'' if index else task:<16}{name:<9}{summary}")
+        flags = ", ".join(max(option.opts, key=len) for option in self.get_params(ctx))
+        lines += ["", f"Options: {flags}", "For the options of a command: autotune COMMAND --help"]
+        formatter.write("".join(f"{line}\n" for line in lines))
+
+
 app = typer.Typer(
+    cls=_OneScreenHelp,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     no_args_is_help=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-_COMMANDS = (
-    *("demo", "init", "check", "run", "resume", "status", "rank", "show", "measure", "export", "build"),
-    *("eval", "report", "explain", "inspect", "clean"),
-)
-for _name in _COMMANDS:
-    app.command()(getattr(import_module(f"autotune.cli.commands.{_name}"), _name))
+for _commands in _COMMANDS_BY_TASK.values():
+    for _name, _summary in _commands.items():
+        app.command(short_help=_summary)(getattr(import_module(f"autotune.cli.commands.{_name}"), _name))
 
 
 def _print_version(asked: bool) -> None:
