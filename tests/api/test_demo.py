@@ -1,45 +1,85 @@
 """The demo with seeded weights in place of the download."""
 
+import json
+import re
+
 import numpy as np
 import pytest
 
-from autotune.demo import resnet
-from autotune.study.reader import read_study
+from autotune.demo import inputs
+from autotune.demo.ending import story
+from autotune.study.ranking import rank, read_ranking
 from tests.project import Project
+from tests.studies import built, make_study
 
 data = pytest.importorskip("skimage.data")
 hub = pytest.importorskip("huggingface_hub")
+safetensors = pytest.importorskip("safetensors.numpy")
 
 
-def narrow_resnet18_weights(width=8):
+def narrow_mobilenet_weights(width=8):
+    """One block of each kind."""
     random, weights = np.random.default_rng(0), {}
 
-    def add(conv, norm, inputs, side):
+    def add(conv, norm=None, inputs=width, side=1):
         weights[f"{conv}.weight"] = random.normal(0, (2 / inputs) ** 0.5 / side, (width, inputs, side, side))
+        weights[f"{conv}.bias"] = np.zeros(width)
         for name, value in {"weight": 1, "bias": 0, "running_mean": 0, "running_var": 1}.items():
             weights[f"{norm}.{name}"] = np.full(width, value)
 
-    add("conv1", "bn1", 3, 7)
-    for layer in (1, 2, 3, 4):
-        add(f"layer{layer}.0.downsample.0", f"layer{layer}.0.downsample.1", width, 1)
-        for block in (f"layer{layer}.0", f"layer{layer}.1"):
-            add(f"{block}.conv1", f"{block}.bn1", width, 3)
-            add(f"{block}.conv2", f"{block}.bn2", width, 3)
-    weights |= {"fc.weight": random.normal(size=(1000, width)), "fc.bias": np.zeros(1000)}
+    add("conv_stem", "bn1", 3, 3)
+    add("blocks.0.0.conv_dw", "blocks.0.0.bn1", 1, 3)
+    add("blocks.0.0.conv_pw", "blocks.0.0.bn2")
+    add("blocks.2.1.conv_pw", "blocks.2.1.bn1")
+    add("blocks.2.1.conv_dw", "blocks.2.1.bn2", 1, 5)
+    add("blocks.2.1.conv_pwl", "blocks.2.1.bn3")
+    add("blocks.5.0.conv", "blocks.5.0.bn1")
+    for conv in ("blocks.2.1.se.conv_reduce", "blocks.2.1.se.conv_expand", "conv_head"):
+        add(conv)
+    weights |= {"classifier.weight": random.normal(size=(10, width)), "classifier.bias": np.zeros(10)}
     return {name: values.astype(np.float32) for name, values in weights.items()}
 
 
-def test_the_demo_searches_and_says_what_to_type_next(tmp_path, monkeypatch):
-    monkeypatch.setattr(resnet, "_download_weights", narrow_resnet18_weights)
-    monkeypatch.setattr(resnet, "_CROPS_EACH", 3)
-    result = Project(tmp_path, None).cli("demo", "--preview", "--trials", 1)
+def test_the_demo_searches_runs_its_export_and_retells_the_study(tmp_path, monkeypatch):
+    safetensors.save_file(narrow_mobilenet_weights(), tmp_path / "model.safetensors")
+    names = {number: f"thing{number}, synonym" for number in range(10)}
+    (tmp_path / "config.json").write_text(json.dumps({"id2label": names}))
+    monkeypatch.setattr(hub, "hf_hub_download", lambda _, file: tmp_path / file)
+    monkeypatch.setattr(inputs, "_CROPS_EACH", 6)
+
+    result = Project(tmp_path, None).cli("demo", "--preview", "--trials", 1, "--study", "my study.db")
+
     assert result.code == 0, result
-    assert all(
-        part in result.out for part in ("Winner: trial 0", "autotune export", "autotune run best.onnx")
+    study, ranking = read_ranking(tmp_path / "my study.db")
+    ending = " ".join(result.out.partition("The demo now exports")[2].split())
+    assert study.spec.compiler == "preview"
+    assert re.search(r"It answers: thing\d \d+%, thing", ending)
+    assert re.search(rf"Trial 0 wins .* at {ranking.winner.fps:.1f} FPS \(rough estimate\)\.", ending)
+    assert "No HEF was built" in ending
+    assert (tmp_path / re.search(r"Open in a browser: (.*)", result.out)[1]).is_file()
+    assert "autotune run best.onnx" in ending
+
+
+def test_the_story_names_the_fix_the_worst_guess_and_the_gain():
+    fix = {"remedy": "layers_16bit:stem"}
+    study = make_study(
+        built(100, 0.5),
+        built(90, 0.75, role="remedy", parent=0, params={"remedy": "16_bit_outputs"}),
+        built(90, 0.99, role="remedy", parent=0, params=fix),
+        built(300, 0.25, size="320x320"),
+        built(200, 0.75, comp=2),
+        built(150, 0.97, size="512x512", params=fix),
+        goal={"min_agreement": 0.95},
     )
-    [folder] = (tmp_path / "results").iterdir()
-    assert read_study(folder).spec.compiler == "preview"
-    assert (folder / "report.html").is_file()
+
+    _, baseline, fixed, ruled_out, winner, *limits = story(study, rank(study))
+
+    assert "keeps 0.500 of the accuracy. That misses" in baseline
+    assert "Trial 2 fixed the loss of trial 0, with 16 bits for stem. It keeps 0.990" in fixed
+    assert "trial 3 (resolution 320x320" in ruled_out
+    assert "Trial 5 wins" in winner
+    assert "150.0 FPS (compiler's estimate), 1.50x" in winner
+    assert "No HEF" not in " ".join(limits)
 
 
 def test_a_failed_download_is_explained_and_leaves_nothing(tmp_path, monkeypatch):
@@ -51,7 +91,7 @@ def test_a_failed_download_is_explained_and_leaves_nothing(tmp_path, monkeypatch
     assert (result.code, "(no route)" in result.err, list(tmp_path.iterdir())) == (2, True, [])
 
 
-@pytest.mark.parametrize("photo", resnet._PHOTOS)
+@pytest.mark.parametrize("photo", inputs.PHOTOS)
 def test_scikit_image_documents_each_photo_as_free(photo):
     notes = getattr(data, photo.partition(".")[0]).__doc__
     assert "CC0" in notes or "public domain" in notes
