@@ -88,11 +88,29 @@ def one_of(value: object, valid: tuple[str, ...]) -> str:
     return text
 
 
+def archs(value: object) -> list[str]:
+    """One chip or several. A space separates two only before `hailo`, since `Hailo 8L` is one."""
+    named = (re.sub(r"[\s_-]", "", part) for part in re.split(r"[,;]|\s(?=hailo)", word(value)))
+    chips = list(dict.fromkeys(filter(None, named)))
+    for chip in chips or [""]:
+        if chip not in ARCHS:
+            typed = chip if len(chips) > 1 else value
+            raise ValueError(f"'{typed}' is not a Hailo architecture.{suggestion(chip, ARCHS)}")
+    return chips
+
+
 def arch(value: object) -> str:
-    text = re.sub(r"[\s_-]", "", word(value))
-    if text not in ARCHS:
-        raise ValueError(f"'{value}' is not a Hailo architecture.{suggestion(text, ARCHS)}")
-    return text
+    chip, *others = archs(value)
+    if others:
+        raise ValueError(
+            f"Name one chip here, such as {chip}. Only the --arch of `autotune run` takes several."
+        )
+    return chip
+
+
+def is_same_chip(arch: str, of_device: str) -> bool:
+    """Running a HEF is not enough: a Hailo-8 runs those of a Hailo-8L. A Hailo-8R calls itself a Hailo-8."""
+    return arch == of_device or (arch, of_device) == ("hailo8r", "hailo8")
 
 
 def size(value: object) -> Size:

@@ -5,6 +5,7 @@ from pathlib import Path
 from optuna.samplers import RandomSampler
 
 from autotune.config.schema import Budget, Device, Goal, Limits
+from autotune.evaluation.accuracy import Accuracy
 from autotune.stages.stage import Failure
 from autotune.study.reader import Study, read_study
 from autotune.study.spec import StudySpec
@@ -110,6 +111,25 @@ def make_study(*trials, measurements=(), stop_reason=ENDED, budget=None, **spec_
         }
         study.trials[number] = TrialResult(**{**defaults, **fields}, trial=number)
     study.measurements = [Measurement(**fields, number=at) for at, fields in enumerate(measurements)]
+    return study
+
+
+def scored(fps, value, of_float, *, samples=128, **fields):
+    """A trial with an mAP on labels."""
+    kept, metrics = value / of_float, {"mAP50-95": (value, of_float)}
+    accuracy = Accuracy(kept=kept, interval=(kept - 0.01, kept + 0.01), samples=samples, metrics=metrics)
+    return built(fps, accuracy=accuracy, **fields)
+
+
+def model_study(name, *trials, goal=None, **fields):
+    """A batch's member, with labels and the default minimum."""
+    usual = {
+        "accuracy": {"basis": "labels", "task": "detection", "metric": "mAP50-95"},
+        "default_minimum": "min_accuracy_kept",
+        "goal": {"min_agreement": None, "min_accuracy_kept": 0.95, **(goal or {})},
+    }
+    study = make_study(*trials, name=name, **{**usual, **fields})
+    study.path = Path(name, "study.db")
     return study
 
 

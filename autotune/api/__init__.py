@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def run(
-    search: AnyPath,
+    search: AnyPath | Sequence[AnyPath],
     *,
     calib: AnyPath | None = None,
     val: AnyPath | None = None,
@@ -53,6 +53,7 @@ def run(
 ) -> Path:
     """Search a model or a search file, and return the study's path. The options are `autotune run`'s flags.
 
+    A list of them, or several chips as in `arch="hailo8,hailo8l"`, makes a batch, and returns its folder.
     `sampler` may also be any Optuna sampler. Progress goes to the `autotune` logger.
     Ctrl-C stops cleanly, then raises KeyboardInterrupt.
     """
@@ -89,7 +90,8 @@ def run(
         seed=seed,
     )
     batch = Batch(_logging_listener())
-    batch.start([user_path(search)], options)
+    sources = [search] if isinstance(search, str | os.PathLike) else search
+    batch.start([user_path(each) for each in sources], options)
     return _path_of(batch)
 
 
@@ -189,11 +191,12 @@ def _logging_listener() -> Listener:
 def _path_of(batch: Batch) -> Path:
     if batch.listener.stop.is_set():
         raise KeyboardInterrupt
-    studies = [member.study for member in batch.members if member.study]
-    for study in studies:
+    if not batch.studies:
+        raise AutotuneError("\n".join(f"{member}: {member.error}" for member in batch.members))
+    for study in batch.studies:
         if study.stop_reason and study.stop_reason.code == "fault":
             raise AutotuneError(f"{study.stop_reason.message} The study {study.path} can be resumed.")
-    return batch.folder or studies[0].path
+    return batch.folder or batch.studies[0].path
 
 
 def evaluate(
@@ -218,30 +221,33 @@ def evaluate(
 def results(
     study: AnyPath,
     *,
+    arch: str | None = None,
     maximize: str | None = None,
     min_fps: float | None = None,
     min_snr: float | None = None,
     min_agreement: float | None = None,
     min_accuracy_kept: float | None = None,
 ) -> pd.DataFrame:
-    """Every finished trial, best first: the keys of `autotune rank --json`, and a column a knob."""
+    """Every finished trial of a study or a batch, best first: the columns of `autotune rank --csv`."""
     from autotune.render.table import frame
-    from autotune.study.ranking import read_ranking
+    from autotune.study.comparison import read_comparisons
 
     goal = Flags(
+        arch=arch,
         maximize=maximize,
         min_fps=min_fps,
         min_snr=min_snr,
         min_agreement=min_agreement,
         min_accuracy_kept=min_accuracy_kept,
     )
-    return frame(*read_ranking(study, goal))
+    return frame(read_comparisons(study, goal))
 
 
 def export(
     study: AnyPath,
     output: AnyPath,
     *,
+    arch: str | None = None,
     trial: int | None = None,
     program: str | None = None,
     force: bool = False,
@@ -253,12 +259,13 @@ def export(
 ) -> Path:
     """Write the winner, or `trial`, to the folder `output`, and return that folder.
 
+    Of a batch, it is the best model's winner on the chip `arch`.
     `program` adds the files for `frigate`, `rpicam`, `hailo-apps` or `ultralytics`.
     """
-    from autotune.exporter.trial import export_trial
-    from autotune.study.ranking import read_ranking
+    from autotune.exporter.choice import export_from
 
     goal = Flags(
+        arch=arch,
         maximize=maximize,
         min_fps=min_fps,
         min_snr=min_snr,
@@ -266,7 +273,7 @@ def export(
         min_accuracy_kept=min_accuracy_kept,
     )
     folder = user_path(output)
-    export_trial(*read_ranking(study, goal), folder, trial=trial, force=force, program=program)
+    export_from(user_path(study), goal, folder, trial=trial, force=force, program=program)
     return folder
 
 

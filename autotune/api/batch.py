@@ -2,29 +2,38 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import re
 import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from optuna.samplers import BaseSampler
 
+from autotune import values
 from autotune.api import studies
 from autotune.api.options import ResumeOptions, RunOptions, user_path
 from autotune.api.signals import stopping_on_signals
-from autotune.api.study_paths import RESULTS, new_batch_folder, new_study_path, unused
+from autotune.api.studies import Ready
+from autotune.api.study_paths import RESULTS, member_names, new_batch_folder, new_study_path, unused
+from autotune.config.flags import Flags
 from autotune.device.meter import Meter
 from autotune.errors import AutotuneError
 from autotune.files import write_text
 from autotune.findings import Finding
+from autotune.render import commands, comparison
+from autotune.report.batch import write_batch_report
 from autotune.report.html import write_report
-from autotune.search.budget import fair_share
 from autotune.search.session import STOPPED, Listener, Session
+from autotune.search.turns import Turn, Turns
+from autotune.stages.cache import StageCache
+from autotune.stages.kinds import FOR_ANY_CHIP
+from autotune.study.comparability import rival_groups, without_default_minimum
+from autotune.study.comparison import read_comparisons
 from autotune.study.paths import DEFAULT_FILE, studies_in, study_path
 from autotune.study.reader import Study
 from autotune.study.spec import StudySpec
@@ -32,7 +41,7 @@ from autotune.study.state import StopReason
 from autotune.study.store import opened
 
 _LEFT_OUT = "left-out.txt"  # in a batch's folder
-_LEAST_WORTH_PASSING_ON = 1.0  # seconds
+_WAITING = StopReason(code="interrupted", message="It was waiting for its turn in the batch.")
 
 
 @dataclass
@@ -41,6 +50,11 @@ class BatchMember:
     study: Study | None = None
     meter: Meter | None = None
     error: AutotuneError | None = None  # why it could not start
+    arch: str | None = None  # where a batch has several
+    is_paused: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.source} for {self.arch}" if self.arch else str(self.source)
 
 
 @dataclass
@@ -50,114 +64,188 @@ class Batch:
     folder: Path | None = None  # of several members
     _sampler: BaseSampler | None = None
 
+    @property
+    def is_one_study(self) -> bool:
+        return len(self.members) == 1 and not self.folder
+
+    @property
+    def studies(self) -> list[Study]:
+        return [member.study for member in self.members if member.study]
+
     def start(self, sources: Sequence[Path], options: RunOptions) -> None:
+        sources, chips = _sources_and_chips(sources, options.flags)
         given, stamp = user_path(options.study) if options.study else None, time.strftime("%Y%m%d-%H%M%S")
-        if len(sources) > 1:
+        each_chip: Sequence[str | None] = chips if len(chips) > 1 else [None]
+        self.members = [BatchMember(source, arch=arch) for source in sources for arch in each_chip]
+        names = member_names(sources)
+        if len(self.members) > 1:
             self.folder = new_batch_folder(given or unused(RESULTS / f"batch-{stamp}"))
         elif given:
             given = new_study_path(given)
 
-        def create(source: Path, locks: ExitStack) -> studies.Ready:
+        def create(member: BatchMember, locks: ExitStack) -> Ready:
             def target(spec: StudySpec) -> Path:
                 if self.folder:
-                    return unused(self.folder / source.stem) / DEFAULT_FILE
+                    name = "-".join(filter(None, [names[member.source], member.arch]))
+                    return unused(self.folder / name) / DEFAULT_FILE
                 name = re.sub(r"[^\w.+-]", "_", f"{spec.name[:80]}-{spec.arch}")
                 return given or unused(RESULTS / f"{name}-{stamp}") / DEFAULT_FILE
 
+            flags = replace(options.flags, arch=member.arch or options.flags.arch)
             return studies.create(
-                source, options, (self.folder or given or RESULTS / stamp).parent, target, locks
+                member.source,
+                replace(options, flags=flags),
+                (self.folder or given or RESULTS / stamp).parent,
+                target,
+                locks,
+                in_batch=not self.is_one_study,
+                among_others=len(sources) > 1,
             )
 
-        self._run(sources, options, create, when_ready=self._note_left_out)
+        self._run(options, create, when_ready=self._note_left_out)
 
     def _note_left_out(self) -> None:
-        left_out = [str(member.source) for member in self.members if member.error]
+        left_out = [str(member) for member in self.members if member.error]
         if left_out and self.folder and self.folder.is_dir():
             write_text(self.folder / _LEFT_OUT, ", ".join(left_out))
 
     def resume(self, paths: Sequence[Path], options: ResumeOptions) -> None:
         paths = [user_path(path) for path in paths]
         named = [study for path in paths for study in studies_in(path) or [study_path(path)]]
-        found = list({os.path.realpath(study): study for study in named}.values())
-        if len(paths) == 1 and len(found) > 1:
+        self.members = [BatchMember(each) for each in {os.path.realpath(s): s for s in named}.values()]
+        if len(paths) == 1 and studies_in(paths[0]):
             self.folder = paths[0]
         for note in (path / _LEFT_OUT for path in paths if os.path.isfile(path / _LEFT_OUT)):
             self._warn(f"These never started, and need `autotune run`: {note.read_text()}")
-        self._run(found, options, lambda source, locks: studies.reopen(source, options, locks))
+
+        def reopen(member: BatchMember, locks: ExitStack) -> Ready:
+            return studies.reopen(member.source, options, locks, in_batch=not self.is_one_study)
+
+        self._run(options, reopen)
 
     def _run(
         self,
-        sources: Sequence[Path],
         options: ResumeOptions,
-        make_ready: Callable[[Path, ExitStack], studies.Ready],
+        make_ready: Callable[[BatchMember, ExitStack], Ready],
         when_ready: Callable[[], None] = lambda: None,
     ) -> None:
-        self.members = [BatchMember(source) for source in sources]
         self._sampler = options.sampler if isinstance(options.sampler, BaseSampler) else None
+        said = set[tuple[Path | None, Finding]]()
         with ExitStack() as locks, stopping_on_signals(self.listener):
             for member in self.members:
                 try:
-                    ready = make_ready(member.source, locks)
+                    ready = make_ready(member, locks)
                 except Exception as error:
-                    if len(sources) == 1:
+                    if len(self.members) == 1:
                         raise
                     member.error = _as_fault(error)
-                    self._warn(f"{member.source} is left out: {member.error}")
+                    self._warn(f"{member} is left out: {member.error}")
                     continue
                 member.study, member.meter = ready.study, ready.meter
-                for finding in ready.findings:
+                news = [*((member.source, f) for f in ready.findings), *((None, f) for f in ready.of_chip)]
+                for _, finding in (each for each in news if each not in said):
                     self.listener.notify(finding)
+                said.update(news)
             when_ready()
+            self._lift_default_minimums()
             self.listener.searching.set()
             self._share_the_time()
+            if self.folder and self.studies:
+                self._write(partial(_write_comparison, self.folder))
 
     def _warn(self, message: str) -> None:
         self.listener.notify(Finding("warning", message))
 
-    def _share_the_time(self) -> None:
-        """Search each study for its share. Further rounds pass unused time to those that ran out of it."""
-        ready = [(member.study, member.meter) for member in self.members if member.study]
-        batch = [study.settings for study, _ in ready]
-        # Those that had finished will likely return their share at once, so they go first.
-        waiting = sorted(ready, key=lambda member: _reason(member[0]) not in ("space", "trials"))
-        for round_number in itertools.count():
-            for index, (study, meter) in enumerate(waiting):
-                seconds = fair_share(study.settings, [other.settings for other, _ in waiting[index:]], batch)
-                if self.listener.stop.is_set():
-                    _note_the_stop(study)
-                elif round_number == 0 or seconds >= _LEAST_WORTH_PASSING_ON:
-                    self._search(study, meter, seconds)
-            wanting = [(study, meter) for study, meter in waiting if _reason(study) == "time"]
-            # A later round frees time only through a search that finishes in it.
-            if len(ready) == 1 or (round_number > 0 and len(wanting) == len(waiting)):
-                return
-            waiting = wanting
+    def _lift_default_minimums(self) -> None:
+        """A search must not skip the variants that the comparison would accept."""
+        rivals = [study for group in rival_groups(self.studies) if len(group) > 1 for study in group]
+        goals = [
+            (each, without_default_minimum(each.spec.goal, each.spec.default_minimum)) for each in rivals
+        ]
+        if lifted := [(study, goal) for study, goal in goals if goal != study.spec.goal]:
+            self.listener.notify(Finding("note", comparison.NO_DEFAULT_MINIMUM))
+        for study, goal in lifted:
+            study.spec = study.spec.model_copy(update={"goal": goal})
+            with opened(study) as store:
+                store.save_spec()
 
-    def _search(self, study: Study, meter: Meter | None, seconds: float) -> None:
-        in_batch = len(self.members) > 1
-        if in_batch:
+    def _share_the_time(self) -> None:
+        turns = Turns(self.studies)
+        members = {member.study.path: member for member in self.members if member.study}
+        out_of_time: dict[Path, StopReason] = {}
+        for study in self.studies:
+            if study.stop_reason is None and not self.is_one_study:  # it must not look as if it had crashed
+                _save_stop_reason(study, _WAITING)
+        for turn in turns:
+            self._note_pauses(turns.paused)
+            if self.listener.stop.is_set():
+                break
+            study = turn.study
+            self._search(turn, members[study.path].meter)
+            turn.ended_on = study.stop_reason
+            if study.stop_reason and study.stop_reason.code == "time" and not self.is_one_study:
+                out_of_time[study.path] = study.stop_reason
+                _save_stop_reason(
+                    study, _WAITING.model_copy(update={"ruled_out": study.stop_reason.ruled_out})
+                )
+        self._note_pauses(turns.paused)
+        for study in self.studies:
+            if study.stop_reason is None or study.stop_reason.message == _WAITING.message:
+                is_stopped = self.listener.stop.is_set()
+                _save_stop_reason(study, STOPPED if is_stopped else out_of_time.get(study.path, STOPPED))
+            if study.path in out_of_time or members[study.path].is_paused:
+                self._write(partial(write_report, study))
+
+    def _note_pauses(self, paused: dict[Path, str]) -> None:
+        for member in self.members:
+            study, was_paused = member.study, member.is_paused
+            member.is_paused = study is not None and study.path in paused
+            if study and member.is_paused and not was_paused:
+                message = f"Paused, since it cannot win on {study.spec.arch}: {paused[study.path]}."
+                _save_stop_reason(study, StopReason(code="interrupted", message=message))
+                alone = f"To search it anyway, once the batch has ended:\n{commands.resume(study)}"
+                self.listener.notify(Finding("note", f"{study.path}: {message} {alone}"))
+
+    def _search(self, turn: Turn, meter: Meter | None) -> None:
+        study = turn.study
+        if not self.is_one_study:
             self.listener.notify(Finding("note", f"Searching {study.path}"))
         try:
+            for other in self.studies:
+                if other is not study and other.spec.model.sha256 == study.spec.model.sha256:
+                    StageCache(study.files).adopt(other.files, FOR_ANY_CHIP)
             with opened(study) as store:
-                study.stop_reason = Session(store, self.listener, meter, seconds, self._sampler).run()
+                study.stop_reason = Session(store, self.listener, meter, turn, self._sampler).run()
         except Exception as error:
             _save_stop_reason(study, StopReason(code="fault", message=str(_as_fault(error))))
-            if not (in_batch or isinstance(error, AutotuneError | OSError)):
+            if self.is_one_study and not isinstance(error, AutotuneError | OSError):
                 raise
+        if self.is_one_study or not (study.stop_reason and study.stop_reason.code == "time"):
+            self._write(partial(write_report, study))
+
+    def _write(self, report: Callable[[], object]) -> None:
         try:
-            write_report(study)
+            report()
         except Exception as error:  # the results matter more than their picture
             self._warn(f"The report could not be written: {_as_fault(error)}")
 
 
-def _reason(study: Study) -> str | None:
-    return study.stop_reason.code if study.stop_reason else None
+def _sources_and_chips(sources: Sequence[Path], flags: Flags) -> tuple[list[Path], list[str]]:
+    """The shell splits `--arch hailo8, hailo8l`, so the second chip arrives among the models."""
+    chips, files = flags.chips(), []
+    for source in map(user_path, sources):
+        with suppress(ValueError):
+            if chips and not os.path.lexists(source):
+                chips += values.archs(source)
+                continue
+        files.append(source)
+    if not files:
+        raise AutotuneError("Name at least one model or search file.")
+    return files, list(dict.fromkeys(chips))
 
 
-def _note_the_stop(study: Study) -> None:
-    """A member whose turn never came must not look as if it had crashed."""
-    if study.stop_reason is None:
-        _save_stop_reason(study, STOPPED)
+def _write_comparison(folder: Path) -> None:
+    write_batch_report(folder, read_comparisons(folder))
 
 
 def _save_stop_reason(study: Study, stop_reason: StopReason) -> None:

@@ -11,12 +11,46 @@ from autotune.errors import AutotuneError
 from autotune.findings import Finding
 from autotune.measurement.scheduler import MeasurementScheduler
 from autotune.preflight import readiness
+from autotune.report.batch import write_batch_report
 from autotune.report.html import write_report
 from autotune.search.budget import changed_settings
 from autotune.search.session import DEVICE_PATIENCE, Listener
+from autotune.study.comparison import Comparison, read_comparisons
 from autotune.study.lock import locked
+from autotune.study.paths import studies_in
 from autotune.study.reader import Study, read_study
 from autotune.study.store import opened
+
+
+def measure_batch(folder: Path, flags: Flags, listener: Listener) -> tuple[list[Comparison], bool]:
+    """Measure the studies whose chip the device is. Also returns whether all of those could be measured."""
+    notes, errors, measured = list[str](), list[str](), 0
+    for study in map(read_study, studies_in(folder)):
+        device, arch = changed_settings(study.settings, flags).device, study.spec.arch
+        if listener.stop.is_set() or not any(result.hef for result in study.trials.values()):
+            continue
+        if not device.host:
+            notes.append(f"No device is named for {arch}.")
+        elif found := readiness.other_chip(study.spec, device):
+            notes.append(f"Device {device.host} has a {found}, so it measures nothing for {arch}.")
+        else:
+            listener.notify(Finding("note", f"Measuring {study.path}"))
+            try:
+                measure(study.path, flags, listener)
+                measured += 1
+            except AutotuneError as error:
+                errors.append(f"{study.path}: {error}")
+    notes = list(dict.fromkeys(notes))
+    if not (measured or listener.stop.is_set()):
+        fix = "Name a device with one of the batch's chips, with --device." if notes else "It has no HEF."
+        raise AutotuneError("\n".join([f"Nothing in {folder} was measured.", *notes, *(errors or [fix])]))
+    for finding in [
+        *(Finding("note", each) for each in notes),
+        *(Finding("warning", each) for each in errors),
+    ]:
+        listener.notify(finding)
+    write_batch_report(folder, comparisons := read_comparisons(folder))
+    return comparisons, not errors
 
 
 def measure(path: Path, flags: Flags, listener: Listener) -> Study:

@@ -40,10 +40,18 @@ class Ready:
     study: Study
     meter: Meter | None
     findings: list[Finding]
+    of_chip: list[Finding]  # which hold for all of a batch's studies for this chip
 
 
 def create(
-    source: Path, options: RunOptions, near: Path, target: Callable[[StudySpec], Path], locks: ExitStack
+    source: Path,
+    options: RunOptions,
+    near: Path,
+    target: Callable[[StudySpec], Path],
+    locks: ExitStack,
+    *,
+    in_batch: bool,
+    among_others: bool,
 ) -> Ready:
     search, origin = load_search(source, options.flags)
     settings, compiler = _with_options(new_settings(search), options), PREVIEW if options.preview else DFC
@@ -59,9 +67,11 @@ def create(
             compiler,
             lambda: compiler.find(search.arch, options.dfc_python),
             seed=options.seed,
+            among_others=among_others,
         )
         spec = resolved.spec
         settings.use(resolved.installation)
+        of_chip = readiness.leave_other_chip(spec, settings) if in_batch else []
         meter, findings = _check_machines(spec, settings, must_answer=True)
         on_disk = [each for each in disk_findings(resolved, settings, scratch) if each.severity == "warning"]
         study = Study(target(spec), spec, settings)
@@ -73,26 +83,29 @@ def create(
         findings.append(Finding("note", f"Reusing {count} stages of {other.path}."))
     create_study(study)
     where = Finding("note", f"The study is {study.path}")
-    return Ready(study, meter, [*resolved.findings, *findings, *on_disk, describe_space(spec), where])
+    return Ready(
+        study, meter, [*resolved.findings, *findings, *on_disk, describe_space(spec), where], of_chip
+    )
 
 
-def reopen(source: Path, options: ResumeOptions, locks: ExitStack) -> Ready:
+def reopen(source: Path, options: ResumeOptions, locks: ExitStack, *, in_batch: bool) -> Ready:
     locks.enter_context(locked(read_study(source).path))
     study = read_study(source)  # again, now that nothing else can write
-    batch_size = study.settings.device.batch_size
+    earlier = study.settings.device
     study.settings = _with_options(changed_settings(study.settings, options.flags), options)
     goal, default = goal_with(study.spec, options.flags)
     study.spec = study.spec.model_copy(update={"goal": goal, "default_minimum": default})
     of_inputs = list(readiness.check_inputs(study))
     study.settings.use(readiness.same_compiler(study, options.dfc_python))
+    of_chip = readiness.leave_other_chip(study.spec, study.settings, earlier) if in_batch else []
     meter, of_machines = _check_machines(study.spec, study.settings, must_answer=False)
     StageCache(study.files).discard_unfinished()  # which may be what fills the disk
-    of_results = mark_outdated(study, batch_size)
+    of_results = mark_outdated(study, earlier.batch_size)
     with opened(study) as store:
         store.save_float_scores()
         store.save_spec()
         store.save_settings()
-    return Ready(study, meter, of_inputs + of_machines + of_results)
+    return Ready(study, meter, of_inputs + of_machines + of_results, of_chip)
 
 
 def _with_options(settings: RunSettings, options: ResumeOptions) -> RunSettings:

@@ -6,6 +6,7 @@ import itertools
 import os
 import shlex
 import shutil
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,11 +16,29 @@ from autotune.study.paths import DEFAULT_FILE, files_of, studies_in
 from autotune.study.reader import read_study
 
 RESULTS = Path("results")
+_LONGEST_NAME = 80
 
 
 def unused(path: Path) -> Path:
     numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
     return next(other for other in itertools.chain([path], numbered) if not os.path.lexists(other))
+
+
+def member_names(sources: Sequence[Path]) -> dict[Path, str]:
+    """Files of one name are told apart by the folders that differ, as in n-best and s-best."""
+    names = {}
+    for source in sources:
+        own = Path(os.path.abspath(source)).parent.parts
+        namesakes = [Path(os.path.abspath(each)).parent.parts for each in sources if each.stem == source.stem]
+        start = _common_length(namesakes)
+        end = _common_length([parts[start:][::-1] for parts in namesakes])
+        name = "-".join([*own[start : len(own) - end], source.stem])
+        names[source] = name[-_LONGEST_NAME:].lstrip(".") or "model"
+    return names
+
+
+def _common_length(paths: list[tuple[str, ...]]) -> int:
+    return len(list(itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))))
 
 
 def new_batch_folder(given: Path) -> Path:

@@ -6,9 +6,14 @@ from collections.abc import Callable
 
 from autotune.api.batch import Batch, BatchMember
 from autotune.cli import exits, printing
+from autotune.cli.commands.rank import print_comparison
 from autotune.cli.live import following
 from autotune.render import commands, summary, terminal_table, wording
-from autotune.report.html import report_path
+from autotune.render.comparison import export_lines
+from autotune.report.html import REPORT_FILE, report_path
+from autotune.study.comparability import rival_groups
+from autotune.study.comparison import compare
+from autotune.study.paths import studies_in
 from autotune.study.ranking import Ranking, rank
 from autotune.study.reader import Study
 
@@ -19,11 +24,25 @@ def search(start: Callable[[Batch], None]) -> int:
     """Run a batch with its progress on the screen, print its results, and return the exit status."""
     with following() as listener:
         start(batch := Batch(listener))
-    alone = len(batch.members) == 1
+    alone = batch.is_one_study
     codes = [_close(member, alone=alone) for member in batch.members]
     if not alone:
         printing.say(_batch_lines(batch))
-    return exits.INTERRUPTED if batch.listener.stop.is_set() else max(codes)
+        _print_comparisons(batch)
+    # One winner among rivals is an answer, whatever became of the others.
+    is_lost = any(not any(rank(each).winner for each in group) for group in rival_groups(batch.studies))
+    return exits.INTERRUPTED if batch.listener.stop.is_set() else max(*codes, exits.NO_WINNER * is_lost)
+
+
+def _print_comparisons(batch: Batch) -> None:
+    comparisons = compare(batch.studies)
+    # `export` on the folder would also consider a study that this run could not open.
+    folder = batch.folder if batch.folder and len(studies_in(batch.folder)) == len(batch.studies) else None
+    for comparison in comparisons:
+        print_comparison(comparison, only_best=True)
+        printing.say(export_lines(comparison, folder, name_chip=len(comparisons) > 1))
+    if batch.folder and (report := batch.folder / REPORT_FILE).exists():
+        printing.say(["", f"Report: {report}"], wrap=False)
 
 
 def _close(member: BatchMember, *, alone: bool) -> int:
@@ -44,7 +63,7 @@ def _close(member: BatchMember, *, alone: bool) -> int:
     if stop_reason and stop_reason.code == "fault":
         printing.complain(f"error: The search stopped: {stop_reason.message}")
         return exits.BAD_INPUT
-    return 0 if ranking.winner else exits.NO_WINNER
+    return 0
 
 
 def _best_rows(study: Study, ranking: Ranking) -> list[str]:
@@ -59,11 +78,11 @@ def _batch_lines(batch: Batch) -> list[str]:
     lines = ["", "Summary:"]
     for member in batch.members:
         if member.study is None:
-            lines.append(f"  {member.source}: did not start. {member.error}")
+            lines.append(f"  {member}: did not start. {member.error}")
         else:
             best = wording.best_so_far(rank(member.study)) or "nothing meets the goal"
             lines.append(f"  {member.study.path}: {best}")
-    studies = [member.study for member in batch.members if member.study]
+    studies = [member.study for member in batch.members if member.study and not member.is_paused]
     unfinished = [study for study in studies if not (study.stop_reason and study.stop_reason.code == "space")]
     if unfinished:
         paths = [batch.folder] if batch.folder else [study.path for study in unfinished]

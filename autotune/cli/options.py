@@ -8,6 +8,7 @@ from typer import Argument, Option
 from autotune.values import ARCHS
 
 StudyPath = Annotated[Path, Argument(metavar="STUDY", help="A study's .db file, or its folder.")]
+StudyOrBatch = Annotated[Path, Argument(metavar="STUDY", help="A study, or a batch's folder.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON alone.")]
 Force = Annotated[bool, Option("--force", help="Overwrite what is there.")]
 
@@ -19,8 +20,14 @@ Val = Annotated[
     Option(metavar="PATH", help="Validation data: a data.yaml, a COCO JSON, class folders or photos."),
 ]
 Arch = Annotated[
-    str | None,
+    list[str] | None,
     Option(metavar="CHIP", help="hailo8, hailo8l, hailo10h, ...", autocompletion=lambda: list(ARCHS)),
+]
+Archs = Annotated[
+    list[str] | None,
+    Option(
+        metavar="CHIP,...", help="One or more of hailo8, hailo8l, ...", autocompletion=lambda: list(ARCHS)
+    ),
 ]
 Script = Annotated[Path | None, Option(metavar="FILE", help="Your own .alls script, as the baseline.")]
 Resolution = Annotated[
@@ -64,6 +71,11 @@ MinKept = Annotated[
 MinAgreement = Annotated[
     str | None, Option(metavar="0-1", help="The minimum agreement with the float model, or none.")
 ]
+
+
+def chips(typed: list[str] | None) -> str | None:
+    """A repeated --arch adds a chip."""
+    return ",".join(typed) if typed else None
 
 
 def limits(typed: list[str] | None) -> dict[str, str]:

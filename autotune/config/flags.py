@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from autotune.errors import AutotuneError, Key
+from autotune.values import archs
 
 AnyPath = str | os.PathLike[str]
 Typed = str | float | None
@@ -41,6 +42,13 @@ class Flags:
     @property
     def sets_the_clock(self) -> bool:
         return self.hours is not None or self.until is not None
+
+    def chips(self) -> list[str]:
+        """What --arch names, where it may name several."""
+        try:
+            return [] if self.arch is None else archs(self.arch)
+        except ValueError as error:
+            raise AutotuneError(f"--arch: {error}") from None
 
     def given(self) -> Iterator[tuple[Key, str, object]]:
         """The search file's key, the flag and the value, for each flag that was given."""

@@ -11,6 +11,8 @@ from autotune.render import advice, summary, table, wording
 from autotune.study.ranking import RankedTrial, Ranking
 from autotune.study.reader import Study
 
+_NOT_RESULTS = ("hef", "hefs", "model", "arch")  # the manifest has its own words for these
+
 
 def export_trial(
     study: Study,
@@ -23,7 +25,7 @@ def export_trial(
 ) -> list[str]:
     """Export `trial`, or else the winner, and return what the user should know."""
     row = _chosen(study, ranking, trial)
-    results = {key: value for key, value in table.json_row(study, row).items() if key not in ("hef", "hefs")}
+    results = {key: value for key, value in table.json_row(study, row).items() if key not in _NOT_RESULTS}
     results |= {"winner": row is ranking.winner, "provisional": bool(ranking.unmeasured_rivals)}
     title, recipe = (
         f"Trial {row.result.trial} of {study.spec.name}",

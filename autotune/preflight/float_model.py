@@ -50,7 +50,13 @@ class FloatModel:
 
 
 def examine(
-    search: SearchFile, origin: Origin, model: SourceModel, folder: Path, own: OwnScript | None = None
+    search: SearchFile,
+    origin: Origin,
+    model: SourceModel,
+    folder: Path,
+    own: OwnScript | None = None,
+    *,
+    among_others: bool = False,
 ) -> FloatModel:
     """Check the model and the data together, and copy both to `folder`."""
     given = own
@@ -65,7 +71,7 @@ def examine(
     with origin.blame("calibration", "data"):
         inputs, dataset, of_data = _inputs_and_data(search, model, own, family, folder / DATA)
     if isinstance(model, OnnxSource) and model.discard_differing_rewrite(dataset, inputs):
-        return examine(search, origin, model, folder, given)
+        return examine(search, origin, model, folder, given, among_others=among_others)
     with origin.blame("calibration", "data"):
         script = own.script if own else default_script(normalization_lines(inputs), model.first_cut)
         has_nms, nms_settings = settings.has_nms(script), nms.settings_in(script, nms_config)
@@ -76,7 +82,9 @@ def examine(
         script, nms_config = own.script, own.nms_config
     findings = own.findings if own else []
     heads = model.heads(layout) if adds_nms else {}  # most heads show only with the outputs' layout
-    thresholds = nms_thresholds(nms_settings, has_nms=has_nms or bool(heads)) if model.for_chip else FULL_MAP
+    # Models compare only at equal thresholds, so among others, one without NMS gets those of a HEF too.
+    as_in_hef = has_nms or bool(heads) or (among_others and bool(labels))
+    thresholds = nms_thresholds(nms_settings, has_nms=as_in_hef) if model.for_chip else FULL_MAP
     task = TaskSpec(layout, *thresholds)
     accuracy, of_accuracy = choose_accuracy(search.goal, model, dataset, inputs, task, labels)
     resolutions, of_resolutions = _resolutions(search, origin, model, inputs, dataset, task)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from autotune.builder.compiler import Installation
 from autotune.compilers.registry import COMPILERS
+from autotune.config.schema import Device
 from autotune.data.fingerprint import fingerprint
 from autotune.device.faults import DeviceError
 from autotune.device.meter import Meter, connect
@@ -19,6 +20,7 @@ from autotune.sandbox.isolation import why_no_isolation
 from autotune.study.reader import Study
 from autotune.study.spec import StudySpec
 from autotune.study.state import RunSettings
+from autotune.values import is_same_chip
 
 
 def same_compiler(study: Study, python: str | None) -> Installation:
@@ -56,6 +58,27 @@ def device_for(
             raise
         return None, [Finding("warning", f"{error} Measuring starts when the device is back.")]
     return meter, meter.findings()
+
+
+def other_chip(spec: StudySpec, device: Device) -> str | None:
+    """The device's chip, if the study is not for that one. Whoever uses a device reports its faults."""
+    if device.host and COMPILERS[spec.compiler].makes_hef:
+        with suppress(DeviceError):
+            found = connect(device, None, None, threading.Event()).arch
+            return None if is_same_chip(spec.arch, found) else found
+    return None
+
+
+def leave_other_chip(spec: StudySpec, settings: RunSettings, earlier: Device | None = None) -> list[Finding]:
+    """In a batch, a device measures only its own chip's studies. The rest keep any earlier one."""
+    if not (found := other_chip(spec, settings.device)):
+        return []
+    has = f"Device {settings.device.host} has a {found}"
+    if earlier and earlier.host not in (None, settings.device.host):
+        settings.device = earlier
+        return [Finding("note", f"{has}, so {spec.arch} stays with {earlier.host}.")]
+    settings.device = settings.device.model_copy(update={"host": None})
+    return [Finding("note", f"{has}, so the FPS for {spec.arch} are the compiler's estimates.")]
 
 
 def check_inputs(study: Study) -> Iterator[Finding]:

@@ -40,13 +40,14 @@ def resolve(
     *,
     seed: int = 0,
     own: OwnScript | None = None,
+    among_others: bool = False,
 ) -> Resolved:
     """Check a search, and copy its inputs to `folder`. `own` takes the place of the file's script.
 
     `find` is called late, because importing the DFC is slow.
     """
     model = load_model(search, origin, compiler)
-    examined = examine(search, origin, model, folder, own)
+    examined = examine(search, origin, model, folder, own, among_others=among_others)
     base, script, resolutions = examined.spec, examined.script, examined.resolutions
     installation = find()
     with origin.blame("space"):

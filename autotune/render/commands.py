@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from pathlib import Path
 
 from autotune.config.flags import flag_for
 from autotune.config.schema import ACCURACY_MINIMUMS, Goal
@@ -17,8 +18,11 @@ def line(*words: object) -> Command:
 
 
 def command(name: str, study: Study, *words: object) -> str:
-    path = str(study.path)
-    return line(name, f"./{path}" if path.startswith("-") else path, *words)
+    return line(name, as_argument(study.path), *words)
+
+
+def as_argument(path: Path) -> str:
+    return f"./{path}" if str(path).startswith("-") else str(path)
 
 
 def goal_flags(study: Study, goal: Goal) -> list[str]:

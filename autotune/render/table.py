@@ -10,8 +10,9 @@ from autotune.builder.spec import BuildSpec
 from autotune.evaluation.accuracy import Accuracy
 from autotune.recipe import knobs
 from autotune.render import wording
+from autotune.study.comparison import Comparison
 from autotune.study.goal import Verdict, rounded_down
-from autotune.study.ranking import RankedTrial, Ranking
+from autotune.study.ranking import RankedTrial
 from autotune.study.reader import Study
 from autotune.tasks.detection import MAP_50_95
 
@@ -51,6 +52,8 @@ COLUMNS = {
     "metric_float": "float64",
     "hefs": "object",
     "chip_check": "object",
+    "model": "object",
+    "arch": "object",
 }
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -66,8 +69,18 @@ def json_row(study: Study, row: RankedTrial) -> dict[str, Any]:
         "hef": str(study.files.absolute() / result.hef) if result.hef else None,
         "hefs": [str(study.files.absolute() / hef) for hef in result.hefs],
         "role": result.role,
+        "model": study.spec.name,
+        "arch": study.spec.arch,
     }
     return {key: keys[key] for key in COLUMNS}
+
+
+def json_rows(comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
+    return [
+        json_row(row.model.study, row.trial) | {"rank": place, "model": row.model.name}
+        for comparison in comparisons
+        for place, row in comparison.ranked
+    ]
 
 
 def json_values(spec: BuildSpec, row: Verdict) -> dict[str, Any]:
@@ -110,23 +123,20 @@ def accuracy_values(spec: BuildSpec, accuracy: Accuracy | None) -> dict[str, Any
     }
 
 
-def frame(study: Study, ranking: Ranking) -> pd.DataFrame:
+def frame(comparisons: Sequence[Comparison]) -> pd.DataFrame:
     import pandas as pd
 
-    rows = [json_row(study, row) for row in ranking.rows]
-    table = pd.DataFrame(rows, columns=list(COLUMNS), dtype=object).astype(COLUMNS)
-    for knob in study.spec.space:
-        labels = [row.result.params[knob] for row in ranking.rows]
-        table[knob] = (
-            [int(label) for label in labels]
-            if knob in (knobs.OPTIMIZATION_LEVEL, knobs.COMPRESSION_LEVEL)
-            else labels
-        )
+    table = pd.DataFrame(json_rows(comparisons), columns=list(COLUMNS), dtype=object).astype(COLUMNS)
+    spaces = (model.study.spec.space for comparison in comparisons for model in comparison.models)
+    params = [row.trial.result.params for comparison in comparisons for _, row in comparison.ranked]
+    for knob in dict.fromkeys(knob for space in spaces for knob in space):
+        is_level = knob in (knobs.OPTIMIZATION_LEVEL, knobs.COMPRESSION_LEVEL)
+        table[knob] = [int(each[knob]) if is_level else each.get(knob) for each in params]
     return table
 
 
-def csv(study: Study, ranking: Ranking) -> str:
-    table = frame(study, ranking).rename(columns=_inert)
+def csv(comparisons: Sequence[Comparison]) -> str:
+    table = frame(comparisons).rename(columns=_inert)
     for column in table.select_dtypes(exclude=["number", "bool"]):
         table[column] = table[column].map(_inert)
     return table.to_csv(index=False, lineterminator="\n")

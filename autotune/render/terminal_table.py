@@ -18,7 +18,7 @@ from autotune.study.spec import StudySpec
 
 Columns = list[tuple[str, list[str]]]  # headings with their cells
 
-_SOURCE_MARKS = {"device": "meas", "compiler": "est", "preview": "rough", None: ""}
+SOURCE_MARKS = {"device": "meas", "compiler": "est", "preview": "rough", None: ""}
 _ESTIMATE = "an estimate of the share of the float model's accuracy"
 _MARKS = {
     "*": "Pareto front",
@@ -113,7 +113,7 @@ def _value_columns(ranking: Ranking, rows: Sequence[RankedTrial]) -> Columns:
         ("trial", [str(row.result.trial) for row in rows]),
         ("", [_marks(row, baseline) for row in rows]),
         ("FPS", [number(row.fps, fps_digits) for row in rows]),
-        ("from", [_SOURCE_MARKS[row.fps_source] for row in rows]),
+        ("from", [SOURCE_MARKS[row.fps_source] for row in rows]),
         ("SNR", [number(row.result.snr_db, 1) for row in rows]),
     ]
     if any(row.result.accuracy for row in rows):
@@ -129,8 +129,8 @@ def _legend(spec: StudySpec, values: Columns, varied: list[str]) -> str:
     cells = dict(values)
     parts = [f"{mark} {meaning}" for mark, meaning in _MARKS.items() if mark in "".join(cells[""])]
     for source, name in wording.SOURCES.items():
-        if _SOURCE_MARKS[source] in cells["from"]:
-            parts.append(f"{_SOURCE_MARKS[source]}: {name}")
+        if SOURCE_MARKS[source] in cells["from"]:
+            parts.append(f"{SOURCE_MARKS[source]}: {name}")
     if any("?" in column for column in cells.values()):
         parts.append("? unknown")
     if "kept" in cells and spec.accuracy:

@@ -26,7 +26,7 @@ _STAGE_COLOURS = {
     "compile": _BLUE,
     "failed": _RED,
 }
-_LAYOUT = {
+LAYOUT = {
     "margin": {"l": 60, "r": 16, "t": 20, "b": 48},
     "legend": {"orientation": "h", "y": -0.24, "font": {"size": 11}},
     "showlegend": True,
@@ -38,7 +38,7 @@ _FAR_UNDER = 0.15  # agreement under the minimum
 _LONGEST_PAUSE = 600  # seconds; a longer one lies between two runs
 
 
-def _axis(title: str, **more: Any) -> dict[str, Any]:
+def axis(title: str, **more: Any) -> dict[str, Any]:
     return {"title": {"text": title, "standoff": 8}, "gridcolor": "#eaeef2", "zeroline": False, **more}
 
 
@@ -56,34 +56,34 @@ def trade_off(
             "name": name,
             "x": [getattr(row.result, metric) for row in some],
             "y": [row.fps for row in some],
-            "text": [_hover_text(study, row) for row in some],
+            "text": [hover_text(study, row) for row in some],
             "hoverinfo": "text",
             "cliponaxis": False,
-            "marker": marker,
-            **(_intervals(some, marker) if metric == "accuracy_kept" else {}),
+            "marker": style,
+            **(_intervals(some, style) if metric == "accuracy_kept" else {}),
         }
-        for name, some, marker in _series(ranking, rows)
+        for name, some, style in _series(ranking, rows)
         if some
     ]
     minimums = []
     if minimum is not None:
-        minimums.append(_minimum_line(x0=minimum, x1=minimum, yref="paper", y0=0, y1=1))
+        minimums.append(minimum_line(x0=minimum, x1=minimum, yref="paper", y0=0, y1=1))
     if (least_fps := ranking.goal.min_fps) is not None:
-        minimums.append(_minimum_line(y0=least_fps, y1=least_fps, xref="paper", x0=0, x1=1))
-    x_axis = _axis(title)
+        minimums.append(minimum_line(y0=least_fps, y1=least_fps, xref="paper", x0=0, x1=1))
+    x_axis = axis(title)
     if metric != "snr_db" and minimum is not None:
         ends = [
             row.result.accuracy.interval if metric == "accuracy_kept" and row.result.accuracy else None
             for row in rows
         ]
         x_axis = _accuracy_axis(title, minimum, [getattr(row.result, metric) for row in rows], ends)
-    marks = {"shapes": minimums, "annotations": [_minimum_label(line) for line in minimums]}
-    return {"data": traces, "layout": {**_LAYOUT, "xaxis": x_axis, "yaxis": _axis("FPS"), **marks}}
+    marks = {"shapes": minimums, "annotations": [minimum_label(line) for line in minimums]}
+    return {"data": traces, "layout": {**LAYOUT, "xaxis": x_axis, "yaxis": axis("FPS"), **marks}}
 
 
-def _intervals(rows: list[RankedTrial], marker: dict[str, Any]) -> dict[str, Any]:
+def _intervals(rows: list[RankedTrial], style: dict[str, Any]) -> dict[str, Any]:
     """Error bars for the trials' own points, and not for the rings around them."""
-    if marker["size"] > _POINT_SIZE:
+    if style["size"] > _POINT_SIZE:
         return {}
     ends = [
         (each.kept, *(each.interval or (each.kept,) * 2)) for row in rows if (each := row.result.accuracy)
@@ -92,9 +92,7 @@ def _intervals(rows: list[RankedTrial], marker: dict[str, Any]) -> dict[str, Any
         "array": [high - kept for kept, _, high in ends],
         "arrayminus": [kept - low for kept, low, _ in ends],
     }
-    return {
-        "error_x": {"type": "data", "symmetric": False, "color": marker["color"], "thickness": 1, **reach}
-    }
+    return {"error_x": {"type": "data", "symmetric": False, "color": style["color"], "thickness": 1, **reach}}
 
 
 def _accuracy_axis(
@@ -103,14 +101,14 @@ def _accuracy_axis(
     """One ruined trial must not squeeze all the contenders into a line."""
     near = [value for value in values if value >= minimum - _FAR_UNDER]
     if not 0 < len(near) < len(values):
-        return _axis(title)
+        return axis(title)
     ends = [
         end for value, each in zip(values, intervals, strict=True) if value in near for end in each or [value]
     ]
     least, most = min(minimum, *ends), max(minimum, *ends)
     margin = 0.08 * (most - least) or 0.01
     hint = f"{len(values) - len(near)} far to the left: double-click to see all"
-    return _axis(f"{title}<br><sub>{hint}</sub>", range=[least - margin, most + margin])
+    return axis(f"{title}<br><sub>{hint}</sub>", range=[least - margin, most + margin])
 
 
 def _series(
@@ -120,23 +118,26 @@ def _series(
     for source, name in wording.SOURCES.items():
         own = [row for row in rows if row.fps_source == source]
         symbol = "circle" if source == "device" else "circle-open"
-        yield name, [row for row in own if row.meets_goal], _marker(symbol, _POINT_SIZE, _BLUE)
+        yield name, [row for row in own if row.meets_goal], marker(symbol, _POINT_SIZE, _BLUE)
         yield (
             f"{name}, misses the goal",
             [row for row in own if not row.meets_goal],
-            _marker(symbol, _POINT_SIZE, _GREY),
+            marker(symbol, _POINT_SIZE, _GREY),
         )
     baseline, winner = ranking.baseline, ranking.winner
-    yield "Pareto front", [row for row in rows if row.pareto], _marker("diamond-open", 18, _GREEN, line=1)
-    yield "baseline", [row for row in rows if row is baseline], _marker("square-open", 22, _INK, line=1)
-    yield "winner", [row for row in rows if row is winner], _marker("circle-open", 30, _GOLD, line=3)
+    yield "Pareto front", [row for row in rows if row.pareto], marker("diamond-open", 18, _GREEN, line=1)
+    yield "baseline", [row for row in rows if row is baseline], marker("square-open", 22, _INK, line=1)
+    yield "winner", [row for row in rows if row is winner], WINNER
 
 
-def _marker(symbol: str, size: int, colour: str, line: int = 2) -> dict[str, Any]:
+def marker(symbol: str, size: int, colour: str, line: int = 2) -> dict[str, Any]:
     return {"symbol": symbol, "size": size, "color": colour, "line": {"width": line, "color": colour}}
 
 
-def _hover_text(study: Study, row: RankedTrial) -> str:
+WINNER = marker("circle-open", 30, _GOLD, line=3)
+
+
+def hover_text(study: Study, row: RankedTrial) -> str:
     lines = (
         f"Trial {row.result.trial}: {wording.speed(row)}",
         wording.accuracy(row),
@@ -145,11 +146,11 @@ def _hover_text(study: Study, row: RankedTrial) -> str:
     return "<br>".join(html.escape(line, quote=False) for line in lines)  # Plotly reads some HTML here
 
 
-def _minimum_line(**ends: Any) -> dict[str, Any]:
+def minimum_line(**ends: Any) -> dict[str, Any]:
     return {"type": "line", "line": {"color": _RED, "dash": "dash", "width": 1}, **ends}
 
 
-def _minimum_label(line: dict[str, Any]) -> dict[str, Any]:
+def minimum_label(line: dict[str, Any]) -> dict[str, Any]:
     """Label a line at its end. An annotation may lie in the margin, where a shape's own label is clipped."""
     place = {key: line[key] for key in ("xref", "yref") if key in line} | {"x": line["x1"], "y": line["y1"]}
     anchors = {"xanchor": "right" if "xref" in line else "center", "yanchor": "bottom"}
@@ -172,10 +173,10 @@ def layer_errors(suspects: list[Suspect]) -> Figure | None:
         "marker": {"color": _BLUE},
     }
     axes = {
-        "xaxis": _axis("share of the error in autotune's quantizer", tickformat=".0%"),
-        "yaxis": _axis("", type="category", autorange="reversed", automargin=True, showgrid=False),
+        "xaxis": axis("share of the error in autotune's quantizer", tickformat=".0%"),
+        "yaxis": axis("", type="category", autorange="reversed", automargin=True, showgrid=False),
     }
-    return {"data": [bars], "layout": {**_LAYOUT, **axes, "showlegend": False}}
+    return {"data": [bars], "layout": {**LAYOUT, **axes, "showlegend": False}}
 
 
 def timeline(study: Study) -> Figure | None:
@@ -202,10 +203,10 @@ def timeline(study: Study) -> Figure | None:
     ]
     order = list(dict.fromkeys(str(result.trial) for result, _ in runs))
     axes = {
-        "xaxis": _axis(f"{unit} of searching", rangemode="tozero"),
-        "yaxis": _axis("trial", type="category", categoryarray=order, autorange="reversed", showgrid=False),
+        "xaxis": axis(f"{unit} of searching", rangemode="tozero"),
+        "yaxis": axis("trial", type="category", categoryarray=order, autorange="reversed", showgrid=False),
     }
-    return {"data": traces, "layout": {**_LAYOUT, **axes, "barmode": "overlay"}}
+    return {"data": traces, "layout": {**LAYOUT, **axes, "barmode": "overlay"}}
 
 
 def _starts_without_pauses(runs: list[StageRun]) -> list[float]:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from plotly.offline import get_plotlyjs
 
+from autotune.config.schema import Goal
 from autotune.errors import AutotuneError
 from autotune.files import write_text
 from autotune.render import advice, commands, remedies, summary, table, wording
@@ -20,31 +21,28 @@ from autotune.study.ranking import Ranking, rank
 from autotune.study.reader import Study
 from autotune.values import format_seconds
 
+REPORT_FILE = "report.html"
+
 
 def report_path(study: Study) -> Path:
     return study.path.with_name(
-        "report.html" if study.path.name == DEFAULT_FILE else f"{study.path.stem}.report.html"
+        REPORT_FILE if study.path.name == DEFAULT_FILE else f"{study.path.stem}.{REPORT_FILE}"
     )
 
 
-def write_report(study: Study, path: Path | None = None) -> Path:
-    path = path or report_path(study)
+def write_report(study: Study, path: Path | None = None, goal: Goal | None = None) -> Path:
+    return write_page(path or report_path(study), _render(study, rank(study, goal)))
+
+
+def write_page(path: Path, page: str) -> Path:
     if path.is_dir() or (path.exists() and path.suffix.lower() not in (".html", ".htm")):
         raise AutotuneError(f"{path} exists and is no report. Name an .html file with -o.")
-    page = _render(study, rank(study))
     path.absolute().parent.mkdir(parents=True, exist_ok=True)
     write_text(path, page)
     return path
 
 
-def _render(study: Study, ranking: Ranking) -> str:
-    winner, figures = ranking.winner, _figures(study, ranking)
-    featured = winner or advice.closest(ranking)
-    runs = [run for result in study.trials.values() for run in result.stages]
-    ruled_out = study.stop_reason.ruled_out if study.stop_reason else []
-    caveats = summary.caveats(study, ranking)
-    if winner:
-        caveats += ["To get its files:", commands.export(study, ranking.goal)]
+def template(name: str) -> Template:
     environment = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
@@ -56,7 +54,18 @@ def _render(study: Study, ranking: Ranking) -> str:
         duration=format_seconds,
         is_command=lambda line: isinstance(line, Command),
     )
-    return environment.get_template("report.html.j2").render(
+    return environment.get_template(name)
+
+
+def _render(study: Study, ranking: Ranking) -> str:
+    winner, figures = ranking.winner, _figures(study, ranking)
+    featured = winner or advice.closest(ranking)
+    runs = [run for result in study.trials.values() for run in result.stages]
+    ruled_out = study.stop_reason.ruled_out if study.stop_reason else []
+    caveats = summary.caveats(study, ranking)
+    if winner:
+        caveats += ["To get its files:", commands.export(study, ranking.goal)]
+    return template("report.html.j2").render(
         study=study,
         spec=study.spec,
         ranking=ranking,

@@ -68,12 +68,17 @@ def choose_machines(settings: RunSettings, jobs: int | None, scheduler: str | No
     settings.jobs = jobs or settings.jobs
 
 
-def fair_share(study: RunSettings, waiting: Sequence[RunSettings], batch: Sequence[RunSettings]) -> float:
-    """Seconds for `study`, so that all of `waiting`, which includes it, end with equal time.
-
-    The batch's time is the longest budget in the batch, and what any member spends comes out of it.
-    """
+def seconds_of_batch(batch: Sequence[RunSettings]) -> float:
+    """What is left of the longest budget in the batch. What any member spends comes out of it."""
     spent = sum(member.spent for member in batch)
-    left = max(member.model_copy(update={"spent": spent}).seconds_left() for member in batch)
-    equal_part = (left + sum(member.spent for member in waiting)) / len(waiting)
-    return min(left, equal_part - study.spent)
+    return max((member.model_copy(update={"spent": spent}).seconds_left() for member in batch), default=0)
+
+
+def shares(seconds: float, spent: Sequence[float], weights: Sequence[float]) -> list[float]:
+    """Divide the seconds so that each total comes as near to its weight as it can."""
+    by_need = sorted(zip(spent, weights, strict=True), key=lambda pair: pair[0] / pair[1])
+    level = min(
+        (seconds + sum(had for had, _ in by_need[:count])) / sum(weight for _, weight in by_need[:count])
+        for count in range(1, len(by_need) + 1)
+    )
+    return [max(0, level * weight - had) for had, weight in zip(spent, weights, strict=True)]

@@ -56,7 +56,10 @@ class SearchLoop:
         capacity: Callable[[], int] = lambda: 1,
         on_result: Callable[[TrialResult], None] = lambda result: None,
         clock: Callable[[], float] = time.time,
+        seconds_to_plan: Callable[[], float] = lambda: math.inf,
     ) -> None:
+        """A new trial must also fit in `seconds_to_plan`, but only `seconds_left` stops a running one."""
+        self._seconds_to_plan = seconds_to_plan
         self._proposer, self._store, self._builder = proposer, proposer.store, builder
         self._study, self._seconds_left, self._stop = self._store.study, seconds_left, stop
         self._capacity, self._on_result, self._clock = capacity, on_result, clock
@@ -95,9 +98,8 @@ class SearchLoop:
         return winner.result.trial if winner else None
 
     def _state(self) -> SearchState:
-        return SearchState(
-            self._study, self._seconds_left(), most_kept=_MOST_KEPT_FOR_CONFIRMING * self._seconds_at_start
-        )
+        seconds = min(self._seconds_left(), self._seconds_to_plan())
+        return SearchState(self._study, seconds, most_kept=_MOST_KEPT_FOR_CONFIRMING * self._seconds_at_start)
 
     def _should_stop(self) -> bool:
         return self._stop.is_set() or self._error is not None or self._seconds_left() <= 0

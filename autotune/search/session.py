@@ -26,6 +26,7 @@ from autotune.search.history import History
 from autotune.search.loop import LAYERS, SearchLoop
 from autotune.search.proposer import Proposer
 from autotune.search.repairs import repairs_to_try
+from autotune.search.turns import Turn
 from autotune.stages.cache import StageCache
 from autotune.stages.runner import StageRunner
 from autotune.stages.stage import EnvironmentFault, Executor, StageProgress
@@ -73,15 +74,15 @@ class Session:
         store: Store,
         listener: Listener,
         meter: Meter | None,
-        seconds: float,
+        turn: Turn,
         sampler: BaseSampler | None,
     ) -> None:
-        """`seconds` is this study's share of a batch's time. `sampler` is the caller's own, if any."""
+        """`turn` is this study's part of a batch's time. `sampler` is the caller's own, if any."""
         self._store, self._study, self._listener = store, store.study, listener
         settings = self._study.settings
         # Hours are counted on a clock that neither a time server nor a suspend moves.
         self._started, self._spent_before = time.monotonic(), settings.spent
-        self._seconds = min(seconds, settings.seconds_left())
+        self._turn, self._seconds = turn, min(turn.limit, settings.seconds_left())
         self._compiler, self._sampler = COMPILERS[self._study.spec.compiler], sampler
         measures = settings.device.host and self._compiler.makes_hef
         self._scheduler = MeasurementScheduler(store, listener.notify, meter) if measures else None
@@ -121,6 +122,7 @@ class Session:
                 stop=self._listener.stop,
                 capacity=executor.capacity,
                 on_result=self._announce,
+                seconds_to_plan=lambda: self._turn.seconds_to_plan(time.monotonic() - self._started),
             )
             helpers = stack.enter_context(ThreadPoolExecutor(2))
             stack.callback(over.set)

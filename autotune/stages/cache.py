@@ -183,9 +183,9 @@ class StageCache:
                 f"{needed >> 20} MB. Free some space."
             )
 
-    def adopt(self, other: Path) -> int:
+    def adopt(self, other: Path, kinds: Iterable[str] = ("*",)) -> int:
         """Share another study's finished stages. Keys are by content, so only what still applies is found."""
-        keys = [outcome.parent.name for outcome in other.glob(f"stages/*/{_OUTCOME}")]
+        keys = [each.parent.name for kind in kinds for each in other.glob(f"stages/{kind}-*/{_OUTCOME}")]
         keys = [key for key in keys if not key.startswith(_ATTEMPT) and not (self._stages / key).exists()]
         for key in keys:
             partial = self._work / f"adopted-{uuid.uuid4().hex[:8]}"

@@ -108,4 +108,5 @@ _TABLE = (
     ),
 )
 PREDICTING = ("score", "preview", "score_parts", "preview_parts")  # these keep a variant's predictions
+FOR_ANY_CHIP = tuple(kind.name for kind in _TABLE if not kind.needs_dfc and kind.step != "score")
 STAGE_KINDS = {kind.name: kind for kind in _TABLE}

@@ -10,7 +10,7 @@ from autotune.builder.spec import BuildSpec
 from autotune.compilers.registry import COMPILERS
 from autotune.config.flags import Flags
 from autotune.config.loader import override
-from autotune.config.schema import ACCURACY_MINIMUMS, Goal
+from autotune.config.schema import ACCURACY_MINIMUMS, DEFAULT_MINIMUM, Goal
 from autotune.diagnosis.explanation import LOW_SNR_DB
 from autotune.errors import AutotuneError
 from autotune.stages.stage import Failure
@@ -144,6 +144,8 @@ def goal_with(spec: StudySpec, flags: Flags) -> tuple[Goal, str | None]:
             "--min-accuracy-kept: this study has only agreement, because its task has no measure or an "
             "earlier release made it. Use --min-agreement, or start a new study with --reuse."
         )
+    if default and not stated and goal.maximize == "fps" and getattr(goal, default) is None:
+        goal = goal.model_copy(update={default: DEFAULT_MINIMUM})  # which a choice among models had lifted
     if stated and default and default not in stated:
         goal = goal.model_copy(update={default: None})
     return goal, None if stated else default

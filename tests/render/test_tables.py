@@ -6,6 +6,7 @@ import pytest
 
 from autotune.render import table
 from autotune.render.terminal_table import ranking_lines
+from autotune.study.comparison import compare
 from autotune.study.ranking import rank
 from tests.studies import built, failed, make_study, measured
 
@@ -35,9 +36,9 @@ def test_a_json_row_has_the_designed_keys_and_a_search_file_s_types():
 @pytest.mark.parametrize("trials", [(), (failed(),), (built(), failed())])
 def test_the_frame_has_the_same_types_whatever_is_missing(trials):
     study = make_study(*trials)
-    frame = table.frame(study, rank(study))
+    frame = table.frame(compare([study]))
     assert {column: str(frame[column].dtype) for column in table.COLUMNS} == table.COLUMNS
-    assert len(table.csv(study, rank(study)).splitlines()) == len(trials) + 1
+    assert len(table.csv(compare([study])).splitlines()) == len(trials) + 1
 
 
 @pytest.mark.parametrize("name", ["=1+1", "+1", "-1", "@SUM(A1)", "  =1", "\t=1", "a\r=1"])
@@ -45,7 +46,7 @@ def test_no_csv_cell_or_heading_is_a_formula(name):
     extra = f"extra.{name}"
     space = {"end_nodes": [name], extra: [name]}
     study = make_study(built(snr=-3, cut=name, params={extra: name}), space=space)
-    header, row = csv.reader(io.StringIO(table.csv(study, rank(study)), newline=""))
+    header, row = csv.reader(io.StringIO(table.csv(compare([study])), newline=""))
     cells = dict(zip(header, row, strict=True))
     assert cells.pop("snr_db") == "-3.0"
     assert not [cell for cell in [*header, *cells.values()] if cell.lstrip().startswith(tuple("=+-@"))]

@@ -4,11 +4,13 @@ import pytest
 
 from autotune.errors import AutotuneError
 from autotune.report import charts
+from autotune.report.batch import write_batch_report
 from autotune.report.html import write_report
 from autotune.stages.stage import StageRun
+from autotune.study.comparison import compare
 from autotune.study.ranking import rank
 from autotune.study.state import StopReason
-from tests.studies import built, failed, make_study, measured
+from tests.studies import built, failed, make_study, measured, model_study, scored
 
 MARKUP = '</script></pre><img id="planted" src=x onerror="window.planted=1">{{7*7}}'
 
@@ -28,8 +30,8 @@ def browser():
 
 @pytest.fixture(scope="module")
 def visit(browser, tmp_path_factory):
-    def open_report(study):
-        path = write_report(study, tmp_path_factory.mktemp("report") / "report.html")
+    def open_report(study=None, *, path=None):
+        path = path or write_report(study, tmp_path_factory.mktemp("report") / "report.html")
         page, troubles = browser.new_context(offline=True).new_page(), []
         page.set_default_timeout(180_000)
         page.on("pageerror", lambda error: troubles.append(error))
@@ -135,3 +137,34 @@ def test_a_ruined_trial_does_not_set_the_scale():
 def test_the_timeline_leaves_out_the_day_between_two_runs():
     study = make_study(built(stages=[stage("compile", 1000)]), built(stages=[stage("compile", 90_000)]))
     assert charts.timeline(study)["data"][0]["base"] == [0, 60]
+
+
+def test_a_batchs_report_has_a_front_for_each_model_only_where_accuracy_compares(visit, tmp_path):
+    small = model_study("n #1", scored(90, 0.39, 0.4), scored(80, 0.385, 0.4), scored(150, 0.3, 0.4))
+    large = model_study(MARKUP, scored(20, 0.49, 0.5))
+    blind = [
+        model_study(
+            name,
+            built(),
+            arch="hailo8",
+            accuracy=None,
+            default_minimum=None,
+            goal={"min_accuracy_kept": None},
+        )
+        for name in "ab"
+    ]
+    small.path = tmp_path / small.path
+    write_report(small)
+
+    page = visit(path=write_batch_report(tmp_path, compare([small, large, *blind])))
+
+    def fronts(arch):
+        traces = page.evaluate(f"document.getElementById('chart-{arch}').data")
+        return [trace["x"] for trace in traces if trace["mode"] == "lines"]
+
+    assert (fronts("hailo8l"), fronts("hailo8")) == ([[0.39, 0.3], [0.49]], [])
+    assert "Accuracy does not compare" in page.inner_text("#hailo8")
+    assert MARKUP in page.inner_text("#hailo8l table")
+    assert page.locator("#planted").count() == 0
+    page.click("#hailo8l tr.winner a")
+    assert page.inner_text("h1") == "n #1 on hailo8l"

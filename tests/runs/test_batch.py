@@ -1,12 +1,18 @@
+import json
 import os
 import signal
 from pathlib import Path
 
+import onnx
 import pytest
 
+import autotune
 from autotune.api import batch as batch_module
+from autotune.api.study_paths import member_names
 from autotune.study.reader import read_study
 from autotune.study.state import StopReason
+from tests import graphs
+from tests.labelled import write_set
 from tests.runs.support import small_project, write_search
 
 HOUR = 3600
@@ -21,8 +27,8 @@ def batch(tmp_path, monkeypatch):
         shares = []
 
         class Session:
-            def __init__(self, store, listener, meter, seconds, sampler):
-                self.store, self.name, self.seconds = store, store.study.path.parent.name, seconds
+            def __init__(self, store, listener, meter, turn, sampler):
+                self.store, self.name, self.seconds = store, store.study.path.parent.name, turn.share
 
             def run(self):
                 shares.append((self.name, round(self.seconds / HOUR, 2)))
@@ -39,6 +45,8 @@ def batch(tmp_path, monkeypatch):
         monkeypatch.setattr(batch_module, "write_report", lambda study: None)
         for name in needs:
             write_search(project, f"{name}.yaml")
+            search = project.folder / f"{name}.yaml"  # with a goal of its own, so that they are no rivals
+            search.write_text(search.read_text().replace("min_agreement: 0", f"min_agreement: 0.{ord(name)}"))
         start = ["run", *(f"{name}.yaml" for name in needs), "--preview", "--study", "out", "--hours", 12]
         return project.cli(*(arguments or start)), shares
 
@@ -86,10 +94,77 @@ def test_a_real_batch_leaves_out_a_broken_file_and_resumes(tmp_path):
     first = project.cli("run", "broken.yaml", "good.yaml", "--preview", "--study", "out", "--trials", 1)
     assert first.code == 2
     assert "broken.yaml: did not start" in first.out.partition("Summary")[2]
-    assert "holds several studies" in project.cli("rank", "out").err
+    assert "holds several studies" in project.cli("show", "out", 0).err
 
     assert project.cli("resume", "out", "--trials", 2).code == 0
     assert [result.status for result in read_study(tmp_path / "out" / "good").trials.values()] == [
         "ok",
         "ok",
     ]
+
+
+def test_files_of_one_name_are_told_apart_by_the_folders_that_differ():
+    paths = ["runs/n/weights/best.onnx", "runs/s/weights/best.onnx", "last.onnx", "a/x.yaml", "a/old/x.yaml"]
+
+    assert list(member_names([*map(Path, paths)]).values()) == ["n-best", "s-best", "last", "x", "old-x"]
+
+
+def test_two_models_on_two_chips_from_the_run_to_the_export(new_project):
+    project = new_project()
+    for name, model in {"v8": graphs.yolov8(), "v5": graphs.yolov5()}.items():
+        (project.folder / name).mkdir()
+        onnx.save(model, project.folder / name / "best.onnx")
+    data, out = write_set(project.folder / "set", train=4, val=8), project.folder / "out"
+    flags = ["--calib", data, "--preview", "--trials", 1, "--resolution", "native", "--maximize", "accuracy"]
+
+    ended = project.cli(
+        "run",
+        "v8/best.onnx",
+        "v5/best.onnx",
+        "--arch",
+        "Hailo 8,",
+        "hailo8l",
+        "--arch=HAILO8",
+        "--study",
+        out,
+        *flags,
+    )
+
+    assert ended.code == 0
+    assert "autotune export" in ended.out.partition("Best on hailo8l:")[2]
+    table = autotune.results(out, arch="hailo8l")
+    assert (sorted(table.model), list(table["rank"])) == (["v5-best", "v8-best"], [1, 2])
+    assert table.metric_value.is_monotonic_decreasing
+    first, second = (read_study(out / f"v8-best-{arch}") for arch in ("hailo8", "hailo8l"))
+    assert {run.cached for run in second.trials[0].stages} == {True}
+    assert False in {run.cached for run in first.trials[0].stages}
+    assert first.spec.goal.min_accuracy_kept is None
+    assert "at least 0.95" in project.cli("rank", first.path, "--maximize", "fps").out
+    assert 'href="v5-best-hailo8/report.html"' in (out / "report.html").read_text()
+    assert "--arch hailo8 or --arch hailo8l" in project.cli("export", out).err
+    assert str(out / "v5-best-hailo8") in project.cli("export", out, "--trial", 0).err
+    assert "Choose from: hailo8, hailo8l" in project.cli("rank", out, "--arch", "hailo10h").err
+    assert project.cli("export", out, "--arch", "hailo8l", "--min-fps", "1e9").code == 1
+    winner = autotune.export(out, project.folder / "winner", arch="hailo8l")
+    assert json.loads((winner / "manifest.json").read_text())["fps"] == table.fps[0]
+    assert "Name one chip" in project.cli("check", "--arch", "hailo8,hailo8l").err
+
+
+def test_a_device_measures_only_the_studies_of_its_own_chip(fresh, device):
+    batch = fresh.study.with_suffix("")
+
+    def sources():
+        return dict(autotune.results(batch)[["arch", "fps_source"]].values)
+
+    device.configure(arch="hailo8")
+    ended = fresh.run("--arch", "hailo8,hailo8l,hailo10h", "--device", "local", "--trials", 1)
+
+    assert "for hailo10h is left out: DFC 3.33.1" in ended.out
+    assert ended.out.count("the FPS for hailo8l are the compiler's estimates") == 1
+    assert sources() == {"hailo8": "device", "hailo8l": "compiler"}
+    assert fresh.cli("resume", batch, "--device", "local").code == 0
+    assert not read_study(batch / "search-hailo8l").measurements
+
+    device.configure(arch="hailo8l")
+    assert "it measures nothing for hailo8." in fresh.cli("measure", batch, "--device", "local").out
+    assert sources() == {"hailo8": "device", "hailo8l": "device"}

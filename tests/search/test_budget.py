@@ -6,7 +6,7 @@ import pytest
 from autotune.config.flags import Flags
 from autotune.config.schema import Budget, Device, Limits
 from autotune.errors import AutotuneError
-from autotune.search.budget import changed_settings, choose_machines, fair_share, next_moment
+from autotune.search.budget import changed_settings, choose_machines, next_moment, seconds_of_batch, shares
 from autotune.study.state import RunSettings
 
 
@@ -86,6 +86,7 @@ def test_a_bad_budget_names_its_flag(flags):
 
 
 def test_a_resumed_batch_evens_out_what_its_members_have_had():
-    ahead, behind = batch = [settings(spent=3 * 3600), settings()]
+    left = seconds_of_batch([settings(spent=3 * 3600), settings()]) / 3600
 
-    assert [fair_share(member, batch, batch) / 3600 for member in (ahead, behind)] == [1, 4]
+    assert shares(left, [3, 0], [1, 1]) == [1, 4]
+    assert shares(2, [9, 0, 0], [1, 1, 3]) == [0, 0.5, 1.5]

@@ -29,7 +29,7 @@ def build(
     flags = Flags(
         calib=calib,
         val=val,
-        arch=arch,
+        arch=options.chips(arch),
         device=device,
         device_python=device_python,
         batch_size=batch_size,

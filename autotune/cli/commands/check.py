@@ -28,7 +28,7 @@ def check(
     flags = Flags(
         calib=calib,
         val=val,
-        arch=arch,
+        arch=options.chips(arch),
         script=script,
         resolution=resolution,
         device=device,

@@ -8,10 +8,11 @@ from autotune.config.flags import Flags
 
 
 def export(
-    study: options.StudyPath,
+    study: options.StudyOrBatch,
     output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="The folder to write.")] = Path(
         "winner"
     ),
+    arch: options.Arch = None,
     trial: Annotated[int | None, Option(metavar="N", help="This trial, in place of the winner.")] = None,
     program: Annotated[
         str | None,
@@ -27,15 +28,15 @@ def export(
     min_accuracy_kept: options.MinKept = None,
 ) -> None:
     """Write the winner: its HEF, script, model, recipe and infer.py."""
-    from autotune.exporter.trial import export_trial
-    from autotune.study.ranking import read_ranking
+    from autotune.exporter.choice import export_from
 
     flags = Flags(
+        arch=options.chips(arch),
         maximize=maximize,
         min_fps=min_fps,
         min_snr=min_snr,
         min_agreement=min_agreement,
         min_accuracy_kept=min_accuracy_kept,
     )
-    folder = output.expanduser()
-    printing.say(export_trial(*read_ranking(study, flags), folder, trial=trial, force=force, program=program))
+    source, folder = study.expanduser(), output.expanduser()
+    printing.say(export_from(source, flags, folder, trial=trial, force=force, program=program))

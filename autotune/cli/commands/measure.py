@@ -5,22 +5,29 @@ from autotune.config.flags import Flags
 
 
 def measure(
-    study: options.StudyPath,
+    study: options.StudyOrBatch,
     device: options.Device = None,
     device_python: options.DevicePython = None,
     batch_size: options.BatchSize = None,
 ) -> None:
     """Measure a study's HEFs on a device. No compiler is needed."""
     from autotune.api import measuring
-    from autotune.cli.commands.rank import print_ranking
+    from autotune.cli.commands.rank import print_comparison, print_ranking
     from autotune.cli.live import following
     from autotune.render import on_chip
+    from autotune.study.comparison import is_batch
     from autotune.study.ranking import rank
 
+    flags = Flags(device=device, device_python=device_python, batch_size=batch_size)
+    if is_batch(study):
+        with following() as listener:
+            comparisons, is_complete = measuring.measure_batch(study.expanduser(), flags, listener)
+        for comparison in comparisons:
+            print_comparison(comparison)
+        code = 0 if any(comparison.built for comparison in comparisons) else exits.NO_WINNER
+        raise Exit(exits.INTERRUPTED if listener.stop.is_set() else code if is_complete else exits.BAD_INPUT)
     with following() as listener:
-        measured = measuring.measure(
-            study, Flags(device=device, device_python=device_python, batch_size=batch_size), listener
-        )
+        measured = measuring.measure(study, flags, listener)
     print_ranking(measured, ranking := rank(measured))
     lost_on_chip = not ranking.winner and (on_chip.mismatched(ranking) or on_chip.inaccurate(ranking))
     code = 0 if ranking.built and not lost_on_chip else exits.NO_WINNER

@@ -7,6 +7,7 @@ from autotune.config.flags import Flags
 from autotune.errors import AutotuneError
 
 if TYPE_CHECKING:
+    from autotune.study.comparison import Comparison
     from autotune.study.ranking import Ranking
     from autotune.study.reader import Study
 
@@ -20,10 +21,20 @@ def print_ranking(study: "Study", ranking: "Ranking") -> None:
     printing.say([*summary.answer_lines(study, ranking), *summary.caveats(study, ranking)])
 
 
+def print_comparison(comparison: "Comparison", *, only_best: bool = False) -> None:
+    from autotune.render import comparison as words
+
+    printing.say(["", f"== {comparison.arch}", words.heading(comparison), ""])
+    if lines := words.table_lines(comparison, printing.width(), only_best=only_best):
+        printing.say([*lines, ""], wrap=False)
+    printing.say([*words.answer_lines(comparison), *words.caveats(comparison)])
+
+
 def rank(
-    study: options.StudyPath,
+    study: options.StudyOrBatch,
     as_json: options.AsJson = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV alone.")] = False,
+    arch: options.Archs = None,
     maximize: options.Maximize = None,
     min_fps: options.MinFps = None,
     min_snr: options.MinSnr = None,
@@ -32,13 +43,14 @@ def rank(
 ) -> None:
     """List the trials, best first. Goal flags re-rank without compiling."""
     from autotune.render import table
-    from autotune.study.ranking import read_ranking
+    from autotune.study.comparison import is_batch, read_comparisons
 
     if as_json and as_csv:
         raise AutotuneError("Choose one of --json and --csv.")
-    found, ranking = read_ranking(
+    comparisons = read_comparisons(
         study,
         Flags(
+            arch=options.chips(arch),
             maximize=maximize,
             min_fps=min_fps,
             min_snr=min_snr,
@@ -47,8 +59,12 @@ def rank(
         ),
     )
     if as_json:
-        printing.say_json([table.json_row(found, row) for row in ranking.rows])
+        printing.say_json(table.json_rows(comparisons))
     elif as_csv:
-        printing.write_data(table.csv(found, ranking))
+        printing.write_data(table.csv(comparisons))
+    elif is_batch(study):
+        for comparison in comparisons:
+            print_comparison(comparison)
     else:
-        print_ranking(found, ranking)
+        [model] = comparisons[0].models
+        print_ranking(model.study, model.ranking)

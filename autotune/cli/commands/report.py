@@ -1,19 +1,44 @@
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from autotune.cli import options, printing
+from autotune.config.flags import Flags
 
 
 def report(
-    study: options.StudyPath,
+    study: options.StudyOrBatch,
     output: Annotated[
         Path | None, Option("-o", "--output", metavar="FILE", help="By default, beside the study.")
     ] = None,
+    maximize: options.Maximize = None,
+    min_fps: options.MinFps = None,
+    min_snr: options.MinSnr = None,
+    min_agreement: options.MinAgreement = None,
+    min_accuracy_kept: options.MinKept = None,
 ) -> None:
     """Write one HTML file that works offline."""
+    from autotune.report.batch import write_batch_report
     from autotune.report.html import write_report
+    from autotune.study.comparison import is_batch, read_comparisons
     from autotune.study.reader import read_study
 
-    printing.say([f"Wrote {write_report(read_study(study), output and output.expanduser())}"], wrap=False)
+    goal = Flags(
+        maximize=maximize,
+        min_fps=min_fps,
+        min_snr=min_snr,
+        min_agreement=min_agreement,
+        min_accuracy_kept=min_accuracy_kept,
+    )
+    comparisons, path = read_comparisons(study, goal), output and output.expanduser()
+    models = [model for comparison in comparisons for model in comparison.models]
+    if is_batch(study):
+        for model in models:
+            with suppress(OSError):  # the page links only to the reports that are there
+                write_report(read_study(model.study.path), goal=model.ranking.goal)
+        path = write_batch_report(study.expanduser(), comparisons, path)
+    else:
+        path = write_report(models[0].study, path, models[0].ranking.goal)
+    printing.say([f"Wrote {path}"], wrap=False)

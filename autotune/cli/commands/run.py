@@ -10,11 +10,12 @@ from autotune.config.flags import Flags
 
 def run(
     searches: Annotated[
-        list[Path], Argument(metavar="SEARCH.yaml... | MODEL", help="Several files share the time.")
+        list[Path],
+        Argument(metavar="MODEL... | SEARCH.yaml...", help="Several share the time, and are compared."),
     ],
     calib: options.Calib = None,
     val: options.Val = None,
-    arch: options.Arch = None,
+    arch: options.Archs = None,
     script: options.Script = None,
     resolution: options.Resolution = None,
     study: Annotated[
@@ -50,7 +51,7 @@ def run(
         flags=Flags(
             calib=calib,
             val=val,
-            arch=arch,
+            arch=options.chips(arch),
             script=script,
             resolution=resolution,
             device=device,
