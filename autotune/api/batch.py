@@ -41,7 +41,7 @@ from autotune.study.state import StopReason
 from autotune.study.store import opened
 
 _LEFT_OUT = "left-out.txt"  # in a batch's folder
-_WAITING = StopReason(code="interrupted", message="It was waiting for its turn in the batch.")
+_WAITING = "It was waiting for its turn in the batch."
 
 
 @dataclass
@@ -175,7 +175,7 @@ class Batch:
         out_of_time: dict[Path, StopReason] = {}
         for study in self.studies:
             if study.stop_reason is None and not self.is_one_study:  # it must not look as if it had crashed
-                _save_stop_reason(study, _WAITING)
+                _hold(study, _WAITING)
         for turn in turns:
             self._note_pauses(turns.paused)
             if self.listener.stop.is_set():
@@ -185,12 +185,10 @@ class Batch:
             turn.ended_on = study.stop_reason
             if study.stop_reason and study.stop_reason.code == "time" and not self.is_one_study:
                 out_of_time[study.path] = study.stop_reason
-                _save_stop_reason(
-                    study, _WAITING.model_copy(update={"ruled_out": study.stop_reason.ruled_out})
-                )
+                _hold(study, _WAITING)
         self._note_pauses(turns.paused)
         for study in self.studies:
-            if study.stop_reason is None or study.stop_reason.message == _WAITING.message:
+            if study.stop_reason is None or study.stop_reason.message == _WAITING:
                 is_stopped = self.listener.stop.is_set()
                 _save_stop_reason(study, STOPPED if is_stopped else out_of_time.get(study.path, STOPPED))
             if study.path in out_of_time or members[study.path].is_paused:
@@ -202,7 +200,7 @@ class Batch:
             member.is_paused = study is not None and study.path in paused
             if study and member.is_paused and not was_paused:
                 message = f"Paused, since it cannot win on {study.spec.arch}: {paused[study.path]}."
-                _save_stop_reason(study, StopReason(code="interrupted", message=message))
+                _hold(study, message)
                 alone = f"To search it anyway, once the batch has ended:\n{commands.resume(study)}"
                 self.listener.notify(Finding("note", f"{study.path}: {message} {alone}"))
 
@@ -246,6 +244,11 @@ def _sources_and_chips(sources: Sequence[Path], flags: Flags) -> tuple[list[Path
 
 def _write_comparison(folder: Path) -> None:
     write_batch_report(folder, read_comparisons(folder))
+
+
+def _hold(study: Study, why: str) -> None:
+    ruled_out = study.stop_reason.ruled_out if study.stop_reason else []
+    _save_stop_reason(study, StopReason(code="interrupted", message=why, ruled_out=ruled_out))
 
 
 def _save_stop_reason(study: Study, stop_reason: StopReason) -> None:

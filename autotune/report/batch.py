@@ -87,7 +87,7 @@ def _series(model: Model, points: list[_Point], colour: str, *, with_front: bool
             "hoverinfo": "text",
         }
         if with_front:
-            line = {"color": colour, "width": 2, "dash": "solid" if is_measured else "dot"}
+            line = {"color": colour, "width": 2, "shape": "hv", "dash": "solid" if is_measured else "dot"}
             style = {"mode": "lines", "line": line, "showlegend": False, "hoverinfo": "skip"}
             yield {**_scatter(_front(own)), **style, "name": f"{label}, front", "legendgroup": label}
 

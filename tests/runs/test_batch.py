@@ -9,6 +9,7 @@ import pytest
 import autotune
 from autotune.api import batch as batch_module
 from autotune.api.study_paths import member_names
+from autotune.compilers.preview import compiler as preview
 from autotune.study.reader import read_study
 from autotune.study.state import StopReason
 from tests import graphs
@@ -168,3 +169,22 @@ def test_a_device_measures_only_the_studies_of_its_own_chip(fresh, device):
     device.configure(arch="hailo8l")
     assert "it measures nothing for hailo8." in fresh.cli("measure", batch, "--device", "local").out
     assert sources() == {"hailo8": "device", "hailo8l": "device"}
+
+
+def test_a_model_that_cannot_win_is_paused_until_it_is_resumed_alone(tmp_path, monkeypatch):
+    # The fitted curve gives all tiny models one speed.
+    monkeypatch.setattr(preview, "rough_fps", lambda *_, input_values, batch_size: 1e6 / input_values)
+    project = small_project(tmp_path, compression_level=[0, 1])
+    onnx.save(graphs.classifier((64, 64)), tmp_path / "large.onnx")
+    (tmp_path / "large.yaml").write_text((tmp_path / "search.yaml").read_text().replace("model.", "large."))
+
+    def trials():
+        return len(read_study(tmp_path / "out" / "large").trials)
+
+    ended = project.cli("run", "search.yaml", "large.yaml", "--preview", "--study", "out")
+
+    assert (ended.code, trials()) == (0, 1)
+    assert "autotune resume out/large/study.db" in ended.out.partition("cannot win on hailo8l")[2]
+    assert "Paused" in project.cli("status", "out").out
+    assert (project.cli("resume", "out").code, trials()) == (0, 1)
+    assert (project.cli("resume", "out/large").code, trials()) == (0, 2)
