@@ -21,6 +21,7 @@ from autotune.findings import Finding
 from autotune.preflight import readiness
 from autotune.preflight.check import describe_space
 from autotune.preflight.disk import disk_findings
+from autotune.preflight.earlier_search import Reused, read_reused, seeded
 from autotune.preflight.resolve import resolve
 from autotune.search.budget import changed_settings, choose_machines, new_settings
 from autotune.search.session import SAMPLERS, require_scheduler
@@ -28,7 +29,6 @@ from autotune.stages.cache import StageCache
 from autotune.study.goal import goal_with
 from autotune.study.lock import locked
 from autotune.study.outdated import mark_outdated
-from autotune.study.paths import studies_in
 from autotune.study.reader import Study, read_study
 from autotune.study.spec import StudySpec
 from autotune.study.state import RunSettings
@@ -40,17 +40,24 @@ class Ready:
     study: Study
     meter: Meter | None
     findings: list[Finding]
+    of_chip: list[Finding]  # which hold for all of a batch's studies for this chip
 
 
 def create(
-    source: Path, options: RunOptions, near: Path, target: Callable[[StudySpec], Path], locks: ExitStack
+    source: Path,
+    options: RunOptions,
+    near: Path,
+    target: Callable[[StudySpec], Path],
+    locks: ExitStack,
+    *,
+    in_batch: bool,
+    among_others: bool,
 ) -> Ready:
     search, origin = load_search(source, options.flags)
     settings, compiler = _with_options(new_settings(search), options), PREVIEW if options.preview else DFC
     if not isinstance(options.seed, int) or options.seed < 0:
         raise AutotuneError(f"--seed must be a whole number, 0 or more, not {options.seed}.")
-    reuse = user_path(options.reuse) if options.reuse else None
-    reused = [read_study(path) for path in studies_in(reuse) or [reuse]] if reuse else []
+    reused = read_reused(user_path(options.reuse)) if options.reuse else Reused()
     with scratch_folder(near, "inputs") as scratch:
         resolved = resolve(
             search,
@@ -59,40 +66,48 @@ def create(
             compiler,
             lambda: compiler.find(search.arch, options.dfc_python),
             seed=options.seed,
+            among_others=among_others,
         )
-        spec = resolved.spec
+        spec, of_earlier = seeded(resolved.spec, reused, scratch)
         settings.use(resolved.installation)
+        of_chip = readiness.leave_other_chip(spec, settings) if in_batch else []
         meter, findings = _check_machines(spec, settings, must_answer=True)
         on_disk = [each for each in disk_findings(resolved, settings, scratch) if each.severity == "warning"]
         study = Study(target(spec), spec, settings)
         locks.enter_context(locked(study.path))
         new_study_path(study.path)  # again, now that no other run can take it
         move_inputs(scratch, study.files / "inputs")
-    for other in reused:
+    for other in reused.studies:
         count = StageCache(study.files).adopt(other.files)
         findings.append(Finding("note", f"Reusing {count} stages of {other.path}."))
     create_study(study)
     where = Finding("note", f"The study is {study.path}")
-    return Ready(study, meter, [*resolved.findings, *findings, *on_disk, describe_space(spec), where])
+    return Ready(
+        study,
+        meter,
+        [*resolved.findings, *findings, *of_earlier, *on_disk, describe_space(spec), where],
+        of_chip,
+    )
 
 
-def reopen(source: Path, options: ResumeOptions, locks: ExitStack) -> Ready:
+def reopen(source: Path, options: ResumeOptions, locks: ExitStack, *, in_batch: bool) -> Ready:
     locks.enter_context(locked(read_study(source).path))
     study = read_study(source)  # again, now that nothing else can write
-    batch_size = study.settings.device.batch_size
+    earlier = study.settings.device
     study.settings = _with_options(changed_settings(study.settings, options.flags), options)
     goal, default = goal_with(study.spec, options.flags)
     study.spec = study.spec.model_copy(update={"goal": goal, "default_minimum": default})
     of_inputs = list(readiness.check_inputs(study))
     study.settings.use(readiness.same_compiler(study, options.dfc_python))
+    of_chip = readiness.leave_other_chip(study.spec, study.settings, earlier) if in_batch else []
     meter, of_machines = _check_machines(study.spec, study.settings, must_answer=False)
     StageCache(study.files).discard_unfinished()  # which may be what fills the disk
-    of_results = mark_outdated(study, batch_size)
+    of_results = mark_outdated(study, earlier.batch_size)
     with opened(study) as store:
         store.save_float_scores()
         store.save_spec()
         store.save_settings()
-    return Ready(study, meter, of_inputs + of_machines + of_results)
+    return Ready(study, meter, of_inputs + of_machines + of_results, of_chip)
 
 
 def _with_options(settings: RunSettings, options: ResumeOptions) -> RunSettings:

@@ -23,12 +23,13 @@ from autotune.recipe.repairs import host_nodes
 from autotune.samplers.gaussian_process import Mask
 from autotune.samplers.space import Points
 from autotune.search.history import History
-from autotune.study.screening import why_screened_out
+from autotune.study.screening import quantization_loss, why_screened_out
 from autotune.study.trial import OWN_TUNING, TrialResult
 
 _NO_OUTPUT = (INNER_LAYER, INNER_NMS_LAYER)  # with other end nodes, it may be one
 _WRONG_NAMES = (UNKNOWN_LAYER, UNKNOWN_NMS_LAYER, *_NO_OUTPUT)
 _STRIKES = 3  # a crash may not repeat, so it takes this many to rule anything out
+_CLEARLY_MORE = 1.5
 
 
 @dataclass(frozen=True)
@@ -129,17 +130,41 @@ def lines_with_wrong_names(history: History) -> Iterator[Ban]:
             yield Ban({**_like(row.result, extras), END_NODES: cuts}, why)
 
 
+def _higher_level_has_hurt(history: History) -> bool:
+    """Whether some trial lost clearly more than one at a lower level with no less compression."""
+    losses = [
+        (
+            each.params[END_NODES],
+            int(each.params[OPTIMIZATION_LEVEL]),
+            int(each.params[COMPRESSION_LEVEL]),
+            loss,
+        )
+        for each in history.scored
+        if (loss := quantization_loss(history.study, each, "agreement")) is not None
+    ]
+    return any(
+        cut == other_cut and level > lower and compression <= more and loss > _CLEARLY_MORE * less
+        for cut, level, compression, loss in losses
+        for other_cut, lower, more, less in losses
+    )
+
+
 def misses_beyond_repair(history: History) -> Iterator[Ban]:
     """Levels are alternative methods, so a miss says nothing of the others once any of them has passed."""
     choices = history.space.choices
     missed = [row.result for row in history.failures if row.status == "pruned"]
     passed = (row.result.params for row in history.built if missed and not row.accuracy_misses)
     accurate = history.space.coded(passed)
+    levels_help = bool(missed) and not _higher_level_has_hurt(history)
     for result in missed:
         level, compression = result.params[OPTIMIZATION_LEVEL], result.params[COMPRESSION_LEVEL]
         exact = _like(result, history.quantization_knobs)
         wide = exact | {
-            OPTIMIZATION_LEVEL: [other for other in choices[OPTIMIZATION_LEVEL] if int(other) <= int(level)],
+            OPTIMIZATION_LEVEL: [
+                other
+                for other in choices[OPTIMIZATION_LEVEL]
+                if other == level or (levels_help and int(other) < int(level))
+            ],
             COMPRESSION_LEVEL: [
                 other for other in choices[COMPRESSION_LEVEL] if int(other) >= int(compression)
             ],

@@ -25,11 +25,11 @@ from autotune.samplers.space import Points
 from autotune.search.features import features_of
 from autotune.search.history import History
 from autotune.study.goal import minimums
+from autotune.study.screening import SMALLEST_LOSS, in_float, quantization_loss
 from autotune.tasks.registry import detects
 
 TRUST = 1.0  # in the usual effects; the benchmark measures what they are worth by setting it to 0
 _MOST_OBSERVED = 48
-_SMALLEST_LOSS = 0.002  # of agreement; smaller ones are noise
 _FPS_SURPRISE = 0.02  # allocation is erratic, so no untried compile is certain
 _LEAST_CHANCE = 0.003  # nor is any untried quantization
 _FPS_EXPONENT = 0.75  # of the share of pixels
@@ -176,10 +176,6 @@ class Forecast:
         known = np.array([*(value for _, value in observed), np.nan])[same_compile]
         return np.where(np.isnan(known), mean, known), np.isnan(known) * np.hypot(std, _FPS_SURPRISE)
 
-    def _in_float(self, metric: str, resolution: str) -> float:
-        value = getattr(self._history.study.float_scores.get(resolution), metric, None)
-        return 1.0 if value is None else float(value)
-
     def _known(self, pool: Points, metric: str) -> Array:
         """NaN where the quantization has not been scored."""
         scored = self._history.scored
@@ -190,19 +186,22 @@ class Forecast:
 
     def accuracy(self, pool: Points, metric: str, minimum: float) -> tuple[Array, Array, Array]:
         """The metric's mean and deviation, and its chance of reaching `minimum`."""
-        observed = [
-            (result.params, math.log(max(self._in_float(metric, result.resolution) - value, _SMALLEST_LOSS)))
-            for result in self._history.scored
-            if (value := getattr(result, metric)) is not None
-        ]
+        study = self._history.study
+        losses = (
+            (result.params, quantization_loss(study, result, metric)) for result in self._history.scored
+        )
+        observed = [(params, math.log(loss)) for params, loss in losses if loss]
         earlier = [
-            (each.params, math.log(max(each.losses[metric], _SMALLEST_LOSS)))
+            (each.params, math.log(each.losses[metric]))
             for each in self._spec.earlier_trials
             if metric in each.losses
         ]
         log_loss, std = self._predict(self._loss, pool, observed, earlier)
-        ceiling, known = pool.values(RESOLUTION, partial(self._in_float, metric)), self._known(pool, metric)
-        room = np.maximum(ceiling - minimum, _SMALLEST_LOSS / 2)
+        ceiling, known = (
+            pool.values(RESOLUTION, partial(in_float, study, metric=metric)),
+            self._known(pool, metric),
+        )
+        room = np.maximum(ceiling - minimum, SMALLEST_LOSS / 2)
         chance = chance_above(-log_loss, np.hypot(std, self._loss.noise), -np.log(room)).clip(_LEAST_CHANCE)
         unknown, loss = np.isnan(known), np.exp(np.minimum(log_loss, 0))
         return (

@@ -56,9 +56,13 @@ class SearchLoop:
         may_overlap: Callable[[], bool] = lambda: False,
         on_result: Callable[[TrialResult], None] = lambda result: None,
         clock: Callable[[], float] = time.time,
+        seconds_to_plan: Callable[[], float] = lambda: math.inf,
     ) -> None:
-        """`may_overlap` says whether a trial beyond `capacity` may optimize while another compiles."""
-        self._may_overlap = may_overlap
+        """A new trial must also fit in `seconds_to_plan`, but only `seconds_left` stops a running one.
+
+        `may_overlap` says whether a trial beyond `capacity` may optimize while another compiles.
+        """
+        self._seconds_to_plan, self._may_overlap = seconds_to_plan, may_overlap
         self._proposer, self._store, self._builder = proposer, proposer.store, builder
         self._study, self._seconds_left, self._stop = self._store.study, seconds_left, stop
         self._capacity, self._on_result, self._clock = capacity, on_result, clock
@@ -107,7 +111,8 @@ class SearchLoop:
 
     def _state(self, *, is_overlapping: bool = False) -> SearchState:
         most_kept = _MOST_KEPT_FOR_CONFIRMING * self._seconds_at_start
-        return SearchState(self._history(), self._seconds_left(), most_kept, is_overlapping=is_overlapping)
+        seconds = min(self._seconds_left(), self._seconds_to_plan())
+        return SearchState(self._history(), seconds, most_kept, is_overlapping=is_overlapping)
 
     def _should_stop(self) -> bool:
         return self._stop.is_set() or self._error is not None or self._seconds_left() <= 0

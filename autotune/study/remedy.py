@@ -9,6 +9,7 @@ from urllib.parse import quote, unquote
 from autotune import values
 from autotune.recipe import repairs
 from autotune.recipe.knobs import Params
+from autotune.recipe.recipe import Recipe
 
 REMEDY = "remedy"  # the parameter; its remedies are joined by +
 LAYERS_16BIT, LAYERS_4BIT, LAYERS_CLIPPED = _OF_NODES = ("layers_16bit", "layers_4bit", "layers_clipped")
@@ -48,6 +49,11 @@ def parse_remedy(text: str) -> str:
     if (name in _OF_NODES) != bool(nodes_of(text)):
         raise ValueError(f"'{text}' is not a remedy. Only {', '.join(_OF_NODES)} take `:NODE,NODE`.")
     return remedy_for(name, nodes_of(text)) if name in _OF_NODES else name
+
+
+def remedies_in(recipe: Recipe) -> list[str]:
+    on_nodes = (remedy_for(name, nodes) for name in _OF_NODES if (nodes := getattr(recipe, name)))
+    return [*(repair for repair in recipe.repairs if repair in repairs.REMEDIES), *on_nodes]
 
 
 def recipe_fields(remedies: list[str]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Which resolutions are ruled out by their scores before quantization."""
+"""What the scores before quantization say: which resolutions are ruled out, and what quantization took."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ from autotune.builder.result import FloatScore
 from autotune.config.schema import Goal
 from autotune.study.goal import metric_name, minimums, rounded_down
 from autotune.study.reader import Study
+from autotune.study.trial import TrialResult
 
+SMALLEST_LOSS = 0.002  # smaller ones are noise
 _CLEAR_MISS = 0.02  # of a minimum, for a value that has no interval
 
 
@@ -26,19 +28,35 @@ def why_screened_out(study: Study, resolution: str) -> str | None:
     return None
 
 
+def quantization_loss(study: Study, result: TrialResult, metric: str) -> float | None:
+    """How far a trial is under the float model at its own resolution."""
+    value = getattr(result, metric)
+    return (
+        None
+        if value is None
+        else max(in_float(study, result.resolution, metric) - float(value), SMALLEST_LOSS)
+    )
+
+
+def in_float(study: Study, resolution: str, metric: str) -> float:
+    value = getattr(study.float_scores.get(resolution), metric, None)
+    return 1.0 if value is None else float(value)
+
+
 def _larger_that_misses(study: Study, resolution: str) -> str | None:
     """Above the native size, a smaller input may well be the more accurate."""
     native = study.spec.native
     for other, score in study.float_scores.items():
-        is_between = other != native and _fits_in(resolution, other) and _fits_in(other, native)
+        is_between = other != native and fits_in(resolution, other) and fits_in(other, native)
         if is_between and _clearly_misses(study.spec.goal, score):
             return other
     return None
 
 
-def _fits_in(inner: str, outer: str) -> bool:
+def fits_in(inner: str, outer: str) -> bool:
     """Fewer pixels are not enough: a size that has the photos' shape wastes none of them."""
-    return all(ours <= theirs for ours, theirs in zip(values.size(inner), values.size(outer), strict=True))
+    ours, theirs = (values.size_or_none(each) or () for each in (inner, outer))
+    return all(side <= other for side, other in zip(ours, theirs, strict=True))
 
 
 def _clearly_misses(goal: Goal, score: FloatScore) -> bool:

@@ -10,18 +10,20 @@ from autotune.config.flags import Flags
 
 def run(
     searches: Annotated[
-        list[Path], Argument(metavar="SEARCH.yaml... | MODEL", help="Several files share the time.")
+        list[Path],
+        Argument(metavar="MODEL... | SEARCH.yaml...", help="Several share the time, and are compared."),
     ],
     calib: options.Calib = None,
     val: options.Val = None,
-    arch: options.Arch = None,
+    arch: options.Archs = None,
     script: options.Script = None,
     resolution: options.Resolution = None,
     study: Annotated[
         Path | None, Option(metavar="PATH", help="The new study's file; for a batch, its folder.")
     ] = None,
     reuse: Annotated[
-        Path | None, Option(metavar="STUDY", help="An earlier study whose stages to reuse.")
+        Path | None,
+        Option(metavar="STUDY|RECIPE", help="Start from an earlier search, also of a retrained model."),
     ] = None,
     preview: options.Preview = False,
     dfc_python: options.DfcPython = None,
@@ -50,7 +52,7 @@ def run(
         flags=Flags(
             calib=calib,
             val=val,
-            arch=arch,
+            arch=options.chips(arch),
             script=script,
             resolution=resolution,
             device=device,

@@ -1,0 +1,183 @@
+"""Starting from an earlier search of the model: its winner is built first, and its results steer the rest."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import onnx
+
+from autotune.config.flags import NO_FLAGS
+from autotune.exporter.recipe_file import RECIPE_FILE, read_recipe_file
+from autotune.findings import Finding
+from autotune.recipe import knobs, repairs
+from autotune.recipe.knobs import END_NODES, MAX_UTILIZATION, OPTIMIZATION_LEVEL, RESOLUTION, Params
+from autotune.recipe.recipe import Recipe
+from autotune.search.history import History
+from autotune.study.earlier import EarlierTrial
+from autotune.study.paths import studies_in
+from autotune.study.reader import Study, read_study
+from autotune.study.remedy import LEVELS, name_of, nodes_of, remedies_in, remedies_of, with_remedies
+from autotune.study.screening import quantization_loss
+from autotune.study.spec import StudySpec
+from autotune.study.trial import OWN_TUNING, repairs_of, with_repairs
+
+_MOST_TRIALS, _MOST_FAILED = 32, 12
+
+
+@dataclass(frozen=True)
+class Reused:
+    """What `--reuse` names: a study, a batch of them, or a recipe."""
+
+    studies: list[Study] = field(default_factory=list)
+    recipe: Recipe | None = None
+
+
+def read_reused(path: Path) -> Reused:
+    if (path / RECIPE_FILE).exists() or path.suffix.lower() in (".yaml", ".yml"):
+        file, origin = read_recipe_file(path, NO_FLAGS)
+        return Reused(recipe=file.recipe(origin))
+    return Reused([read_study(each) for each in studies_in(path) or [path]])
+
+
+def seeded(spec: StudySpec, reused: Reused, inputs: Path) -> tuple[StudySpec, list[Finding]]:
+    """`inputs` holds the study's copy of the model."""
+    trials: list[EarlierTrial] = []
+    if reused.recipe:
+        winner = _params_of(spec, reused.recipe)
+    elif study := _same_network(spec, reused.studies, inputs):
+        history = History(study)
+        trials = _earlier_trials(spec, history)
+        winner = _with_our_cut(spec, study, history.leader.result.params) if history.leader else None
+    else:
+        return spec, [
+            Finding("note", "No earlier study is of this network, so none steers the search.")
+        ] * bool(reused.studies)
+    first, notes = _within(spec, winner, inputs) if winner else (None, [])
+    notes += ["The earlier winner is built first."] * bool(first)
+    notes += [f"{len(trials)} earlier trials steer the search. They are not listed as results."] * bool(
+        trials
+    )
+    is_baseline = first == spec.with_own_tuning(spec.baseline)
+    update = {"earlier_winner": None if is_baseline else first, "earlier_trials": trials}
+    return spec.model_copy(update=update), [Finding("note", note) for note in notes]
+
+
+def _nodes(spec: StudySpec, inputs: Path) -> list[onnx.NodeProto]:
+    return (
+        []
+        if spec.is_tflite
+        else list(onnx.load(inputs / spec.model.name, load_external_data=False).graph.node)
+    )
+
+
+def _convolutions(spec: StudySpec, inputs: Path) -> list[list[int]]:
+    """The kernels of the layers. Retraining keeps them, and other settings of the exporter do too."""
+    nodes = (node for node in _nodes(spec, inputs) if node.op_type == "Conv")
+    return sorted([*each.ints] for node in nodes for each in node.attribute if each.name == "kernel_shape")
+
+
+def _same_network(spec: StudySpec, studies: list[Study], inputs: Path) -> Study | None:
+    """Of a batch, the study that is closest in its model, its chip and its name."""
+    ours = _convolutions(spec, inputs) if studies else []
+
+    def is_alike(study: Study) -> bool:
+        has_copy = (study.files / "inputs" / study.spec.model.name).is_file()
+        return not has_copy or _convolutions(study.spec, study.files / "inputs") == ours
+
+    def closeness(study: Study) -> tuple[bool, ...]:
+        other = study.spec
+        return other.model.sha256 == spec.model.sha256, other.name == spec.name, other.arch == spec.arch
+
+    return max(filter(is_alike, studies), key=closeness, default=None)
+
+
+def _cut_with(spec: StudySpec, nodes: list[str], name: str) -> str:
+    return next((cut for cut, own in spec.cuts.items() if set(own) == set(nodes)), name)
+
+
+def _with_our_cut(spec: StudySpec, study: Study, params: Params) -> dict[str, str]:
+    return {**params, END_NODES: _cut_with(spec, study.spec.cuts[params[END_NODES]], params[END_NODES])}
+
+
+def _earlier_trials(spec: StudySpec, history: History) -> list[EarlierTrial]:
+    """Values from another chip or compiler would mislead, and so would those of choices that are now absent."""
+    study = history.study
+    if (study.spec.arch, study.spec.compiler) != (spec.arch, spec.compiler):
+        return []
+    scored = {result.trial for result in history.scored}
+    failed = [row for row in history.failures if row.status == "failed"][:_MOST_FAILED]
+    unbuilt = [row for row in history.ended if row.status == "pruned" and row.result.trial in scored]
+    trials = []
+    for row in (*history.built[:_MOST_TRIALS], *unbuilt[:_MOST_TRIALS], *failed):
+        params = {**spec.baseline, **_with_our_cut(spec, study, row.result.params)}
+        losses = {
+            metric: quantization_loss(study, row.result, metric) for metric in ("agreement", "accuracy_kept")
+        }
+        if all(params[knob] in labels for knob, labels in spec.labels.items()):
+            trials.append(
+                EarlierTrial(
+                    params={knob: params[knob] for knob in spec.space},
+                    has_failed=row.status == "failed",
+                    log_fps=history.known_log_fps.get(row.result.trial),
+                    losses={
+                        metric: loss for metric, loss in losses.items() if loss and row.result.trial in scored
+                    },
+                )
+            )
+    return trials
+
+
+def _params_of(spec: StudySpec, recipe: Recipe) -> dict[str, str]:
+    """The choices that give a recipe. Its script holds the lines of the user's own knobs."""
+    params = {
+        **recipe.settings,
+        RESOLUTION: recipe.resolution,
+        END_NODES: _cut_with(spec, recipe.end_nodes, spec.baseline[END_NODES]),
+    }
+    for knob in (knob for knob in spec.space if knob.startswith(knobs.EXTRA)):
+        params[knob] = max((lines for lines in spec.labels[knob] if lines.strip() in recipe.script), key=len)
+    caps = params.get(MAX_UTILIZATION, "default")
+    if caps not in spec.labels[MAX_UTILIZATION] and "all" in (shares := knobs.utilization_of(caps)):
+        params[MAX_UTILIZATION] = str(shares["all"])  # a search adds the cap on memory by itself
+    remedies, level = remedies_in(recipe), params.get(OPTIMIZATION_LEVEL)
+    if level not in spec.labels[OPTIMIZATION_LEVEL] and (
+        slow := [n for n, own in LEVELS.items() if own == level]
+    ):
+        remedies, params[OPTIMIZATION_LEVEL] = remedies + slow, max(spec.space[OPTIMIZATION_LEVEL], key=int)
+    own_repairs = (repair for repair in recipe.repairs if repair not in repairs.REMEDIES)
+    return with_remedies(with_repairs(params, own_repairs), remedies)
+
+
+def _within(spec: StudySpec, winner: Params, inputs: Path) -> tuple[dict[str, str] | None, list[str]]:
+    """The winner's parameters, as far as this search has them, and a note on each change."""
+    params, notes = {}, []
+    for knob, labels in spec.labels.items():
+        params[knob] = wanted = winner.get(knob, spec.baseline[knob])
+        if wanted not in labels:
+            params[knob] = _nearest_size(spec, wanted) if knob == RESOLUTION else spec.baseline[knob]
+            notes.append(
+                f"This search does not have the earlier winner's {knob}, so it gets {params[knob] or 'none'}."
+            )
+    if conflict := knobs.conflict(params):
+        return None, [f"The earlier winner does not fit this search: {conflict}"]
+    names = {node.name for node in _nodes(spec, inputs)}
+    remedies = [
+        remedy
+        for remedy in remedies_of(winner)
+        if name_of(remedy) in spec.remedies and names.issuperset(nodes_of(remedy))
+    ]
+    if left_out := dict.fromkeys(name_of(each) for each in remedies_of(winner) if each not in remedies):
+        notes.append(
+            f"Left out of the earlier winner, since this search or model lacks them: {', '.join(left_out)}."
+        )
+    fitting = (repair for repair in repairs_of(winner) if names.issuperset(repairs.host_nodes([repair])))
+    params = with_remedies(with_repairs(params, fitting), remedies)
+    return spec.with_own_tuning(params) if OWN_TUNING in winner else params, notes
+
+
+def _nearest_size(spec: StudySpec, size: str) -> str:
+    return min(
+        spec.space[RESOLUTION], key=lambda own: abs(math.log(spec.pixel_share(own) / spec.pixel_share(size)))
+    )
