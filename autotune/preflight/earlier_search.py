@@ -44,6 +44,7 @@ def read_reused(path: Path) -> Reused:
 def seeded(spec: StudySpec, reused: Reused, inputs: Path) -> tuple[StudySpec, list[Finding]]:
     """`inputs` holds the study's copy of the model."""
     trials: list[EarlierTrial] = []
+    winner: Params | None
     if reused.recipe:
         winner = _params_of(spec, reused.recipe)
     elif study := _same_network(spec, reused.studies, inputs):
@@ -102,7 +103,7 @@ def _with_our_cut(spec: StudySpec, study: Study, params: Params) -> dict[str, st
 
 
 def _earlier_trials(spec: StudySpec, history: History) -> list[EarlierTrial]:
-    """Values from another chip or compiler would mislead, and so would those of choices that are now absent."""
+    """Values from another chip or compiler would mislead, so they are left out."""
     study = history.study
     if (study.spec.arch, study.spec.compiler) != (spec.arch, spec.compiler):
         return []
@@ -133,7 +134,7 @@ def _params_of(spec: StudySpec, recipe: Recipe) -> dict[str, str]:
     """The choices that give a recipe. Its script holds the lines of the user's own knobs."""
     params = {
         **recipe.settings,
-        RESOLUTION: recipe.resolution,
+        RESOLUTION: spec.native if recipe.resolution == "native" else recipe.resolution,
         END_NODES: _cut_with(spec, recipe.end_nodes, spec.baseline[END_NODES]),
     }
     for knob in (knob for knob in spec.space if knob.startswith(knobs.EXTRA)):

@@ -6,6 +6,7 @@ The forecast's fixed scales suit effects of a few percent. Here the scales are f
 from __future__ import annotations
 
 import math
+import statistics
 
 import numpy as np
 
@@ -26,14 +27,26 @@ def has_many_extras(history: History) -> bool:
     return history.goal.maximize == "fps" and math.prod(counts) > _MOST_FOR_THE_FORECAST
 
 
+def _choices(history: History, params: Params) -> tuple[str, ...]:
+    return tuple(params[knob] for knob in history.space.choices)
+
+
 def _speeds(history: History) -> list[tuple[Params, float, bool]]:
     """Each trial, oldest first, with its FPS or NaN, and whether it has ended."""
     known = history.known_log_fps
     earlier = (each for each in history.spec.earlier_trials if each.has_failed or each.log_fps is not None)
     ended = (row.result for row in history.ended if row.status == "failed" or row.result.trial in known)
+    ours = {_choices(history, history.study.trials[trial].params): value for trial, value in known.items()}
+    # The earlier study may have had a device, or a model with other classes.
+    gaps = [
+        ours[key] - each.log_fps
+        for each in history.spec.earlier_trials
+        if each.log_fps is not None and (key := _choices(history, each.params)) in ours
+    ]
+    shift = statistics.fmean(gaps or [0])
     return [
         *(
-            (each.params, math.nan if each.log_fps is None else math.exp(each.log_fps), True)
+            (each.params, math.nan if each.log_fps is None else math.exp(each.log_fps + shift), True)
             for each in earlier
         ),
         *((each.params, math.exp(known.get(each.trial, math.nan)), True) for each in ended),

@@ -142,7 +142,7 @@ class Forecast:
         is_earlier = np.zeros(len(points))
         is_earlier[len(own) : len(known)] = 1
         terms = [
-            Term(is_earlier, _EARLIER_DISTANCE, main_effect=model.amplitude),
+            Term(is_earlier, _EARLIER_DISTANCE, main_effect=model.level),
             *self._terms(model, points),
         ]
         mean, std = posterior(

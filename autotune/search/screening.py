@@ -80,7 +80,8 @@ class Screening:
             [resolution] = ban.family[RESOLUTION]
             score, old = self._study.float_scores.get(resolution, FloatScore()), listed.get(resolution)
             failure = score.failure or Failure(stage="prepare", kind="below_floor", summary=ban.why)
-            if resolution == baseline[RESOLUTION] or (old and old.failure == failure):
+            is_listed = old and (old.agreement == score.agreement if old.metrics else old.failure == failure)
+            if is_listed or resolution == baseline[RESOLUTION]:
                 continue
             result = TrialResult(
                 params={**history.space.nearest(baseline), RESOLUTION: resolution},

@@ -5,9 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from autotune.api.batch import Batch
+from autotune.api.options import RunOptions
 from autotune.config.schema import Limits
 from autotune.executors import local
 from autotune.executors.monitor import StageLost
+from autotune.search.session import Listener
 from autotune.stages.stage import EnvironmentFault, Failure, Interrupted, Outcome, Stage, StageProgress
 from tests.project import wait_for
 from tests.runs.support import small_project
@@ -108,3 +111,48 @@ def test_two_jobs_share_one_optimization(tmp_path, monkeypatch):
     assert second.started < first.started + first.seconds
     assert [call["cuda_visible_devices"] for call in project.calls("optimize")] == ["0"]
     assert [call["cuda_visible_devices"] for call in project.calls("compile")] == ["-1", "-1"]
+
+
+@pytest.mark.parametrize(
+    ("jobs", "cores", "gpu", "peak", "overlaps"),
+    [
+        (None, 4, "0", 4, True),
+        (None, 8, "-1", 4, True),
+        (None, 4, "-1", 4, False),
+        (None, 2, "0", 4, False),
+        (None, 16, "0", 20, False),
+        (1, 16, "0", 4, False),
+    ],
+)
+def test_stages_overlap_by_default_only_where_cores_and_memory_clearly_allow_it(
+    tmp_path, monkeypatch, jobs, cores, gpu, peak, overlaps
+):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpu)
+    monkeypatch.setattr(local, "run_stage", lambda *_: Outcome(peak_bytes=peak << 30))
+    monkeypatch.setattr(local.joblib, "cpu_count", lambda **_: cores)
+    monkeypatch.setattr(local.psutil, "virtual_memory", lambda: SimpleNamespace(available=32 << 30))
+    executor = local.LocalExecutor(jobs, Limits(memory="64GB"), "python")
+    assert not executor.may_overlap()  # the memory of an optimization is still unknown
+
+    executor.execute(Stage("optimize", {}, {}), tmp_path, StageProgress())
+
+    assert executor.may_overlap() == overlaps
+
+
+def test_by_default_sizes_are_scored_and_the_next_trial_is_optimized_during_a_compile(tmp_path, monkeypatch):
+    monkeypatch.setattr(local.joblib, "cpu_count", lambda **_: 8)
+    monkeypatch.setattr(local, "_LARGE_COMPILE", 0)
+    project = small_project(tmp_path, resolution=["native", "24x24"])
+    project.dfc.configure(faults=[{"stage": "compile", "kind": "hang"}])
+    listener = Listener()
+    options = RunOptions(study=project.study, dfc_python=str(project.dfc.python))
+
+    with ThreadPoolExecutor(1) as pool:
+        search = pool.submit(Batch(listener).start, [tmp_path / "search.yaml"], options)
+        try:
+            wait_for(lambda: len(project.calls("optimize", "end")) == 2 or search.done(), seconds=120)
+            compiles = project.calls("compile"), project.calls("compile", "end")
+        finally:
+            listener.stop.set()
+
+    assert (search.exception(), *map(len, compiles)) == (None, 1, 0)

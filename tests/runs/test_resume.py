@@ -122,3 +122,20 @@ def test_a_wider_space_reuses_the_stages_of_an_older_study(project, study, tmp_p
     for taken, reason in ((wider, "already exists"), (tmp_path / "wider.2", "would share wider.files")):
         refused = project.cli(*arguments, "--study", taken)
         assert (refused.code, reason in refused.err) == (2, True)
+
+
+def test_an_export_starts_the_search_of_a_retrained_model_with_its_recipe(project, study, tmp_path):
+    assert project.cli("export", study, "-o", "winner").code == 0
+    recipe = project.folder / "winner" / "recipe.yaml"
+    recipe.write_text(recipe.read_text().replace("max_utilization: default", "max_utilization: 0.9"))
+    model = onnx.load(project.folder / "model.onnx")
+    model.doc_string = "retrained"
+    onnx.save(model, project.folder / "model.onnx")
+    arguments = ["run", "search.yaml", "--dfc-python", project.dfc.python, "--trials", 1]
+
+    assert project.cli(*arguments, "--reuse", "winner", "--study", tmp_path / "next.db").code == 0
+
+    [row] = json.loads(project.cli("rank", tmp_path / "next.db", "--json").out)
+    assert (row["role"], row["params"]["max_utilization"]) == ("reused", 0.9)
+    refused = project.cli(*arguments, "--reuse", "search.yaml")
+    assert (refused.code, "is not a recipe" in refused.err) == (2, True)

@@ -87,19 +87,75 @@ def test_a_size_that_misses_in_float_is_never_built_and_is_no_trial():
     assert [result.graph[0] for result in search.trials] == ["640x640"]
 
 
-def test_every_graph_is_first_built_cheaply_and_the_baseline_waits_for_that():
+def test_end_nodes_are_first_built_cheaply_and_the_baseline_waits_for_that():
     search = search_of(
         KINDS["hard to quantize, no GPU"], baseline={OPTIMIZATION_LEVEL: "2", COMPILER_EFFORT: "max"}
     )
 
-    search.run()
+    search.run(hours=20)
 
-    first_builds = {result.graph: result for result in reversed(search.trials)}
+    first_builds = {result.params[END_NODES]: result for result in reversed(search.trials)}
     assert len(first_builds) > 1
     assert {
         (r.params[OPTIMIZATION_LEVEL], r.params[COMPILER_EFFORT] == "max") for r in first_builds.values()
     } == {("0", False)}
     assert [(result.role, result.trial) for result in search.trials[:2]][1] == ("baseline", 0)
+
+
+@pytest.mark.parametrize(
+    "budget", [{"hours": 8}, {"hours": 4}, {"hours": 100, "trials": 8}, {"hours": 100, "trials": 6}]
+)
+def test_a_costly_baseline_waits_while_an_accurate_hef_exists_and_is_still_built(budget):
+    search = search_of(baseline={OPTIMIZATION_LEVEL: "2"}, trials=budget.get("trials"))
+
+    search.run(budget["hours"])
+
+    roles = [result.role for result in search.trials]
+    assert roles[:2] == ["probe", "search"]
+    assert (roles.count("baseline"), search.study.trials[0].status) == (1, "ok")
+
+
+@pytest.mark.parametrize("study", [{"trials": 2}, {"script": "allocator_param(seed=1)\n"}])
+def test_the_baseline_follows_its_probe_in_a_short_search_or_with_the_users_script(study):
+    search = search_of(baseline={OPTIMIZATION_LEVEL: "2"}, **study)
+
+    search.run(hours=2)
+
+    assert [result.role for result in search.trials[:2]] == ["probe", "baseline"]
+
+
+def test_one_crash_does_not_shut_out_a_size_whose_end_nodes_have_built():
+    search = search_of(replace(EASY, float_loss=0), trials=4)
+    crashed = []
+    failing(search, "compile", "compiler_crash", lambda p: p[RESOLUTION] == "256x320" and not crashed)
+
+    search.run(hours=100, until=lambda result: result.status == "failed" and crashed.append(result))
+
+    assert crashed
+    assert rank(search.study).winner.result.resolution == "256x320"
+
+
+def test_an_inaccurate_variant_is_not_compiled_once_an_accurate_one_exists():
+    search = search_of(
+        replace(EASY, level_0_loss=0.03),
+        varying={OPTIMIZATION_LEVEL: ["0", "2"], COMPRESSION_LEVEL: ["0", "1", "2"]},
+    )
+
+    search.run(hours=100)
+
+    missed = [result for result in search.trials if result.agreement < 0.95]
+    assert "0" in {result.params[OPTIMIZATION_LEVEL] for result in missed}
+    assert {result.status for result in missed} == {"pruned"}
+
+
+def test_a_graph_that_keeps_timing_out_gets_forced_contexts_though_it_builds_at_effort_0():
+    search = search_of(varying={MAX_UTILIZATION: SPACE[MAX_UTILIZATION], COMPILER_EFFORT: ["0", "1"]})
+    failing(search, "compile", "mapping_timeout", lambda p: p[COMPILER_EFFORT] == "1" and not p["repair"])
+
+    search.run(hours=100)
+
+    assert rank(search.study).winner.result.repairs == ["forced_contexts"]
+    assert sum(result.status == "failed" for result in search.trials) == 2
 
 
 def test_a_baseline_with_its_own_tuning_is_probed_without_it():
@@ -162,7 +218,7 @@ def test_knobs_that_the_compiler_ignores_stop_varying():
     assert len(stop_reason.ruled_out) == 2
 
 
-def test_a_compile_is_skipped_only_at_the_best_level():
+def test_while_nothing_is_accurate_a_compile_is_skipped_only_at_the_best_level():
     kind = replace(EASY, level_0_loss=0.9)
     search = search_of(
         kind, varying={OPTIMIZATION_LEVEL: ["0", "2"], MAX_UTILIZATION: SPACE[MAX_UTILIZATION]}
@@ -322,7 +378,7 @@ def test_a_repair_that_builds_is_not_given_up_for_missing_the_minimum():
 
     search.run(hours=100)
 
-    assert {result.graph[0] for result in search.trials if result.status == "ok"} == set(sizes)
+    assert {result.graph[0] for result in search.trials if result.agreement is not None} == set(sizes)
 
 
 def test_a_repair_of_the_baseline_keeps_its_tuning():
