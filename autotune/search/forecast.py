@@ -5,7 +5,9 @@ A forecast is what this compiler usually does, corrected by a Gaussian process o
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +17,8 @@ import numpy as np
 from autotune.recipe.knobs import (
     COMPRESSION_LEVEL,
     END_NODES,
+    EXTRA,
+    KNOBS,
     OPTIMIZATION_LEVEL,
     RESOLUTION,
     Params,
@@ -34,6 +38,8 @@ _FPS_SURPRISE = 0.02  # allocation is erratic, so no untried compile is certain
 _LEAST_CHANCE = 0.003  # nor is any untried quantization
 _FPS_EXPONENT = 0.75  # of the share of pixels
 _LOSS_BY_LEVEL = {"1": -0.4, "2": -0.9, "3": -1.1, "4": -1.3}  # logarithms of the effect on lost agreement
+_FPS_OF_A_CHOICE = 0.07
+_WEIGHT_OF_THE_GUESS = 0.1  # in trials
 _USUAL_LOSS = 0.015
 _USUAL_SNR_DB = 22
 _USUAL_CHANCE = 0.85
@@ -54,9 +60,24 @@ class _Model:
     of_a_choice: float = 0  # whatever the other knobs are
     amplitude: float  # of what the knobs do together
     noise: float
+    of_extras: float = 1  # how much the user's own knobs matter, compared with the others
 
     def expected(self, points: Points) -> Array:
         return np.asarray(self.usual + TRUST * sum(self.effects(points)))
+
+
+def _spread_by_extras(history: History) -> float:
+    """How much the log FPS varies among trials that differ only in the user's own knobs."""
+    others = [knob.name for knob in history.space.knobs if knob.distances.fps and knob.name in KNOBS]
+    groups = defaultdict(list)
+    for trial, value in itertools.islice(history.known_log_fps.items(), _MOST_OBSERVED):
+        params = history.study.trials[trial].params
+        groups[tuple(params[knob] for knob in others)].append(value)
+    squares = sum(len(values) * float(np.var(values)) for values in groups.values())
+    freedom = sum(len(values) - 1 for values in groups.values())
+    return math.sqrt(
+        (_WEIGHT_OF_THE_GUESS * _FPS_OF_A_CHOICE**2 + squares) / (_WEIGHT_OF_THE_GUESS + freedom)
+    )
 
 
 class Forecast:
@@ -70,7 +91,8 @@ class Forecast:
             distances={knob.name: knob.distances.fps for knob in self._knobs if knob.distances.fps},
             level=1,
             doubt=0.6,
-            of_a_choice=0.07,
+            of_a_choice=_FPS_OF_A_CHOICE,
+            of_extras=_spread_by_extras(history) / _FPS_OF_A_CHOICE,
             amplitude=0.1,
             noise=0.01,
         )
@@ -153,11 +175,12 @@ class Forecast:
     def _terms(self, model: _Model, points: Points) -> Iterator[Term]:
         for knob in (knob for knob in self._knobs if knob.name in model.distances):
             codes = points.of(knob.name)
+            weight = model.of_extras if knob.name.startswith(EXTRA) else 1
             features = features_of(self._history, knob, self._history.space.labels[knob.name])
             for feature, span in features:
-                yield Term(feature.coordinates[codes], span * model.distances[knob.name])
+                yield Term(feature.coordinates[codes], span * model.distances[knob.name] * min(weight, 1))
             if features and model.of_a_choice:
-                yield Term(codes.astype(float), main_effect=model.of_a_choice)
+                yield Term(codes.astype(float), main_effect=model.of_a_choice * weight)
         for effect in model.effects(points):
             if model.doubt and effect.any():
                 yield Term(0.5 + effect, slope=model.doubt)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from autotune.recipe.knobs import COMPRESSION_LEVEL, OPTIMIZATION_LEVEL, RESOLUTION
+from autotune.search.allowed import allowed_variants
 from autotune.search.features import features_of_lines
 from autotune.search.forecast import Forecast
 from autotune.search.history import History
@@ -99,3 +100,15 @@ def test_a_miss_rules_out_lower_levels_unless_a_higher_level_is_seen_to_hurt(los
     state = SearchState(History(search.study), HOUR)
 
     assert state.is_banned(baseline | {COMPRESSION_LEVEL: "1"}) == is_banned
+
+
+@pytest.mark.parametrize(("speeds", "is_open"), [([100] * 6, False), ([100, 130, 80, 120, 70, 140], True)])
+def test_little_is_expected_of_a_new_line_once_others_have_changed_nothing(speeds, is_open):
+    model = TableModel(["a"], {(value,): speed for value, speed in enumerate(speeds)}, (0,))
+    search = table_search(model, [range(6)], trials=4)
+    search.run()
+    history = History(search.study)
+
+    deviations = Forecast(history).log_fps(allowed_variants(SearchState(history, HOUR)).variants)[1]
+
+    assert (deviations.max() > 0.03) == is_open
