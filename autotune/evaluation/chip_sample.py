@@ -8,7 +8,7 @@ output differs only if it is far from the emulator's, and further than quantizat
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,33 +27,59 @@ _SCORE_MARGIN = 0.1  # a box this near to the threshold may come and go
 _HEALTHY_SHARE, _MOST_SHARE = 0.25, 0.75  # of the boxes that have no partner
 
 
+def file_of_part(number: int) -> str:
+    return f"chip_sample.{number}.npz"
+
+
 @dataclass(frozen=True)
 class ChipSample:
     indices: list[int]  # of the held-out samples
     outputs: list[Array]  # in the emulator's order, each with a row for each of those samples
     noise: list[float]  # of quantization in each output, as a mean square
     float_boxes: Array | None  # behind NMS
+    inputs: dict[str, Array]  # by tensor; only of a part, since the parts before it made them
 
     @staticmethod
-    def keep(floats: Sequence[Sequence[Array]], rounded: Sequence[Sequence[Array]], *, nms: bool) -> None:
-        """Write the file in a stage's folder. Both hold the first held-out samples for each output."""
+    def keep(
+        floats: Sequence[Sequence[Array]],
+        rounded: Sequence[Sequence[Array]],
+        *,
+        nms: bool = False,
+        file: str = CHIP_SAMPLE,
+        inputs: Mapping[str, Sequence[Array]] | None = None,
+    ) -> None:
+        """Write the file in a stage's folder. Each input and output holds the first held-out samples."""
         order = range(len(rounded[0]))
         indices = (sorted(order, key=lambda at: -rounded[0][at][:, 4].sum()) if nms else order)[:_FRAMES]
-        exact, kept = (
-            [np.stack([rows[at] for at in indices]) for rows in each] for each in (floats, rounded)
+        inputs = inputs or {}
+        exact, kept, fed = (
+            [np.stack([rows[at] for at in indices]) for rows in each]
+            for each in (floats, rounded, inputs.values())
         )
         noise = [
             np.square(ours - theirs, dtype=float).mean() for ours, theirs in zip(exact, kept, strict=True)
         ]
         float_boxes = exact[0] if nms else np.empty(0)
-        np.savez_compressed(CHIP_SAMPLE, *kept, indices=list(indices), noise=noise, float_boxes=float_boxes)
+        np.savez_compressed(
+            file,
+            *kept,
+            *fed,
+            indices=list(indices),
+            noise=noise,
+            float_boxes=float_boxes,
+            tensors=list(inputs),
+        )
 
     @classmethod
     def load(cls, path: Path) -> ChipSample:
         with np.load(path) as file:
             noise, float_boxes = file["noise"].tolist(), file["float_boxes"]
             outputs = [file[f"arr_{index}"] for index in range(len(noise))]
-            return cls(file["indices"].tolist(), outputs, noise, float_boxes if float_boxes.size else None)
+            tensors = enumerate(file["tensors"].tolist() if "tensors" in file else (), len(noise))
+            inputs = {name: file[f"arr_{index}"] for index, name in tensors}
+            return cls(
+                file["indices"].tolist(), outputs, noise, float_boxes if float_boxes.size else None, inputs
+            )
 
 
 def value_mismatch(on_chip: Array, emulated: Array, noise: float, step: float) -> str | None:

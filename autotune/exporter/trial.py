@@ -7,7 +7,7 @@ from pathlib import Path
 from autotune.errors import AutotuneError, NoWinner
 from autotune.exporter.build import Build
 from autotune.exporter.folder import write_export
-from autotune.render import advice, summary, table, wording
+from autotune.render import advice, on_chip, summary, table, wording
 from autotune.study.ranking import RankedTrial, Ranking
 from autotune.study.reader import Study
 
@@ -26,7 +26,8 @@ def export_trial(
     """Export `trial`, or else the winner, and return what the user should know."""
     row = _chosen(study, ranking, trial)
     results = {key: value for key, value in table.json_row(study, row).items() if key not in _NOT_RESULTS}
-    results |= {"winner": row is ranking.winner, "provisional": bool(ranking.unmeasured_rivals)}
+    is_provisional = bool(ranking.unmeasured_rivals) or on_chip.is_winner_in_doubt(ranking)
+    results |= {"winner": row is ranking.winner, "provisional": is_provisional}
     title, recipe = (
         f"Trial {row.result.trial} of {study.spec.name}",
         study.spec.recipe_for(row.result.params)[0],

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from autotune.device.faults import FAULTS, DeviceError
 from autotune.device.hailortcli import HEF_NAME
 from autotune.device.meter import Meter
 from autotune.errors import AutotuneError
-from autotune.evaluation.chip_sample import CHIP_SAMPLE
+from autotune.evaluation.chip_sample import CHIP_SAMPLE, file_of_part
 from autotune.executors.local import LocalExecutor
 from autotune.findings import Finding, Notify
 from autotune.recipe.recipe import Recipe
@@ -33,7 +34,7 @@ from autotune.stages.runner import StageRunner
 from autotune.stages.stage import EnvironmentFault, Input, Interrupted, Outcome, StageFailed, StageProgress
 from autotune.study.state import ChipCheck
 
-SPLIT_IS_UNCHECKED = "a split model is checked on the chip only by its export's `infer.py --self-test`"
+SPLIT_IS_UNSCORED = "a split model is not scored on the chip. Its `infer.py --self-test` runs whole frames"
 
 
 class NotCheckable(AutotuneError):
@@ -50,16 +51,28 @@ class ChipChecker:
     stop: threading.Event
 
     def compare(self, recipe: Recipe, result: BuildResult, trial: int = 0) -> ChipCheck:
-        """Compare a few frames with the emulator. Raises DeviceError for a fault that may pass."""
+        """Compare each HEF with the emulator on a few frames. Raises DeviceError if a fault may pass."""
         meter = self.meter
         check = ChipCheck(
-            trial=trial, hef_sha256=result.hef_sha256, host=meter.host, setup=(meter.identity, meter.runtime)
+            trial=trial,
+            hef_sha256=result.hef_sha256,
+            later_hefs=result.hef_hashes[1:],
+            host=meter.host,
+            setup=(meter.identity, meter.runtime),
         )
-        try:
-            reply = self._guarded(result.stops, lambda job: self._compare(job, recipe, result))
-        except NotCheckable as error:
-            return check.model_copy(update={"obstacle": str(error)})
-        return check.model_copy(update=reply.model_dump(include={"frames", "mismatches", "is_unsteady"}))
+        replies, obstacles = [], []
+        for index in range(len(result.hefs)):
+            try:
+                replies.append(self._guarded(result.stops, partial(self._compare, recipe, result, index)))
+            except NotCheckable as error:
+                obstacles.append(f"in part {index + 1}, {error}" if result.parts else str(error))
+        mismatches = [mismatch for reply in replies for mismatch in reply.mismatches]
+        if obstacles and not mismatches:  # one wrong part is enough to fail, but all must match to pass
+            return check.model_copy(update={"obstacle": obstacles[0]})
+        frames, is_unsteady = min(each.frames for each in replies), any(each.is_unsteady for each in replies)
+        return check.model_copy(
+            update={"frames": frames, "mismatches": mismatches, "is_unsteady": is_unsteady}
+        )
 
     def with_score(self, check: ChipCheck, recipe: Recipe, result: BuildResult) -> ChipCheck:
         """Add the accuracy on all the validation data, in the rounds that the emulator had."""
@@ -72,8 +85,8 @@ class ChipChecker:
         return check.model_copy(update=update)
 
     def score(self, recipe: Recipe, script: Script, hef: Input, stops: Stops) -> Quantized:
-        if recipe.parts:
-            raise NotCheckable(SPLIT_IS_UNCHECKED)
+        if recipe.is_split:
+            raise NotCheckable(SPLIT_IS_UNSCORED)
         if self.spec.is_tflite:
             raise NotCheckable("only the DFC can run a TFLite model, so there are no float answers")
 
@@ -90,13 +103,15 @@ class ChipChecker:
             raise NotCheckable(" ".join(scored.notes).rstrip("."))
         return Quantized.scored(scored, "device")
 
-    def _compare(self, job: Job, recipe: Recipe, result: BuildResult) -> ChipReply:
-        if result.parts:
-            raise NotCheckable(SPLIT_IS_UNCHECKED)
-        scores = [each for each in self._outcomes(result, "score") if CHIP_SAMPLE in each.files]
-        if not scores or not job.chain.cache.has(sample := scores[-1].file(CHIP_SAMPLE)):
+    def _compare(self, recipe: Recipe, result: BuildResult, index: int, job: Job) -> ChipReply:
+        """`index` is the HEF's place among the build's."""
+        stage, file = ("score_parts", file_of_part(index + 1)) if result.parts else ("score", CHIP_SAMPLE)
+        scores = [each for each in self._outcomes(result, stage) if file in each.files]
+        if not scores or not job.chain.cache.has(sample := scores[-1].file(file)):
             raise NotCheckable("the study holds none of the emulator's outputs for it")
         parses, script = self._outcomes(result, "parse"), parse(result.script)
+        if result.parts:
+            parses = [parses[index]] if len(parses) == len(result.parts) else []
         parsed = Parsed.model_validate(parses[-1].reply) if parses else Parsed(layers={}, outputs=[])
         stated = nms.settings_in(script, result.nms_config).get("nms_scores_th")
         request = Compare(
@@ -105,8 +120,8 @@ class ChipChecker:
             nodes=[parsed.layers[name].nodes if name in parsed.layers else [] for name in parsed.outputs],
             threshold=self.spec.task.least_score if stated is None else stated,
         )
-        model = job.model(recipe.resolution) if self.spec.has_front else {}
-        return self._run(job, request, {**model, CHIP_SAMPLE: sample, HEF_NAME: _hef_of(result)}).reply
+        model = job.model(recipe.resolution) if self.spec.has_front and not result.parts else {}
+        return self._run(job, request, {**model, CHIP_SAMPLE: sample, HEF_NAME: _hef_of(result, index)}).reply
 
     def _outcomes(self, result: BuildResult, stage: str) -> list[Outcome]:
         found = (
@@ -169,6 +184,7 @@ def check_build(
     return check
 
 
-def _hef_of(result: BuildResult) -> Input:
-    assert result.hef and result.hef_sha256
-    return Input(result.hef, result.hef_sha256)
+def _hef_of(result: BuildResult, index: int = 0) -> Input:
+    sha256 = result.hef_hashes[index]
+    assert sha256
+    return Input(result.hefs[index], sha256)

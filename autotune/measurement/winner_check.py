@@ -10,6 +10,7 @@ from autotune.device.meter import Meter
 from autotune.findings import Finding, Notify, Severity
 from autotune.measurement.chip_check import ChipChecker
 from autotune.render import on_chip
+from autotune.study.goal import UNCHECKED
 from autotune.study.ranking import RankedTrial, rank
 from autotune.study.store import Store
 from autotune.study.trial import TrialResult
@@ -33,7 +34,11 @@ class WinnerCheck:
                 return None
             ranking = rank(self._study)
         # As with a rejection, the device may have been fixed since an earlier run.
-        rows = [row for row in ranking.rows if row is ranking.winner or (row.chip and row.chip.mismatches)]
+        rows = [
+            row
+            for row in ranking.rows
+            if row is ranking.winner or row.chip_check == "failed" or UNCHECKED in row.misses
+        ]
         rows = [row for row in rows if row.result.has_intact_hef(self._study.files)]
         for row in rows:
             if (row.result.trial, row.result.hef_sha256) not in self._compared and _is_open(row, meter):
@@ -68,7 +73,7 @@ class WinnerCheck:
         (self._scored if score else self._compared).add((number, result.hef_sha256))
         earlier = study.chip_checks.get(number)
         # A try that could not tell does not undo what an earlier one found.
-        if check.frames or not (earlier and earlier.frames and earlier.hef_sha256 == check.hef_sha256):
+        if check.frames or not (earlier and earlier.frames and earlier.hef_hashes == check.hef_hashes):
             self._store.add_chip_check(check)
         severity: Severity = "warning" if check.mismatches or check.obstacle else "note"
         self._notify(Finding(severity, f"Trial {number}: {on_chip.outcome(check)}"))

@@ -14,6 +14,7 @@ from autotune.render import commands, on_chip, wording
 from autotune.render.remedies import left_to_try, remedy_lines, suspects
 from autotune.sandbox.process import memory_bytes
 from autotune.stages.stage import Failure
+from autotune.study.goal import UNCHECKED
 from autotune.study.goal import minimums as goal_minimums
 from autotune.study.ranking import RankedTrial, Ranking, check_trial
 from autotune.study.reader import Study
@@ -126,7 +127,7 @@ def no_winner_lines(study: Study, ranking: Ranking) -> list[str]:
         lines += ["Ruled out:", *(f"  {why}" for why in ruled_out[:_MOST_RULED_OUT])]
     if len(ruled_out) > _MOST_RULED_OUT:
         lines.append(f"  and {len(ruled_out) - _MOST_RULED_OUT} more.")
-    lines += remedy_lines(study, ranking)
+    lines += [*remedy_lines(study, ranking), *on_chip.untried_repair(study, ranking)]
     if study.stop_reason and study.stop_reason.limits_needed:
         return [*lines, "Next step: raise the limit, to try the slower variants:", commands.resume(study)]
     if nearest:
@@ -140,6 +141,13 @@ def _step_from_a_miss(study: Study, ranking: Ranking, nearest: RankedTrial) -> l
         return [
             "Next step: find why scoring failed. Or export an unverified HEF, and check it yourself:",
             commands.command("show", study, nearest.result.trial),
+            commands.command("export", study, "-o", "unverified", "--trial", nearest.result.trial),
+        ]
+    if nearest.misses == [UNCHECKED]:
+        return [
+            on_chip.checked(nearest),
+            "Next step: check it again. Or export it unverified, and check it yourself:",
+            commands.measure(study),
             commands.command("export", study, "-o", "unverified", "--trial", nearest.result.trial),
         ]
     lacks_value = nearest.fps is None or goal.max_latency_ms is not None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from autotune.render import commands, wording
-from autotune.study.goal import Verdict, rounded_down
+from autotune.study.goal import UNCHECKED, Verdict, rounded_down
 from autotune.study.ranking import RankedTrial, Ranking
 from autotune.study.reader import Study
 from autotune.study.state import ChipCheck
@@ -16,9 +16,9 @@ def outcome(check: ChipCheck) -> str:
         return check.summary
     if not check.frames:
         return f"Its answers were not checked on the chip: {check.obstacle}."
-    passed = (
-        f"On {check.host}, {check.frames} frames match the emulator, and one that was sent twice repeats."
-    )
+    each = f" of each of its {len(check.hef_hashes)} HEFs" if check.later_hefs else ""
+    frames = f"{check.frames} frames{each}"
+    passed = f"On {check.host}, {frames} match the emulator, and one that was sent twice repeats."
     if check.score is None:
         return f"{passed} Its accuracy is the emulator's{f': {check.obstacle}' if check.obstacle else ''}."
     accuracy, agreement = check.score.accuracy, rounded_down(check.score.agreement or 0, 3)
@@ -32,6 +32,16 @@ def checked(row: Verdict) -> str:
 
 def mismatched(ranking: Ranking) -> list[RankedTrial]:
     return [row for row in ranking.rows if row.chip_check == "failed"]
+
+
+def unchecked(ranking: Ranking) -> list[RankedTrial]:
+    """The contenders that lost because their check could not tell."""
+    return [row for row in ranking.built if UNCHECKED in row.misses]
+
+
+def is_winner_in_doubt(ranking: Ranking) -> bool:
+    """Whether the winner has yet to reach a chip that got another HEF wrong."""
+    return bool(ranking.winner and not ranking.winner.chip_check and mismatched(ranking))
 
 
 def inaccurate(ranking: Ranking) -> list[RankedTrial]:
@@ -48,13 +58,36 @@ def caveats(study: Study, ranking: Ranking) -> list[str]:
         return lines
     for row in mismatched(ranking):
         lines.append(f"Trial {row.result.trial} cannot win (chip_mismatch). {checked(row)}")
+    lines += [
+        f"Trial {row.result.trial} cannot win (unverified). {checked(row)}" for row in unchecked(ranking)
+    ]
+    lines += untried_repair(study, ranking)
     if check := ranking.winner.chip:
         lines.append(f"Trial {check.trial}: {outcome(check)}")
+    elif is_winner_in_doubt(ranking):
+        lines += [
+            "The winner was not checked on the chip, and may be wrong there too. To check it:",
+            commands.measure(study),
+        ]
     elif study.measurements:
         lines.append("The winner's accuracy was emulated, not checked on the chip.")
     if check and not (check.score or check.obstacle):
         lines += ["To score it on the chip:", commands.measure(study)]
     return lines
+
+
+def untried_repair(study: Study, ranking: Ranking) -> list[str]:
+    """Name the repair for a mismatch that the search ended too early to try."""
+    tried = {repair for row in ranking.rows if row.status != "interrupted" for repair in row.result.repairs}
+    return [
+        line
+        for repair in study.spec.chip_repairs
+        if repair not in tried and mismatched(ranking)
+        for line in (
+            f"The repair {repair} is not yet tried: {wording.REASONS[repair]}. To try it:",
+            commands.resume(study),
+        )
+    ]
 
 
 def all_mismatch(study: Study, ranking: Ranking) -> list[str]:
@@ -63,11 +96,13 @@ def all_mismatch(study: Study, ranking: Ranking) -> list[str]:
     if not rows or any(row.chip_check == "passed" for row in ranking.rows):
         return []
     first = max(rows, key=lambda row: row.result.estimated_fps or 0).result.trial
+    rows += unchecked(ranking)
     return [
         "No trial meets the goal: every HEF that was checked on the chip differs from the emulator. "
         "So the fault may be in the graph, or in autotune's own check.",
         f"Unverified: {wording.trials(row.result.trial for row in rows)}.",
         *(f"  Trial {row.result.trial}: {checked(row)}" for row in rows),
+        *untried_repair(study, ranking),
         "Next step: read the known causes. Or export an unverified HEF, and check it yourself:",
         commands.command("show", study, first),
         commands.command("export", study, "-o", "unverified", "--trial", first),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from autotune.builder.result import BuildResult, FloatScore, Quantized
@@ -19,6 +20,7 @@ from autotune.study.speed import Speed
 from autotune.study.state import ChipCheck
 
 CHIP_MISMATCH = "chip_mismatch"
+UNCHECKED = "it could not be checked on the chip, where another HEF is wrong"
 _METRICS = [(key.removeprefix("min_"), key) for key in ACCURACY_MINIMUMS]
 
 
@@ -68,7 +70,7 @@ def check_goal(
         return Verdict(
             result, "failed", Failure(stage="measure", kind="device_rejected", summary=speed.rejection)
         )
-    if chip and (chip.hef_sha256 != result.hef_sha256 or result.status != "ok"):
+    if chip and (chip.hef_hashes != result.hef_hashes or result.status != "ok"):
         chip = None  # it was built again
     if chip and chip.mismatches:
         return Verdict(
@@ -93,6 +95,13 @@ def check_goal(
         verdict.misses += _miss("latency", verdict.latency_ms, goal.max_latency_ms, is_minimum=False)
         verdict.misses += context_misses(goal, result)
     return verdict
+
+
+def doubt_unchecked(rows: Sequence[Verdict]) -> None:
+    """Once the chip gets one HEF of a study wrong, the emulator's word is not enough for the others."""
+    if any(row.chip_check == "failed" for row in rows):
+        for row in rows:
+            row.misses += [UNCHECKED] if row.chip and not row.chip.frames else []
 
 
 def context_misses(goal: Goal, result: BuildResult) -> list[str]:

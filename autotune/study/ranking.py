@@ -11,7 +11,7 @@ import numpy as np
 
 from autotune.config.flags import NO_FLAGS, Flags
 from autotune.config.schema import Goal
-from autotune.study.goal import Verdict, check_goal, context_misses, goal_with
+from autotune.study.goal import Verdict, check_goal, context_misses, doubt_unchecked, goal_with
 from autotune.study.reader import Study, read_study
 from autotune.study.screening import why_screened_out
 from autotune.study.spec import StudySpec
@@ -94,6 +94,7 @@ def rank(study: Study, goal: Goal | None = None, *, marks_front: bool = True) ->
         check_trial(study.spec, goal, result, measured.get(result.trial), study.chip_checks.get(result.trial))
         for result in finished
     ]
+    doubt_unchecked(rows)
     built = [row for row in rows if row.status == "ok"]
     tiers = defaultdict(list)
     for row in built:

@@ -77,10 +77,11 @@ class Measurement(Stored):
 
 
 class ChipCheck(Stored):
-    """What one HEF answered on the chip."""
+    """What one build answered on the chip."""
 
     trial: int
     hef_sha256: str | None
+    later_hefs: list[str | None] = []  # the hashes of a split model's other parts
     host: str
     setup: tuple[str, str]  # the device, and its HailoRT
     frames: int = 0  # that were compared with the emulator
@@ -90,6 +91,10 @@ class ChipCheck(Stored):
     stops: list[int] = []
     score_files: dict[str, str] | None = None  # as in the spec, when it was scored
     obstacle: str | None = None  # why it could not be compared, or else why it could not be scored
+
+    @property
+    def hef_hashes(self) -> list[str | None]:
+        return [self.hef_sha256, *self.later_hefs]
 
     @property
     def summary(self) -> str:

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import zlib
 
 import numpy as np
 import onnx
@@ -10,6 +11,7 @@ import pytest
 from onnx import numpy_helper
 
 from autotune.study.reader import read_study
+from autotune.study.store import opened
 from tests import graphs
 from tests.project import Project
 from tests.standins.device import StandinDevice, sshd
@@ -105,6 +107,17 @@ def test_if_every_hef_mismatches_they_are_unverified(copy, device, local):
     assert copy.cli("export", copy.study, "-o", "unverified", "--trial", 1).code == 0
 
 
+def test_a_hef_whose_check_fails_does_not_win_after_a_mismatch(copy, device, local):
+    study = read_study(copy.study)
+    with opened(study) as store:  # as an earlier try left it
+        store.add_chip_check(study.chip_checks[0].model_copy(update={"frames": 0, "obstacle": "it hung"}))
+    crc = zlib.crc32((study.files / study.trials[0].hef).read_bytes())
+    ended = measure(copy, device, miscompile=[{"script_has": FASTEST}, {"kind": "raises", "crc": crc}])
+    assert (ended.code, "Winner" in words(ended)) == (1, False), ended
+    assert "Unverified: trials 0, 1" in words(ended)
+    assert "could not run the HEF" in read_study(copy.study).chip_checks[0].obstacle
+
+
 def test_a_hef_that_loses_accuracy_on_the_chip_gives_way(copy, device, local):
     ended = measure(copy, device, miscompile=[{"kind": "noisy", "snr": 14, "script_has": FASTEST}])
     winner, lossy = rows_of(copy)
@@ -167,3 +180,15 @@ def test_a_wrong_deconvolution_is_repaired(new_project, device, local):
     assert winner["accuracy_source"] == "device"
     assert "deconv1 differs from the emulator's" in wrong["failure"]["summary"]
     assert read_study(project.study).stop_reason.code == "space"
+
+
+def test_build_fails_if_its_hef_is_wrong_on_the_chip(searched, device, local, tmp_path):
+    assert searched.cli("export", searched.study, "-o", tmp_path / "export").code == 0
+    python = device.configure(miscompile=[{"kind": "wrong"}]).install_python()
+    ended = searched.cli(
+        *("build", tmp_path / "export", "model.onnx", "--calib", "photos", "-o", tmp_path / "next"),
+        *("--dfc-python", searched.dfc.python, "--device", "local", "--device-python", python),
+    )
+    manifest = json.loads((tmp_path / "next" / "manifest.json").read_text())
+    assert (ended.code, manifest["chip_check"]) == (1, "failed"), ended
+    assert "wrong on the chip (chip_mismatch)" in words(ended)

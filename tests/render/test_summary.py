@@ -14,7 +14,7 @@ from autotune.report.effects import effects
 from autotune.sandbox.process import memory_bytes
 from autotune.stages.stage import Failure
 from autotune.study.ranking import rank
-from autotune.study.state import StopReason
+from autotune.study.state import ChipCheck, StopReason
 from tests.studies import built, failed, make_study, measured
 
 
@@ -205,3 +205,36 @@ def test_the_advised_memory_limit_is_no_more_than_the_machine_has():
     )
     advised = memory_bytes(raised_limit(failure).removeprefix("memory="))
     assert advised == pytest.approx(memory_bytes("100%"), rel=0.01)
+
+
+def closing_after_chip(*checks, **spec_fields):
+    """Of three trials, the fastest first. Each check is the fields of one trial's."""
+    study = make_study(built(300), built(200, caps=0.8), built(100, caps=0.9), **spec_fields)
+    for trial, fields in enumerate(checks):
+        study.chip_checks[trial] = ChipCheck(
+            trial=trial, hef_sha256=None, host="pi", setup=("a", "4"), **fields
+        )
+    return " ".join(closing_lines(study, rank(study)))
+
+
+WRONG, HUNG, RIGHT = {"frames": 4, "mismatches": ["conv1 differs"]}, {"obstacle": "it hung"}, {"frames": 4}
+
+
+@pytest.mark.parametrize(
+    ("checks", "said"),
+    [
+        ([HUNG], ["winner: trial 0", "not checked on the chip: it hung"]),
+        ([WRONG, HUNG, RIGHT], ["winner: trial 2", "Trial 1 cannot win (unverified)"]),
+        ([WRONG, HUNG], ["Unverified winner: trial 2", "may be wrong there too"]),
+        ([WRONG, HUNG, HUNG], ["No trial meets the goal", "Unverified: trials 0, 1, 2"]),
+    ],
+)
+def test_after_a_mismatch_only_a_checked_hef_is_a_verified_winner(checks, said):
+    text = closing_after_chip(*checks)
+    assert [part for part in said if part not in text] == []
+
+
+@pytest.mark.parametrize("checks", [[RIGHT], [WRONG, RIGHT], [WRONG] * 3])
+def test_an_untried_repair_is_named_after_a_mismatch(checks):
+    text = closing_after_chip(*checks, chip_repairs=["deconv_as_conv"])
+    assert text.count("deconv_as_conv is not yet tried") == (WRONG in checks)

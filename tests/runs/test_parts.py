@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+import zlib
 
 import numpy as np
 import onnx
@@ -132,6 +133,25 @@ def test_a_device_measures_each_hef(split, device):
     slowest = min(part.estimated_fps for part in split.results()[0].parts)
     assert row["fps_source"] == "device"
     assert row["fps"] < slowest
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_each_hef_is_compared_on_the_chip(split, device, tmp_path, is_wrong):
+    study = shutil.copytree(split.study.parent, tmp_path / "copy")
+    crc = zlib.crc32((split.folder / "winner" / "model.2.hef").read_bytes())
+    python = device.configure(miscompile=[{"crc": crc}] * is_wrong).install_python()
+    ended = split.cli("measure", study, "--device", "local", "--device-python", python)
+    [row], said = json.loads(split.cli("rank", study, "--json").out), " ".join(ended.out.split())
+    if is_wrong:
+        assert (ended.code, row["chip_check"]) == (1, "failed"), ended
+        assert "the output model_2/" in said and "model_1/" not in said
+        return
+    assert (ended.code, row["chip_check"]) == (0, "passed"), ended
+    assert split.cli("export", study, "-o", tmp_path / "export").code == 0
+    note = json.loads((tmp_path / "export" / "manifest.json").read_text())["note"]
+    for text in (said, note, (study / "report.html").read_text()):
+        assert "4 frames of each of its 2 HEFs match" in text
+        assert "a split model is not scored on the chip" in text
 
 
 def test_a_lost_second_hef_is_noticed(split):

@@ -300,6 +300,7 @@ def _score_parts(job: Job, recipe: Recipe, parts: Scripted) -> Scored:
                 compiler_version=job.spec.compiler_version,
             )
             emulated |= {f"{part.number}.{name}": file for name, file in done.files.items()}
+            inputs |= {f"{part.number}.{name}": file for name, file in fed.files.items()}
             outputs.append(done.reply.outputs)
         request = ScoreParts(**dict(scoring), parts=recipe.parts, outputs=outputs)
         scored = job.on_host(request, Scored, inputs | emulated | earlier)

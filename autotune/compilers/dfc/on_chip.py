@@ -24,7 +24,7 @@ from autotune.evaluation.chip_sample import CHIP_SAMPLE, ChipSample
 from autotune.evaluation.evaluator import CutScoring, Evaluator, HostRequest, Scored
 from autotune.evaluation.pipeline import preprocessed
 from autotune.model.cuts import cut_at
-from autotune.model.runtime import Runner
+from autotune.model.runtime import Array, Runner
 from autotune.tasks.base import Layout
 from autotune.tasks.detection import NMS_OUTPUT
 from autotune.tasks.registry import detects
@@ -65,25 +65,27 @@ class OnChip(HostRequest):
 
     def _outputs(self, ranges: Iterable[range]) -> Iterator[Frame]:
         """The chip's outputs for these held-out samples, in the HEF's order."""
-        streams = sorted(self.chip.streams[0], key=lambda stream: (len(stream.name), stream.name))
-        if len(streams) != len(self.chip_inputs):
-            raise _Obstacle(f"the HEF has {len(streams)} inputs, and the model {len(self.chip_inputs)}")
-        streams = [
-            next((stream for stream in streams if tensor in stream.nodes), default)
-            for tensor, default in zip(self.chip_inputs, streams, strict=True)
-        ]
+        streams = self._input_streams(self.chip_inputs)
         feed = self.feed.model_copy(update={"shapes": [list(stream.shape) for stream in streams]})
+        return self._send(streams, itertools.chain.from_iterable(map(feed.frames, ranges)))
 
-        def frames() -> Iterator[Frame]:
-            for frame in itertools.chain.from_iterable(map(feed.frames, ranges)):
-                for array, stream in zip(frame, streams, strict=True):
-                    if array.shape != stream.shape:
-                        raise _Obstacle(
-                            f"the HEF takes the shape {stream.shape}, and the model {array.shape}"
-                        )
-                yield frame
+    def _input_streams(self, tensors: list[str]) -> list[ChipStream]:
+        streams = sorted(self.chip.streams[0], key=lambda stream: (len(stream.name), stream.name))
+        if len(streams) != len(tensors):
+            raise _Obstacle(f"the HEF has {len(streams)} inputs, and the model {len(tensors)}")
+        return [
+            next((stream for stream in streams if tensor in stream.nodes), default)
+            for tensor, default in zip(tensors, streams, strict=True)
+        ]
 
-        return self.chip.run([stream.name for stream in streams], frames())
+    def _send(self, streams: list[ChipStream], frames: Iterable[Frame]) -> Iterator[Frame]:
+        def fitted(array: Array, stream: ChipStream) -> Array:
+            if _sides(array.shape) != _sides(stream.shape):
+                raise _Obstacle(f"the HEF takes the shape {stream.shape}, and the model {array.shape}")
+            return array.reshape(stream.shape)
+
+        names = [stream.name for stream in streams]
+        return self.chip.run(names, (list(map(fitted, frame, streams)) for frame in frames))
 
 
 class Compare(OnChip):
@@ -95,8 +97,7 @@ class Compare(OnChip):
     def _run(self) -> ChipReply:
         sample = ChipSample.load(Path(CHIP_SAMPLE))
         order, streams = self._pairs(sample), self.chip.streams[1]
-        # The first frame comes again after the others, since some faults depend on earlier frames.
-        *frames, again = self._outputs(range(at, at + 1) for at in [*sample.indices, sample.indices[0]])
+        *frames, again = self._answers(sample)
         reply = ChipReply(frames=len(frames))
         for at, emulated, noise in zip(order, sample.outputs, sample.noise, strict=True):
             on_chip = np.stack([frame[at] for frame in frames])
@@ -112,6 +113,13 @@ class Compare(OnChip):
                 raise _Obstacle("neither the chip nor the emulator finds a sure box to compare")
             reply.mismatches += [f"{streams[at].name} {how}"] if how else []
         return reply
+
+    def _answers(self, sample: ChipSample) -> Iterator[Frame]:
+        """The first frame comes again after the others, since some faults depend on earlier frames."""
+        if not sample.inputs:
+            return self._outputs(range(at, at + 1) for at in [*sample.indices, sample.indices[0]])
+        frames = list(zip(*sample.inputs.values(), strict=True))
+        return self._send(self._input_streams(list(sample.inputs)), [*frames, frames[0]])
 
     def _pairs(self, sample: ChipSample) -> list[int]:
         """For each of the emulator's outputs, the chip's: of its shape, and then by name, node or place."""

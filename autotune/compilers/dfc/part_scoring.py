@@ -6,6 +6,7 @@ from functools import cached_property, partial
 
 from autotune.builder.part_stages import PartData, PartsScoring
 from autotune.compilers.dfc.matching import FAITHFUL_ERROR, Match, match_outputs
+from autotune.evaluation.chip_sample import ChipSample, file_of_part
 from autotune.evaluation.evaluator import Scored
 from autotune.evaluation.pipeline import preprocessed
 from autotune.evaluation.storage import Rows
@@ -35,6 +36,11 @@ class _Replay:
             self._next[step] = 0
             if {len(rows) for rows in (*self._floats[step], *self._rounded[step])} != {frames * step.repeats}:
                 raise _Unreadable
+
+    def keep_for_chip(self) -> None:
+        for number, step in enumerate(self._floats, 1):
+            fed = {name: Rows(f"{number}.held_out.{index}.npy") for index, name in enumerate(step.inputs)}
+            ChipSample.keep(self._floats[step], self._rounded[step], file=file_of_part(number), inputs=fed)
 
     def __call__(self, step: Step, tensors: Tensors) -> Tensors:
         if step not in self.matches:
@@ -90,6 +96,8 @@ class ScoreParts(PartsScoring):
             scored = super().run()
         except _Unreadable:
             return Scored(notes=[_UNREADABLE])
+        if not self.dataset.held_out.start:
+            self.replay.keep_for_chip()
         matches = (pair for each in self.replay.matches.values() for pair in each.items())
         if strays := [name for name, match in matches if match.error > FAITHFUL_ERROR]:
             scored.notes.append(

@@ -100,6 +100,8 @@ class Network:
         """The real values of each head, or the boxes as (classes, 5, proposals)."""
         heads = dict(zip(self.heads, self._heads(images)))
         for rule in self.defects:
+            if rule.get("kind") == "raises":
+                raise RuntimeError("the stand-in was told to fail on this HEF")
             for head in self.heads if "output" not in rule else [self.heads[rule["output"]]]:
                 heads[head] = _damaged(heads[head], rule, self.scale_and_zero(head)[0])
         if not self.exact:  # the emulator is not bit-exact
