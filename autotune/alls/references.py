@@ -48,7 +48,7 @@ def references(script: Script, config: nms.NmsConfig | None) -> Iterator[Referen
 
 
 def unknown_layers(script: Script, config: nms.NmsConfig | None, layers: Layers) -> list[Reference]:
-    known = {*layers, *(_bare(target.text) for each in script.statements for target in each.targets)}
+    known = {*layers, *(bare(target.text) for each in script.statements for target in each.targets)}
     nodes = {node for layer in layers.values() for node in layer.nodes}
     # NMS on the chip adds outputs.
     adds_outputs = any(each.word("engine") != "cpu" for each in script.find("nms_postprocess"))
@@ -57,7 +57,7 @@ def unknown_layers(script: Script, config: nms.NmsConfig | None, layers: Layers)
     def may_come_later(reference: Reference) -> bool:
         if not reference.statement or reference.statement.command in _MODIFYING or reference.name in nodes:
             return False
-        name = _bare(reference.name)
+        name = bare(reference.name)
         if not (parts := re.fullmatch(r"(\D+)(\d+)(.*)", name)):
             return "nms" in name  # every other name that the DFC makes has a number
         kind, number, suffix = parts.groups()
@@ -68,14 +68,14 @@ def unknown_layers(script: Script, config: nms.NmsConfig | None, layers: Layers)
         )
 
     named = references(script, config)
-    return [each for each in named if _bare(each.name) not in known and not may_come_later(each)]
+    return [each for each in named if bare(each.name) not in known and not may_come_later(each)]
 
 
 def inner_layers(script: Script, config: nms.NmsConfig | None, layers: Layers) -> list[Reference]:
     """The layers that are named as outputs, but lie inside the network."""
     ends = last_layers(layers)
     inner = {name for name, layer in layers.items() if layer.type != "output_layer"} - set(ends)
-    named = (each for each in references(script, config) if ends and _bare(each.name) in inner)
+    named = (each for each in references(script, config) if ends and bare(each.name) in inner)
     return [
         each for each in named if not each.statement or each.statement.command == "change_output_activation"
     ]
@@ -85,7 +85,7 @@ def nearest_layers(written: str, layers: Layers) -> list[str]:
     """The layer made from an ONNX node of this name, or else those with the most similar names."""
     if made_from := [name for name, layer in layers.items() if written in layer.nodes]:
         return made_from
-    kind, number = _kind_and_number(_bare(written))
+    kind, number = _kind_and_number(bare(written))
     kinds = difflib.get_close_matches(kind[:200], {_kind_and_number(name)[0] for name in layers}, 1, 0.5)
     alike = [name for name in layers if _kind_and_number(name)[0] in kinds]
     return sorted(alike, key=lambda name: abs(_kind_and_number(name)[1] - number))[:3] or last_layers(layers)
@@ -100,7 +100,7 @@ def _layer_values(statement: Statement) -> list[Value]:
     return listed + (given[:1] if statement.command in _PER_LAYER else [])
 
 
-def _bare(name: str) -> str:
+def bare(name: str) -> str:
     return name.rpartition("/")[2]
 
 

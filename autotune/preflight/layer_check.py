@@ -30,7 +30,7 @@ def layer_findings(resolved: Resolved, limits: Limits, files: Path) -> Iterator[
     runner = StageRunner(StageCache(files), LocalExecutor(1, limits, dfc.python, use_gpu=False), limits.disk)
     job = Job(spec, Chain(runner, StageProgress()), spec.first_samples)
     try:
-        job.chain.until_done(lambda: DFC.write_script(job, spec.recipe_for(spec.baseline)[0]))
+        written = job.chain.until_done(lambda: DFC.write_script(job, spec.recipe_for(spec.baseline)[0]))
     except StageFailed as failed:
         if failed.failure.stage == "script":
             yield Finding("error", failed.failure.summary)
@@ -39,4 +39,5 @@ def layer_findings(resolved: Resolved, limits: Limits, files: Path) -> Iterator[
     except EnvironmentFault as fault:
         yield Finding("warning", f"The script's layer names are not checked. {fault}")
     else:
+        yield from (Finding("note", note) for note in written.notes)
         yield Finding("ok", "The script's layer names fit the parsed model.")

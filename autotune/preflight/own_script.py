@@ -68,4 +68,21 @@ def fit_to_head(own: OwnScript, head: Head | None, classes: int = 0) -> OwnScrip
             changes.append(f"The NMS file's anchors at stride {decoder['stride']} are not the model's.")
             decoder.update(trained)
     warnings = [Finding("warning", f"{change} The model's value is used.") for change in changes]
+    if head and head.meta_arch == "yolox" and (lines := _missing_sigmoids(script, config)):
+        at = script.find("nms_postprocess")[0].start
+        script = editing.apply(script, [(at, at, lines)])
+        why = "A Model Zoo YOLOX ends at its sigmoids, and these end nodes lie before them."
+        warnings.append(Finding("note", f"Added a sigmoid to the script for each score layer. {why}"))
     return OwnScript(script, config, own.findings + warnings, own.add_nms)
+
+
+def _missing_sigmoids(script: Script, config: nms.NmsConfig | None) -> str:
+    if not config or not has_nms(script) or script.find("change_output_activation"):
+        return ""
+    decoders = config.get("bbox_decoders", [])
+    names = (str(decoder.get(key, "")) for decoder in decoders for key in ("objectness_layer", "cls_layer"))
+    return "".join(
+        f"change_output_activation({name}, sigmoid)\n"
+        for name in names
+        if re.fullmatch(r"[\w/]+", name, re.ASCII)
+    )

@@ -6,6 +6,7 @@ import copy
 
 from autotune.alls import editing, nms
 from autotune.alls.commands import placements
+from autotune.alls.head_names import with_own_heads
 from autotune.alls.retarget import Layers, Renaming, last_layers, names_in, retarget
 from autotune.alls.syntax import parse
 from autotune.errors import AutotuneError
@@ -21,6 +22,9 @@ def in_layers(recipe: Recipe, layers: Layers, written_for: Layers | None) -> tup
     For a recipe that has no `layers` yet, `written_for` is the parse that its names come from.
     """
     notes: list[str] = []
+    if recipe.layers is None:
+        script, config, notes = with_own_heads(parse(recipe.script), recipe.nms_config, written_for or layers)
+        recipe = recipe.model_copy(update={"script": script.text, "nms_config": config})
     if recipe.layers is not None:
         recipe, notes = _follow(recipe, layers)
     elif written_for is not None:

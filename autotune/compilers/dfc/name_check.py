@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 
 from autotune.alls import nms
+from autotune.alls.head_names import with_own_heads
 from autotune.alls.references import Reference, inner_layers, nearest_layers, unknown_layers
 from autotune.alls.retarget import Layers, last_layers
 from autotune.alls.syntax import Script, parse, position, read_script_text
@@ -23,13 +24,12 @@ def require_own_layers(job: Job, recipe: Recipe, layers: Layers) -> None:
     if file := job.spec.script_file:
         with suppress(AutotuneError):  # the recipe's own lines are still checked
             script = parse(read_script_text(job.chain.files / file.input.path))
-            _require(
-                script,
-                recipe.nms_config,
-                layers,
-                file.origin,
-                as_cut=recipe.end_nodes == recipe.script_end_nodes,
-            )
+            # The recipe's class count is the model's, and the file's may not be.
+            classes = nms.settings_in(parse(recipe.script), recipe.nms_config).get("classes")
+            if script.setting("nms_postprocess", "classes") and classes:
+                script = nms.with_setting(script, None, "classes", classes)[0]
+            script, config, _ = with_own_heads(script, recipe.nms_config, layers)
+            _require(script, config, layers, file.origin, as_cut=recipe.end_nodes == recipe.script_end_nodes)
 
 
 def require_layers(recipe: Recipe, layers: Layers) -> None:
