@@ -49,7 +49,7 @@ def columns(comparison: Comparison, ranked: Ranked) -> Columns:
         ("goal", ["meets" if row.trial.meets_goal else "misses" for row in rows]),
         ("resolution", [result.resolution for result in results]),
         ("FPS", [number(row.trial.fps, 1) for row in rows]),
-        ("from", [terminal_table.SOURCE_MARKS[row.trial.fps_source] for row in rows]),
+        ("from", [terminal_table.SOURCE_MARKS[wording.fps_basis(row.trial)] for row in rows]),
     ]
     if any(each and each.metrics for each in scores):
         own = [next(iter(each.metrics.values()))[0] if each and each.metrics else None for each in scores]

@@ -150,6 +150,11 @@ def _measuring_notes(study: Study, ranking: Ranking) -> list[str]:
     last = study.measurements[-1]
     verb = "Measured" if any(row.is_measured for row in ranking.built) else "Tried"
     lines = [f"{verb} on {last.host} ({last.chip}, HailoRT {last.runtime}) at batch size {last.batch_size}."]
+    if split := [row.result.trial for row in ranking.built if wording.fps_basis(row) == "parts"]:
+        lines.append(
+            f"The FPS of {wording.trials(split)} is computed: each part was measured alone, and the host "
+            "steps were timed on the build machine."
+        )
     if any(SMALLER_CHIP in m.disturbances for m in study.measurements if m.setup == last.setup):
         why = wording.DISTURBANCES[SMALLER_CHIP]
         lines.append(f"Note: {why}. A search with --arch {last.chip} would use the whole chip.")

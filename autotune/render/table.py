@@ -54,6 +54,7 @@ COLUMNS = {
     "chip_check": "object",
     "model": "object",
     "arch": "object",
+    "fps_note": "object",
 }
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -91,6 +92,7 @@ def json_values(spec: BuildSpec, row: Verdict) -> dict[str, Any]:
         "meets_goal": row.meets_goal,
         "fps": row.fps,
         "fps_source": row.fps_source,
+        "fps_note": wording.fps_note(row),
         "snr_db": result.snr_db,
         "agreement": result.agreement,
         "contexts": result.contexts,

@@ -18,7 +18,7 @@ from autotune.study.spec import StudySpec
 
 Columns = list[tuple[str, list[str]]]  # headings with their cells
 
-SOURCE_MARKS = {"device": "meas", "compiler": "est", "preview": "rough", None: ""}
+SOURCE_MARKS = {"device": "meas", "parts": "calc", "compiler": "est", "preview": "rough", None: ""}
 _ESTIMATE = "an estimate of the share of the float model's accuracy"
 _MARKS = {
     "*": "Pareto front",
@@ -113,7 +113,7 @@ def _value_columns(ranking: Ranking, rows: Sequence[RankedTrial]) -> Columns:
         ("trial", [str(row.result.trial) for row in rows]),
         ("", [_marks(row, baseline) for row in rows]),
         ("FPS", [number(row.fps, fps_digits) for row in rows]),
-        ("from", [SOURCE_MARKS[row.fps_source] for row in rows]),
+        ("from", [SOURCE_MARKS[wording.fps_basis(row)] for row in rows]),
         ("SNR", [number(row.result.snr_db, 1) for row in rows]),
     ]
     if any(row.result.accuracy for row in rows):

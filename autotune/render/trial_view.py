@@ -50,7 +50,8 @@ def trial_lines(study: Study, ranking: Ranking, trial: int) -> list[str]:
         by_class = wording.by_class(study.spec, result.accuracy)
         lines += section(title, [f"{ours:.3f}  {theirs:.3f}  {name}" for name, ours, theirs in by_class])
     lines += section("Notes", wording.notes(result))
-    lines += section("Measurements", [_reading(m) for m in study.measurements if m.trial == trial])
+    title = "Measurements, computed from those of the parts" if result.parts else "Measurements"
+    lines += section(title, [_reading(m) for m in study.measurements if m.trial == trial])
     stages = [_stage(study, run) for run in sorted(result.stages, key=lambda run: run.started)]
     lines += section("Stages and their logs", stages, verbatim=True)
     return lines + section("Script", result.script.splitlines(), verbatim=True)
@@ -66,7 +67,10 @@ def _speed(row: RankedTrial) -> Iterator[str]:
         verdict = "meets the goal" if row.meets_goal else f"misses the goal: {' and '.join(row.misses)}"
         yield f"Rank {row.rank}; {verdict}"
     if speed := row.speed:
-        yield f"Measured FPS: {speed.fps:.1f}, with a spread of {speed.spread:.1f} over {speed.runs} runs"
+        how = "FPS" if row.result.parts else "Measured FPS"
+        yield f"{how}: {speed.fps:.1f}, with a spread of {speed.spread:.1f} over {speed.runs} runs"
+        if note := wording.fps_note(row):
+            yield f"{note} The same holds for the latency."
         yield from (text.format(speed.extras[name]) for name, text in _EXTRAS.items() if name in speed.extras)
         yield from (f"Warning: {why}" for why in wording.disturbances(row))
         if row.result.estimated_fps:

@@ -20,7 +20,12 @@ from autotune.study.trial import REPAIR
 from autotune.tasks.base import AGREEMENT
 from autotune.tasks.registry import detects, task_for
 
-SOURCES = {"device": "measured", "compiler": "compiler's estimate", "preview": "rough estimate"}
+SOURCES = {  # by `fps_basis`
+    "device": "measured",
+    "parts": "computed from measured parts",
+    "compiler": "compiler's estimate",
+    "preview": "rough estimate",
+}
 _BOUNDS = {
     "min_accuracy_kept": "at least {:g} of the accuracy kept",
     "min_agreement": "agreement of at least {:g}",
@@ -150,11 +155,27 @@ def notes(result: BuildResult) -> list[str]:
     return list(dict.fromkeys([*result.notes, *[low] * is_low]))
 
 
+def fps_basis(row: Verdict) -> str | None:
+    """Like `fps_source`, but a device never ran a split model's whole frame."""
+    return "parts" if row.is_measured and row.result.parts else row.fps_source
+
+
+def fps_note(row: Verdict) -> str | None:
+    """How a split model's FPS was obtained."""
+    if row.fps is None or not row.result.parts:
+        return None
+    return (
+        f"Computed from the {'measured' if row.is_measured else 'estimated'} FPS of each part, plus "
+        f"{1000 * row.result.host_seconds:.2f} ms for the host steps, which were timed on the build machine. "
+        "Switching between HEFs is not counted."
+    )
+
+
 def speed(row: Verdict) -> str:
-    if row.fps is None or row.fps_source is None:
+    if row.fps is None or (basis := fps_basis(row)) is None:
         return "FPS unknown"
     host = "; host steps timed on the build machine" * bool(row.result.parts)
-    return f"{row.fps:.1f} FPS ({SOURCES[row.fps_source]}{host})"
+    return f"{row.fps:.1f} FPS ({SOURCES[basis]}{host})"
 
 
 def kept(accuracy: Accuracy) -> str:

@@ -74,10 +74,10 @@ def _chart(comparison: Comparison) -> charts.Figure | None:
 def _series(model: Model, points: list[_Point], colour: str, *, with_front: bool) -> Iterator[dict[str, Any]]:
     """A front never joins a measurement to an estimate."""
     for source, name in wording.SOURCES.items():
-        if not (own := [point for point in points if point[1].fps_source == source]):
+        if not (own := [point for point in points if wording.fps_basis(point[1]) == source]):
             continue
         label, is_measured = f"{_text(model.name)}, {name}", source == "device"
-        marker = charts.marker("circle" if is_measured else "circle-open", 10, colour)
+        marker = charts.marker(charts.symbol_for(source), 10, colour)
         yield {
             **_scatter(own),
             "name": label,

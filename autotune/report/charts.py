@@ -116,8 +116,8 @@ def _series(
 ) -> Iterator[tuple[str, list[RankedTrial], dict[str, Any]]]:
     """Each with its name and marker. The last three are drawn around the points of the others."""
     for source, name in wording.SOURCES.items():
-        own = [row for row in rows if row.fps_source == source]
-        symbol = "circle" if source == "device" else "circle-open"
+        own = [row for row in rows if wording.fps_basis(row) == source]
+        symbol = symbol_for(source)
         yield name, [row for row in own if row.meets_goal], marker(symbol, _POINT_SIZE, _BLUE)
         yield (
             f"{name}, misses the goal",
@@ -128,6 +128,10 @@ def _series(
     yield "Pareto front", [row for row in rows if row.pareto], marker("diamond-open", 18, _GREEN, line=1)
     yield "baseline", [row for row in rows if row is baseline], marker("square-open", 22, _INK, line=1)
     yield "winner", [row for row in rows if row is winner], WINNER
+
+
+def symbol_for(fps_basis: str) -> str:
+    return {"device": "circle", "parts": "circle-open-dot"}.get(fps_basis, "circle-open")
 
 
 def marker(symbol: str, size: int, colour: str, line: int = 2) -> dict[str, Any]:

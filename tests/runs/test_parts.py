@@ -133,6 +133,12 @@ def test_a_device_measures_each_hef(split, device):
     slowest = min(part.estimated_fps for part in split.results()[0].parts)
     assert row["fps_source"] == "device"
     assert row["fps"] < slowest
+    assert row["fps_note"].startswith("Computed from the measured FPS of each part")
+    table, shown = split.cli("rank", "copy").out, " ".join(split.cli("show", "copy", 0).out.split())
+    assert ("calc: computed from measured" in table, "meas " in table) == (True, False)
+    assert (row["fps_note"] in shown, "Measured FPS" in shown) == (True, False)
+    report = (split.folder / "copy" / "report.html").read_text()
+    assert (">computed<" in report, ">measured<" in report) == (True, False)
 
 
 @pytest.mark.parametrize("is_wrong", [False, True])
