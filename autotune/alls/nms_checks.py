@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import fnmatch
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from autotune.alls import nms
+from autotune.alls.references import bare
 from autotune.alls.syntax import Script, Statement
 from autotune.errors import AutotuneError
 from autotune.files import read_text
@@ -48,6 +50,8 @@ def check_nms_command(script: Script, folder: Path | None) -> Iterator[Finding]:
         path, config, settings = None, None, {}
     for statement in script.find("nms_postprocess"):
         yield from _check_engine(statement, config)
+        if config and statement.word("engine") != "nn_core":
+            yield from _check_widths(script, config)
     if path and config is not None:
         yield from (Finding("error", f"{path.name}: {problem}") for problem in _file_problems(config))
     yield from (Finding("error", problem) for problem in _value_problems(settings))
@@ -66,6 +70,25 @@ def _check_engine(statement: Statement, config: nms.NmsConfig | None) -> Iterato
             "warning",
             "For yolov5, engine=nn_core applies the score threshold but not the IoU one, "
             "so each object gets several boxes. Write engine=cpu.",
+        )
+
+
+def _check_widths(script: Script, config: nms.NmsConfig) -> Iterator[Finding]:
+    """A head is widened by its own name, or by that of its output layer."""
+    count = sum(key in decoder for decoder in config.get("bbox_decoders", []) for key in nms.LAYER_KEYS)
+    outputs = [f"output_layer{number + 1}" for number in range(count)]
+    names, is_wide = [*map(bare, nms.layer_names(config)), *outputs], {}
+    for statement in script.find("quantization_param"):
+        if (mode := statement.word("precision_mode")) and statement.positional:
+            for leaf in statement.positional[0].leaves():
+                # A mode may end with the width of the output, as a8_w8_a16 does.
+                matches = fnmatch.filter(names, bare(leaf.text.strip("{} ")))
+                is_wide |= dict.fromkeys(matches, re.findall(r"a(\d+)", mode)[-1:] == ["16"])
+    if 0 < len(wide := [name for name in is_wide if is_wide[name]]) < count:
+        yield Finding(
+            "warning",
+            f"Only some of the {count} NMS heads get 16 bits: {', '.join(wide)}. HailoRT refuses NMS over "
+            "heads of mixed widths. Give 16 bits to all of them, or to none.",
         )
 
 

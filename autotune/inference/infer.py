@@ -20,7 +20,7 @@ from pathlib import Path
 
 from autotune.errors import AutotuneError
 from autotune.inference.model import ExportedModel
-from autotune.inference.self_test import self_test
+from autotune.inference.self_test import advice_for, self_test
 
 _HERE = Path(__file__).resolve().parent
 
@@ -47,6 +47,8 @@ def main() -> int:
             if arguments.self_test:
                 result = self_test(model)
                 print(json.dumps(result))
+                if not result["passed"]:
+                    print(advice_for(result), file=sys.stderr)
                 return 0 if result["passed"] else 1
             for answer in model.answers(arguments.photos):
                 print(json.dumps(answer), flush=True)

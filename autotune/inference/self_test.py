@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,3 +55,19 @@ def self_test(model: ExportedModel) -> dict[str, Any]:
     repeatable = all(np.array_equal(array, results[0][1][name]) for name, array in again.items())
     passed = agreement >= LEAST_AGREEMENT and repeatable
     return {"passed": passed, "agreement": agreement, "minimum": LEAST_AGREEMENT, "repeatable": repeatable}
+
+
+def advice_for(result: Mapping[str, Any]) -> str:
+    """What a failed self-test means, and what to try."""
+    if result["repeatable"]:
+        found = (
+            f"the chip's answers agree with the emulator's by only {result['agreement']:.2f}. "
+            "Check that every file of this folder comes from the same export."
+        )
+    else:
+        found = "the same frame gave two different answers. Check the device's power supply and cooling."
+    return (
+        f"The self-test failed: {found} If that is not the cause, this HEF is wrong on the chip, so do "
+        "not use it. `autotune measure STUDY --device HOST` checks the study's HEFs there and finds the best "
+        "one that is right. Then export again."
+    )

@@ -18,14 +18,17 @@ from autotune.alls.syntax import Script, parse
 from autotune.compilers.dfc.installation import gpus
 from autotune.compilers.registry import DFC
 from autotune.config.flags import Flags
-from autotune.config.loader import is_model, load_search
+from autotune.config.loader import Origin, is_model, load_search
 from autotune.config.other_files import refuse_other_file
 from autotune.config.schema import SearchFile, Space
 from autotune.data.collection import holds_model_ready_floats, sources_in
 from autotune.data.photos import decode
+from autotune.data.sources import splits
 from autotune.errors import AutotuneError
-from autotune.files import write_text
+from autotune.files import scratch_folder_here, write_text
+from autotune.model.inputs import InputSpec
 from autotune.preflight import default_space, preprocessing, sizes
+from autotune.preflight.float_model import examine
 from autotune.preflight.own_script import read_own_script
 from autotune.preflight.source_model import OnnxSource, SourceModel, can_resize, load_model
 from autotune.preflight.zoo_import import import_network
@@ -71,6 +74,9 @@ def write_search_file(
             source.inputs, search.calibration, script, family, starts_inside=source.starts_inside
         )
     data = search.calibration.data if flags.calib else None
+    is_open = not (scripted or search.calibration.std or (family and family.is_certain))
+    if data and is_open and can_resize(source, raw_pixels=True):
+        spec, assumption = _from_labels(search, origin, source) or (spec, assumption)
     with origin.blame("calibration", "data"):
         fed_as_it_is = not assumption and bool(data and holds_model_ready_floats(data, source.inputs))
         aspect = _aspect(data) if data and spec.fit != "crop" else None
@@ -102,6 +108,20 @@ def write_search_file(
         "Set calibration.mean, std and channels: the model does not say what it takes.": must_ask,
     }
     return [*zoo_notes, *(task for task, is_open in to_do.items() if is_open)]
+
+
+def _from_labels(search: SearchFile, origin: Origin, source: SourceModel) -> tuple[InputSpec, str] | None:
+    """The preprocessing that a search would choose by the labels, and a sentence that states it."""
+    with suppress(AutotuneError):  # `check` names what is wrong with the data
+        held_out = splits(search.calibration.data, search.validation)[1]
+        if held_out and held_out.read_labels:
+            with scratch_folder_here() as folder:
+                examined = examine(search, origin, source, folder)
+            said = (
+                each.message for each in examined.findings if each.message.startswith(preprocessing.ASSUMING)
+            )
+            return next(((examined.spec.inputs[0], sentence) for sentence in said), None)
+    return None
 
 
 def _check_names(model: Path, output: Path, *, force: bool) -> None:

@@ -28,6 +28,8 @@ calibration:
   channels: rgb     # or bgr, as models from OpenCV and Caffe take
   fit: stretch      # or letterbox, crop"""
 
+ASSUMING = "Assuming"  # starts the sentence that states the preprocessing
+
 Statistics = tuple[list[float], list[float]]
 
 
@@ -126,7 +128,7 @@ def assumption(spec: InputSpec, source: str, *, named: bool = False) -> str:
     colours = {1: "grey", 3: spec.channels.upper()}.get(spec.shape[2], f"{spec.shape[2]}-channel")
     where = f" for '{spec.name}'" if named else ""
     formula = f"(x - {written(spec.mean)}) / {written(spec.std)}"
-    return f"Assuming {colours} pixels{where}, fitted by {spec.fit}, then {formula}, from {source}."
+    return f"{ASSUMING} {colours} pixels{where}, fitted by {spec.fit}, then {formula}, from {source}."
 
 
 def written(values: tuple[float, ...] | None) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from autotune.alls import settings
 from autotune.config.schema import Goal
+from autotune.diagnosis.explanation import LOW_SNR_DB
 from autotune.diagnosis.kinds import Change, Fix
 from autotune.recipe import knobs
 from autotune.render import commands, on_chip, wording
@@ -20,7 +21,7 @@ from autotune.study.ranking import RankedTrial, Ranking, check_trial
 from autotune.study.reader import Study
 
 _MOST_RULED_OUT = 8
-_BROKEN = 0.2  # an agreement that quantization alone does not fall to
+_BROKEN = 0.2  # an agreement that calls for a look at the causes, not for a wider search
 _LAST_RESORT = Fix(
     "no usual fix is left. Change the graph: another resolution, other end nodes or another model."
 )
@@ -158,11 +159,7 @@ def _step_from_a_miss(study: Study, ranking: Ranking, nearest: RankedTrial) -> l
         and nearest.result.agreement < _BROKEN
         and not (goal.score_command or suspects(study))
     ):
-        return [
-            "Next step: so little agreement means wrong input or decoding, not rounding. Check the script's "
-            "normalization, input_conversion, output activations and NMS file, and end at the head layers.",
-            commands.command("show", study, nearest.result.trial),
-        ]
+        return _step_from_no_agreement(study, nearest)
     if nearest.accuracy_misses:
         fix = "Real calibration photos, a higher optimization level or a larger resolution raise accuracy."
     else:
@@ -176,6 +173,20 @@ def _step_from_a_miss(study: Study, ranking: Ranking, nearest: RankedTrial) -> l
     if nearest.accuracy_misses and (left := left_to_try(study, ranking)):
         return [f"{left} Or accept the closest that was built:", accept]
     return [f"Next step: widen the search. {fix} Or accept the closest:", accept]
+
+
+def _step_from_no_agreement(study: Study, nearest: RankedTrial) -> list[str]:
+    """SNR compares the quantized network with the same network in float, so a wrong input leaves it high."""
+    snr_db = nearest.result.snr_db
+    return [
+        "Next step: so little agreement has two usual causes, and the SNR tells them apart. Here it is "
+        f"{'unknown' if snr_db is None else f'{snr_db:.1f} dB'}.",
+        f"  Under about {LOW_SNR_DB:g} dB, 8 bits wreck this model. More trials let the search try 16 bits "
+        "for the layers at fault, and higher optimization levels.",
+        "  Well above that, the input or the decoding is probably wrong. Check the script's normalization, "
+        "input_conversion, output activations and NMS file, and end at the head layers.",
+        commands.command("show", study, nearest.result.trial),
+    ]
 
 
 def _lowered_to(goal: Goal, row: RankedTrial) -> Goal:

@@ -103,3 +103,25 @@ def test_real_lines_that_the_model_zoo_does_not_use(text):
 
 def test_layer_names_skip_those_left_to_the_compiler():
     assert nms.layer_names({"bbox_decoders": [{"reg_layer": "conv1", "cls_layer": ""}]}) == ["conv1"]
+
+
+@pytest.mark.parametrize(
+    ("widths", "warns"),
+    [
+        ({"net/conv42": "a16_w16"}, True),
+        ({"output_layer1": "a16_w16"}, True),
+        ({"conv41": "a8_w8_a16"}, True),
+        ({"{conv*}": "a16_w16", "conv41": "a8_w8"}, True),
+        ({"[conv41, conv42]": "a16_w16"}, False),
+        ({"{net/output_layer*}": "a16_w16"}, False),
+        ({"conv3": "a16_w16", "conv42": "a8_w4"}, False),
+    ],
+)
+def test_nms_heads_of_mixed_widths(tmp_path, widths, warns):
+    (tmp_path / "nms.json").write_text('{"bbox_decoders": [{"reg_layer": "conv41", "cls_layer": "conv42"}]}')
+    lines = [f"quantization_param({layers}, precision_mode={mode})" for layers, mode in widths.items()]
+    text = "\n".join([*lines, 'nms_postprocess("nms.json", meta_arch=yolov8, engine=cpu)'])
+    found = [
+        (each.severity, "mixed widths" in each.message) for each in check_script(text, "my.alls", tmp_path)
+    ]
+    assert found == [("warning", True)] * warns

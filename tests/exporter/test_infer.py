@@ -120,6 +120,8 @@ def test_the_self_test_tells_a_sound_chip_from_a_faulty_one(detector, device, de
         device.configure(exact=False, miscompile=defects), detector[WITH_TAIL].folder, "--self-test"
     )
     assert (ended.returncode, json.loads(ended.stdout)["passed"]) == (code, not code)
+    assert ("autotune measure" in ended.stderr) == bool(code)
+    assert ("two different answers" in ended.stderr) == (defects == [{"kind": "unsteady"}])
 
 
 def test_a_stored_studys_export_runs_on_the_cpu(device, photos, tmp_path):

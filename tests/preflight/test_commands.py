@@ -15,6 +15,7 @@ from autotune.config.schema import keys_of
 from autotune.preflight import self_test
 from autotune.preflight.init import search_schema
 from tests import graphs
+from tests.labelled import write_set
 from tests.shared import DATA, index, needs_data
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -159,3 +160,13 @@ def test_inspect_reads_real_hefs(user):
         json.loads(user.cli("inspect", DATA / "hefs" / hef["file"], "--json").out) for hef in index("hefs")
     ]
     assert [facts["arch"] for facts in found] == [hef["hw_arch"] for hef in index("hefs")]
+
+
+def test_init_writes_the_preprocessing_that_the_labels_choose(user):
+    model = graphs.yolov8()
+    del model.metadata_props[:]
+    onnx.save(model, user.folder / "model.onnx")
+    said = user.cli("init", "model.onnx", "--calib", write_set(user.folder / "set", val=8))
+    written = (user.folder / "search.yaml").read_text()
+    assert (said.code, "calibration.mean" in said.out) == (0, False), said
+    assert "\n  std: [255, 255, 255]\n" in written and "on the labels" in written

@@ -238,3 +238,10 @@ def test_after_a_mismatch_only_a_checked_hef_is_a_verified_winner(checks, said):
 def test_an_untried_repair_is_named_after_a_mismatch(checks):
     text = closing_after_chip(*checks, chip_repairs=["deconv_as_conv"])
     assert text.count("deconv_as_conv is not yet tried") == (WRONG in checks)
+
+
+@pytest.mark.parametrize(("snr", "said"), [(3.0, "Here it is 3.0 dB."), (None, "Here it is unknown.")])
+def test_no_agreement_gets_both_causes_and_what_tells_them_apart(snr, said):
+    study = make_study(built(agreement=0.01, snr=snr))
+    text = " ".join(closing_lines(study, rank(study)))
+    assert all(part in text for part in (said, "8 bits wreck this model", "normalization"))
