@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
 from autotune.cli import exits, printing
 from autotune.errors import AutotuneError, NoWinner
@@ -54,6 +54,26 @@ class _OneScreenHelp(TyperGroup):
         formatter.write("".join(f"{line}\n" for line in lines))
 
 
+class _PlainArguments(TyperCommand):
+    """Shows each argument as its metavar is written. Typer would add braces, dots and a Python type."""
+
+    def _of_kind(self, ctx: Any, kind: str) -> list[Any]:
+        return [each for each in self.get_params(ctx) if each.param_type_name == kind]
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return ["[OPTIONS]", *(each.metavar for each in self._of_kind(ctx, "argument"))]
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections = {
+            "Arguments": [(each.metavar, each.help) for each in self._of_kind(ctx, "argument")],
+            "Options": [each.get_help_record(ctx) for each in self._of_kind(ctx, "option")],
+        }
+        for title, rows in sections.items():
+            if rows:
+                with formatter.section(title):
+                    formatter.write_dl(rows)
+
+
 app = typer.Typer(
     cls=_OneScreenHelp,
     rich_markup_mode=None,
@@ -63,7 +83,8 @@ app = typer.Typer(
 )
 for _commands in _COMMANDS_BY_TASK.values():
     for _name, _summary in _commands.items():
-        app.command(short_help=_summary)(getattr(import_module(f"autotune.cli.commands.{_name}"), _name))
+        _function = getattr(import_module(f"autotune.cli.commands.{_name}"), _name)
+        app.command(cls=_PlainArguments, short_help=_summary)(_function)
 
 
 def _print_version(asked: bool) -> None:

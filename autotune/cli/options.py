@@ -7,26 +7,32 @@ from typer import Argument, Option
 
 from autotune.values import ARCHS
 
-StudyPath = Annotated[Path, Argument(metavar="STUDY", help="A study's .db file, or its folder.")]
-StudyOrBatch = Annotated[Path, Argument(metavar="STUDY", help="A study, or a batch's folder.")]
-AsJson = Annotated[bool, Option("--json", help="Print JSON alone.")]
-Force = Annotated[bool, Option("--force", help="Overwrite what is there.")]
+SAMPLES = "a data.yaml, a folder of photos, an .npy or an .npz"
 
-Calib = Annotated[
-    Path | None, Option(metavar="PATH", help="A data.yaml, a folder of photos, an .npy or an .npz.")
+StudyPath = Annotated[Path, Argument(metavar="STUDY", help="A study's .db file, or its folder.")]
+StudyOrBatch = Annotated[
+    Path, Argument(metavar="STUDY", help="A study's .db file or folder, or a batch's folder.")
 ]
+AsJson = Annotated[bool, Option("--json", help="Print only JSON.")]
+Force = Annotated[bool, Option("--force", help="Overwrite the output if it exists.")]
+
+Calib = Annotated[Path | None, Option(metavar="PATH", help=f"Calibration data: {SAMPLES}.")]
 Val = Annotated[
     Path | None,
     Option(metavar="PATH", help="Validation data: a data.yaml, a COCO JSON, class folders or photos."),
 ]
 Arch = Annotated[
     list[str] | None,
-    Option(metavar="CHIP", help="hailo8, hailo8l, hailo10h, ...", autocompletion=lambda: list(ARCHS)),
+    Option(
+        metavar="CHIP", help="The chip: hailo8, hailo8l, hailo10h, ...", autocompletion=lambda: list(ARCHS)
+    ),
 ]
 Archs = Annotated[
     list[str] | None,
     Option(
-        metavar="CHIP,...", help="One or more of hailo8, hailo8l, ...", autocompletion=lambda: list(ARCHS)
+        metavar="CHIP,...",
+        help="The chips: one or more of hailo8, hailo8l, hailo10h, ...",
+        autocompletion=lambda: list(ARCHS),
     ),
 ]
 Script = Annotated[Path | None, Option(metavar="FILE", help="Your own .alls script, as the baseline.")]
@@ -34,42 +40,66 @@ Resolution = Annotated[
     list[str] | None, Option(metavar="HxW,...", help="Resolutions to try, as height x width, or native.")
 ]
 Preview = Annotated[
-    bool, Option("--preview", help="Use no Hailo software: real accuracy, rough FPS, no HEF.")
+    bool,
+    Option(
+        "--preview",
+        help="Use no Hailo software: accuracy from autotune's own quantizer, a rough FPS, and no HEF.",
+    ),
 ]
 DfcPython = Annotated[
-    str | None, Option(metavar="PATH", help="The python of the Dataflow Compiler's environment.")
+    str | None, Option(metavar="PATH", help="The Python of the Dataflow Compiler's environment.")
 ]
-Device = Annotated[str | None, Option(metavar="HOST", help="The device: local, or an SSH destination.")]
+Device = Annotated[
+    str | None,
+    Option(
+        metavar="HOST",
+        help="The machine with the Hailo chip: local, or an SSH destination such as pi@raspberrypi.",
+    ),
+]
 DevicePython = Annotated[
     str | None, Option(metavar="PATH", help="The Python on the device that has hailo_platform.")
 ]
 BatchSize = Annotated[str | None, Option(metavar="N", help="The batch size to measure at.")]
 
-Trials = Annotated[str | None, Option(metavar="N", help="The total that the study should hold.")]
-Hours = Annotated[str | None, Option(metavar="H", help="Hours to search from now. A new study gets 8.")]
-Until = Annotated[str | None, Option(metavar="HH:MM", help="The time of day to end at.")]
+Trials = Annotated[str | None, Option(metavar="N", help="Stop when the study has this many trials in total.")]
+Hours = Annotated[str | None, Option(metavar="H", help="Hours to search, from now.")]
+Until = Annotated[str | None, Option(metavar="HH:MM", help="Stop at this time of day.")]
 Limit = Annotated[
-    list[str] | None, Option(metavar="NAME=VALUE", help="A limit, such as compile=4h or memory=24GB.")
+    list[str] | None,
+    Option(
+        metavar="NAME=VALUE",
+        help="A limit for each stage, such as compile=4h or memory=24GB. Repeat it for several.",
+    ),
 ]
-Isolate = Annotated[bool | None, Option("--isolate/--no-isolate", help="Run the compiler in bubblewrap.")]
-Jobs = Annotated[int | None, Option(metavar="N", help="Trials to run side by side.")]
+Isolate = Annotated[
+    bool | None,
+    Option("--isolate/--no-isolate", help="Run the compiler in a bubblewrap sandbox, with no network."),
+]
+Jobs = Annotated[int | None, Option(metavar="N", help="How many trials run at the same time.")]
 Scheduler = Annotated[
-    str | None, Option(metavar="ADDRESS", help="Run the compiler on a Dask cluster, or none.")
+    str | None,
+    Option(
+        metavar="ADDRESS", help="Run the compiler on the Dask cluster at this address. `none` runs it here."
+    ),
 ]
 
-Sampler = Annotated[str | None, Option(metavar="auto|tpe|random", help="What proposes the variants.")]
+Sampler = Annotated[
+    str | None, Option(metavar="auto|tpe|random", help="The sampler that chooses the next trial.")
+]
 
 Maximize = Annotated[
     str | None,
     Option(metavar="fps|accuracy", help="What to rank by.", autocompletion=lambda: ["fps", "accuracy"]),
 ]
 MinFps = Annotated[str | None, Option(metavar="FPS", help="The minimum FPS that meets the goal.")]
-MinSnr = Annotated[str | None, Option(metavar="DB", help="The minimum SNR of the worst output.")]
+MinSnr = Annotated[
+    str | None, Option(metavar="DB", help="The minimum signal-to-noise ratio of the worst output, in dB.")
+]
 MinKept = Annotated[
-    str | None, Option(metavar="0-1", help="The share of the float model's accuracy to keep, or none.")
+    str | None, Option(metavar="0-1", help="The minimum share of the float model's accuracy, or `none`.")
 ]
 MinAgreement = Annotated[
-    str | None, Option(metavar="0-1", help="The minimum agreement with the float model, or none.")
+    str | None, Option(metavar="0-1", help="The minimum agreement with the float model, or `none`.")
 ]
 
 

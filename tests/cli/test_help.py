@@ -42,3 +42,12 @@ def test_bash_completes_a_command_with_the_script_that_is_shown():
         ["bash", "-c", script, "bash", *COMMAND], env=os.environ | {"PATH": path}
     )
     assert sorted(output.split()) == [b"explain", b"export"]
+
+
+@pytest.mark.parametrize("name", [module.name for module in pkgutil.iter_modules(commands.__path__)])
+def test_a_commands_arguments_are_shown_as_they_are_typed(tmp_path, name):
+    usage, _, rest = Project(tmp_path, None).cli(name, "--help").out.partition("\n")
+
+    assert re.fullmatch(rf"Usage: autotune {name} \[OPTIONS\]( \[?[A-Z|]+\]?(\.\.\.)?)*", usage)
+    assert all(re.search(rf"^  {re.escape(word)} +[A-Z]", rest, re.MULTILINE) for word in usage.split()[4:])
+    assert "<" not in rest

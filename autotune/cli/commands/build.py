@@ -5,15 +5,28 @@ from typer import Argument, Option
 
 from autotune.cli import options, printing
 from autotune.config.flags import Flags
+from autotune.values import ARCHS
 
 
 def build(
     recipe: Annotated[Path, Argument(metavar="RECIPE", help="An export's folder, or its recipe.yaml.")],
     model: Annotated[Path, Argument(metavar="MODEL", help="An ONNX or float TFLite file.")],
-    output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="The folder to write.")],
-    calib: options.Calib = None,
+    output: Annotated[
+        Path, Option("-o", "--output", metavar="DIR", help="The folder to write the new export to.")
+    ],
+    calib: Annotated[
+        Path | None,
+        Option(
+            metavar="PATH",
+            help=f"Calibration data: {options.SAMPLES}. Required: the build stops without it, "
+            "since a recipe holds no data.",
+        ),
+    ] = None,
     val: options.Val = None,
-    arch: options.Arch = None,
+    arch: Annotated[
+        list[str] | None,
+        Option(metavar="CHIP", help="Another chip than the recipe's.", autocompletion=lambda: list(ARCHS)),
+    ] = None,
     preview: options.Preview = False,
     dfc_python: options.DfcPython = None,
     device: options.Device = None,

@@ -11,7 +11,11 @@ from autotune.files import require_file
 def check(
     files: Annotated[
         list[Path] | None,
-        Argument(metavar="[SEARCH.yaml | SCRIPT.alls | NMS.json]...", help="With none, the machine."),
+        Argument(
+            metavar="[FILE]...",
+            help="A search file, a model, an .alls script or an NMS .json file. With no file, it checks this "
+            "machine: its compiler, and the --device.",
+        ),
     ] = None,
     calib: options.Calib = None,
     val: options.Val = None,

@@ -5,7 +5,7 @@ from autotune.cli import options, printing
 
 
 def clean(study: options.StudyPath) -> None:
-    """Free disk. Results, logs and HEFs stay."""
+    """Free disk space: delete a study's intermediate files. Results, logs and HEFs stay."""
     from autotune.files import remove_left_over
     from autotune.stages.cache import StageCache
     from autotune.study.lock import locked

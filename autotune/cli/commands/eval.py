@@ -9,7 +9,13 @@ from autotune.config.flags import Flags
 
 
 def eval(
-    model: Annotated[Path, Argument(metavar="MODEL | EXPORT", help="An ONNX or search file, or an export.")],
+    model: Annotated[
+        Path,
+        Argument(
+            metavar="MODEL|EXPORT",
+            help="An ONNX file or a search file. Or an export's folder, with --device.",
+        ),
+    ],
     val: options.Val = None,
     calib: options.Calib = None,
     resolution: options.Resolution = None,
@@ -17,7 +23,7 @@ def eval(
     device_python: options.DevicePython = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Score a model at each resolution, or an export on the chip."""
+    """Score the float model at each resolution, or an export on the chip. No compiler is needed."""
     from autotune.api.evaluation import score_resolutions
     from autotune.cli.live import plain_listener
     from autotune.render.float_scores import json_rows, score_lines

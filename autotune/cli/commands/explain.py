@@ -8,7 +8,10 @@ from autotune.cli import options, printing
 
 
 def explain(
-    log: Annotated[Path, Argument(metavar="LOG", help="Console output, or a core or client log.")],
+    log: Annotated[
+        Path,
+        Argument(metavar="LOG", help="A file with the compiler's console output, or its core or client log."),
+    ],
     as_json: options.AsJson = False,
 ) -> None:
     """Say what a compiler log means, and how to fix it."""

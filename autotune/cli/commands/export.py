@@ -5,6 +5,7 @@ from typer import Option
 
 from autotune.cli import options, printing
 from autotune.config.flags import Flags
+from autotune.values import ARCHS
 
 
 def export(
@@ -12,8 +13,17 @@ def export(
     output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="The folder to write.")] = Path(
         "winner"
     ),
-    arch: options.Arch = None,
-    trial: Annotated[int | None, Option(metavar="N", help="This trial, in place of the winner.")] = None,
+    arch: Annotated[
+        list[str] | None,
+        Option(
+            metavar="CHIP",
+            help="In a batch, the chip whose winner to export.",
+            autocompletion=lambda: list(ARCHS),
+        ),
+    ] = None,
+    trial: Annotated[
+        int | None, Option(metavar="N", help="Export this trial, in place of the winner.")
+    ] = None,
     program: Annotated[
         str | None,
         Option(
@@ -27,7 +37,7 @@ def export(
     min_agreement: options.MinAgreement = None,
     min_accuracy_kept: options.MinKept = None,
 ) -> None:
-    """Write the winner: its HEF, script, model, recipe and infer.py."""
+    """Write the winner: its HEF, script, model, recipe and infer.py. Goal flags choose another winner."""
     from autotune.exporter.choice import export_from
 
     flags = Flags(

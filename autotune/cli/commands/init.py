@@ -9,9 +9,9 @@ from autotune.config.flags import Flags
 
 def init(
     model: Annotated[Path, Argument(metavar="MODEL", help="An ONNX or float TFLite file.")],
-    output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="The file to write.")] = Path(
-        "search.yaml"
-    ),
+    output: Annotated[
+        Path, Option("-o", "--output", metavar="FILE", help="The search file to write.")
+    ] = Path("search.yaml"),
     zoo: Annotated[
         Path | None, Option(metavar="NETWORK.yaml", help="A Model Zoo network to start from.")
     ] = None,

@@ -10,7 +10,9 @@ from autotune.errors import AutotuneError
 def inspect(
     file: Annotated[Path, Argument(metavar="FILE", help="An ONNX, TFLite or HEF file.")],
     as_json: options.AsJson = False,
-    resolution: Annotated[str | None, Option(metavar="HxW", help="The resolution to describe.")] = None,
+    resolution: Annotated[
+        str | None, Option(metavar="HxW", help="Describe the model at this height x width.")
+    ] = None,
 ) -> None:
     """Show a model's inputs, end nodes and warnings, or a HEF's contexts and streams."""
     from autotune import values

@@ -33,7 +33,7 @@ def print_comparison(comparison: "Comparison", *, only_best: bool = False) -> No
 def rank(
     study: options.StudyOrBatch,
     as_json: options.AsJson = False,
-    as_csv: Annotated[bool, Option("--csv", help="Print CSV alone.")] = False,
+    as_csv: Annotated[bool, Option("--csv", help="Print only CSV.")] = False,
     arch: options.Archs = None,
     maximize: options.Maximize = None,
     min_fps: options.MinFps = None,
@@ -41,7 +41,10 @@ def rank(
     min_agreement: options.MinAgreement = None,
     min_accuracy_kept: options.MinKept = None,
 ) -> None:
-    """List the trials, best first. Goal flags re-rank without compiling."""
+    """List the trials, best first. Goal flags re-rank without compiling.
+
+    In a batch, --arch picks the chips.
+    """
     from autotune.render import table
     from autotune.study.comparison import is_batch, read_comparisons
 

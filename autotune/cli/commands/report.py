@@ -11,7 +11,13 @@ from autotune.config.flags import Flags
 def report(
     study: options.StudyOrBatch,
     output: Annotated[
-        Path | None, Option("-o", "--output", metavar="FILE", help="By default, beside the study.")
+        Path | None,
+        Option(
+            "-o",
+            "--output",
+            metavar="FILE",
+            help="The HTML file to write. By default, report.html beside the study.",
+        ),
     ] = None,
     maximize: options.Maximize = None,
     min_fps: options.MinFps = None,
@@ -19,7 +25,7 @@ def report(
     min_agreement: options.MinAgreement = None,
     min_accuracy_kept: options.MinKept = None,
 ) -> None:
-    """Write one HTML file that works offline."""
+    """Write the results as one HTML file that works offline. Goal flags re-rank them."""
     from autotune.report.batch import write_batch_report
     from autotune.report.html import write_report
     from autotune.study.comparison import is_batch, read_comparisons

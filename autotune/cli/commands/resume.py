@@ -9,7 +9,9 @@ from autotune.config.flags import Flags
 
 
 def resume(
-    studies: Annotated[list[Path], Argument(metavar="STUDY...", help="A study, or a batch's folder.")],
+    studies: Annotated[
+        list[Path], Argument(metavar="STUDY...", help="A study's .db file or folder, or a batch's folder.")
+    ],
     dfc_python: options.DfcPython = None,
     device: options.Device = None,
     device_python: options.DevicePython = None,
@@ -28,7 +30,7 @@ def resume(
     min_agreement: options.MinAgreement = None,
     min_accuracy_kept: options.MinKept = None,
 ) -> None:
-    """Continue after a stop or a crash. Earlier flags are remembered."""
+    """Continue a search after a stop or a crash. Earlier flags are remembered."""
     from autotune.cli.closing import search
 
     flags = Flags(

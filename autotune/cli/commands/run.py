@@ -11,7 +11,10 @@ from autotune.config.flags import Flags
 def run(
     searches: Annotated[
         list[Path],
-        Argument(metavar="MODEL... | SEARCH.yaml...", help="Several share the time, and are compared."),
+        Argument(
+            metavar="FILE...",
+            help="A model (ONNX or TFLite) or a search file. Several share the time, and are compared.",
+        ),
     ],
     calib: options.Calib = None,
     val: options.Val = None,
@@ -36,7 +39,7 @@ def run(
     limit: options.Limit = None,
     isolate: options.Isolate = None,
     jobs: options.Jobs = None,
-    seed: Annotated[int, Option(metavar="N", help="Seeds the choice of variants.")] = 0,
+    seed: Annotated[int, Option(metavar="N", help="The random seed of the sampler.")] = 0,
     scheduler: options.Scheduler = None,
     sampler: options.Sampler = None,
     maximize: options.Maximize = None,
@@ -45,7 +48,10 @@ def run(
     min_agreement: options.MinAgreement = None,
     min_accuracy_kept: options.MinKept = None,
 ) -> None:
-    """Start a search. Flags override the file."""
+    """Start a search, by default for 8 hours. Flags override a search file.
+
+    A model needs --calib and --arch.
+    """
     from autotune.cli.closing import search
 
     chosen = RunOptions(

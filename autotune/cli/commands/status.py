@@ -2,7 +2,7 @@ from autotune.cli import options, printing
 
 
 def status(study: options.StudyOrBatch) -> None:
-    """Say whether the search is alive, and where it stands."""
+    """Say whether a search is running, and where it stands."""
     from autotune.render import commands
     from autotune.render.comparison import answer_lines
     from autotune.render.status import status_lines
