@@ -90,7 +90,6 @@ class Dataset:
         self._archive = archive = zipfile.ZipFile(path)  # stays open: its list of members is slow to read
         self._members = set(archive.namelist())
         index = json.loads(archive.read(_INDEX))
-        self.has_photos = "0.photo" in self._members
         self.names: list[str] = [name for name, _ in index]
         self.sizes = [Size(*(size or (1, 1))) for _, size in index]
         header = json.loads(archive.read(headers[-1])) if (headers := _headers(archive)) else {}

@@ -350,11 +350,3 @@ def meaning_of(kind: str, cause: str | None) -> Kind:
     if known and cause == NOISE_ANALYSIS:  # this step can fail in any way, and skipping it avoids them all
         return replace(general, fixes=(known.meaning.fixes[0], *general.fixes))
     return general
-
-
-def fixes_for(kind: str, cause: str | None) -> tuple[Fix, ...]:
-    return meaning_of(kind, cause).fixes
-
-
-def advice_for(kind: str, cause: str | None) -> list[str]:
-    return meaning_of(kind, cause).advice

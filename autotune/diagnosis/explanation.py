@@ -40,7 +40,7 @@ class Explanation:
     warnings: list[str]
     progress: str | None
     watchdog_stop_s: float | None
-    cause: str | None = None  # with `kind`, the key to `causes.fixes_for`
+    cause: str | None = None  # with `kind`, the key to `causes.meaning_of`
     step: str | None = None  # "noise_analysis" if the run failed or stopped there
 
 

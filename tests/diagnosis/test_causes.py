@@ -6,7 +6,7 @@ import pytest
 
 import autotune
 from autotune.alls.checks import check_script
-from autotune.diagnosis.causes import CAUSES, advice_for, fixes_for, kind_of
+from autotune.diagnosis.causes import CAUSES, kind_of, meaning_of
 from autotune.diagnosis.kinds import KINDS
 from autotune.diagnosis.patterns import PATTERNS, REFINEMENTS
 from tests.diagnosis.test_reader import explained
@@ -129,7 +129,7 @@ CASES = [tuple(row.split(" | ", 1)) for row in TABLE.strip().splitlines()] + [
 def test_evidence_gives_its_cause_and_a_stored_cause_gives_the_same_advice(cause, log):
     found = explained(log)
     assert (found.cause, found.kind) == (cause, kind_of(cause))
-    assert found.advice == advice_for(found.kind, found.cause)
+    assert found.advice == meaning_of(found.kind, found.cause).advice
 
 
 def test_every_pattern_of_a_failure_has_a_case():
@@ -140,16 +140,16 @@ def test_every_pattern_of_a_failure_has_a_case():
 
 @pytest.mark.parametrize("cause", CAUSES)
 def test_advice_uses_only_real_commands(cause):
-    advice = "\n".join(advice_for(CAUSES[cause].kind, cause))
+    advice = "\n".join(meaning_of(CAUSES[cause].kind, cause).advice)
     assert advice and CAUSES[cause].kind in KINDS
     for call in re.findall(r"\w+\([^()]*\)", advice):
         assert check_script(call, cause, None) == []
 
 
 def test_a_fix_is_confirmed_only_for_its_own_evidence():
-    assert fixes_for("environment", "log_folder_unwritable")[0].confirmed
+    assert meaning_of("environment", "log_folder_unwritable").fixes[0].confirmed
     for cause in ("disk_full", None, "from_a_newer_release", "nms_engine"):
-        assert not any(fix.confirmed for fix in fixes_for("environment", cause))
+        assert not any(fix.confirmed for fix in meaning_of("environment", cause).fixes)
 
 
 def test_faults_that_can_pass_neither_repeat_nor_stop_a_search():
@@ -158,7 +158,7 @@ def test_faults_that_can_pass_neither_repeat_nor_stop_a_search():
 
 
 def test_the_timeout_advice_names_no_limit():
-    assert "--limit" not in " ".join(advice_for("timeout", None))
+    assert "--limit" not in " ".join(meaning_of("timeout", None).advice)
 
 
 @needs_data

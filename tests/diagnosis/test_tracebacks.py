@@ -2,7 +2,7 @@
 
 import pytest
 
-from autotune.diagnosis.causes import fixes_for
+from autotune.diagnosis.causes import meaning_of
 from tests.diagnosis.test_reader import GOOD, explained
 
 ROOT = "/v/site-packages/"
@@ -153,5 +153,5 @@ def test_a_run_that_ends_in_the_noise_analysis_says_so(log, step, failed):
 
 
 def test_a_kill_in_the_noise_analysis_keeps_both_fixes():
-    first, second = fixes_for("killed_silently", explained(ANALYSIS, failed=True).cause)
+    first, second = meaning_of("killed_silently", explained(ANALYSIS, failed=True).cause).fixes
     assert "checker_cfg" in first.text and "RAM" in second.text

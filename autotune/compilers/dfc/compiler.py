@@ -254,8 +254,6 @@ def _optimize(job: Job, recipe: Recipe, script: ModelScript) -> Finished[Optimiz
 
 
 def _score(job: Job, recipe: Recipe, script: ModelScript, optimized: Finished[Optimized]) -> Scored:
-    """A failure here costs the score, but not the HEF."""
-
     def score(samples: Round, earlier: Inputs) -> Finished[Scored]:
         request, arrays = _samples(job, recipe, script, samples)
         inputs, version = {**arrays, _OPTIMIZED: optimized.files[_OPTIMIZED]}, job.spec.compiler_version
@@ -268,14 +266,11 @@ def _score(job: Job, recipe: Recipe, script: ModelScript, optimized: Finished[Op
         job.chain.cache.discard(emulated.files.values())
         return scored
 
-    try:
-        return job.with_accuracy(job.in_rounds(score))
-    except StageFailed as failed:
-        return Scored(notes=[f"Agreement is unknown, because emulation failed: {failed.failure.summary}"])
+    return _scored_in_rounds(job, score)
 
 
 def _score_parts(job: Job, recipe: Recipe, parts: Scripted) -> Scored:
-    """Emulate each part on what the quantized parts before it gave. A failure costs only the score."""
+    """Emulate each part on what the quantized parts before it gave."""
 
     def score(samples: Round, earlier: Inputs) -> Finished[Scored]:
         scoring, inputs = job.scoring(recipe, samples)
@@ -307,6 +302,11 @@ def _score_parts(job: Job, recipe: Recipe, parts: Scripted) -> Scored:
         job.chain.cache.discard(emulated.values())
         return scored
 
+    return _scored_in_rounds(job, score)
+
+
+def _scored_in_rounds(job: Job, score: Callable[[Round, Inputs], Finished[Scored]]) -> Scored:
+    """A failure here costs the score, but not the HEF."""
     try:
         return job.with_accuracy(job.in_rounds(score))
     except StageFailed as failed:
