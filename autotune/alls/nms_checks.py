@@ -77,7 +77,7 @@ def _check_widths(script: Script, config: nms.NmsConfig) -> Iterator[Finding]:
     """A head is widened by its own name, or by that of its output layer."""
     count = sum(key in decoder for decoder in config.get("bbox_decoders", []) for key in nms.LAYER_KEYS)
     outputs = [f"output_layer{number + 1}" for number in range(count)]
-    names, is_wide = [*map(bare, nms.layer_names(config)), *outputs], {}
+    names, is_wide = [*map(bare, nms.layer_names(config)), *outputs], dict[str, bool]()
     for statement in script.find("quantization_param"):
         if (mode := statement.word("precision_mode")) and statement.positional:
             for leaf in statement.positional[0].leaves():

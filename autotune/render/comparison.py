@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from autotune.compilers.registry import COMPILERS
-from autotune.render import commands, summary, terminal_table, wording
+from autotune.render import commands, on_chip, summary, terminal_table, wording
 from autotune.render.table import number, share
 from autotune.render.terminal_table import Columns
 from autotune.study.comparability import differences
@@ -129,6 +129,8 @@ def caveats(comparison: Comparison) -> list[str]:
         reason, failed = model.study.stop_reason, len(model.ranking.rows) - len(model.ranking.built)
         if not model.ranking.built:
             lines.append(f"{model.name} has no trial that built{f', of {failed}' if failed else ' yet'}.")
+        if on_chip.is_winner_in_doubt(model.ranking):
+            lines.append(f"{model.name}: its best trial is unverified, and another was wrong on the chip.")
         if summary.is_cut_short(model.study):
             lines.append(f"{model.name}: {reason.message if reason else 'Its search has not ended.'}")
     return lines

@@ -8,11 +8,13 @@ from autotune.config.loader import override
 from autotune.device.hailortcli import SMALLER_CHIP
 from autotune.diagnosis.kinds import KINDS
 from autotune.render.advice import raised_limit
+from autotune.render.comparison import caveats
 from autotune.render.summary import closing_lines
 from autotune.render.trial_view import trial_lines
 from autotune.report.effects import effects
 from autotune.sandbox.process import memory_bytes
 from autotune.stages.stage import Failure
+from autotune.study.comparison import compare
 from autotune.study.ranking import rank
 from autotune.study.state import ChipCheck, StopReason
 from tests.studies import built, failed, make_study, measured
@@ -214,7 +216,8 @@ def closing_after_chip(*checks, **spec_fields):
         study.chip_checks[trial] = ChipCheck(
             trial=trial, hef_sha256=None, host="pi", setup=("a", "4"), **fields
         )
-    return " ".join(closing_lines(study, rank(study)))
+    [comparison] = compare([study])
+    return " ".join([*closing_lines(study, rank(study)), *caveats(comparison)])
 
 
 WRONG, HUNG, RIGHT = {"frames": 4, "mismatches": ["conv1 differs"]}, {"obstacle": "it hung"}, {"frames": 4}
@@ -225,7 +228,10 @@ WRONG, HUNG, RIGHT = {"frames": 4, "mismatches": ["conv1 differs"]}, {"obstacle"
     [
         ([HUNG], ["winner: trial 0", "not checked on the chip: it hung"]),
         ([WRONG, HUNG, RIGHT], ["winner: trial 2", "Trial 1 cannot win (unverified)"]),
-        ([WRONG, HUNG], ["Unverified winner: trial 2", "may be wrong there too"]),
+        (
+            [WRONG, HUNG],
+            ["Unverified winner: trial 2", "may be wrong there too", "its best trial is unverified"],
+        ),
         ([WRONG, HUNG, HUNG], ["No trial meets the goal", "Unverified: trials 0, 1, 2"]),
     ],
 )

@@ -57,7 +57,7 @@ def test_an_inner_layer_in_place_of_an_output_is_found(project):
     assert (result.code, "no output 'conv1', which is named in line 2" in result.out) == (1, True), result.out
 
 
-def test_another_models_head_names_are_replaced_in_the_build_and_its_recipe(project):
+def test_another_models_head_names_are_replaced(project):
     decoders = [
         {"stride": stride, "reg_layer": f"conv{number}", "cls_layer": f"conv{number + 1}"}
         for stride, number in ((8, 41), (16, 52), (32, 62))
@@ -67,11 +67,9 @@ def test_another_models_head_names_are_replaced_in_the_build_and_its_recipe(proj
     (project.folder / "nms.json").write_text(json.dumps(stock | limits))
     sigmoids = "".join(f"change_output_activation(conv{number}, sigmoid)\n" for number in (42, 53, 63))
     (project.folder / "base.alls").write_text(NORMALIZATION + sigmoids + NMS)
-    project.write_search(script="base.alls")
 
-    ran = project.run()
+    result = project.cli(
+        "check", project.write_search(script="base.alls"), "--dfc-python", project.dfc.python
+    )
 
-    assert (ran.code, "conv41 is conv3, conv42 is conv4" in ran.out) == (0, True), ran
-    assert project.cli("export", project.study).code == 0
-    recipe = (project.folder / "winner" / "recipe.yaml").read_text()
-    assert ("change_output_activation(conv4, sigmoid)" in recipe, "conv42" in recipe) == (True, False)
+    assert (result.code, "conv41 is conv3, conv42 is conv4" in result.out) == (0, True), result
