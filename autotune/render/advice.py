@@ -8,18 +8,20 @@ from dataclasses import dataclass
 
 from autotune.alls import settings
 from autotune.config.schema import Goal
+from autotune.diagnosis.explanation import LOW_SNR_DB
 from autotune.diagnosis.kinds import Change, Fix
 from autotune.recipe import knobs
 from autotune.render import commands, on_chip, wording
 from autotune.render.remedies import left_to_try, remedy_lines, suspects
 from autotune.sandbox.process import memory_bytes
 from autotune.stages.stage import Failure
+from autotune.study.goal import UNCHECKED
 from autotune.study.goal import minimums as goal_minimums
 from autotune.study.ranking import RankedTrial, Ranking, check_trial
 from autotune.study.reader import Study
 
 _MOST_RULED_OUT = 8
-_BROKEN = 0.2  # an agreement that quantization alone does not fall to
+_BROKEN = 0.2  # an agreement that calls for a look at the causes, not for a wider search
 _LAST_RESORT = Fix(
     "no usual fix is left. Change the graph: another resolution, other end nodes or another model."
 )
@@ -126,7 +128,7 @@ def no_winner_lines(study: Study, ranking: Ranking) -> list[str]:
         lines += ["Ruled out:", *(f"  {why}" for why in ruled_out[:_MOST_RULED_OUT])]
     if len(ruled_out) > _MOST_RULED_OUT:
         lines.append(f"  and {len(ruled_out) - _MOST_RULED_OUT} more.")
-    lines += remedy_lines(study, ranking)
+    lines += [*remedy_lines(study, ranking), *on_chip.untried_repair(study, ranking)]
     if study.stop_reason and study.stop_reason.limits_needed:
         return [*lines, "Next step: raise the limit, to try the slower variants:", commands.resume(study)]
     if nearest:
@@ -142,6 +144,13 @@ def _step_from_a_miss(study: Study, ranking: Ranking, nearest: RankedTrial) -> l
             commands.command("show", study, nearest.result.trial),
             commands.command("export", study, "-o", "unverified", "--trial", nearest.result.trial),
         ]
+    if nearest.misses == [UNCHECKED]:
+        return [
+            on_chip.checked(nearest),
+            "Next step: check it again. Or export it unverified, and check it yourself:",
+            commands.measure(study),
+            commands.command("export", study, "-o", "unverified", "--trial", nearest.result.trial),
+        ]
     lacks_value = nearest.fps is None or goal.max_latency_ms is not None
     if lacks_value and any(row is nearest for row in ranking.unmeasured_rivals):
         return ["Next step: measure on a device, which gives the value that the goal needs."]
@@ -150,11 +159,7 @@ def _step_from_a_miss(study: Study, ranking: Ranking, nearest: RankedTrial) -> l
         and nearest.result.agreement < _BROKEN
         and not (goal.score_command or suspects(study))
     ):
-        return [
-            "Next step: so little agreement means wrong input or decoding, not rounding. Check the script's "
-            "normalization, input_conversion, output activations and NMS file, and end at the head layers.",
-            commands.command("show", study, nearest.result.trial),
-        ]
+        return _step_from_no_agreement(study, nearest)
     if nearest.accuracy_misses:
         fix = "Real calibration photos, a higher optimization level or a larger resolution raise accuracy."
     else:
@@ -168,6 +173,20 @@ def _step_from_a_miss(study: Study, ranking: Ranking, nearest: RankedTrial) -> l
     if nearest.accuracy_misses and (left := left_to_try(study, ranking)):
         return [f"{left} Or accept the closest that was built:", accept]
     return [f"Next step: widen the search. {fix} Or accept the closest:", accept]
+
+
+def _step_from_no_agreement(study: Study, nearest: RankedTrial) -> list[str]:
+    """SNR compares the quantized network with the same network in float, so a wrong input leaves it high."""
+    snr_db = nearest.result.snr_db
+    return [
+        "Next step: so little agreement has two usual causes, and the SNR tells them apart. Here it is "
+        f"{'unknown' if snr_db is None else f'{snr_db:.1f} dB'}.",
+        f"  Under about {LOW_SNR_DB:g} dB, 8 bits wreck this model. More trials let the search try 16 bits "
+        "for the layers at fault, and higher optimization levels.",
+        "  Well above that, the input or the decoding is probably wrong. Check the script's normalization, "
+        "input_conversion, output activations and NMS file, and end at the head layers.",
+        commands.command("show", study, nearest.result.trial),
+    ]
 
 
 def _lowered_to(goal: Goal, row: RankedTrial) -> Goal:

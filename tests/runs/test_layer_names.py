@@ -55,3 +55,21 @@ def test_an_inner_layer_in_place_of_an_output_is_found(project):
     )
 
     assert (result.code, "no output 'conv1', which is named in line 2" in result.out) == (1, True), result.out
+
+
+def test_another_models_head_names_are_replaced(project):
+    decoders = [
+        {"stride": stride, "reg_layer": f"conv{number}", "cls_layer": f"conv{number + 1}"}
+        for stride, number in ((8, 41), (16, 52), (32, 62))
+    ]
+    stock = {"classes": 80, "regression_length": 16, "bbox_decoders": decoders}
+    limits = {"nms_scores_th": 0.2, "nms_iou_th": 0.7, "max_proposals_per_class": 100}
+    (project.folder / "nms.json").write_text(json.dumps(stock | limits))
+    sigmoids = "".join(f"change_output_activation(conv{number}, sigmoid)\n" for number in (42, 53, 63))
+    (project.folder / "base.alls").write_text(NORMALIZATION + sigmoids + NMS)
+
+    result = project.cli(
+        "check", project.write_search(script="base.alls"), "--dfc-python", project.dfc.python
+    )
+
+    assert (result.code, "conv41 is conv3, conv42 is conv4" in result.out) == (0, True), result
