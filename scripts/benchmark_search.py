@@ -13,6 +13,7 @@ from functools import partial
 from unittest import mock
 
 import joblib
+import numpy as np
 import optuna
 from optuna.samplers import GPSampler, TPESampler
 
@@ -57,7 +58,9 @@ def autotune_hours(model, target):
 
 def hours_without_forecast(model, target):
     """The same search, which expects no knob to help or harm until a trial shows it."""
-    with mock.patch("autotune.search.forecast.TRUST", 0):
+    with mock.patch(
+        "autotune.search.forecast._Model.expected", lambda own, points: np.full(len(points), own.usual)
+    ):
         return autotune_hours(model, target)
 
 

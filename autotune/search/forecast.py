@@ -32,7 +32,6 @@ from autotune.study.goal import minimums
 from autotune.study.screening import SMALLEST_LOSS, in_float, quantization_loss
 from autotune.tasks.registry import detects
 
-TRUST = 1.0  # in the usual effects; the benchmark measures what they are worth by setting it to 0
 _MOST_OBSERVED = 48
 _FPS_SURPRISE = 0.02  # allocation is erratic, so no untried compile is certain
 _LEAST_CHANCE = 0.003  # nor is any untried quantization
@@ -63,7 +62,7 @@ class _Model:
     of_extras: float = 1  # how much the user's own knobs matter, compared with the others
 
     def expected(self, points: Points) -> Array:
-        return np.asarray(self.usual + TRUST * sum(self.effects(points)))
+        return np.asarray(self.usual + sum(self.effects(points)))
 
 
 def _spread_by_extras(history: History) -> float:
