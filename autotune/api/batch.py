@@ -34,13 +34,12 @@ from autotune.stages.cache import StageCache
 from autotune.stages.kinds import FOR_ANY_CHIP
 from autotune.study.comparability import rival_groups, without_default_minimum
 from autotune.study.comparison import read_comparisons
-from autotune.study.paths import DEFAULT_FILE, studies_in, study_path
+from autotune.study.paths import DEFAULT_FILE, LEFT_OUT_FILE, never_started, studies_in, study_path
 from autotune.study.reader import Study
 from autotune.study.spec import StudySpec
 from autotune.study.state import StopReason
 from autotune.study.store import opened
 
-_LEFT_OUT = "left-out.txt"  # in a batch's folder
 _WAITING = "It was waiting for its turn in the batch."
 
 
@@ -102,12 +101,15 @@ class Batch:
                 among_others=len(sources) > 1,
             )
 
-        self._run(options, create, when_ready=self._note_left_out)
+        self._run(options, create, after_each=self._note_left_out)
 
     def _note_left_out(self) -> None:
-        left_out = [str(member) for member in self.members if member.error]
-        if left_out and self.folder and self.folder.is_dir():
-            write_text(self.folder / _LEFT_OUT, ", ".join(left_out))
+        """Members still to be prepared count too, since the run may be killed before their turn."""
+        if self.folder and self.folder.is_dir():
+            if left_out := [str(member) for member in self.members if member.study is None]:
+                write_text(self.folder / LEFT_OUT_FILE, ", ".join(left_out))
+            else:
+                (self.folder / LEFT_OUT_FILE).unlink(missing_ok=True)
 
     def resume(self, paths: Sequence[Path], options: ResumeOptions) -> None:
         paths = [user_path(path) for path in paths]
@@ -115,8 +117,8 @@ class Batch:
         self.members = [BatchMember(each) for each in {os.path.realpath(s): s for s in named}.values()]
         if len(paths) == 1 and studies_in(paths[0]):
             self.folder = paths[0]
-        for note in (path / _LEFT_OUT for path in paths if os.path.isfile(path / _LEFT_OUT)):
-            self._warn(f"These never started, and need `autotune run`: {note.read_text()}")
+        for members in filter(None, map(never_started, paths)):
+            self._warn(comparison.never_started(members))
 
         def reopen(member: BatchMember, locks: ExitStack) -> Ready:
             return studies.reopen(member.source, options, locks, in_batch=not self.is_one_study)
@@ -127,7 +129,7 @@ class Batch:
         self,
         options: ResumeOptions,
         make_ready: Callable[[BatchMember, ExitStack], Ready],
-        when_ready: Callable[[], None] = lambda: None,
+        after_each: Callable[[], None] = lambda: None,
     ) -> None:
         self._sampler = options.sampler if isinstance(options.sampler, BaseSampler) else None
         said = set[tuple[Path | None, Finding]]()
@@ -142,11 +144,11 @@ class Batch:
                     self._warn(f"{member} is left out: {member.error}")
                     continue
                 member.study, member.meter = ready.study, ready.meter
+                after_each()
                 news = [*((member.source, f) for f in ready.findings), *((None, f) for f in ready.of_chip)]
                 for _, finding in (each for each in news if each not in said):
                     self.listener.notify(finding)
                 said.update(news)
-            when_ready()
             self._lift_default_minimums()
             self.listener.searching.set()
             self._share_the_time()
@@ -198,7 +200,8 @@ class Batch:
         for member in self.members:
             study, was_paused = member.study, member.is_paused
             member.is_paused = study is not None and study.path in paused
-            if study and member.is_paused and not was_paused:
+            has_ended = study and study.stop_reason and study.stop_reason.code == "space"
+            if study and member.is_paused and not (was_paused or has_ended):
                 message = f"Paused, since it cannot win on {study.spec.arch}: {paused[study.path]}."
                 _hold(study, message)
                 alone = f"To search it anyway, once the batch has ended:\n{commands.resume(study)}"

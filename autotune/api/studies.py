@@ -13,7 +13,7 @@ from autotune import values
 from autotune.api.options import ResumeOptions, RunOptions, user_path
 from autotune.api.study_paths import move_inputs, new_study_path
 from autotune.compilers.registry import DFC, PREVIEW
-from autotune.config.loader import load_search
+from autotune.config.loader import is_model, load_search
 from autotune.device.meter import Meter
 from autotune.errors import AutotuneError
 from autotune.files import scratch_folder
@@ -69,6 +69,7 @@ def create(
             among_others=among_others,
         )
         spec, of_earlier = seeded(resolved.spec, reused, scratch)
+        spec = spec.model_copy(update={"is_one_of_several": among_others and is_model(source)})
         settings.use(resolved.installation)
         of_chip = readiness.leave_other_chip(spec, settings) if in_batch else []
         meter, findings = _check_machines(spec, settings, must_answer=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from autotune.config.schema import ACCURACY_MINIMUMS, DEFAULT_MINIMUM, Goal
 from autotune.errors import AutotuneError, NoWinner
 from autotune.exporter.build import Build
 from autotune.exporter.folder import write_export
@@ -33,7 +34,7 @@ def export_trial(
         study.spec.recipe_for(row.result.params)[0],
     )
     lines = write_export(
-        Build(title, study.spec, study.files, recipe, ranking.goal, row, results),
+        Build(title, study.spec, study.files, recipe, _goal_to_rebuild(study, ranking, row), row, results),
         folder,
         force=force,
         program=program,
@@ -44,6 +45,14 @@ def export_trial(
         heading = f"Trial {row.result.trial} is not the winner: {wording.outcome(row).rstrip('.')}."
     caveats = summary.caveats(study, ranking) if row.result.hef else []
     return [heading, *lines, *(line for line in caveats if line not in lines)]
+
+
+def _goal_to_rebuild(study: Study, ranking: Ranking, row: RankedTrial) -> Goal:
+    """Where a batch lifted the default minimum, `autotune build` still needs one that can fail."""
+    goal, kept = ranking.goal, row.result.accuracy_kept
+    if kept and study.spec.default_minimum and all(getattr(goal, key) is None for key in ACCURACY_MINIMUMS):
+        return goal.model_copy(update={"min_accuracy_kept": round(DEFAULT_MINIMUM * min(kept, 1), 3)})
+    return goal
 
 
 def _chosen(study: Study, ranking: Ranking, trial: int | None) -> RankedTrial:

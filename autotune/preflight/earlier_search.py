@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from autotune.study.spec import StudySpec
 from autotune.study.trial import OWN_TUNING, repairs_of, with_repairs
 
 _MOST_TRIALS, _MOST_FAILED = 32, 12
+_ALIKE = 0.5  # the share of weight shapes that two models of one network have in common, at least
 
 
 @dataclass(frozen=True)
@@ -65,33 +67,30 @@ def seeded(spec: StudySpec, reused: Reused, inputs: Path) -> tuple[StudySpec, li
     return spec.model_copy(update=update), [Finding("note", note) for note in notes]
 
 
-def _nodes(spec: StudySpec, inputs: Path) -> list[onnx.NodeProto]:
-    return (
-        []
-        if spec.is_tflite
-        else list(onnx.load(inputs / spec.model.name, load_external_data=False).graph.node)
-    )
+def _graph(spec: StudySpec, inputs: Path) -> onnx.GraphProto:
+    """Empty for a TFLite model, and for a study that was copied without its files."""
+    path = inputs / spec.model.name
+    is_readable = path.is_file() and not spec.is_tflite
+    return onnx.load(path, load_external_data=False).graph if is_readable else onnx.GraphProto()
 
 
-def _convolutions(spec: StudySpec, inputs: Path) -> list[list[int]]:
-    """The kernels of the layers. Retraining keeps them, and other settings of the exporter do too."""
-    nodes = (node for node in _nodes(spec, inputs) if node.op_type == "Conv")
-    return sorted([*each.ints] for node in nodes for each in node.attribute if each.name == "kernel_shape")
+def _weight_shapes(spec: StudySpec, inputs: Path) -> Counter[tuple[int, ...]]:
+    """Retraining keeps them, apart from those of a head with other classes."""
+    return Counter(tuple(each.dims) for each in _graph(spec, inputs).initializer if len(each.dims) > 1)
 
 
 def _same_network(spec: StudySpec, studies: list[Study], inputs: Path) -> Study | None:
-    """Of a batch, the study that is closest in its model, its chip and its name."""
-    ours = _convolutions(spec, inputs) if studies else []
+    """Of a batch, the study that is closest in its model, its name and its chip."""
+    ours = _weight_shapes(spec, inputs) if studies else Counter()
 
-    def is_alike(study: Study) -> bool:
-        has_copy = (study.files / "inputs" / study.spec.model.name).is_file()
-        return not has_copy or _convolutions(study.spec, study.files / "inputs") == ours
+    def closeness(study: Study) -> tuple[float, ...]:
+        other, theirs = study.spec, _weight_shapes(study.spec, study.files / "inputs")
+        shared = (ours & theirs).total() / max(ours.total(), theirs.total()) if ours and theirs else _ALIKE
+        same_file = other.model.sha256 == spec.model.sha256, other.model.origin == spec.model.origin
+        return shared, *same_file, other.name == spec.name, other.arch == spec.arch
 
-    def closeness(study: Study) -> tuple[bool, ...]:
-        other = study.spec
-        return other.model.sha256 == spec.model.sha256, other.name == spec.name, other.arch == spec.arch
-
-    return max(filter(is_alike, studies), key=closeness, default=None)
+    closest = max(studies, key=closeness, default=None)
+    return closest if closest and closeness(closest)[0] >= _ALIKE else None
 
 
 def _cut_with(spec: StudySpec, nodes: list[str], name: str) -> str:
@@ -138,7 +137,8 @@ def _params_of(spec: StudySpec, recipe: Recipe) -> dict[str, str]:
         END_NODES: _cut_with(spec, recipe.end_nodes, spec.baseline[END_NODES]),
     }
     for knob in (knob for knob in spec.space if knob.startswith(knobs.EXTRA)):
-        params[knob] = max((lines for lines in spec.labels[knob] if lines.strip() in recipe.script), key=len)
+        present = (lines for lines in spec.labels[knob] if lines.strip() in recipe.script)
+        params[knob] = max(present, key=len, default=spec.baseline[knob])
     caps = params.get(MAX_UTILIZATION, "default")
     if caps not in spec.labels[MAX_UTILIZATION] and "all" in (shares := knobs.utilization_of(caps)):
         params[MAX_UTILIZATION] = str(shares["all"])  # a search adds the cap on memory by itself
@@ -163,7 +163,7 @@ def _within(spec: StudySpec, winner: Params, inputs: Path) -> tuple[dict[str, st
             )
     if conflict := knobs.conflict(params):
         return None, [f"The earlier winner does not fit this search: {conflict}"]
-    names = {node.name for node in _nodes(spec, inputs)}
+    names = {node.name for node in _graph(spec, inputs).node}
     remedies = [
         remedy
         for remedy in remedies_of(winner)
@@ -173,9 +173,17 @@ def _within(spec: StudySpec, winner: Params, inputs: Path) -> tuple[dict[str, st
         notes.append(
             f"Left out of the earlier winner, since this search or model lacks them: {', '.join(left_out)}."
         )
-    fitting = (repair for repair in repairs_of(winner) if names.issuperset(repairs.host_nodes([repair])))
+    fitting = [repair for repair in repairs_of(winner) if _carries_over(repair, names)]
+    if dropped := [repair for repair in repairs_of(winner) if repair not in fitting]:
+        notes.append(f"Left out of the earlier winner, since its layers may differ: {', '.join(dropped)}.")
     params = with_remedies(with_repairs(params, fitting), remedies)
     return spec.with_own_tuning(params) if OWN_TUNING in winner else params, notes
+
+
+def _carries_over(repair: str, nodes: set[str]) -> bool:
+    """The DFC numbers its layers anew for each model, so the search must find such a repair again."""
+    on_host = repairs.host_nodes([repair])
+    return nodes.issuperset(on_host) if on_host else not repairs.layer_of(repair)
 
 
 def _nearest_size(spec: StudySpec, size: str) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from autotune.compilers.registry import COMPILERS
+from autotune.config.schema import DEFAULT_MINIMUM
 from autotune.render import commands, on_chip, summary, terminal_table, wording
 from autotune.render.table import number, share
 from autotune.render.terminal_table import Columns
@@ -125,6 +126,8 @@ def caveats(comparison: Comparison) -> list[str]:
     models = comparison.models
     lines = [*_of_accuracy(comparison)] if len(models) > 1 else []
     lines += _of_speed(comparison)
+    if comparison.never_started:
+        lines.append(never_started(comparison.never_started))
     for model in models:
         reason, failed = model.study.stop_reason, len(model.ranking.rows) - len(model.ranking.built)
         if not model.ranking.built:
@@ -134,6 +137,10 @@ def caveats(comparison: Comparison) -> list[str]:
         if summary.is_cut_short(model.study):
             lines.append(f"{model.name}: {reason.message if reason else 'Its search has not ended.'}")
     return lines
+
+
+def never_started(members: str) -> str:
+    return f"These never started, and need `autotune run`: {members}"
 
 
 def _of_accuracy(comparison: Comparison) -> Iterator[str]:
@@ -150,6 +157,12 @@ def _of_accuracy(comparison: Comparison) -> Iterator[str]:
         )
     if freed := [model for model in models if _lost_its_default(model)]:
         yield NO_DEFAULT_MINIMUM
+        kept = comparison.winner.trial.result.accuracy_kept if comparison.winner else None
+        if kept is not None and kept < DEFAULT_MINIMUM:
+            yield (
+                f"The best trial keeps only {share(kept)} of its float model's accuracy. "
+                "To set a limit, pass --min-accuracy-kept."
+            )
         if names := [model.name for model in freed if _searched_with_default(model)]:
             yield (
                 f"The search of {', '.join(names)} had that minimum, and skipped what missed it. "

@@ -32,7 +32,7 @@ def answer_lines(study: Study, ranking: Ranking) -> list[str]:
 
 
 def script_diff(study: Study, ranking: Ranking, row: RankedTrial) -> list[str]:
-    """Against the baseline's script, with context lines."""
+    """Against the baseline's script, or else the user's, with context lines."""
     before = (ranking.baseline and ranking.baseline.result.script) or study.spec.script
     diff = difflib.unified_diff(before.splitlines(), row.result.script.splitlines(), lineterm="", n=2)
     return list(diff)[2:]  # without the file names

@@ -12,7 +12,7 @@ from autotune.samplers.space import Points
 from autotune.search.acquisition_score import acquisition_score
 from autotune.search.state import SearchState
 
-_FINAL_TRIALS = 2
+_ON_THE_LEADER = 2  # the last trials: its best level, and its exhaustive compile
 _JITTER = 0.05  # lets the seed choose among variants with nearly equal scores
 
 
@@ -60,5 +60,5 @@ def _varying_every_knob(state: SearchState, points: Points) -> Points:
     tried = {knob: {result.params[knob] for result in state.history.attempts} for knob in state.space.choices}
     varying = [~points.has(knob, labels) for knob, labels in tried.items() if len(labels) == 1]
     varying = [mask for mask in varying if mask.any()]
-    pressing = varying and state.is_down_to(len(varying) + _FINAL_TRIALS + state.baseline_is_due)
+    pressing = varying and state.is_down_to(len(varying) + _ON_THE_LEADER + state.baseline_is_due)
     return points[np.asarray(np.any(varying, axis=0))] if pressing else points

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from autotune.recipe.knobs import COMPILER_EFFORT, KNOBS, OPTIMIZATION_LEVEL
 from autotune.search.allowed import why_forbidden
-from autotune.search.history import History, is_exhaustive
+from autotune.search.forecast import Forecast
+from autotune.search.history import LOWER_GOAL, History, is_exhaustive
 from autotune.search.ladder import next_remedy
 from autotune.search.repairs import repairs_to_try
 from autotune.search.state import SearchState
@@ -19,7 +21,7 @@ _BASELINE_WAITS = 4  # until the search has taken this many times as long as the
 def forced_trials(state: SearchState) -> Iterator[Proposal]:
     """Interrupted trials, an earlier winner, the baseline, repairs and remedies; the most urgent first."""
     history, due = state.history, state.baseline_is_due and not _baseline_can_wait(state)
-    yield from history.unfinished()
+    yield from _unfinished(history)
     if (params := history.spec.earlier_winner) and not history.has_tried(params):
         yield Proposal(params=params, role="reused", reason="earlier_winner")
     baseline = _baseline(history)
@@ -36,6 +38,21 @@ def forced_trials(state: SearchState) -> Iterator[Proposal]:
     # What failed its probe may still build as the user wrote it, for example with its placement lines.
     if (has_built or history.spec.script_file) and not _baseline_can_wait(state):
         yield from doubtful_baseline(state)
+
+
+def _unfinished(history: History) -> Iterator[Proposal]:
+    """Of the many that a lower minimum reopens, only those that should lead. The sampler has the rest."""
+    reopened = []
+    for proposal in history.unfinished():
+        if proposal.reason == LOWER_GOAL:
+            reopened.append(proposal)
+        else:
+            yield proposal
+    leader = history.leader
+    if reopened and (leader is None or history.goal.maximize == "fps"):
+        to_beat = history.known_log_fps.get(leader.result.trial, -math.inf) if leader else -math.inf
+        expected = Forecast(history).log_fps(history.space.coded(each.params for each in reopened))[0]
+        yield from (reopened[index] for index in (-expected).argsort() if expected[index] > to_beat)
 
 
 def _baseline_can_wait(state: SearchState) -> bool:

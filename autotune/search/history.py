@@ -26,6 +26,7 @@ from autotune.study.reader import Study
 from autotune.study.trial import Graph, Proposal, TrialResult
 
 TIMEOUTS = ("mapping_timeout", "stalled", "timeout")
+LOWER_GOAL = "lower_goal"
 
 
 def is_exhaustive(params: Params) -> bool:
@@ -58,7 +59,7 @@ class History:
             return "raised_limit"
         skipped = row.failure and row.failure.kind == "below_floor" and result.role != "screen"
         if skipped and not accuracy_misses(self.goal, result):
-            return "lower_goal"
+            return LOWER_GOAL
         return None
 
     def has_tried(self, params: Params) -> bool:
@@ -226,6 +227,10 @@ class History:
 
     def _is_usual(self, row: RankedTrial) -> bool:
         """Whether later variants will have its remedies, as far as those matter to how it ended."""
+        if row.result.role == "reused" and set(row.result.repairs) - set(
+            self.inherited_repairs[row.result.graph]
+        ):
+            return False  # the earlier model's repairs may be the cause
         own, later = set(row.result.remedies), set(self.inherited_remedies(row.result.params))
         return own <= later if row.status == "failed" else own >= later
 

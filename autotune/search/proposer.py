@@ -29,7 +29,7 @@ from autotune.study.store import Store
 from autotune.study.trial import Proposal, with_repairs
 
 _MOST_REFUSALS = 25  # in a row; then the default sampler chooses that trial
-_ALWAYS_COMPILED = ("baseline", "probe", "enqueued", "reused")
+_ALWAYS_COMPILED = ("baseline", "probe", "enqueued")
 
 Asked = tuple[optuna.Trial, Proposal]
 

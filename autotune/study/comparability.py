@@ -102,6 +102,8 @@ def _are_rivals(one: Study, other: Study) -> bool:
         return False
     if have_same_accuracy([one, other]):
         return True
+    if not (ours.is_one_of_several and theirs.is_one_of_several):
+        return False  # search files without labels are separate jobs, however alike they look
     # Without labels, only speed can decide, and only between models that seem to do the same job.
     jobs = {
         ((each.validation or each.data).fingerprint, task_name(each.task), class_count(each.task))

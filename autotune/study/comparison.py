@@ -23,7 +23,7 @@ from autotune.study.comparability import (
     without_default_minimum,
 )
 from autotune.study.goal import goal_with
-from autotune.study.paths import studies_in
+from autotune.study.paths import never_started, studies_in
 from autotune.study.ranking import RankedTrial, Ranking, rank
 from autotune.study.reader import Study, read_study
 
@@ -45,6 +45,7 @@ class Row(NamedTuple):
 class Comparison:
     arch: str
     models: list[Model]
+    never_started: str | None = None  # of its batch
 
     @cached_property
     def samples(self) -> int | None:
@@ -156,8 +157,9 @@ def is_batch(path: str | os.PathLike[str]) -> bool:
 
 def read_comparisons(path: str | os.PathLike[str], flags: Flags = NO_FLAGS) -> list[Comparison]:
     """A batch's folder or one study, under any goal flags. `flags.arch` picks the chips."""
-    if members := studies_in(Path(os.path.expanduser(path))):
+    if members := studies_in(folder := Path(os.path.expanduser(path))):
         found = compare([read_study(member) for member in members], flags)
+        found = [replace(each, never_started=never_started(folder)) for each in found]
     else:
         study = read_study(path)
         model = Model(study.spec.name, study, rank(study, goal_with(study.spec, flags)[0]))

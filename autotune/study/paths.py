@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 DEFAULT_FILE = "study.db"
+LEFT_OUT_FILE = "left-out.txt"  # in a batch's folder
 
 
 def files_of(study: Path) -> Path:
@@ -26,3 +27,8 @@ def studies_in(folder: Path) -> list[Path]:
     if not os.path.isdir(folder) or os.path.exists(folder / DEFAULT_FILE):
         return []
     return sorted(folder.glob(f"*/{DEFAULT_FILE}"))
+
+
+def never_started(folder: Path) -> str | None:
+    """The members of a batch that have no study."""
+    return (folder / LEFT_OUT_FILE).read_text() if os.path.isfile(folder / LEFT_OUT_FILE) else None

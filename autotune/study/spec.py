@@ -40,6 +40,7 @@ class StudySpec(BuildSpec):
     net_name: str
     space: dict[str, list[str]]
     baseline: dict[str, str]
+    is_one_of_several: bool = False  # it was named in one `run` with other models, not by a search file
     earlier_winner: dict[str, str] | None = None  # the parameters of the first trial
     earlier_trials: list[EarlierTrial] = []
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import onnx
 import pytest
+import yaml
 
 import autotune
 from autotune.api import batch as batch_module
@@ -96,6 +97,7 @@ def test_a_real_batch_leaves_out_a_broken_file_and_resumes(tmp_path):
     assert first.code == 2
     assert "broken.yaml: did not start" in first.out.partition("Summary")[2]
     assert "holds several studies" in project.cli("show", "out", 0).err
+    assert "broken.yaml" in project.cli("rank", "out").out.partition("never started")[2]
 
     assert project.cli("resume", "out", "--trials", 2).code == 0
     assert [result.status for result in read_study(tmp_path / "out" / "good").trials.values()] == [
@@ -148,6 +150,7 @@ def test_two_models_on_two_chips_from_the_run_to_the_export(new_project):
     assert project.cli("export", out, "--arch", "hailo8l", "--min-fps", "1e9").code == 1
     winner = autotune.export(out, project.folder / "winner", arch="hailo8l")
     assert json.loads((winner / "manifest.json").read_text())["fps"] == table.fps[0]
+    assert 0 < yaml.safe_load((winner / "recipe.yaml").read_text())["goal"]["min_accuracy_kept"] <= 0.95
     assert "Name one chip" in project.cli("check", "--arch", "hailo8,hailo8l").err
 
 
@@ -174,14 +177,17 @@ def test_a_device_measures_only_the_studies_of_its_own_chip(fresh, device):
 def test_a_model_that_cannot_win_is_paused_until_it_is_resumed_alone(tmp_path, monkeypatch):
     # The fitted curve gives all tiny models one speed.
     monkeypatch.setattr(preview, "rough_fps", lambda *_, input_values, batch_size: 1e6 / input_values)
-    project = small_project(tmp_path, compression_level=[0, 1])
-    onnx.save(graphs.classifier((64, 64)), tmp_path / "large.onnx")
-    (tmp_path / "large.yaml").write_text((tmp_path / "search.yaml").read_text().replace("model.", "large."))
+    project = small_project(tmp_path)
+    for name, side in {"model": 64, "large": 128}.items():
+        onnx.save(graphs.yolov8((side, side)), tmp_path / f"{name}.onnx")
+    flags = ["--calib", "photos", "--arch", "hailo8l", "--resolution", "native", "--min-agreement", 0]
 
     def trials():
         return len(read_study(tmp_path / "out" / "large").trials)
 
-    ended = project.cli("run", "search.yaml", "large.yaml", "--preview", "--study", "out")
+    ended = project.cli(
+        "run", "model.onnx", "large.onnx", *flags, "--preview", "--trials", 2, "--study", "out"
+    )
 
     assert (ended.code, trials()) == (0, 1)
     assert "autotune resume out/large/study.db" in ended.out.partition("cannot win on hailo8l")[2]

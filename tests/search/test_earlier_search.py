@@ -9,6 +9,7 @@ from autotune.preflight.earlier_search import Reused, seeded
 from autotune.recipe.knobs import COMPRESSION_LEVEL, MAX_UTILIZATION, RESOLUTION
 from autotune.study.ranking import rank
 from autotune.study.remedy import LAYERS_16BIT, remedy_for, with_remedies
+from autotune.study.trial import with_repairs
 from tests import graphs
 from tests.search.test_rules import EASY, search_of
 from tests.simulation.compiler import SPACE
@@ -90,3 +91,30 @@ def test_a_recipe_gives_back_its_choices_as_far_as_the_search_and_the_model_have
     assert search.study.spec.earlier_winner == with_remedies(params, [])
     assert "resolution, so it gets 416x416" in said
     assert "lacks them: layers_16bit" in said
+
+
+def test_of_two_widths_of_one_network_the_same_width_steers(inputs, tmp_path):
+    wide = graphs.classifier()
+    next(each for each in wide.graph.initializer if len(each.dims) > 1).dims[0] *= 2
+    earlier = [search_of(varying={RESOLUTION: SPACE[RESOLUTION][:count]}) for count in (3, 2)]
+    for number, (search, model) in enumerate(zip(earlier, [wide, graphs.classifier()], strict=True)):
+        search.run()
+        search.study.path = tmp_path / f"{number}.db"
+        (search.study.files / "inputs").mkdir(parents=True)
+        onnx.save(model, search.study.files / "inputs" / "source")
+    later = search_of(varying={RESOLUTION: SPACE[RESOLUTION]})
+
+    assert "2 earlier trials" in seed(later, Reused([each.study for each in earlier]), inputs)
+
+
+def test_a_recipe_loses_its_repairs_of_numbered_layers_and_gains_the_lines_that_are_fixed(inputs):
+    recipe = search_of().study.spec.recipe_for(search_of().study.spec.baseline)[0]
+    recipe = recipe.model_copy(update={"repairs": ["16_bits:conv99", "forced_contexts"]})
+    search = search_of(varying=SPACE | {"extra.seed": ["allocator_param(seed=1)"]})
+    spec = search.study.spec
+    search.study.spec = spec.model_copy(
+        update={"baseline": spec.baseline | {"extra.seed": "allocator_param(seed=1)"}}
+    )
+
+    assert "16_bits:conv99" in seed(search, Reused(recipe=recipe), inputs)
+    assert search.study.spec.earlier_winner == with_repairs(search.study.spec.baseline, ["forced_contexts"])

@@ -197,5 +197,19 @@ def test_a_lower_goal_compiles_what_was_skipped_and_optimizes_nothing_again():
 
     search.run()
 
-    assert (search.trials[-1].status, search.trials[-1].reason) == ("ok", "lower_goal")
+    assert [result.status for result in search.trials] == ["ok", "pruned", "ok"]
     assert Counter(stage for stage, _ in search.executor.ran)["optimize"] == 2
+
+
+def test_a_lower_goal_does_not_spend_the_time_on_skipped_variants_that_cannot_lead():
+    search = search_of(KINDS["hard to quantize, no GPU"], seed=1, baseline={OPTIMIZATION_LEVEL: "2"})
+    search.run(hours=8)
+    leader, before = rank(search.study).winner, len(search.trials)
+    skipped = sum(result.status == "pruned" for result in search.trials)
+    lower_the_goal(search, 0.5)
+
+    search.run(hours=2)
+
+    forced = [result for result in search.trials[before:] if result.reason == "lower_goal"]
+    assert len(forced) < skipped / 4
+    assert rank(search.study).winner.fps > leader.fps

@@ -25,7 +25,7 @@ def member(name, speed, classes=3):
     task = TaskSpec(Layout("yolov8", (), classes), 0.2, 0.7)
     study.path, study.spec = (
         Path(name, "study.db"),
-        study.spec.model_copy(update={"name": name, "task": task}),
+        study.spec.model_copy(update={"name": name, "task": task, "is_one_of_several": True}),
     )
     by_cap = {cap: speed * fps for cap, fps in SEVERAL_CONTEXTS.items()}
     return Search(Model(Kind(by_cap=by_cap, crash_share=0), 0), study)
@@ -106,3 +106,12 @@ def test_an_estimate_is_never_held_against_a_measurement():
 
     assert why_paused(slow, leader) is None
     assert "leader has 900.0" in why_paused(slow, replace(leader, measurements=[]))
+
+
+def test_search_files_without_labels_do_not_compete():
+    searches = [member("fast", 1), member("slow", 0.05)]
+    for search in searches:
+        search.study.spec = search.study.spec.model_copy(update={"is_one_of_several": False})
+
+    assert not play(searches)[1]
+    assert len(searches[1].trials) > 4

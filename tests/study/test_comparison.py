@@ -99,3 +99,12 @@ def test_different_goals_are_named(models):
     assert comparison.winner is None
     assert "m: the best accuracy" in words.heading(comparison)
     assert "--maximize" in words.answer_lines(comparison)[0]
+
+
+def test_a_winner_under_the_lifted_minimum_is_pointed_out(models):
+    said = [
+        " ".join(words.caveats(compare(models, flags)[0]))
+        for flags in (FOR_30_FPS, Flags(maximize="accuracy"))
+    ]
+
+    assert ["keeps only 0.9" in each for each in said] == [True, False]

@@ -41,7 +41,7 @@ def report(
     comparisons, path = read_comparisons(study, goal), output and output.expanduser()
     models = [model for comparison in comparisons for model in comparison.models]
     if is_batch(study):
-        for model in models:
+        for model in models if path is None else []:
             with suppress(OSError):  # the page links only to the reports that are there
                 write_report(read_study(model.study.path), goal=model.ranking.goal)
         path = write_batch_report(study.expanduser(), comparisons, path)
