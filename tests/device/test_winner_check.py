@@ -119,7 +119,7 @@ def test_a_hef_whose_check_fails_does_not_win_after_a_mismatch(copy, device, loc
 
 
 def test_a_hef_that_loses_accuracy_on_the_chip_gives_way(copy, device, local):
-    ended = measure(copy, device, miscompile=[{"kind": "noisy", "snr": 14, "script_has": FASTEST}])
+    ended = measure(copy, device, miscompile=[{"kind": "shifted", "script_has": FASTEST}])
     winner, lossy = rows_of(copy)
     assert (ended.code, winner["trial"], winner["accuracy_source"]) == (0, 0, "device")
     assert (lossy["chip_check"], lossy["accuracy_source"], lossy["meets_goal"]) == ("passed", "device", False)

@@ -37,7 +37,7 @@ DEFAULTS = {
     "fault_size": None,  # only HEFs with this input (height, width)
     "fault_argument": None,  # only calls with this argument; "hailo_platform" for the Python binding
     # Rules for HEFs that give wrong answers. "kind" is "wrong" (the default), "unsteady" (another answer on
-    # each run), "noisy" (with "snr" in dB) or "raises". Narrow a rule with "size" ("HxW"), "crc",
+    # each run), "shifted" (boxes, a little) or "raises". Narrow a rule with "size" ("HxW"), "crc",
     # "script_has", "script_lacks", "graph_has" (such as an operator's name) and "output" (an index).
     "miscompile": [],
     "exact": False,  # whether the chip equals the emulator. Otherwise it rounds its outputs

@@ -108,14 +108,19 @@ class Network:
             for head, value in heads.items():
                 scale = self.scale_and_zero(head)[0]
                 heads[head] = np.round(value / scale) * scale
-        return [_nms.run(self.nms, heads)] if self.nms else list(heads.values())
+        if not self.nms:
+            return list(heads.values())
+        boxes = _nms.run(self.nms, heads)
+        if any(rule.get("kind") == "shifted" for rule in self.defects):
+            boxes[:, [1, 3]] += (boxes[:, 3:4] - boxes[:, 1:2]) / 4
+        return [boxes]
 
 
 def _damaged(value, rule, step):
     kind = rule.get("kind", "wrong")
     if kind == "unsteady":
         return value + step * np.random.default_rng(random.getrandbits(32)).integers(-1, 2, value.shape)
-    if kind == "noisy":
-        return _emulator._with_noise(value, rule["snr"], zlib.crc32(value.tobytes()))
+    if kind == "shifted":
+        return value
     assert kind == "wrong", kind
     return np.random.default_rng(0).permutation(value.ravel()).reshape(value.shape)
