@@ -1,3 +1,4 @@
+import gc
 import os
 
 import onnx
@@ -6,6 +7,10 @@ import pytest
 from tests import graphs
 from tests.project import Project
 from tests.standins.dfc import StandinDfc
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all the modules and tests
 
 
 @pytest.fixture(autouse=True, scope="session")

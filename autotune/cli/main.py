@@ -1,5 +1,7 @@
 """The `autotune` command."""
 
+import atexit
+import gc
 import sys
 from importlib import import_module
 from typing import Annotated, Any
@@ -105,6 +107,7 @@ def _root(
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # Python would spend a while collecting the modules as it exits
     try:
         app(prog_name="autotune")
     except NoWinner as error:

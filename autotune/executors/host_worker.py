@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import pkgutil
 import sys
@@ -19,6 +20,8 @@ def main() -> None:
     try:
         settings = json.loads(Path(REQUEST).read_text())
         request = pkgutil.resolve_name(str(STAGE_KINDS[settings["stage"]].request)).model_validate(settings)
+        gc.freeze()  # collecting among the imported modules would take a third of a short stage
+        gc.enable()
         try:
             reply = request.run().model_dump()
         except AutotuneError as error:

@@ -22,7 +22,7 @@ from autotune.stages.stage import (
 
 _PACKAGE_PARENT = str(Path(__file__).parents[2])
 _HOST_WORKER = (
-    f"import sys; sys.path.append({_PACKAGE_PARENT!r}); "
+    f"import gc, sys; gc.disable(); sys.path.append({_PACKAGE_PARENT!r}); "
     "from autotune.executors.host_worker import main; main()"
 )
 

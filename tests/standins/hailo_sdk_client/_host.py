@@ -1,6 +1,7 @@
 """The settings, the journal and the log files."""
 
 import contextlib
+import gc
 import json
 import os
 import re
@@ -23,6 +24,7 @@ IS_FIRST_RUN = not _MARKER.exists()
 
 
 def start_up():
+    gc.freeze()  # the process then ends sooner
     os.environ["USER"]  # a scrubbed environment gives KeyError, as in the real compiler
     if "CUDA_VISIBLE_DEVICES" not in os.environ:
         print("[info] No GPU chosen and no suitable GPU found, falling back to CPU.", flush=True)
