@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from operator import itemgetter
 
@@ -20,12 +20,12 @@ LEAST_GAIN = 0.005  # of the minimum; a remedy that gains less did not help
 class Family:
     """Trials that are quantized alike, except for their level and their remedies."""
 
-    def __init__(self, goal: Goal, trials: list[TrialResult]) -> None:
-        self._goal, self.trials = goal, trials
+    def __init__(self, aim: Goal, trials: list[TrialResult]) -> None:
+        self.aim, self.trials = aim, trials
 
     @cached_property
     def shortfalls(self) -> dict[int, float]:
-        known = ((each.trial, shortfall(self._goal, each)) for each in self.trials if each.status != "failed")
+        known = ((each.trial, shortfall(self.aim, each)) for each in self.trials if each.status != "failed")
         return {trial: value for trial, value in known if value is not None}
 
     @cached_property
@@ -52,12 +52,15 @@ class Family:
 
 
 class Families:
-    def __init__(self, goal: Goal, trials: Iterable[TrialResult], quantization_knobs: list[str]) -> None:
+    def __init__(
+        self, aim: Callable[[str], Goal], trials: Iterable[TrialResult], quantization_knobs: list[str]
+    ) -> None:
+        """`aim` gives the minimums that remedies try to reach at a resolution."""
         self._key = itemgetter(*(knob for knob in quantization_knobs if knob != OPTIMIZATION_LEVEL))
         grouped = defaultdict(list)
         for result in trials:
             grouped[self._key(result.params)].append(result)
-        self._families = {key: Family(goal, members) for key, members in grouped.items()}
+        self._families = {key: Family(aim(own[0].resolution), own) for key, own in grouped.items()}
 
     @cached_property
     def scored(self) -> list[Family]:

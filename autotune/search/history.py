@@ -6,12 +6,13 @@ import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from operator import itemgetter
 
 from autotune.alls import settings
 from autotune.alls.settings import noise_analysis_policy
 from autotune.alls.syntax import parse
+from autotune.config.schema import Goal
 from autotune.diagnosis.causes import NOISE_ANALYSIS
 from autotune.recipe import knobs
 from autotune.recipe.knobs import END_NODES, RESOLUTION, Params
@@ -27,6 +28,7 @@ from autotune.study.trial import Graph, Proposal, TrialResult
 
 TIMEOUTS = ("mapping_timeout", "stalled", "timeout")
 LOWER_GOAL = "lower_goal"
+_NEARLY_ALL = 0.98
 
 
 def is_exhaustive(params: Params) -> bool:
@@ -181,7 +183,21 @@ class History:
 
     @cached_property
     def families(self) -> Families:
-        return Families(self.goal, self.attempts, self.quantization_knobs)
+        return Families(cache(self._aim), self.attempts, self.quantization_knobs)
+
+    def float_accuracy(self, resolution: str) -> float:
+        """On the scale of `main_accuracy`. It is 1 for a resolution that has no score."""
+        score = self.study.float_scores.get(resolution)
+        value = (score.accuracy_kept if self.spec.accuracy else score.agreement) if score else None
+        return 1 if value is None else value
+
+    def _aim(self, resolution: str) -> Goal:
+        """Where accuracy is maximized, meeting the minimum is no reason to stop."""
+        if self.goal.maximize != "accuracy" or self.leader is None:
+            return self.goal
+        key = "min_accuracy_kept" if self.spec.accuracy else "min_agreement"
+        wanted = max(getattr(self.goal, key) or 0, _NEARLY_ALL * self.float_accuracy(resolution))
+        return self.goal.model_copy(update={key: wanted})
 
     @cached_property
     def fastest_accurate(self) -> TrialResult | None:

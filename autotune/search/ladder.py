@@ -110,6 +110,8 @@ def _ladders(state: SearchState) -> Iterator[tuple[Family, TrialResult, Iterator
     )
     if history.goal.maximize == "fps":
         yield family, base, _down(history, family, base)
+    elif history.leader and _has_budget_for_rescues(state):
+        yield from ((each, each.best, _up(state, each)) for each in _with_accuracy_to_gain(history, leader))
     is_wanted = len(history.space.choices[COMPRESSION_LEVEL]) > 1 or history.goal.maximize == "accuracy"
     if is_wanted and not any(
         _lost_accuracy(history, each) for each in history.attempts if each.reason == LAYERS_4BIT
@@ -125,6 +127,22 @@ def _ladders(state: SearchState) -> Iterator[tuple[Family, TrialResult, Iterator
         ]
         for family in sorted(rivals, key=lambda each: each.shortfalls[each.best.trial]):
             yield family, family.best, _up(state, family)
+
+
+def _with_accuracy_to_gain(history: History, leader: TrialResult) -> list[Family]:
+    """The families whose float model beats the leader, and that may be fast enough. The best come first."""
+
+    def may_be_fast_enough(family: Family) -> bool:
+        speeds = [history.known_log_fps.get(each.trial) for each in family.trials]
+        fastest = max((each for each in speeds if each is not None), default=math.inf)
+        return math.exp(fastest) >= (history.goal.min_fps or 0)
+
+    def promise(family: Family) -> tuple[float, float]:
+        return history.float_accuracy(family.best.resolution), family.best.main_accuracy or 0
+
+    lossy = (each for each in history.families.scored if not each.accurate and may_be_fast_enough(each))
+    better = (each for each in lossy if promise(each)[0] > (leader.main_accuracy or 0))
+    return sorted(better, key=promise, reverse=True)
 
 
 def _lost_accuracy(history: History, result: TrialResult) -> bool:
@@ -168,7 +186,7 @@ def _up(state: SearchState, family: Family) -> Iterator[Step]:
     """The steps for a family that misses the minimums, cheapest first."""
     history, base = state.history, family.best
     allowed, in_float = history.spec.remedies, history.study.float_scores.get(base.resolution)
-    room = -(shortfall(history.goal, in_float) or 0) if in_float else 0
+    room = -(shortfall(family.aim, in_float) or 0) if in_float else 0
     if room < 0:  # it misses before quantization
         return
     if not any(each.reason == CARRIED_OVER for each in family.trials):

@@ -1,5 +1,8 @@
 """Which remedy comes next, given the trials so far."""
 
+import pytest
+
+from autotune.config.schema import Goal
 from autotune.quantization.sensitivity import Sensitivity, Suspect
 from autotune.search.history import History
 from autotune.search.ladder import Analysis, next_remedy
@@ -119,3 +122,17 @@ def test_any_node_name_survives_as_a_parameter():
     params = with_remedies({}, [remedy_for(LAYERS_16BIT, nodes), "16_bit_outputs"])
     result = TrialResult(params=params, trial=0, status="ok")
     assert [nodes_of(each) for each in result.remedies] == [nodes, []]
+
+
+@pytest.mark.parametrize("minimum", [None, 0.5])
+def test_the_best_accuracy_gets_remedies_also_when_it_meets_the_minimum(minimum):
+    climb = Climb(lambda result: needs("b")(result) + 0.02)
+    goal = Goal(maximize="accuracy", min_agreement=minimum, min_fps=50)
+    climb.study.spec = climb.study.spec.model_copy(update={"goal": goal})
+    climb.add({"resolution": "512x512"})
+    climb.add(fps=40)
+
+    steps = climb.run()
+
+    assert [each.agreement > 0.98 for each in steps] == [False, True]
+    assert {each.resolution for each in steps} == {"512x512"}
