@@ -95,7 +95,8 @@ def archs(value: object) -> list[str]:
     for chip in chips or [""]:
         if chip not in ARCHS:
             typed = chip if len(chips) > 1 else value
-            raise ValueError(f"'{typed}' is not a Hailo architecture.{suggestion(chip, ARCHS)}")
+            meant = chip.replace("81", "8l").replace("151", "15l")  # the letter looks like the digit
+            raise ValueError(f"'{typed}' is not a Hailo architecture.{suggestion(meant, ARCHS)}")
     return chips
 
 

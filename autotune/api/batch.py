@@ -40,7 +40,7 @@ from autotune.study.spec import StudySpec
 from autotune.study.state import StopReason
 from autotune.study.store import opened
 
-_WAITING = "It was waiting for its turn in the batch."
+_WAITING = "It waits for its turn in the batch."
 
 
 @dataclass

@@ -24,7 +24,7 @@ from autotune.exporter.build import Build
 from autotune.exporter.folder import remove_earlier_export, require_room, write_export
 from autotune.exporter.recipe_file import RecipeFile, read_recipe_file
 from autotune.files import scratch_folder
-from autotune.findings import Finding
+from autotune.findings import Finding, Notify
 from autotune.measurement.chip_check import check_build
 from autotune.measurement.frame import measure_frame
 from autotune.measurement.scheduler import new_measurement
@@ -59,6 +59,18 @@ class BuildOptions:
     dfc_python: str | None = None
     preview: bool = False
     force: bool = False
+
+
+@dataclass(kw_only=True)
+class _Announced(StageProgress):
+    """A build may take hours, so its log says which stage has begun."""
+
+    notify: Notify
+
+    def enter(self, stage: str, detail: str | None = None) -> None:
+        if stage != self.stage:
+            self.notify(Finding("note", f"Stage: {stage}"))
+        super().enter(stage, detail)
 
 
 def build_recipe(
@@ -98,7 +110,7 @@ def build_recipe(
         executor = LocalExecutor(1, settings.limits, settings.dfc_python, use_gpu=settings.has_gpu)
         runner = StageRunner(StageCache(files), executor, settings.limits.disk)
         builder = Builder(spec, compiler, runner, settings.device.batch_size)
-        result = builder.build(recipe, StageProgress(), stops=[spec.held_out_count])
+        result = builder.build(recipe, _Announced(notify=listener.notify), stops=[spec.held_out_count])
         if result.failure:
             raise NoWinner(*_failure_lines(result, files, output, [source, model]))
         speed = chip = None

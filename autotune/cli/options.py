@@ -61,7 +61,13 @@ DevicePython = Annotated[
 ]
 BatchSize = Annotated[str | None, Option(metavar="N", help="The batch size to measure at.")]
 
-Trials = Annotated[str | None, Option(metavar="N", help="Stop when the study has this many trials in total.")]
+Trials = Annotated[
+    str | None,
+    Option(
+        metavar="N",
+        help="Stop at this many trials in total. A resolution that is ruled out in float does not count.",
+    ),
+]
 Hours = Annotated[str | None, Option(metavar="H", help="Hours to search, from now.")]
 Until = Annotated[str | None, Option(metavar="HH:MM", help="Stop at this time of day.")]
 Limit = Annotated[

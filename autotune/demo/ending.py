@@ -72,7 +72,7 @@ def _first_guess(ranking: Ranking) -> Iterator[str]:
     for before, after in remedies.steps(ranking):
         if before.accuracy_misses and after.meets_goal:
             yield (
-                f"Trial {after.result.trial} fixed the loss of trial {before.result.trial}, with "
+                f"Trial {after.result.trial} won back what rounding had lost, with "
                 f"{remedies.change(before, after)}. It {_kept(after)}."
             )
             break

@@ -63,6 +63,8 @@ def describe(
             "end_nodes": recipe.end_nodes,
             "calibration": next(name for name in names if name.startswith("calibration")),
             "outer_size": outer_size(build.script),
+            "lacks_layer_lines": not result.hef
+            and bool(recipe.layers_16bit or recipe.layers_4bit or recipe.layers_clipped),
         },
         "files": hashes(files),
     }

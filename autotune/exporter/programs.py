@@ -49,7 +49,10 @@ def write(program: str, build: Build, pipeline: list[Entry], folder: Path) -> li
     names, taken = runnable.labels(build), deployment.input_formats(build)[0]
     classifies = program == "ultralytics" and task_name(build.spec.task) == Vector.name
     problems = list(_input_problems(build, pipeline))
-    problems += _output_problems(build, pipeline, folder, classifies=classifies)
+    if build.verdict.result.hef:
+        problems += _output_problems(build, pipeline, folder, classifies=classifies)
+    else:  # its outputs are not those that the DFC would give
+        problems.append("It is a preview, and has no HEF. Search again with the DFC, and --reuse this study.")
     problems += _program_problems(program, build, len(names))
     if problems:
         ending = "Nothing was written. Without --for, the export's own infer.py runs this model."
@@ -90,8 +93,6 @@ def _render(program: str, target: Path, **values: Any) -> None:
 def _input_problems(build: Build, pipeline: list[Entry]) -> Iterator[str]:
     on_chip = [step for step in pipeline if step["on"] == "chip"]
     formats = deployment.input_formats(build)
-    if not all(step["hef"] for step in on_chip):
-        yield "It is a preview, and has no HEF. Search again with the DFC, without --preview."
     if len(on_chip) > 1 or on_chip[0]["repeats"] > 1:
         yield "It needs several runs on the chip for each frame. Search a model that fits in one HEF."
     elif pipeline[0]["on"] == "host":

@@ -17,7 +17,7 @@ from autotune.alls import nms
 from autotune.alls.retarget import Layer
 from autotune.alls.syntax import without_invisibles
 from autotune.config.flags import Flags
-from autotune.config.loader import Origin, validate
+from autotune.config.loader import Origin, is_model, validate
 from autotune.config.other_files import refuse_other_file
 from autotune.config.schema import Goal, Names, Outputs, Preprocessing, Section, UserPath
 from autotune.config.yaml_reader import read_yaml
@@ -95,6 +95,10 @@ def read_recipe_file(given: Path, flags: Flags) -> tuple[RecipeFile, Origin]:
     if given.is_dir() and not path.exists():
         raise AutotuneError(f"{given} holds no {RECIPE_FILE}. `autotune export STUDY` writes one.")
     refuse_other_file(path)
+    if path.suffix == ".db":
+        raise AutotuneError(f"{path} is a study. `autotune export STUDY` writes the recipe of its winner.")
+    if is_model(path):
+        raise AutotuneError(f"{path} is a model. Name the recipe first: `autotune build RECIPE MODEL`.")
     raw, lines = read_yaml(path, "recipe")
     if not isinstance(raw, dict) or "recipe_format" not in raw:
         raise AutotuneError(f"{path} is not a recipe. Name a folder that `autotune export` wrote.")

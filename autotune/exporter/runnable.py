@@ -42,7 +42,12 @@ def usage(build: Build, folder: Path) -> list[str]:
     command = f"python3 {shlex.quote(str(folder / SCRIPT))}"
     if build.verdict.result.hef:
         return [f"To run it, copy the folder to the device: {command} PHOTO"]
-    return [] if build.spec.is_tflite else [f"To run the float model: {command} --cpu PHOTO"]
+    with_nms = " with NMS" * build.recipe.add_nms
+    return [
+        *([] if build.spec.is_tflite else [f"To run the float model: {command} --cpu PHOTO"]),
+        f"To get a HEF{with_nms}, run this where the DFC is installed: "
+        f"autotune build {shlex.quote(str(folder))} MODEL --calib DATA -o release",
+    ]
 
 
 def settings(build: Build) -> dict[str, Any]:

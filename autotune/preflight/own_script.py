@@ -15,6 +15,7 @@ from autotune.config.schema import SearchFile
 from autotune.errors import AutotuneError
 from autotune.findings import Finding
 from autotune.model.heads import Head
+from autotune.recipe.remedies import NEEDS_PARSE
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,11 @@ def read_own_script(search: SearchFile) -> OwnScript | None:
     text, folder = read_script_text(search.script), search.script.parent
     findings = checked(text, str(search.script), folder if search.nms == "auto" else None)
     script = parse(re.sub(rf"(?m)^{HEADER}.*\n", "", text))  # it describes the build that was exported
+    if NEEDS_PARSE in text:
+        why = f"{search.script} is from a preview, so its lines for single layers are only comments."
+        findings.append(
+            Finding("warning", f"{why} To keep them, also pass --reuse with its export's folder.")
+        )
     if search.nms == "off" and has_nms(script):
         findings.append(Finding("note", "Dropped the script's nms_postprocess line, since nms is off."))
         script = editing.without(script, script.find("nms_postprocess"))

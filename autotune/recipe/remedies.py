@@ -37,7 +37,7 @@ _FOR_TRANSFORMERS = (
     ),
 )
 _WHY_WIDE_OUTPUTS = "16-bit outputs, which keep small differences between values"
-_NEEDS_PARSE = "Layer names are not known yet. `autotune build` writes this line from recipe.yaml:"
+NEEDS_PARSE = "Layer names are not known yet. `autotune build` writes this line from recipe.yaml:"
 DEFAULT_WIDE_OUTPUTS = (
     "# 16-bit outputs, as in the Model Zoo's scripts for a one-to-one head\n"
     f"{_16_BITS.format('{output_layer*}')}\n"
@@ -231,7 +231,7 @@ class _Writer:
 
     def _add(self, why: str, nodes: Sequence[str], line: str, *, known: bool = True) -> None:
         comment = f"# {why}: {_quoted(nodes)}" if nodes else f"# {why}"
-        lines = [comment, line] if known else [comment, f"# {_NEEDS_PARSE}", f"# {line}"]
+        lines = [comment, line] if known else [comment, f"# {NEEDS_PARSE}", f"# {line}"]
         self.script = editing.append(self.script, "\n".join(lines))
 
 

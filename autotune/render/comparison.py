@@ -59,6 +59,8 @@ def columns(comparison: Comparison, ranked: Ranked) -> Columns:
         scaled = [comparison.value(row.model, row.trial.result.accuracy) for row in rows]
         found.append(("samples", [number(each.samples if each else None, 0) for each in scores]))
         found.append(("scaled", [number(value, 3) for value in scaled]))
+    if name:
+        found.append(("float", [number(comparison.in_float(row.model), 3) for row in rows]))
     if any(scores):
         found.append(("kept", [share(result.accuracy_kept) for result in results]))
     if not all(scores):
@@ -72,6 +74,7 @@ def legend(comparison: Comparison) -> str:
     parts = [f"{marks[key]}: {name}" for key, name in wording.SOURCES.items() if marks[key] in cells["from"]]
     meanings = {
         "scaled": f"the metric as on {comparison.samples} samples, by the float model's value on both sets",
+        "float": "the metric of its float model, at the native resolution",
         "kept": "the share of its own float model's accuracy",
         "agree": "agreement with its own float model",
     }
@@ -92,6 +95,8 @@ def table_lines(comparison: Comparison, width: int, *, only_best: bool = False) 
 
 def answer_lines(comparison: Comparison) -> list[str]:
     winner, arch = comparison.winner, comparison.arch
+    if not any(model.ranking.rows for model in comparison.models):
+        return [f"No trial on {arch} has finished yet."]
     if comparison.maximize is None:
         fix = "" if comparison.why_accuracy_differs else " Give them one goal with --maximize."
         return [f"The models on {arch} have no common order, so each is listed by itself.{fix}"]
@@ -155,6 +160,12 @@ def _of_accuracy(comparison: Comparison) -> Iterator[str]:
             f"The numbers of classes differ ({listed}). Only the labels' classes count, and a model scores 0 "
             "on one that it lacks."
         )
+    if (winner := comparison.winner) and comparison.maximize == "accuracy":
+        best = comparison.value(winner.model, winner.trial.result.accuracy) or 0
+        for model in models:
+            in_float, trials = comparison.in_float(model) or 0, model.ranking.built
+            if model is not winner.model and in_float > best and trials and trials[0].meets_goal:
+                yield f"{model.name} has {in_float:.3f} in float, so more trials may let it win."
     if freed := [model for model in models if _lost_its_default(model)]:
         yield NO_DEFAULT_MINIMUM
         kept = comparison.winner.trial.result.accuracy_kept if comparison.winner else None

@@ -88,7 +88,7 @@ def remedy_lines(study: Study, ranking: Ranking) -> list[str]:
         f"  trial {after.result.trial}, {change(before, after)}: {gain(before, after)}, {cost(before, after)}"
         for before, after in tried[-_MOST_STEPS:]
     ]
-    more = [f"  The report lists {len(tried) - _MOST_STEPS} earlier ones."] * (len(tried) > _MOST_STEPS)
+    more = [f"  The report lists all {len(tried)}."] * (len(tried) > _MOST_STEPS)
     return [*fault_lines(study), *(["Remedies:", *shown, *more] if shown else [])]
 
 

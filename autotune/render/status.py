@@ -47,10 +47,8 @@ def status_lines(study: Study, ranking: Ranking) -> list[str]:
     trials = f"Trials: {counts or 'none has finished'}."
     best = f"Best: {wording.best_so_far(ranking) or 'nothing meets the goal'}"
     if process and study.stop_reason:
-        alive = (
-            f"Process {process} is alive: it measures or resumes this study, or runs the rest of its batch."
-        )
-        return [alive, f"The last stop: {study.stop_reason.message}", trials, best]
+        held = f"Process {process} is alive, and holds this study without searching it."
+        return [f"{held} {study.stop_reason.message}", trials, best]
     if process:
         alive = f"The search is alive, running as process {process}."
         return [alive, trials, *(progress_lines(progress) if progress else [best])]

@@ -56,9 +56,7 @@ def built_lines(study: Study, ranking: Ranking, rows: Sequence[RankedTrial], wid
     ]
     table = _table(values + [(knob.replace("_", "\n"), cells) for knob, cells in by_knob])
     if console.measure(table, options=console.options.update_width(width + 1)).maximum > width:
-        table = _table(
-            [*values, ("against the baseline", [_differences(study, row, varied) for row in rows])]
-        )
+        table = _table([*values, ("against the baseline", [_differences(study, row) for row in rows])])
         table.columns[-1].justify, table.columns[-1].no_wrap, table.columns[-1].overflow = (
             "left",
             False,
@@ -87,9 +85,9 @@ def _table(columns: Columns) -> Table:
     return table
 
 
-def _differences(study: Study, row: RankedTrial, varied: list[str]) -> str:
+def _differences(study: Study, row: RankedTrial) -> str:
     spec, params = study.spec, row.result.params
-    changed = (knob for knob in varied if params[knob] != spec.baseline[knob])
+    changed = (knob for knob in wording.searched_knobs(spec) if params[knob] != spec.baseline[knob])
     return " ".join(f"{knob}={wording.choice(spec, knob, params[knob])}" for knob in changed) or "the same"
 
 

@@ -73,6 +73,10 @@ class Comparison:
         ours, of_float = next(iter(accuracy.metrics.values()))
         return ours * (self._float_values[model.name][self.samples] / of_float)
 
+    def in_float(self, model: Model) -> float | None:
+        """The float model's metric at its native resolution, if it compares."""
+        return None if self.why_accuracy_differs else self._float_values[model.name].get(self.samples or 0)
+
     def interval(self, model: Model, accuracy: Accuracy | None) -> tuple[float, float] | None:
         """Around `value`. It covers what the variant loses, not the float model's own uncertainty."""
         if not (accuracy and (value := self.value(model, accuracy))):

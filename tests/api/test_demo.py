@@ -75,7 +75,7 @@ def test_the_story_names_the_fix_the_worst_guess_and_the_gain():
     _, baseline, fixed, ruled_out, winner, *limits = story(study, rank(study))
 
     assert "keeps 0.500 of the accuracy. That misses" in baseline
-    assert "Trial 2 fixed the loss of trial 0, with 16 bits for stem. It keeps 0.990" in fixed
+    assert "Trial 2 won back what rounding had lost, with 16 bits for stem. It keeps 0.990" in fixed
     assert "trial 3 (resolution 320x320" in ruled_out
     assert "Trial 5 wins" in winner
     assert "150.0 FPS (compiler's estimate), 1.50x" in winner

@@ -99,6 +99,7 @@ def test_a_real_batch_leaves_out_a_broken_file_and_resumes(tmp_path):
     assert "holds several studies" in project.cli("show", "out", 0).err
     assert "broken.yaml" in project.cli("rank", "out").out.partition("never started")[2]
 
+    assert project.cli("clean", "out").code == 0
     assert project.cli("resume", "out", "--trials", 2).code == 0
     assert [result.status for result in read_study(tmp_path / "out" / "good").trials.values()] == [
         "ok",
