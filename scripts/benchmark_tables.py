@@ -40,7 +40,7 @@ def main():
         table, seeds = pd.read_csv(path), range(options.first_seed, options.first_seed + options.seeds)
         by_budget = list(zip(*(shares_of_optimum(table, seed) for seed in seeds), strict=True))
         figures = [*map(statistics.median, by_budget), statistics.fmean(by_budget[-1])]
-        print("|", " | ".join([path.stem, *(f"{each:.2f}" for each in figures)]), "|", flush=True)
+        print("|", " | ".join([path.stem, *(f"{each:.3f}" for each in figures)]), "|", flush=True)
 
 
 if __name__ == "__main__":
