@@ -49,7 +49,7 @@ def write(program: str, build: Build, pipeline: list[Entry], folder: Path) -> li
     names, taken = runnable.labels(build), deployment.input_formats(build)[0]
     classifies = program == "ultralytics" and task_name(build.spec.task) == Vector.name
     problems = list(_input_problems(build, pipeline))
-    if build.verdict.result.hef:
+    if all(step["hef"] for step in pipeline if step["on"] == "chip"):
         problems += _output_problems(build, pipeline, folder, classifies=classifies)
     else:  # its outputs are not those that the DFC would give
         problems.append("It is a preview, and has no HEF. Search again with the DFC, and --reuse this study.")

@@ -112,6 +112,7 @@ def test_it_follows_a_new_class_count_and_renumbered_layers(project, request, ex
     )
 
 
+@pytest.mark.slow
 def test_the_new_exports_recipe_can_be_built_again(project, with_script):
     build(project, with_script, renumbered(graphs.yolov8()))
     second = shutil.move(project.folder / "next", project.folder / "second")

@@ -161,6 +161,7 @@ def test_a_yolov5_head_gets_nms_inside_bubblewrap(new_project):
     assert result.agreement > 0.9
 
 
+@pytest.mark.slow
 def test_an_emulator_short_of_memory_costs_no_score(project):
     project.dfc.configure(faults=[{"stage": "infer", "kind": "gpu_out_of_memory", "times": 1}])
     project.write_search(goal={"min_agreement": 0.8})
@@ -172,6 +173,7 @@ def test_an_emulator_short_of_memory_costs_no_score(project):
     assert [bool(call["error"]) for call in project.calls("infer", "end")][:2] == [True, False]
 
 
+@pytest.mark.slow
 def test_a_noise_analysis_that_crashes_costs_no_winner(project):
     fault = {"stage": "optimize", "kind": "segfault", "script_has": "checker_cfg, policy=enabled"}
     project.dfc.configure(faults=[fault])
@@ -212,6 +214,7 @@ def test_a_crashing_noise_analysis_is_switched_off_unless_the_user_asked_for_it(
     assert [repair for result in project.results() for repair in result.repairs] == repairs
 
 
+@pytest.mark.slow
 def test_a_chance_crash_does_not_switch_snr_off_for_later_trials(project):
     project.dfc.configure(faults=[{"stage": "optimize", "kind": "segfault", "times": 1}])
     project.write_search(space={"max_utilization": MAX_UTILIZATION[:2]}, goal={"min_agreement": 0.5})
@@ -226,6 +229,7 @@ def test_a_chance_crash_does_not_switch_snr_off_for_later_trials(project):
     assert [row["trial"] for row in rows if row["meets_goal"]] == [later.trial]
 
 
+@pytest.mark.slow
 def test_a_kill_inside_the_noise_analysis_costs_no_winner(project):
     project.dfc.configure(faults=[{"stage": "noise_analysis", "kind": "sigkill"}])
     project.write_search(space={"optimization_level": 1}, goal={"min_agreement": 0.8})
@@ -236,6 +240,7 @@ def test_a_kill_inside_the_noise_analysis_costs_no_winner(project):
     assert (killed.failure.cause, repaired.repairs) == ("noise_analysis", ["no_noise_analysis"])
 
 
+@pytest.mark.slow
 def test_a_noise_analysis_that_keeps_crashing_is_given_up(project):
     fault = {"stage": "optimize", "kind": "segfault", "script_has": "checker_cfg, policy=enabled"}
     project.dfc.configure(faults=[fault])
@@ -267,6 +272,7 @@ def test_a_score_command_that_fails_on_one_variant_costs_only_that_one(project):
     assert "score_command gave no score" in ran.out
 
 
+@pytest.mark.slow
 def test_a_score_command_that_breaks_midway_stops_the_search_and_costs_no_variant(project):
     project.write_search(goal={"score_command": scorer("calls > 1 and not os.path.exists('mounted')")})
 
@@ -297,6 +303,7 @@ def test_a_tflite_model_is_scored_against_the_emulated_float_model(project):
 
 
 @pytest.mark.parametrize(("fails_if", "code"), [("False", 0), ("not is_original", 1), ("True", 2)])
+@pytest.mark.slow
 def test_a_score_command_is_tried_on_the_float_outputs_of_a_tflite_model_first(project, fails_if, code):
     tflite_search(project, score_command=scorer(fails_if))
 

@@ -76,6 +76,7 @@ def test_a_resized_model_keeps_the_shapes_of_its_tensors(resized):
     ],
     ids=["nv12", "yuy2", "rgbx"],
 )
+@pytest.mark.slow
 def test_a_packed_input_is_fed_as_the_script_means_it(new_project, lines, shape):
     project = new_project(graphs.classifier())
     (project.folder / "base.alls").write_text(NORMALIZATION + lines)

@@ -44,6 +44,7 @@ def stored_files(folder):
     return {path.name: path.stat().st_ino for path in folder.glob("**/autotune/*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_search_outlives_its_worker_its_coordinator_and_its_scheduler(tmp_path):
     project = small_project(tmp_path / "project", max_utilization=["default", 0.8])
     own, other = StandinDfc.create(tmp_path / "own"), StandinDfc.create(tmp_path / "other")

@@ -308,7 +308,7 @@ def test_nothing_is_written_for_a_program_that_cannot_run_it(detector, tmp_path,
 @pytest.mark.parametrize(
     ("step", "copies", "spec", "arch", "said"),
     [
-        ({"hef": None}, 1, {}, "hailo8", "without --preview"),
+        ({"hef": None}, 1, {}, "hailo8", "Search again with the DFC"),
         ({}, 2, {}, "hailo8", "one HEF"),
         ({"repeats": 19}, 1, {}, "hailo8", "one HEF"),
         ({"inputs": [{"raw_pixels": False}]}, 1, {}, "hailo8", "`normalization`"),

@@ -15,6 +15,7 @@ from tests.shared import DATA, needs_data
 PHOTOS = {"data": "photos", "mean": 0, "std": 255}
 
 
+@pytest.mark.slow
 def test_a_rewritten_model_is_built_exported_and_built_again_with_the_deconvolution_repair(new_project):
     def middle(net, x):
         x = shuffle(2, 1)(net, x)

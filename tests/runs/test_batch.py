@@ -155,6 +155,7 @@ def test_two_models_on_two_chips_from_the_run_to_the_export(new_project):
     assert "Name one chip" in project.cli("check", "--arch", "hailo8,hailo8l").err
 
 
+@pytest.mark.slow
 def test_a_device_measures_only_the_studies_of_its_own_chip(fresh, device):
     batch = fresh.study.with_suffix("")
 
@@ -175,6 +176,7 @@ def test_a_device_measures_only_the_studies_of_its_own_chip(fresh, device):
     assert sources() == {"hailo8": "device", "hailo8l": "device"}
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_win_is_paused_until_it_is_resumed_alone(tmp_path, monkeypatch):
     # The fitted curve gives all tiny models one speed.
     monkeypatch.setattr(preview, "rough_fps", lambda *_, input_values, batch_size: 1e6 / input_values)

@@ -25,6 +25,7 @@ def header_and_rest(export):
     return [line for line in lines if HEADER in line], [line for line in lines if HEADER not in line]
 
 
+@pytest.mark.slow
 def test_the_old_header_does_not_pile_up(folder):
     old, new = (header_and_rest(folder / name)[0] for name in ("first", "second"))
 

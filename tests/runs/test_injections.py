@@ -28,6 +28,7 @@ def test_a_search_with_the_dfc_ends_as_if_undisturbed(campaign):
     assert campaign.hits.total() - before >= len(faults) / 2  # a quick stage may end before its fault
 
 
+@pytest.mark.slow
 def test_a_preview_stops_at_a_full_disk_and_then_ends_as_if_undisturbed(campaign):
     if not campaign.can_fill_disk:
         pytest.skip("Mounting a tmpfs is not allowed here.")

@@ -1,11 +1,14 @@
 import random
 import signal
 
+import pytest
+
 from scripts import soak
 from tests.project import wait_for
 from tests.runs.support import processes_in, running, small_project
 
 
+@pytest.mark.slow
 def test_seeded_kills_lose_nothing_and_repeat_no_stage(tmp_path):
     project = soak.new_project(tmp_path / "project", {"max_utilization": ["default", 0.8]})
 
