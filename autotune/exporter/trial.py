@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from autotune.config.schema import ACCURACY_MINIMUMS, DEFAULT_MINIMUM, Goal
+from autotune.config.schema import DEFAULT_MINIMUM, Goal
 from autotune.errors import AutotuneError, NoWinner
 from autotune.exporter.build import Build
 from autotune.exporter.folder import write_export
 from autotune.render import advice, on_chip, summary, table, wording
+from autotune.study.goal import minimums
 from autotune.study.ranking import RankedTrial, Ranking
 from autotune.study.reader import Study
 
@@ -50,7 +51,7 @@ def export_trial(
 def _goal_to_rebuild(study: Study, ranking: Ranking, row: RankedTrial) -> Goal:
     """Where a batch lifted the default minimum, `autotune build` still needs one that can fail."""
     goal, kept = ranking.goal, row.result.accuracy_kept
-    if kept and study.spec.default_minimum and all(getattr(goal, key) is None for key in ACCURACY_MINIMUMS):
+    if kept and study.spec.default_minimum and not minimums(goal):
         return goal.model_copy(update={"min_accuracy_kept": round(DEFAULT_MINIMUM * min(kept, 1), 3)})
     return goal
 

@@ -89,8 +89,8 @@ def _same_network(spec: StudySpec, studies: list[Study], inputs: Path) -> Study 
         same_file = other.model.sha256 == spec.model.sha256, other.model.origin == spec.model.origin
         return shared, *same_file, other.name == spec.name, other.arch == spec.arch
 
-    closest = max(studies, key=closeness, default=None)
-    return closest if closest and closeness(closest)[0] >= _ALIKE else None
+    alike = [(close, study) for study in studies if (close := closeness(study))[0] >= _ALIKE]
+    return max(alike, key=lambda each: each[0])[1] if alike else None
 
 
 def _cut_with(spec: StudySpec, nodes: list[str], name: str) -> str:

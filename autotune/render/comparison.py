@@ -13,6 +13,7 @@ from autotune.render.table import number, share
 from autotune.render.terminal_table import Columns
 from autotune.study.comparability import differences
 from autotune.study.comparison import Comparison, Model, Row
+from autotune.study.goal import minimums
 from autotune.tasks.registry import class_count
 
 Ranked = Sequence[tuple[int | None, Row]]
@@ -182,8 +183,7 @@ def _of_accuracy(comparison: Comparison) -> Iterator[str]:
 
 
 def _lost_its_default(model: Model) -> bool:
-    default, goal = model.study.spec.default_minimum, model.ranking.goal
-    return bool(default) and goal.min_accuracy_kept is None and goal.min_agreement is None
+    return bool(model.study.spec.default_minimum) and not minimums(model.ranking.goal)
 
 
 def _searched_with_default(model: Model) -> bool:

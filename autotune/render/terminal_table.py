@@ -87,7 +87,7 @@ def _table(columns: Columns) -> Table:
 
 def _differences(study: Study, row: RankedTrial) -> str:
     spec, params = study.spec, row.result.params
-    changed = (knob for knob in wording.searched_knobs(spec) if params[knob] != spec.baseline[knob])
+    changed = wording.changed_knobs(spec, params)
     return " ".join(f"{knob}={wording.choice(spec, knob, params[knob])}" for knob in changed) or "the same"
 
 

@@ -99,12 +99,15 @@ def variant(spec: StudySpec, params: Params, among: Iterable[str] | None = None)
     return ", ".join(words + _repairs(params))
 
 
+def changed_knobs(spec: StudySpec, params: Params) -> list[str]:
+    return [knob for knob in searched_knobs(spec) if params[knob] != spec.baseline[knob]]
+
+
 def changes(spec: StudySpec, params: Params) -> list[str]:
     """What sets a variant apart from the baseline."""
     words = [
         f"{knob} {choice(spec, knob, spec.baseline[knob])} -> {choice(spec, knob, params[knob])}"
-        for knob in searched_knobs(spec)
-        if params[knob] != spec.baseline[knob]
+        for knob in changed_knobs(spec, params)
     ]
     return words + _repairs(params)
 

@@ -242,12 +242,11 @@ class History:
         )
 
     def _is_usual(self, row: RankedTrial) -> bool:
-        """Whether later variants will have its remedies, as far as those matter to how it ended."""
-        if row.result.role == "reused" and set(row.result.repairs) - set(
-            self.inherited_repairs[row.result.graph]
-        ):
+        """Whether later variants will have its repairs and remedies, where those matter to how it ended."""
+        result = row.result
+        if result.role == "reused" and not set(result.repairs) <= set(self.inherited_repairs[result.graph]):
             return False  # the earlier model's repairs may be the cause
-        own, later = set(row.result.remedies), set(self.inherited_remedies(row.result.params))
+        own, later = set(result.remedies), set(self.inherited_remedies(result.params))
         return own <= later if row.status == "failed" else own >= later
 
     @cached_property

@@ -12,7 +12,7 @@ def clean(study: options.StudyOrBatch) -> None:
     from autotune.study.paths import studies_in
     from autotune.study.reader import read_study
 
-    freed = 0
+    freed, folders = 0, {Path.cwd(), *Path.cwd().glob("*/")}
     for found in map(read_study, studies_in(study.expanduser()) or [study]):
         with locked(found.path):
             freed += StageCache(found.files).clean()
@@ -20,7 +20,8 @@ def clean(study: options.StudyOrBatch) -> None:
             for partial in home.glob(f".{'[0-9a-f]' * 12}.partial"):
                 if time.time() - partial.stat().st_mtime > 60:  # a newer one may be another study's
                     partial.unlink()
-        freed += sum(map(remove_left_over, {home, home.parent, Path.cwd(), *Path.cwd().glob("*/")}))
+        folders |= {home, home.parent}
+    freed += sum(map(remove_left_over, folders))
     printing.say(
         [
             f"Freed {freed / 2**20:.0f} MB. Results, logs and HEFs are kept; `resume` and `export` make "

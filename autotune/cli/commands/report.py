@@ -41,9 +41,10 @@ def report(
     comparisons, path = read_comparisons(study, goal), output and output.expanduser()
     models = [model for comparison in comparisons for model in comparison.models]
     if is_batch(study):
-        for model in models if path is None else []:
-            with suppress(OSError):  # the page links only to the reports that are there
-                write_report(read_study(model.study.path), goal=model.ranking.goal)
+        if path is None:  # a page that goes elsewhere leaves the batch's own reports as they are
+            for model in models:
+                with suppress(OSError):  # the page links only to the reports that are there
+                    write_report(read_study(model.study.path), goal=model.ranking.goal)
         path = write_batch_report(study.expanduser(), comparisons, path)
     else:
         path = write_report(models[0].study, path, models[0].ranking.goal)
