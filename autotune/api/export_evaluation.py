@@ -1,4 +1,4 @@
-"""`autotune eval EXPORT`: the accuracy of an export's HEF on the chip."""
+"""`autotune eval EXPORT`: the accuracy of an export's HEFs on the chip."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from autotune.builder.result import Quantized
 from autotune.builder.spec import BuildSpec
 from autotune.config.flags import Flags
 from autotune.device.chip_runner import find_python
-from autotune.device.hailortcli import HEF_NAME
 from autotune.device.meter import connect
 from autotune.errors import AutotuneError
+from autotune.exporter.parts import numbered
 from autotune.exporter.recipe_file import RecipeFile, read_recipe_file
 from autotune.files import file_hash, require_file, scratch_folder_here
 from autotune.findings import Finding
@@ -38,10 +38,12 @@ from autotune.stages.stage import Input, Interrupted
 
 
 def score_export(folder: Path, flags: Flags, listener: Listener) -> tuple[BuildSpec, dict[str, Quantized]]:
-    """Score the HEF on all the validation data. The result has one entry, for its resolution."""
+    """Score the export on all the validation data. The result has one entry, for its resolution."""
     file, origin = read_recipe_file(folder, flags)
-    _require_usable(folder, flags)
-    recipe, script = file.recipe(origin), parse(read_script_text(folder / "model.alls"))
+    count = len(file.parts) or 1
+    hefs = [folder / f"model{numbered(number, count)}.hef" for number in range(1, count + 1)]
+    _require_usable(folder, hefs, flags)
+    recipe, script = file.recipe(origin), parse(read_script_text(hefs[0].with_suffix(".alls")))
     with stopping_on_signals(listener), scratch_folder_here() as files:
         (files / "inputs").mkdir()
         model = _native_model(folder / "model.onnx", file, files, listener)
@@ -53,7 +55,7 @@ def score_export(folder: Path, flags: Flags, listener: Listener) -> tuple[BuildS
         python = find_python(meter, listener.stop)
         source = OnnxSource(search, origin, for_chip=False)  # nothing is calibrated
         examined = examine(search, origin, source, files / "inputs", own_script(recipe, origin))
-        spec, hef = _with_own_nms(examined.spec, script, recipe), files / "inputs" / HEF_NAME
+        spec = _with_own_nms(examined.spec, script, recipe)
         scoring = Finding(
             "note", f"Scoring {spec.held_out_count} samples on the chip. {accuracy_measure(spec)}"
         )
@@ -63,13 +65,12 @@ def score_export(folder: Path, flags: Flags, listener: Listener) -> tuple[BuildS
             scoring,
         ):
             listener.notify(finding)
-        shutil.copyfile(folder / HEF_NAME, hef)
+        copies = [Path(shutil.copy(hef, files / "inputs")) for hef in hefs]
+        inputs = [Input(f"inputs/{copy.name}", file_hash(copy)) for copy in copies]
         recipe = recipe.model_copy(update={"resolution": examined.resolutions[0]})
         checker = ChipChecker(spec, files.absolute(), search.limits, meter, python, listener.stop)
         try:
-            score = checker.score(
-                recipe, script, Input(f"inputs/{HEF_NAME}", file_hash(hef)), [spec.held_out_count]
-            )
+            score = checker.score(recipe, script, inputs, [spec.held_out_count])
         except NotCheckable as error:
             raise AutotuneError(f"{folder} could not be scored on the chip: {error}.") from None
         except Interrupted:
@@ -83,11 +84,11 @@ def _with_own_nms(spec: BuildSpec, script: Script, recipe: Recipe) -> BuildSpec:
     return spec.model_copy(update={"task": replace(spec.task, least_score=score, iou=iou)})
 
 
-def _require_usable(folder: Path, flags: Flags) -> None:
-    if not (folder / HEF_NAME).exists():
+def _require_usable(folder: Path, hefs: list[Path], flags: Flags) -> None:
+    if missing := [hef.name for hef in hefs if not hef.exists()]:
         raise AutotuneError(
-            f"{folder} has no {HEF_NAME}. A preview's export has none, and one with several HEFs cannot be "
-            f"scored on the chip. `autotune eval {folder / 'model.onnx'}` scores its float model."
+            f"{folder} has no {missing[0]}. A preview's export has no HEF. "
+            f"`autotune eval {folder / 'model.onnx'}` scores its float model."
         )
     if (folder / "model.tflite").exists():
         raise AutotuneError(
@@ -103,7 +104,8 @@ def _require_usable(folder: Path, flags: Flags) -> None:
         raise AutotuneError(
             "Name the data with --val: a data.yaml, a COCO JSON file, class folders or photos."
         )
-    require_file(folder / HEF_NAME, "HEF")
+    for hef in hefs:
+        require_file(hef, "HEF")
     require_file(folder / "model.onnx", "model")
 
 

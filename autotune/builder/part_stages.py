@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 import timeit
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from autotune.evaluation.evaluator import Evaluator, HostRequest, Scored, Scorin
 from autotune.evaluation.pipeline import preprocessed
 from autotune.evaluation.snr import SnrMeter
 from autotune.model.graph import label
+from autotune.model.inputs import InputSpec
 from autotune.model.parts import Part, Step, run_steps, steps_of
 from autotune.model.runtime import Runner, Tensors
 from autotune.model.split import describe, plan_split
@@ -100,25 +101,30 @@ class PartData(HostRequest):
         return Stored()
 
     def save(self, stem: str, indices: range, frames: Iterable[Tensors]) -> None:
-        specs = {spec.name: spec for spec in self.inputs}
-        repeats = self.graph.shapes[self.tensors[0]][0]
-
-        def samples() -> Iterator[Sample]:
-            for tensors, raw in zip(frames, self.dataset.samples(indices, self.inputs), strict=True):
-                pixels = dict(zip(specs, raw, strict=True))
-                for at in range(repeats):
-                    yield [
-                        pixels[name]
-                        if name in specs and specs[name].normalized_on_chip
-                        else arranged(
-                            channels_last(tensors[name][at], name not in specs or specs[name].channels_first),
-                            shape,
-                        ).astype(np.float32)
-                        for name, shape in zip(self.tensors, self.shapes, strict=True)
-                    ]
-
+        samples = (
+            each
+            for tensors, raw in zip(frames, self.dataset.samples(indices, self.inputs), strict=True)
+            for each in slices_for_chip(tensors, raw, self.inputs, self.tensors, self.shapes)
+        )
         paths = [Path(f"{stem}.{index}.npy") for index in range(len(self.tensors))]
-        save_samples(samples(), len(indices) * repeats, paths)
+        save_samples(samples, len(indices) * self.graph.shapes[self.tensors[0]][0], paths)
+
+
+def slices_for_chip(
+    tensors: Tensors, raw: Sample, inputs: Sequence[InputSpec], names: list[str], shapes: Shapes
+) -> Iterator[Sample]:
+    """Yield what a part takes in each repeat of one frame. `raw` is the frame before normalization."""
+    specs = {spec.name: spec for spec in inputs}
+    pixels = dict(zip(specs, raw, strict=True))
+    for at in range(len(tensors[names[0]])):
+        yield [
+            pixels[name]
+            if name in specs and specs[name].normalized_on_chip
+            else arranged(
+                channels_last(tensors[name][at], name not in specs or specs[name].channels_first), shape
+            ).astype(np.float32)
+            for name, shape in zip(names, shapes, strict=True)
+        ]
 
 
 class PartsScoring(Scoring):

@@ -30,7 +30,7 @@ from autotune.device.transport import SLOWEST_COPY, run_session
 Frame = Sequence[NDArray[Any]]  # an array for each stream
 _PYTHONS = ("/usr/bin/python3", "python3")  # Raspberry Pi OS installs the binding for the first
 _PROBE = "import hailo_platform; hailo_platform.VDevice.create_infer_model"
-_CHUNK_BYTES = 128 << 20  # of inputs and outputs in one session
+CHUNK_BYTES = 128 << 20  # of inputs and outputs in one session
 _START_UP_SECONDS, _FRAME_SECONDS = 60, 2
 
 
@@ -68,7 +68,7 @@ class ChipRunner:
     def run(self, names: list[str], frames: Iterable[Frame]) -> Iterator[Frame]:
         """Yield each frame's outputs, in the HEF's order. `names` are the inputs that a frame holds."""
         (inputs, outputs), waiting = self.streams, iter(frames)
-        count = max(1, _CHUNK_BYTES // sum(4 * math.prod(stream.shape) for stream in inputs + outputs))
+        count = max(1, CHUNK_BYTES // sum(4 * math.prod(stream.shape) for stream in inputs + outputs))
         while chunk := list(itertools.islice(waiting, count)):
             results = self._session(names, chunk)
             for number in range(len(chunk)):

@@ -75,9 +75,14 @@ def write_parts(build: Build, job: Job, folder: Path) -> dict[str, Any]:
     }
 
 
+def numbered(number: int, count: int) -> str:
+    """Return what stands before the suffix in the names of a part's files. An only HEF has no number."""
+    return f".{number}" * (count > 1)
+
+
 def _write_part(build: Build, job: PartJob, part: BuiltPart, folder: Path) -> dict[str, Any]:
-    """Write a part's files, and return what rebuild.py needs to know. An only HEF has no number."""
-    number = f".{job.number}" * (len(build.verdict.result.parts) > 1)
+    """Write a part's files, and return what rebuild.py needs to know."""
+    number = numbered(job.number, len(build.verdict.result.parts))
     model, script, hef = f"model.{job.number}.onnx", f"model{number}.alls", f"model{number}.hef"
     shutil.copyfile(job.chain.files / job.file.path, folder / model)
     header = f"{HEADER} {' '.join(build.title.split())}, for {model} on {job.recipe.arch}.\n"

@@ -17,6 +17,7 @@ from autotune.builder.job import Job, Round
 from autotune.builder.result import BuildResult, Quantized
 from autotune.builder.spec import BuildSpec, Stops
 from autotune.compilers.dfc.on_chip import ChipReply, Compare, OnChip, ScoreOnChip
+from autotune.compilers.dfc.parts_on_chip import ScorePartsOnChip, hef_of_part
 from autotune.compilers.dfc.stages import Parsed
 from autotune.config.schema import Limits
 from autotune.device.chip_runner import find_python
@@ -33,8 +34,6 @@ from autotune.stages.chain import Chain, Finished, Inputs
 from autotune.stages.runner import StageRunner
 from autotune.stages.stage import EnvironmentFault, Input, Interrupted, Outcome, StageFailed, StageProgress
 from autotune.study.state import ChipCheck
-
-SPLIT_IS_UNSCORED = "a split model is not scored on the chip. Its `infer.py --self-test` runs whole frames"
 
 
 class NotCheckable(AutotuneError):
@@ -76,25 +75,28 @@ class ChipChecker:
 
     def with_score(self, check: ChipCheck, recipe: Recipe, result: BuildResult) -> ChipCheck:
         """Add the accuracy on all the validation data, in the rounds that the emulator had."""
-        stops, hef = sorted({*result.stops, self.spec.held_out_count}), _hef_of(result)
+        stops = sorted({*result.stops, self.spec.held_out_count})
+        hefs = [_hef_of(result, index) for index in range(len(result.hefs))]
+        as_built = recipe.model_copy(update={"parts": [each.part for each in result.parts]})
         try:
-            score = self.score(recipe, parse(result.script), hef, stops)
+            score = self.score(as_built, parse(result.script), hefs, stops)
         except NotCheckable as error:
             return check.model_copy(update={"obstacle": str(error)})
         update = {"score": score, "stops": stops, "score_files": self.spec.score_files, "obstacle": None}
         return check.model_copy(update=update)
 
-    def score(self, recipe: Recipe, script: Script, hef: Input, stops: Stops) -> Quantized:
-        if recipe.is_split:
-            raise NotCheckable(SPLIT_IS_UNSCORED)
+    def score(self, recipe: Recipe, script: Script, hefs: list[Input], stops: Stops) -> Quantized:
         if self.spec.is_tflite:
             raise NotCheckable("only the DFC can run a TFLite model, so there are no float answers")
 
         def rounds(job: Job) -> ChipReply:
             def score(samples: Round, earlier: Inputs) -> Finished[ChipReply]:
                 scoring, inputs = job.scoring(recipe, samples)
-                request = ScoreOnChip(**{**self._settings(job, recipe, script), **dict(scoring)})
-                return self._run(job, request, {**inputs, **earlier, HEF_NAME: hef})
+                settings, inputs = self._settings(job, recipe, script) | dict(scoring), inputs | earlier
+                if not recipe.parts:
+                    return self._run(job, ScoreOnChip(**settings), inputs | {HEF_NAME: hefs[0]})
+                inputs |= {hef_of_part(number): hef for number, hef in enumerate(hefs, 1)}
+                return self._run(job, ScorePartsOnChip(**settings, parts=recipe.parts), inputs)
 
             return job.with_accuracy(job.in_rounds(score))
 
@@ -184,7 +186,7 @@ def check_build(
     return check
 
 
-def _hef_of(result: BuildResult, index: int = 0) -> Input:
+def _hef_of(result: BuildResult, index: int) -> Input:
     sha256 = result.hef_hashes[index]
     assert sha256
     return Input(result.hefs[index], sha256)

@@ -93,6 +93,13 @@ _TABLE = (
         "chip", "autotune.compilers.dfc.on_chip:ScoreOnChip", "score", ("*tally.npz",), runs_on_workers=False
     ),
     StageKind(
+        "chip_parts",
+        "autotune.compilers.dfc.parts_on_chip:ScorePartsOnChip",
+        "score",
+        ("*tally.npz",),
+        runs_on_workers=False,
+    ),
+    StageKind(
         "ranges",
         "autotune.quantization.ranges:Ranges",
         "optimize",

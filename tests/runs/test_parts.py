@@ -157,7 +157,20 @@ def test_each_hef_is_compared_on_the_chip(split, device, tmp_path, is_wrong):
     note = json.loads((tmp_path / "export" / "manifest.json").read_text())["note"]
     for text in (said, note, (study / "report.html").read_text()):
         assert "4 frames of each of its 2 HEFs match" in text
-        assert "a split model is not scored on the chip" in text
+    emulated = json.loads(split.cli("rank", split.study, "--json").out)[0]
+    assert (emulated["accuracy_source"] != "device", row["accuracy_source"]) == (True, "device")
+    assert row["agreement"] == pytest.approx(emulated["agreement"], abs=0.01)
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_eval_scores_the_frames_that_pass_both_hefs(split, device, is_wrong):
+    crc = zlib.crc32((split.folder / "winner" / "model.2.hef").read_bytes())
+    python = device.configure(miscompile=[{"crc": crc}] * is_wrong).install_python()
+    on_chip = ["--device", "local", "--device-python", python]
+    ended = split.cli("eval", "winner", "--val", "photos", "--json", *on_chip)
+    assert ended.code == 0, ended
+    [row] = json.loads(ended.out)
+    assert (row["accuracy_source"], row["agreement"] > 0.9) == ("device", not is_wrong)
 
 
 def test_a_lost_second_hef_is_noticed(split):

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from autotune.builder.data import Data
-from autotune.compilers.dfc.matching import match_outputs
+from autotune.compilers.dfc.matching import Match, match_outputs
 from autotune.compilers.dfc.scoring import score_cut
 from autotune.device.chip import ChipStream
 from autotune.device.chip_runner import ChipRunner, Frame
@@ -24,7 +24,7 @@ from autotune.evaluation.chip_sample import CHIP_SAMPLE, ChipSample
 from autotune.evaluation.evaluator import CutScoring, Evaluator, HostRequest, Scored
 from autotune.evaluation.pipeline import preprocessed
 from autotune.model.cuts import cut_at
-from autotune.model.runtime import Array, Runner
+from autotune.model.runtime import Array, Runner, Tensors
 from autotune.tasks.base import Layout
 from autotune.tasks.detection import NMS_OUTPUT
 from autotune.tasks.registry import detects
@@ -38,7 +38,7 @@ class ChipReply(Scored):
     frames: int = 0
 
 
-class _Obstacle(Exception):
+class Obstacle(Exception):
     pass
 
 
@@ -50,14 +50,17 @@ class OnChip(HostRequest):
 
     @cached_property
     def chip(self) -> ChipRunner:
-        return ChipRunner(self.meter, self.python, Path(HEF_NAME), threading.Event())
+        return self.runner(HEF_NAME)
+
+    def runner(self, hef: str) -> ChipRunner:
+        return ChipRunner(self.meter, self.python, Path(hef), threading.Event())
 
     def run(self) -> ChipReply:
         try:
             return self._run()
         except DeviceError as error:
             return ChipReply(fault=(error.fault.name, error.detail))
-        except _Obstacle as obstacle:
+        except Obstacle as obstacle:
             return ChipReply(obstacle=str(obstacle))
 
     def _run(self) -> ChipReply:
@@ -65,27 +68,35 @@ class OnChip(HostRequest):
 
     def _outputs(self, ranges: Iterable[range]) -> Iterator[Frame]:
         """The chip's outputs for these held-out samples, in the HEF's order."""
-        streams = self._input_streams(self.chip_inputs)
+        streams = input_streams(self.chip, self.chip_inputs)
         feed = self.feed.model_copy(update={"shapes": [list(stream.shape) for stream in streams]})
-        return self._send(streams, itertools.chain.from_iterable(map(feed.frames, ranges)))
+        return send(self.chip, streams, itertools.chain.from_iterable(map(feed.frames, ranges)))
 
-    def _input_streams(self, tensors: list[str]) -> list[ChipStream]:
-        streams = sorted(self.chip.streams[0], key=lambda stream: (len(stream.name), stream.name))
-        if len(streams) != len(tensors):
-            raise _Obstacle(f"the HEF has {len(streams)} inputs, and the model {len(tensors)}")
-        return [
-            next((stream for stream in streams if tensor in stream.nodes), default)
-            for tensor, default in zip(tensors, streams, strict=True)
-        ]
 
-    def _send(self, streams: list[ChipStream], frames: Iterable[Frame]) -> Iterator[Frame]:
-        def fitted(array: Array, stream: ChipStream) -> Array:
-            if _sides(array.shape) != _sides(stream.shape):
-                raise _Obstacle(f"the HEF takes the shape {stream.shape}, and the model {array.shape}")
-            return array.reshape(stream.shape)
+def input_streams(chip: ChipRunner, tensors: list[str]) -> list[ChipStream]:
+    streams = sorted(chip.streams[0], key=lambda stream: (len(stream.name), stream.name))
+    if len(streams) != len(tensors):
+        raise Obstacle(f"the HEF has {len(streams)} inputs, and the model {len(tensors)}")
+    return [
+        next((stream for stream in streams if tensor in stream.nodes), default)
+        for tensor, default in zip(tensors, streams, strict=True)
+    ]
 
-        names = [stream.name for stream in streams]
-        return self.chip.run(names, (list(map(fitted, frame, streams)) for frame in frames))
+
+def send(chip: ChipRunner, streams: list[ChipStream], frames: Iterable[Frame]) -> Iterator[Frame]:
+    def fitted(array: Array, stream: ChipStream) -> Array:
+        if _sides(array.shape) != _sides(stream.shape):
+            raise Obstacle(f"the HEF takes the shape {stream.shape}, and the model {array.shape}")
+        return array.reshape(stream.shape)
+
+    names = [stream.name for stream in streams]
+    return chip.run(names, (list(map(fitted, frame, streams)) for frame in frames))
+
+
+def paired_outputs(chip: ChipRunner, frame: Frame, in_float: Tensors) -> dict[str, Match]:
+    if (matches := match_outputs(frame, in_float)) is None:
+        raise Obstacle(f"the chip's outputs {_shapes(chip.streams[1])} are not those of the end nodes")
+    return matches
 
 
 class Compare(OnChip):
@@ -110,7 +121,7 @@ class Compare(OnChip):
             elif any(chip_sample.has_sure_boxes(each, self.threshold) for each in (on_chip, emulated)):
                 how = chip_sample.box_mismatch(on_chip, emulated, sample.float_boxes, self.threshold)
             else:
-                raise _Obstacle("neither the chip nor the emulator finds a sure box to compare")
+                raise Obstacle("neither the chip nor the emulator finds a sure box to compare")
             reply.mismatches += [f"{streams[at].name} {how}"] if how else []
         return reply
 
@@ -119,7 +130,7 @@ class Compare(OnChip):
         if not sample.inputs:
             return self._outputs(range(at, at + 1) for at in [*sample.indices, sample.indices[0]])
         frames = list(zip(*sample.inputs.values(), strict=True))
-        return self._send(self._input_streams(list(sample.inputs)), [*frames, frames[0]])
+        return send(self.chip, input_streams(self.chip, list(sample.inputs)), [*frames, frames[0]])
 
     def _pairs(self, sample: ChipSample) -> list[int]:
         """For each of the emulator's outputs, the chip's: of its shape, and then by name, node or place."""
@@ -143,7 +154,7 @@ class Compare(OnChip):
             ):
                 pairs[index] = at
         if not len(pairs) == len(shapes) == len(streams):
-            raise _Obstacle(f"the chip's outputs are {_shapes(streams)}, and the emulator's {shapes}")
+            raise Obstacle(f"the chip's outputs are {_shapes(streams)}, and the emulator's {shapes}")
         return [pairs[index] for index in range(len(shapes))]
 
 
@@ -154,16 +165,15 @@ class ScoreOnChip(OnChip, CutScoring):
         evaluator, streams = Evaluator(self), self.chip.streams[1]
         if streams[0].is_nms:
             if not detects(self.task):
-                raise _Obstacle("the float model has no boxes to compare with")
+                raise Obstacle("the float model has no boxes to compare with")
             evaluator.task = replace(self.task, layout=Layout(NMS_OUTPUT, (NMS_OUTPUT,)))
             found = ({NMS_OUTPUT: frame[0]} for frame in self._outputs([self.dataset.held_out]))
             return ChipReply(**dict(evaluator.score(evaluator.pipeline(lambda _: found))))
         graph, cut = self.graph, cut_at(self.graph, self.end_nodes, self.start_nodes)
         outputs = self._outputs([range(1), self.dataset.held_out])  # every round reads them in one way
         [first] = preprocessed(self.dataset, range(1), self.inputs)
-        matches = match_outputs(next(outputs), Runner(graph.between(graph.inputs, cut.ends))(first))
-        if matches is None:
-            raise _Obstacle(f"the chip's outputs {_shapes(streams)} are not those of the end nodes")
+        in_float = Runner(graph.between(graph.inputs, cut.ends))(first)
+        matches = paired_outputs(self.chip, next(outputs), in_float)
         return ChipReply(**dict(score_cut(evaluator, cut, matches, outputs)))
 
 
