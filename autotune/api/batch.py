@@ -40,7 +40,7 @@ from autotune.study.spec import StudySpec
 from autotune.study.state import StopReason
 from autotune.study.store import opened
 
-_WAITING = "It waits for its turn in the batch."
+_WAITING = StopReason(code="interrupted", message="It waits for its turn in the batch.", is_waiting=True)
 
 
 @dataclass
@@ -190,7 +190,7 @@ class Batch:
                 _hold(study, _WAITING)
         self._note_pauses(turns.paused)
         for study in self.studies:
-            if study.stop_reason is None or study.stop_reason.message == _WAITING:
+            if study.stop_reason is None or study.stop_reason.is_waiting:
                 is_stopped = self.listener.stop.is_set()
                 _save_stop_reason(study, STOPPED if is_stopped else out_of_time.get(study.path, STOPPED))
             if study.path in out_of_time or members[study.path].is_paused:
@@ -203,7 +203,7 @@ class Batch:
             has_ended = study and study.stop_reason and study.stop_reason.code == "space"
             if study and member.is_paused and not (was_paused or has_ended):
                 message = f"Paused, since it cannot win on {study.spec.arch}: {paused[study.path]}."
-                _hold(study, message)
+                _hold(study, StopReason(code="interrupted", message=message))
                 alone = f"To search it anyway, once the batch has ended:\n{commands.resume(study)}"
                 self.listener.notify(Finding("note", f"{study.path}: {message} {alone}"))
 
@@ -249,9 +249,9 @@ def _write_comparison(folder: Path) -> None:
     write_batch_report(folder, read_comparisons(folder))
 
 
-def _hold(study: Study, why: str) -> None:
+def _hold(study: Study, why: StopReason) -> None:
     ruled_out = study.stop_reason.ruled_out if study.stop_reason else []
-    _save_stop_reason(study, StopReason(code="interrupted", message=why, ruled_out=ruled_out))
+    _save_stop_reason(study, why.model_copy(update={"ruled_out": ruled_out}))
 
 
 def _save_stop_reason(study: Study, stop_reason: StopReason) -> None:

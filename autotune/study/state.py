@@ -109,3 +109,4 @@ class StopReason(Stored):
     ruled_out: list[str] = []
     limits_needed: dict[str, int] = {}  # in hours, for the variants that were expected to time out
     flags_needed: list[str] = []  # without which `resume` would stop in the same way
+    is_waiting: bool = False  # for its turn in a batch

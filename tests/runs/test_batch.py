@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -78,6 +79,17 @@ def test_a_batch_outlives_a_fault_in_its_searches(batch, tmp_path, fail, said):
     assert (result.code, said in result.err, "Summary" in result.out) == (2, True, True)
     codes = [read_study(tmp_path / "out" / name).stop_reason.code for name in "abc"]
     assert codes == ["fault", "fault", "space"]
+
+
+def test_a_member_that_was_waiting_when_its_batch_died_says_so(batch, tmp_path):
+    def die():
+        shutil.copytree(tmp_path / "out" / "b", tmp_path / "left")  # as a kill would leave it
+        return 0
+
+    batch({"a": die, "b": 1})
+    said = batch({}, "status", "left")[0].out
+
+    assert ("It was killed" in said, "waits" in said, "autotune resume" in said) == (True, False, True)
 
 
 def test_a_stop_ends_the_whole_batch_and_no_member_looks_crashed(batch, tmp_path):
