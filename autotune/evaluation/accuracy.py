@@ -32,6 +32,7 @@ class Accuracy(Stored):
     kept_in_last_round: float | None = None
     metrics: dict[str, Pair] = {}  # with labels; the main one comes first
     by_class: dict[int, Pair] = {}
+    samples_by_class: dict[int, int] = {}
 
     @property
     def name(self) -> str:
@@ -93,4 +94,5 @@ def score_accuracy(
         accuracy.by_class = {
             key: (ours.by_class.get(key, 0), value) for key, value in theirs.by_class.items()
         }
+        accuracy.samples_by_class = dict(theirs.samples_by_class)
     return accuracy

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from autotune.metrics.tally import Tally
@@ -15,6 +15,7 @@ from autotune.values import Size
 class Details:
     metrics: dict[str, float]
     by_class: dict[int, float]  # the measure's own value, for each class that the labels hold
+    samples_by_class: dict[int, int] = field(default_factory=dict)  # how many samples hold each
 
 
 class Measure(Protocol):

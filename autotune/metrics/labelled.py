@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -54,14 +55,15 @@ class MeanAveragePrecision(_BySample):
         return mean(curves_of(tally, self.kinds[0], False).areas(weights))
 
     def details(self, tally: Tally) -> Details:
-        metrics, by_class = dict[str, float](), dict[int, float]()
+        metrics, by_class, samples = dict[str, float](), dict[int, float](), dict[int, int]()
         for kind in self.kinds if len(tally) else ():
             curves = curves_of(tally, kind, False)
             areas = curves.areas(np.ones(len(tally)))
             metrics |= {f"{_prefix(kind)}mAP50-95": mean(areas), f"{_prefix(kind)}mAP50": mean(areas[0])}
             if kind == self.kinds[0]:
                 by_class = dict(zip(curves.classes.tolist(), areas.mean(axis=0).tolist(), strict=True))
-        return Details(metrics, by_class)
+                samples = _samples_by_class(*tally.table(f"{kind} truth"))
+        return Details(metrics, by_class, samples)
 
 
 class _ByCounts(_BySample):
@@ -74,7 +76,10 @@ class _ByCounts(_BySample):
             return Details({}, {})
         classes, right, judged, _ = self._totals(tally, np.ones(len(tally)))
         by_class = dict(zip(classes.tolist(), (right / judged).tolist(), strict=True))
-        return Details({self.name: self.value(tally)}, by_class)
+        rows, samples = _counts_of(tally)
+        is_labelled = rows[:, 3] > 0
+        held = _samples_by_class(rows[is_labelled, 0], samples[is_labelled])
+        return Details({self.name: self.value(tally)}, by_class, held)
 
     def _totals(self, tally: Tally, weights: Array) -> tuple[Array, Array, Array, Array]:
         rows, samples = _counts_of(tally)
@@ -83,6 +88,10 @@ class _ByCounts(_BySample):
         )
         classes = np.flatnonzero(labelled)
         return classes, right[classes], judged[classes], labelled[classes]
+
+
+def _samples_by_class(classes: Array, samples: Array) -> dict[int, int]:
+    return Counter(number for number, _ in set(zip(classes.tolist(), samples.tolist(), strict=True)))
 
 
 @lru_cache(maxsize=4)

@@ -1,6 +1,7 @@
 import math
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -86,6 +87,9 @@ def test_the_values_are_those_of_the_library_and_nothing_is_printed(task, points
     assert details.metrics[measure.name.removesuffix("-95")] == pytest.approx(library.stats[1], abs=1e-9)
     by_class = library.eval["precision"][:, :, :, 0, -1].mean(axis=(0, 1))
     assert details.by_class == pytest.approx({at: each for at, each in enumerate(by_class) if each >= 0})
+    scored = [each for each in library.evalImgs if each and each["aRng"] == library.params.areaRng[0]]
+    held = [library.params.catIds.index(each["category_id"]) for each in scored if not all(each["gtIgnore"])]
+    assert details.samples_by_class == Counter(held)
     assert details.metrics["mAP50-95"] == pytest.approx(library_summary("bbox", predictions, truth).stats[0])
 
 
@@ -140,6 +144,7 @@ def test_top_1_counts_samples():
     tally = measure.tally([Prediction(np.eye(3)[number]) for number in (0, 0, 1, 2)], truth)
     assert measure.details(tally).metrics == {"top-1": 0.75}
     assert measure.details(tally).by_class == {0: 2 / 3, 2: 1}
+    assert measure.details(tally).samples_by_class == {0: 3, 2: 1}
     assert measure.value(tally, np.array([1, 0, 3, 0])) == 0.25
 
 
@@ -150,6 +155,7 @@ def test_miou_enlarges_the_grid_and_skips_ignored_pixels():
     measure = labelled_measure("semantic", labels)
     tally = measure.tally([Prediction(np.zeros(1), {"classes": np.array([[0, 1]])})], [labels])
     assert measure.details(tally).by_class == {0: 3 / 4, 1: 3 / 4}
+    assert measure.details(tally).samples_by_class == {0: 1, 1: 1}
     assert measure.value(tally) == 0.75
 
 
