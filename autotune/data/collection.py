@@ -134,7 +134,7 @@ class _Collector:
             self._warnings.append(f"Validation uses {most:,} of the {total:,} samples, which is the limit.")
         labels, warnings = made_uniform(labels)
         self._warnings += warnings
-        writer.hold_out(len(writer.index), labels, split.class_names)
+        writer.hold_out(len(writer.index), labels, split.class_names, split.class_ids)
 
     def calibrate_beside(self, split: Split, held_out: Split, most: int) -> int:
         """Add the calibration samples that do not validate, or that the user listed as both."""

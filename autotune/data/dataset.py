@@ -75,11 +75,18 @@ class DatasetWriter:
     def add_class_map(self, index: int, class_map: Array) -> None:
         self.store(*class_map_member(index, class_map))
 
-    def hold_out(self, count: int, labels: Sequence[Labels] = (), class_names: Sequence[str] = ()) -> None:
+    def hold_out(
+        self,
+        count: int,
+        labels: Sequence[Labels] = (),
+        class_names: Sequence[str] = (),
+        class_ids: Sequence[int] = (),
+    ) -> None:
         """Make the first samples the held-out part. Without this call, it is the first fifth."""
         for index, each in enumerate(labels):
             self.store(*labels_member(index, each))
         header = {"count": count, "labelled": bool(labels), "class_names": list(class_names)}
+        header |= {"class_ids": list(class_ids)} if class_ids else {}
         self.store(f"{_HEADER}0.json", json.dumps(header).encode())
 
 
@@ -96,6 +103,7 @@ class Dataset:
         self.held_out = range(header.get("count", held_out_count(len(index))))
         self.calibration = range(len(self.held_out), len(index))
         self.class_names: list[str] = header.get("class_names", [])
+        self.class_ids: list[int] = header.get("class_ids", [])
         self.labels: Sequence[Labels] | None = None  # of the held-out samples
         if header.get("labelled"):
             self.labels = StoredLabels(archive, len(self.held_out), header.get("numbers"))
@@ -173,7 +181,7 @@ def renumber_classes(path: Path, names: Sequence[str]) -> bool:
         return False
     numbers = [theirs.index(mine[number]) for number in header.get("numbers", range(len(mine)))]
     with zipfile.ZipFile(path, "a") as archive:
-        content = json.dumps(header | {"class_names": list(names), "numbers": numbers})
+        content = json.dumps(header | {"class_names": list(names), "class_ids": [], "numbers": numbers})
         DatasetWriter(archive).store(f"{_HEADER}{len(headers)}.json", content.encode())
     return True
 

@@ -29,6 +29,7 @@ class Split:
     read_labels: Callable[[Path, Size], Labels] | None = None  # given a photo and its upright size
     label_files: Sequence[Path] = ()
     class_names: Sequence[str] = ()
+    class_ids: Sequence[int] = ()  # the categories' ids in a COCO JSON
     warnings: Sequence[str] = ()
 
     def name(self, file: Path) -> str:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from autotune.config.schema import Preprocessing
 from autotune.data.dataset import Dataset
+from autotune.data.labels import category_ids
 from autotune.errors import AutotuneError
 from autotune.evaluation.accuracy import measure_with_labels
 from autotune.evaluation.pipeline import Pipeline, Step, preprocessed
@@ -44,12 +46,17 @@ class Reading:
     measure: Measure
     predictions: list[Prediction]
     value: float
+    numbers: list[int] | None = None  # the model's for each class of the labels, if they go by category id
 
 
 class LabelledModel:
-    def __init__(self, model: Step, dataset: Dataset, find_task: Callable[[InputSpec], TaskSpec]) -> None:
+    def __init__(
+        self, model: Step, dataset: Dataset, find_task: Callable[[InputSpec], TaskSpec], ids: Sequence[int]
+    ) -> None:
+        """With the classes' category `ids`, each reading also tries to number them by those."""
         self._model, self._dataset, self._labels = model, dataset, dataset.labels or []
         self._find_task, self.read = cache(find_task), cache(self._read)
+        self._ids = ids
 
     def _read(self, spec: InputSpec, count: int) -> Reading | None:
         """None if the labels cannot score what the outputs then look like."""
@@ -62,8 +69,30 @@ class LabelledModel:
         first = self._dataset.held_out[:count]
         outputs = self._model(preprocessed(self._dataset, first, [spec]))
         predictions = list(Pipeline([spec], [], task_for(task)).predictions(self._dataset, outputs, first))
-        value = measure.value(measure.tally(predictions, (self._labels[index] for index in first)))
-        return Reading(spec, task, measure, predictions, float(np.nan_to_num(value)))
+
+        def reading(numbers: list[int] | None) -> Reading:
+            labels = (self._labels[index] for index in first)
+            if numbers:
+                labels = (replace(each, classes=np.take(numbers, each.classes)) for each in labels)
+            value = measure.value(measure.tally(predictions, labels))
+            return Reading(spec, task, measure, predictions, float(np.nan_to_num(value)), numbers)
+
+        plain = reading(None)
+        by_id = max(map(reading, self._numberings(task)), key=lambda each: each.value, default=plain)
+        return by_id if by_id.value > max(2 * plain.value, _NEAR_ZERO) else plain
+
+    def _numberings(self, task: TaskSpec) -> list[list[int]]:
+        return category_ids.numberings(self._ids, class_count(task) or 0) if detects(task) else []
+
+    def class_names_by_id(self, spec: InputSpec) -> list[str]:
+        """The model's class names, if its answers show that it numbers them by category id."""
+        with suppress(AutotuneError):  # the check of the layout reports it
+            if self._ids and self._numberings(task := self._find_task(spec)):
+                reading = self.read(spec, _FEW)
+                if reading and reading.numbers:
+                    names = self._dataset.class_names
+                    return category_ids.names_at(reading.numbers, names, class_count(task) or 0)
+        return []
 
     def best_preprocessing(self, first: InputSpec, stated: Preprocessing) -> Reading | None:
         """Try the usual few for each unstated part. `first` wins unless another is clearly better."""

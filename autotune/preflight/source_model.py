@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate, chain
 from pathlib import Path
@@ -184,12 +185,13 @@ class OnnxSource:
         counts = accumulate(int((each.values[:, 4] > 1.1 * SURE_SCORE).sum()) for each in found)
         return any(count >= _ENOUGH_SURE_BOXES for count in counts)
 
-    def with_labels(self, dataset: Dataset) -> LabelledModel:
+    def with_labels(self, dataset: Dataset, ids: Sequence[int] = ()) -> LabelledModel:
         model, stated = host_step(self._graph.whole()), self._search.outputs
         return LabelledModel(
             model,
             dataset,
             lambda spec: TaskSpec(detect_layout(model, dataset, [spec], self.metadata, stated)[0], *FULL_MAP),
+            ids,
         )
 
     def sizes(self, aspect: float | None) -> list[str]:

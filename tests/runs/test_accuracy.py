@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 import autotune
+from autotune.data.labels import category_ids
 from autotune.study.reader import read_study
 from tests import graphs
 from tests.labelled import NAMES, write_set, yolo_line
@@ -54,6 +55,9 @@ def test_show_and_the_report_name_each_class(labelled):
     assert labelled.cli("report", labelled.study, "-o", "report.html").code == 0
     page = (labelled.folder / "report.html").read_text()
     assert all(name in shown and name in page for name in NAMES)
+    files = (labelled.folder / "set" / "labels" / "val").iterdir()
+    held = sum(any(line.startswith("0 ") for line in file.read_text().splitlines()) for file in files)
+    assert f" {held}  {NAMES[0]}" in shown
 
 
 def test_a_stated_minimum_takes_the_place_of_the_default(labelled):
@@ -146,6 +150,48 @@ def test_a_float_score_near_zero_stops_with_its_cause(project, line, stated, cau
     data = write_set(project.folder / "set", line=line)
     code, said = checked(project, calibration={"data": str(data), **stated})
     assert (code, cause in said) == (1, True)
+
+
+def as_coco_json(data, ids):
+    """The set's validation part, with only the classes that `ids` gives a category id."""
+    images, annotations = [], []
+    for number, file in enumerate(sorted((data.parent / "labels" / "val").iterdir())):
+        images.append({"id": number, "file_name": f"images/val/{file.stem}.png"})
+        for colour, x, y, w, h in (map(float, line.split()) for line in file.read_text().splitlines()):
+            box = [(x - w / 2) * 128, (y - h / 2) * 96, w * 128, h * 96]
+            if colour in ids:
+                annotations.append({"image_id": number, "category_id": ids[colour], "bbox": box})
+    categories = [{"id": each, "name": NAMES[colour]} for colour, each in ids.items()]
+    path = data.with_name("val.json")
+    path.write_text(json.dumps({"images": images, "annotations": annotations, "categories": categories}))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("ids", "names"),
+    [
+        ({1: 1, 2: 2}, ["unused", *NAMES[1:]]),
+        ({1: 2, 2: 3}, ["unused", *NAMES[1:]]),
+        ({0: 1, 1: 2}, list(NAMES[:2])),
+    ],
+    ids=["by id", "by id without 0", "in order"],
+)
+def test_the_answers_show_whether_a_model_numbers_classes_by_category_id(new_project, ids, names):
+    project = new_project(without_metadata(graphs.yolov8()))
+    labels = as_coco_json(write_set(project.folder / "set"), ids)
+    project.write_search(calibration={"data": "photos", **RGB_0_1}, validation=str(labels))
+    assert project.run("--preview").code == 0
+    assert (read_study(project.study).spec.class_names, rows(project)[0]["metric_float"] > 0.3) == (
+        names,
+        True,
+    )
+
+
+def test_yolo_labels_of_cocos_classes_get_cocos_ids():
+    names = ["person", *map(str, range(1, 79)), "toothbrush"]
+    with_id_0, without = category_ids.numberings(category_ids.ids_of(names, ()), 91)
+    assert (with_id_0[:12], with_id_0[-1], without[-1]) == ([*range(1, 12), 13], 90, 89)
+    assert category_ids.numberings(category_ids.ids_of(names, ()), 80) == []
 
 
 def test_class_names_put_the_labels_in_the_models_order(project):

@@ -59,6 +59,7 @@ def read_coco(path: Path) -> Split:
         read_labels=read if is_labelled else None,
         label_files=[path],
         class_names=names,
+        class_ids=[int(category["id"]) for category in categories],
         warnings=warnings,
     )
 
