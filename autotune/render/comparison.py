@@ -135,13 +135,13 @@ def caveats(comparison: Comparison) -> list[str]:
     if comparison.never_started:
         lines.append(never_started(comparison.never_started))
     for model in models:
-        reason, failed = model.study.stop_reason, len(model.ranking.rows) - len(model.ranking.built)
+        failed = len(model.ranking.rows) - len(model.ranking.built)
         if not model.ranking.built:
             lines.append(f"{model.name} has no trial that built{f', of {failed}' if failed else ' yet'}.")
         if on_chip.is_winner_in_doubt(model.ranking):
             lines.append(f"{model.name}: its best trial is unverified, and another was wrong on the chip.")
         if summary.is_cut_short(model.study):
-            lines.append(f"{model.name}: {reason.message if reason else 'Its search has not ended.'}")
+            lines.append(f"{model.name}: {model.study.why_stopped or 'Its search has not ended.'}")
     return lines
 
 

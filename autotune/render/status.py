@@ -52,8 +52,7 @@ def status_lines(study: Study, ranking: Ranking) -> list[str]:
     if process:
         alive = f"The search is alive, running as process {process}."
         return [alive, trials, *(progress_lines(progress) if progress else [best])]
-    reason = study.stop_reason
-    why = reason.message if reason and not reason.is_waiting else "It was killed, or its machine went down."
+    why = study.why_stopped or "It was killed, or its machine went down."
     lines = [f"The search is not running. {why}", trials, best]
     if cut_off := [result.trial for result in study.trials.values() if result.status == "running"]:
         lines.append(f"Cut off: {wording.trials(cut_off)}. Finished stages are kept.")

@@ -16,6 +16,7 @@ from autotune.builder.result import FloatScore
 from autotune.errors import AutotuneError
 from autotune.files import require_file
 from autotune.study.format_1 import upgrade
+from autotune.study.lock import holder
 from autotune.study.paths import files_of, studies_in, study_path
 from autotune.study.spec import StudySpec
 from autotune.study.state import FORMAT, ChipCheck, LayerRanking, Measurement, RunSettings, StopReason
@@ -56,6 +57,13 @@ class Study:
     @property
     def files(self) -> Path:
         return files_of(self.path)
+
+    @property
+    def why_stopped(self) -> str | None:
+        """None if its search still runs, or was killed."""
+        if self.stop_reason is None or (self.stop_reason.is_waiting and not holder(self.path)):
+            return None
+        return self.stop_reason.message
 
     def trial(self, trial: int) -> TrialResult:
         if trial not in self.trials:

@@ -90,6 +90,8 @@ def test_a_member_that_was_waiting_when_its_batch_died_says_so(batch, tmp_path):
     said = batch({}, "status", "left")[0].out
 
     assert ("It was killed" in said, "waits" in said, "autotune resume" in said) == (True, False, True)
+    assert batch({}, "report", "left", "-o", "left.html")[0].code == 0
+    assert "waits for its turn" not in (tmp_path / "left.html").read_text()
 
 
 def test_a_stop_ends_the_whole_batch_and_no_member_looks_crashed(batch, tmp_path):
