@@ -85,9 +85,9 @@ def _with_own_nms(spec: BuildSpec, script: Script, recipe: Recipe) -> BuildSpec:
 
 
 def _require_usable(folder: Path, hefs: list[Path], flags: Flags) -> None:
-    if missing := [hef.name for hef in hefs if not hef.exists()]:
+    if not any(hef.exists() for hef in hefs):
         raise AutotuneError(
-            f"{folder} has no {missing[0]}. A preview's export has no HEF. "
+            f"{folder} has no {hefs[0].name}. A preview's export has no HEF. "
             f"`autotune eval {folder / 'model.onnx'}` scores its float model."
         )
     if (folder / "model.tflite").exists():

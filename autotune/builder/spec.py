@@ -86,7 +86,7 @@ class BuildSpec(BaseModel):
         return [*stops, min(2 * stops[-1], most)] if stops and stops[-1] < most else None
 
     def class_name(self, number: int) -> str:
-        return self.class_names[number] if 0 <= number < len(self.class_names) else str(number)
+        return (self.class_names[number] if 0 <= number < len(self.class_names) else "") or str(number)
 
     @property
     def is_tflite(self) -> bool:

@@ -15,7 +15,7 @@ from autotune.config.schema import SearchFile
 from autotune.data.collection import collect
 from autotune.data.dataset import Dataset, renumber_classes
 from autotune.data.fingerprint import fingerprint
-from autotune.data.labels.category_ids import ids_of
+from autotune.data.labels.category_ids import possible_ids
 from autotune.data.sources import splits, validation_split
 from autotune.errors import AutotuneError
 from autotune.evaluation.evaluator import DATA
@@ -168,7 +168,11 @@ def _inputs_and_data(
     if model.class_names and renumber_classes(target, model.class_names):
         findings.append(Finding("note", "The labels' classes are matched to the model's by their names."))
     dataset = Dataset(target)
-    ids = ids_of(dataset.class_names, dataset.class_ids) if dataset.labels and not model.class_names else ()
+    ids = (
+        possible_ids(dataset.class_names, dataset.class_ids)
+        if dataset.labels and not model.class_names
+        else ()
+    )
     labelled = model.with_labels(dataset, ids) if (may_try or ids) and isinstance(model, OnnxSource) else None
     if may_try and labelled:
         best = labelled.best_preprocessing(inputs[0], stated)

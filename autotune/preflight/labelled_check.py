@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -51,7 +51,7 @@ class Reading:
 
 class LabelledModel:
     def __init__(
-        self, model: Step, dataset: Dataset, find_task: Callable[[InputSpec], TaskSpec], ids: Sequence[int]
+        self, model: Step, dataset: Dataset, find_task: Callable[[InputSpec], TaskSpec], ids: category_ids.Ids
     ) -> None:
         """With the classes' category `ids`, each reading also tries to number them by those."""
         self._model, self._dataset, self._labels = model, dataset, dataset.labels or []
@@ -74,8 +74,12 @@ class LabelledModel:
             labels = (self._labels[index] for index in first)
             if numbers:
                 labels = (replace(each, classes=np.take(numbers, each.classes)) for each in labels)
-            value = measure.value(measure.tally(predictions, labels))
-            return Reading(spec, task, measure, predictions, float(np.nan_to_num(value)), numbers)
+            tally = measure.tally(predictions, labels)
+            value = float(np.nan_to_num(measure.value(tally)))
+            by_class = list(measure.details(tally).by_class.values()) if numbers else []
+            if by_class and 2 * np.count_nonzero(by_class) <= len(by_class):  # one can fit by chance
+                value = 0
+            return Reading(spec, task, measure, predictions, value, numbers)
 
         plain = reading(None)
         by_id = max(map(reading, self._numberings(task)), key=lambda each: each.value, default=plain)

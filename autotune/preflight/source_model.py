@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate, chain
 from pathlib import Path
@@ -18,6 +17,7 @@ from autotune.config.loader import Origin
 from autotune.config.other_files import refuse_other_file
 from autotune.config.schema import SearchFile
 from autotune.data.dataset import Dataset
+from autotune.data.labels.category_ids import Ids
 from autotune.errors import AutotuneError, suggestion
 from autotune.evaluation.pipeline import Pipeline, host_step, preprocessed
 from autotune.evaluation.score_command import check_score_command
@@ -185,7 +185,7 @@ class OnnxSource:
         counts = accumulate(int((each.values[:, 4] > 1.1 * SURE_SCORE).sum()) for each in found)
         return any(count >= _ENOUGH_SURE_BOXES for count in counts)
 
-    def with_labels(self, dataset: Dataset, ids: Sequence[int] = ()) -> LabelledModel:
+    def with_labels(self, dataset: Dataset, ids: Ids = ()) -> LabelledModel:
         model, stated = host_step(self._graph.whole()), self._search.outputs
         return LabelledModel(
             model,

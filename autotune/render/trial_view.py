@@ -48,7 +48,9 @@ def trial_lines(study: Study, ranking: Ranking, trial: int) -> list[str]:
     if result.accuracy and study.spec.accuracy:
         title = f"{study.spec.accuracy.metric} by class, and the float model's; the largest loss first"
         by_class = wording.by_class(study.spec, result.accuracy)
-        rows = [f"{ours:.3f}  {theirs:.3f}  {samples:7}  {name}" for name, ours, theirs, samples in by_class]
+        rows = [
+            f"{ours:.3f}  {theirs:.3f}  {samples or '':7}  {name}" for name, ours, theirs, samples in by_class
+        ]
         lines += section(title, ["trial  float  samples  class", *rows] if rows else [])
     lines += section("Notes", wording.notes(result))
     title = "Measurements, computed from those of the parts" if result.parts else "Measurements"

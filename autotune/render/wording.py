@@ -197,10 +197,10 @@ def accuracy(row: Verdict) -> str:
     return ", ".join([kept(result.accuracy), *main, f"agreement {agreement}", f"SNR {snr}"])
 
 
-def by_class(spec: BuildSpec, accuracy: Accuracy) -> list[tuple[str, float, float, int]]:
+def by_class(spec: BuildSpec, accuracy: Accuracy) -> list[tuple[str, float, float, int | None]]:
     """Each class's name, its value, the float model's and its samples, with the largest loss first."""
     rows = [
-        (spec.class_name(number), *pair, accuracy.samples_by_class.get(number, 0))
+        (spec.class_name(number), *pair, accuracy.samples_by_class.get(number))
         for number, pair in accuracy.by_class.items()
     ]
     return sorted(rows, key=lambda row: row[1] - row[2])

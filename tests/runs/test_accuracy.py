@@ -170,8 +170,8 @@ def as_coco_json(data, ids):
 @pytest.mark.parametrize(
     ("ids", "names"),
     [
-        ({1: 1, 2: 2}, ["unused", *NAMES[1:]]),
-        ({1: 2, 2: 3}, ["unused", *NAMES[1:]]),
+        ({1: 1, 2: 2}, ["", *NAMES[1:]]),
+        ({1: 2, 2: 3}, ["", *NAMES[1:]]),
         ({0: 1, 1: 2}, list(NAMES[:2])),
     ],
     ids=["by id", "by id without 0", "in order"],
@@ -187,11 +187,32 @@ def test_the_answers_show_whether_a_model_numbers_classes_by_category_id(new_pro
     )
 
 
-def test_yolo_labels_of_cocos_classes_get_cocos_ids():
-    names = ["person", *map(str, range(1, 79)), "toothbrush"]
-    with_id_0, without = category_ids.numberings(category_ids.ids_of(names, ()), 91)
-    assert (with_id_0[:12], with_id_0[-1], without[-1]) == ([*range(1, 12), 13], 90, 89)
-    assert category_ids.numberings(category_ids.ids_of(names, ()), 80) == []
+COCO_NAMES = ["person", *map(str, range(1, 79)), "toothbrush"]
+
+
+@pytest.mark.parametrize(
+    ("names", "ids", "classes", "last_numbers"),
+    [
+        (COCO_NAMES, [], 91, [90]),
+        (COCO_NAMES, [], 90, [89]),
+        (COCO_NAMES, [], 80, []),
+        (COCO_NAMES, range(1, 81), 81, [80]),
+        (["car", "dog"], [3, 18], 91, [18]),
+        (["car", "dog"], [3, 18], 80, []),
+        (["car", "toaster"], [3, 80], 80, []),
+        (["car", "dog"], [3, 18], 30, []),
+    ],
+)
+def test_ids_are_tried_only_where_the_models_class_count_fits_them(names, ids, classes, last_numbers):
+    found = category_ids.numberings(category_ids.possible_ids(names, ids), classes)
+    assert [numbers[-1] for numbers in found] == last_numbers
+
+
+def test_one_class_that_fits_by_chance_does_not_renumber_the_labels(new_project):
+    project = new_project(without_metadata(graphs.yolov8()))
+    labels = as_coco_json(write_set(project.folder / "set"), {2: 3, 1: 1})
+    _, said = checked(project, calibration={"data": "photos", **RGB_0_1}, validation=str(labels))
+    assert ("category ids" in said, "cause is the class order" in said) == (False, True)
 
 
 def test_class_names_put_the_labels_in_the_models_order(project):
