@@ -71,6 +71,9 @@ class Step:
         """Runs all repeats at once."""
         return Runner(self.graph.assemble(self.nodes, self.inputs, self.outputs))
 
+    def first_repeat_in_float(self, tensors: Tensors) -> Tensors:
+        return {name: values[:1] for name, values in self.in_float(tensors).items()}
+
     def require_separate_slices(self, tensors: Tensors) -> None:
         """Raise if running the slices one by one changes the outputs."""
         together = self.in_float(tensors)

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from autotune.model.parts import joined
 from autotune.model.runtime import Array, Tensors
 from autotune.tasks.scores import logits_of, sigmoid
 
@@ -50,6 +51,13 @@ def activated(values: Array, activation: str, axis: int = -1) -> Array:
         weights = np.exp(values - values.max(axis, keepdims=True))
         return np.asarray(weights / weights.sum(axis, keepdims=True))
     return sigmoid(values) if activation == "sigmoid" else values
+
+
+def joined_repeats(matches: Mapping[str, Match], repeats: Iterable[Sequence[Array]]) -> Tensors:
+    """Return a part's ONNX tensors for one frame, from the outputs of each of its repeats."""
+    return joined(
+        [{name: match.arranged(each[match.index]) for name, match in matches.items()} for each in repeats]
+    )
 
 
 def match_outputs(emulated: Sequence[Array], expected: Tensors) -> dict[str, Match] | None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from functools import cached_property, partial
 
 from autotune.builder.part_stages import PartData, PartsScoring
-from autotune.compilers.dfc.matching import FAITHFUL_ERROR, Match, match_outputs
+from autotune.compilers.dfc.matching import FAITHFUL_ERROR, Match, joined_repeats, match_outputs
 from autotune.evaluation.chip_sample import ChipSample, file_of_part
 from autotune.evaluation.evaluator import Scored
 from autotune.evaluation.pipeline import preprocessed
 from autotune.evaluation.storage import Rows
-from autotune.model.parts import Part, Step, joined, run_steps, steps_of
+from autotune.model.parts import Part, Step, run_steps, steps_of
 from autotune.model.runtime import Tensors
 from autotune.stages.stage import Stored
 
@@ -44,17 +44,14 @@ class _Replay:
 
     def __call__(self, step: Step, tensors: Tensors) -> Tensors:
         if step not in self.matches:
-            expected = {name: values[:1] for name, values in step.in_float(tensors).items()}
+            expected = step.first_repeat_in_float(tensors)
             if not (matches := match_outputs([rows[0] for rows in self._floats[step]], expected)):
                 raise _Unreadable
             self.matches[step] = matches
         start, rounded, matches = self._next[step], self._rounded[step], self.matches[step]
         self._next[step] += step.repeats
-        return joined(
-            [
-                {name: match.arranged(rounded[match.index][at]) for name, match in matches.items()}
-                for at in range(start, start + step.repeats)
-            ]
+        return joined_repeats(
+            matches, ([rows[at] for rows in rounded] for at in range(start, start + step.repeats))
         )
 
 

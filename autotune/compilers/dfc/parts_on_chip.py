@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator
 
 from autotune.builder.data import Shapes
 from autotune.builder.part_stages import slices_for_chip
-from autotune.compilers.dfc.matching import Match
+from autotune.compilers.dfc.matching import Match, joined_repeats
 from autotune.compilers.dfc.on_chip import ChipReply, OnChip, input_streams, paired_outputs, send
 from autotune.data.dataset import Sample
 from autotune.device.chip_runner import CHUNK_BYTES, ChipRunner
 from autotune.evaluation.evaluator import Evaluator, Scoring
 from autotune.evaluation.pipeline import preprocessed
-from autotune.model.parts import Part, Step, joined, run_steps, steps_of
+from autotune.model.parts import Part, Step, run_steps, steps_of
 from autotune.model.runtime import Tensors
 
 Frames = list[tuple[Tensors, Sample]]  # each one's tensors so far, and its values before normalization
@@ -66,8 +66,5 @@ class ScorePartsOnChip(OnChip, Scoring):
         for tensors, _ in frames:
             own = list(itertools.islice(outputs, step.repeats))
             if not matches:
-                in_float = {name: values[:1] for name, values in step.in_float(tensors).items()}
-                matches |= paired_outputs(chip, own[0], in_float)
-            tensors |= joined(
-                [{name: match.arranged(each[match.index]) for name, match in matches.items()} for each in own]
-            )
+                matches |= paired_outputs(chip, own[0], step.first_repeat_in_float(tensors))
+            tensors |= joined_repeats(matches, own)
