@@ -19,7 +19,7 @@ from autotune.config.schema import SearchFile
 from autotune.data.dataset import Dataset
 from autotune.data.labels.category_ids import Ids
 from autotune.errors import AutotuneError, suggestion
-from autotune.evaluation.pipeline import Pipeline, host_step, preprocessed
+from autotune.evaluation.pipeline import Pipeline, Step, host_step, preprocessed
 from autotune.evaluation.score_command import check_score_command
 from autotune.findings import Finding
 from autotune.metrics.estimates import SURE_SCORE
@@ -89,6 +89,7 @@ class OnnxSource:
         search, origin = self._search, self._origin
         self._rewritten = rewritten = self._rewrite(discarded=self._discarded)
         self._graph = graph = rewritten.graph
+        self._layouts: dict[tuple[InputSpec, ...], tuple[Layout, list[Finding]]] = {}
         self.rewrites, self.chip_repairs = rewritten.names, list[str]()
         self.inputs = bare_inputs({name: graph.shapes[name] for name in graph.inputs})
         self.native = str(graph.size or NO_SIZE)
@@ -168,7 +169,7 @@ class OnnxSource:
         self, dataset: Dataset, inputs: list[InputSpec], least_score: float, iou: float
     ) -> TaskSpec:
         model = host_step(self._graph.whole())
-        layout, findings = detect_layout(model, dataset, inputs, self.metadata, self._search.outputs)
+        layout, findings = self._layout(model, dataset, inputs)
         task = TaskSpec(layout, least_score, iou)
         self.findings += [finding for finding in findings if finding not in self.findings]
         try:
@@ -179,6 +180,12 @@ class OnnxSource:
             self.findings.append(Finding("warning", str(error)))
         return task
 
+    def _layout(self, model: Step, dataset: Dataset, inputs: list[InputSpec]) -> tuple[Layout, list[Finding]]:
+        """Several checks ask for it on the same samples, and each answer takes many runs of the model."""
+        if (key := tuple(inputs)) not in self._layouts:
+            self._layouts[key] = detect_layout(model, dataset, inputs, self.metadata, self._search.outputs)
+        return self._layouts[key]
+
     def has_sure_boxes(self, dataset: Dataset, inputs: list[InputSpec], task: TaskSpec) -> bool:
         """Whether the model is sure of enough boxes for them to take the place of labels."""
         found = Pipeline(inputs, [host_step(self._graph.whole())], task_for(task)).predictions(dataset)
@@ -186,12 +193,9 @@ class OnnxSource:
         return any(count >= _ENOUGH_SURE_BOXES for count in counts)
 
     def with_labels(self, dataset: Dataset, ids: Ids = ()) -> LabelledModel:
-        model, stated = host_step(self._graph.whole()), self._search.outputs
+        model = host_step(self._graph.whole())
         return LabelledModel(
-            model,
-            dataset,
-            lambda spec: TaskSpec(detect_layout(model, dataset, [spec], self.metadata, stated)[0], *FULL_MAP),
-            ids,
+            model, dataset, lambda spec: TaskSpec(self._layout(model, dataset, [spec])[0], *FULL_MAP), ids
         )
 
     def sizes(self, aspect: float | None) -> list[str]:
