@@ -1,0 +1,24 @@
+model: model.onnx
+arch: hailo8l
+calibration:
+  data: photos
+  mean:
+  - 0
+  - 0
+  - 0
+  std:
+  - 255
+  - 255
+  - 255
+  fit: stretch
+space:
+  optimization_level: 0
+  compression_level:
+  - 0
+  - 1
+  max_utilization: default
+  compiler_effort: 1
+  fps_target: none
+  resolution: native
+goal:
+  score_command: sh -c 'touch ran; echo 1'
