@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -62,7 +63,9 @@ class Flags:
                 value = os.path.abspath(os.path.expanduser(value))
             elif name == "resolution":
                 listed = [value] if isinstance(value, str) else value
-                value = [size for sizes in listed for size in str(sizes).split(",")]
+                # In a file, [640, 320] may mean one rectangle. Here it is plainly a list of squares.
+                sizes = (size for each in listed for size in str(each).split(","))
+                value = [re.sub(r"^\s*(\d+)\s*$", r"\1x\1", size) for size in sizes]
             yield key, str(flag_for(key)), value
         for name, limit in (self.limits or {}).items():
             if limit == "":

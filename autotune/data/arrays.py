@@ -138,7 +138,7 @@ def _in_layout(array: Array, spec: InputSpec, path: Path, *, resizable: bool) ->
     return choices[0]
 
 
-def _extremes(array: Array) -> Array:
+def extremes(array: Array) -> Array:
     """Return the minimum and maximum of each channel, over some of the samples."""
     ends = []
     for index in range(0, len(array), max(1, len(array) // 32)):
@@ -151,7 +151,7 @@ def _extremes(array: Array) -> Array:
 def looks_raw(array: Array) -> bool:
     if array.dtype == np.uint8:
         return True
-    ends = _extremes(array)
+    ends = extremes(array)
     return bool(ends.min() >= 0 and _RAW_FROM <= ends.max() <= 255.5)
 
 
@@ -164,7 +164,7 @@ def raw_conversion(array: Array, spec: InputSpec, path: Path) -> tuple[Array, Ar
     """Return the scale and offset that turn these samples into 0-255 pixels."""
     if not (spec.mean and spec.std) or looks_raw(array):
         return np.ones(1), np.zeros(1)
-    mean, std, ends = np.array(spec.mean), np.array(spec.std), _extremes(array)
+    mean, std, ends = np.array(spec.mean), np.array(spec.std), extremes(array)
     require_finite(ends, path)
     low, high, undone = ends.min(), ends.max(), ends * std + mean
     fits = undone.min() >= -1 and _RAW_FROM <= undone.max() <= 256

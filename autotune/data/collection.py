@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
@@ -15,15 +14,19 @@ import joblib
 import numpy as np
 
 from autotune.data import arrays, dataset, photos, sources
+from autotune.data.copies import Identity, Seen
 from autotune.data.labels.uniform import made_uniform
-from autotune.data.split import NO_RANDOM, Split
+from autotune.data.split import NO_RANDOM, BadLabel, Split
 from autotune.errors import AutotuneError
 from autotune.files import file_hash, replacing, require_file
+from autotune.findings import Finding
 from autotune.model.inputs import InputSpec
 from autotune.model.runtime import Array
+from autotune.tasks.base import Labels
 from autotune.values import Size
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_MOST_BAD_LABELS = 0.25  # of the photos. More than that are a wrong format, and no slips
 
 
 def sources_in(path: Path) -> tuple[list[Path], list[Path]]:
@@ -38,6 +41,13 @@ def holds_model_ready_floats(path: Path, inputs: Sequence[InputSpec]) -> bool:
     return bool(array_files) and not arrays.looks_raw(arrays.load_arrays(array_files[0], inputs)[0])
 
 
+def value_ranges(path: Path, inputs: Sequence[InputSpec]) -> list[str]:
+    """Describe the values in each input's arrays."""
+    files = sources_in(path)[1]
+    found = map(arrays.extremes, arrays.load_arrays(files[0], inputs)) if files else ()
+    return [f"{round(ends.min(), 2) + 0:g} to {round(ends.max(), 2):g}" for ends in found]
+
+
 def collect(
     path: Path,
     inputs: Sequence[InputSpec],
@@ -46,8 +56,8 @@ def collect(
     validation: Path | None = None,
     *,
     for_estimate: bool = False,
-) -> list[str]:
-    """Write the dataset to `target`, and return warnings. `for_estimate` holds more plain samples out."""
+) -> list[Finding]:
+    """Write the dataset to `target`. `for_estimate` holds more plain samples out."""
     if most_calibration:
         calibration, held_out = sources.splits(path, validation)
     else:
@@ -71,7 +81,7 @@ def collect(
         if needed:
             found = f"{path} contains {count} usable samples (without duplicates), and at least {needed}."
             raise AutotuneError(" ".join([found, *collector.warnings(), NO_RANDOM]))
-    return collector.warnings()
+    return [*collector.counts, *(Finding("warning", text) for text in collector.warnings())]
 
 
 def _require_fit(calibration: Split, held_out: Split, inputs: Sequence[InputSpec]) -> None:
@@ -93,7 +103,8 @@ class _Collector:
         self._writer, self._inputs = writer, inputs
         self._warnings: list[str] = []
         self._skipped: list[str] = []
-        self._validation_arrays: set[str] = set()
+        self._validating = Seen()
+        self.counts: list[Finding] = []
 
     def warnings(self) -> list[str]:
         skipped = list(dict.fromkeys(self._skipped))
@@ -101,9 +112,9 @@ class _Collector:
         return [*dict.fromkeys(self._warnings), *skipped[:5], *more]
 
     def add(
-        self, split: Split, most: int, admits: Callable[[Path, int, str], bool] = lambda *sample: True
+        self, split: Split, most: int, admits: Callable[[Path, int, Identity], bool] = lambda *sample: True
     ) -> int:
-        """Add different samples, and return how many. `admits` gets each one's file, bytes and hash."""
+        """Add different samples, and return how many. `admits` gets each one's file, bytes and identity."""
         self._warnings += split.warnings
         before = len(self._writer.index)
         pictures = (p for p in self._photos(split) if admits(p[0], len(p[1]), p[3]))
@@ -118,37 +129,54 @@ class _Collector:
         """Add the validation samples and their labels."""
         self._warnings += split.warnings
         most, writer, labels = sources.MOST_VALIDATION, self._writer, []
-        for file, data, size, _ in islice(self._photos(split), most):
+        taken, faults = list[Path](), list[BadLabel]()
+        for file, data, size, identity in islice(self._photos(split), most):
+            self._validating.add(identity)
             if split.read_labels:
-                found = split.read_labels(file, size)
+                try:
+                    found = split.read_labels(file, size)
+                except BadLabel as fault:  # Ultralytics also leaves such a photo out
+                    faults.append(fault)
+                    continue
                 if found.class_map is not None:  # written at once, since they are large
                     writer.add_class_map(len(writer.index), found.class_map)
                 labels.append(replace(found, class_map=None))
             writer.add_photo(split.name(file), data, size)
-        for _, name, sample, digest in _array_samples(split.arrays, self._inputs):
-            self._validation_arrays.add(digest)
+            taken.append(file)
+        if len(faults) > _MOST_BAD_LABELS * len(self._validating):
+            raise faults[0]
+        if faults:
+            self._warnings.append(
+                f"Skipped {len(faults):,} photos with a bad label. The first is {faults[0]}"
+            )
+        for _, name, sample, identity in _array_samples(split.arrays, self._inputs):
+            self._validating.add(identity)
             if len(writer.index) < most:
                 writer.add_arrays(name, sample)
-        total = len(split.photos) or len(self._validation_arrays)
-        if total > most == len(writer.index):
+        total = len(split.photos) or len(self._validating)
+        if total > most == len(writer.index) + len(faults):
             self._warnings.append(f"Validation uses {most:,} of the {total:,} samples, which is the limit.")
+        if labels:
+            self.counts.append(_counted(split, taken, labels))
         labels, warnings = made_uniform(labels)
         self._warnings += warnings
         writer.hold_out(len(writer.index), labels, split.class_names, split.class_ids)
 
     def calibrate_beside(self, split: Split, held_out: Split, most: int) -> int:
         """Add the calibration samples that do not validate, or that the user listed as both."""
-        both, by_bytes, hash_of = _listed_as_both(split, held_out), defaultdict(list), cache(file_hash)
-        for photo in filter(os.path.isfile, held_out.photos):
+        both, by_bytes = _listed_as_both(split, held_out), defaultdict(list)
+        for photo in filter(os.path.isfile, held_out.photos[sources.MOST_VALIDATION :]):  # never decoded
             by_bytes[photo.stat().st_size].append(photo)
         shared, left_out = [], []
 
-        def admits(file: Path, length: int, digest: str) -> bool:
+        @cache
+        def hashes(length: int) -> set[str]:
+            return {file_hash(photo) for photo in by_bytes[length] if os.access(photo, os.R_OK)}
+
+        def admits(file: Path, length: int, identity: Identity) -> bool:
             if file in both:
                 shared.append(file)
-            elif digest in self._validation_arrays or any(
-                os.access(photo, os.R_OK) and hash_of(photo) == digest for photo in by_bytes[length]
-            ):
+            elif identity in self._validating or identity.digest in hashes(length):
                 left_out.append(file)
                 return False
             return True
@@ -166,9 +194,9 @@ class _Collector:
             )
         return count
 
-    def _photos(self, split: Split) -> Iterator[tuple[Path, bytes, Size, str]]:
-        """Yield each usable photo once, with its bytes, size and hash."""
-        seen = set[str]()
+    def _photos(self, split: Split) -> Iterator[tuple[Path, bytes, Size, Identity]]:
+        """Yield each usable photo once, with its bytes and size."""
+        seen = Seen()
         with joblib.Parallel(n_jobs=-1, prefer="threads") as parallel:
             for start in range(0, len(split.photos), 32):
                 batch = split.photos[start : start + 32]
@@ -178,13 +206,30 @@ class _Collector:
                 ]
                 for file, found in examined:
                     # A copy of a held-out photo among the calibration ones would make the scores too high.
-                    if not isinstance(found, str) and (digest := _hash(found[0])) not in seen:
-                        seen.add(digest)
-                        yield file, found[0], found[1], digest
+                    if not isinstance(found, str) and found[2] not in seen:
+                        seen.add(found[2])
+                        yield file, found[0], found[1], found[2]
 
 
-def _hash(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
+def _counted(split: Split, taken: Sequence[Path], labels: Sequence[Labels]) -> Finding:
+    """A photo without objects needs no label file. So only the user can tell whether one is lost."""
+    formats = Counter(file.suffix[1:].upper() for file in taken).most_common()
+    kinds = f" ({', '.join(f'{count:,} {name}' for name, count in formats)})" if len(formats) > 1 else ""
+    objects = sum(len(each.classes) for each in labels)
+    without_file = [file for file in taken if file in split.unlabelled]
+    bare = sum(not len(each.classes) for each in labels) if objects else len(without_file)
+    skipped = set(split.photos[: sources.MOST_VALIDATION]) - set(taken)
+    unused = [*split.unused, *sorted(skipped)]
+    line = (
+        f"Validation in {split.root}: {len(taken):,} photos{kinds}, {objects or len(taken) - bare:,} labels, "
+        f"{bare:,} photos without labels, {len(unused):,} files left unused."
+    )
+    if without_file:
+        line += f" {len(without_file):,} photos have no label file, such as {split.name(without_file[0])}."
+        line += " That is right only if they show no object."
+    if unused:
+        line += f" One unused file is {unused[0]}."
+    return Finding("warning" if without_file or split.unused else "note", line)
 
 
 def _listed_as_both(calibration: Split, held_out: Split) -> set[Path]:
@@ -206,23 +251,24 @@ def _listed_as_both(calibration: Split, held_out: Split) -> set[Path]:
     return {file for file, (mine, theirs) in common.items() if mine not in theirs.parents}
 
 
-def _examine(file: Path) -> tuple[bytes, Size] | str:
+def _examine(file: Path) -> tuple[bytes, Size, Identity] | str:
     try:
         if not file.is_file() or file.stat().st_size > photos.MOST_FILE_BYTES:
             return "it is not a regular file, or is over 512 MB"
         data = file.read_bytes()
         if data.startswith(_LFS_POINTER):
             return "it is a Git LFS pointer, not the photo itself. Run `git lfs pull` in its repository"
-        return data, photos.decode(data, at_least=64)[1]
+        image, size = photos.decode(data, at_least=128)
+        return data, size, Identity.of(data, image, size)
     except (OSError, ValueError) as error:
         return str(error)
 
 
 def _array_samples(
     files: list[Path], inputs: Sequence[InputSpec]
-) -> Iterator[tuple[Path, str, list[Array], str]]:
-    """Yield each sample once, with its file, name and hash."""
-    seen = set[str]()
+) -> Iterator[tuple[Path, str, list[Array], Identity]]:
+    """Yield each sample once, with its file and name."""
+    seen = Seen()
     for file in files:
         require_file(file, "calibration data")
         found = arrays.load_arrays(file, inputs)
@@ -233,9 +279,9 @@ def _array_samples(
                 _stored(arrays.read_sample(array, index) * scale + offset, spec, file)
                 for array, (scale, offset), spec in zip(found, conversions, inputs, strict=True)
             ]
-            if (digest := _hash(b"".join(array.tobytes() for array in sample))) not in seen:
-                seen.add(digest)
-                yield file, f"{file.name}[{index}]", sample, digest
+            if (identity := Identity.of(b"".join(array.tobytes() for array in sample))) not in seen:
+                seen.add(identity)
+                yield file, f"{file.name}[{index}]", sample, identity
 
 
 def _stored(sample: Array, spec: InputSpec, file: Path) -> Array:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import json
-import re
 import zipfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,11 +11,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import pillow_heif
 from PIL import Image
 
 from autotune.data import photos
+from autotune.data.labels.names import numbers_by_name
 from autotune.data.stored_labels import StoredLabels, class_map_member, labels_member
 from autotune.errors import AutotuneError
+from autotune.findings import Finding
 from autotune.metrics.base import View
 from autotune.model.inputs import InputSpec
 from autotune.model.runtime import Array
@@ -31,6 +33,8 @@ _HEADER = "held_out."
 _BATCH = 16
 
 Sample = list[Array]  # one array per input
+
+pillow_heif.register_heif_opener()  # not in `photos`, since an export runs that file with Pillow alone
 
 
 def held_out_count(total: int) -> int:
@@ -104,7 +108,7 @@ class Dataset:
         self.calibration = range(len(self.held_out), len(index))
         self.class_names: list[str] = header.get("class_names", [])
         self.class_ids: list[int] = header.get("class_ids", [])
-        self.labels: Sequence[Labels] | None = None  # of the held-out samples
+        self.labels: StoredLabels | None = None  # of the held-out samples
         if header.get("labelled"):
             self.labels = StoredLabels(archive, len(self.held_out), header.get("numbers"))
 
@@ -165,25 +169,42 @@ def _headers(archive: zipfile.ZipFile) -> list[str]:
     return [name for name in archive.namelist() if name.startswith(_HEADER)]
 
 
-def renumber_classes(path: Path, names: Sequence[str]) -> bool:
-    """Give the archive's labels a model's class numbers, and return whether any number changed.
+def renumber_classes(path: Path, names: Sequence[str]) -> list[Finding]:
+    """Give the archive's labels the class numbers of a model. Every later `Dataset` sees them.
 
-    This needs every class of the labels to be among `names`, exactly once. Every later `Dataset` sees it.
+    A class that the model lacks gets a number beyond the model's.
     """
-    with zipfile.ZipFile(path) as archive:
-        headers = _headers(archive)
-        header = json.loads(archive.read(headers[-1])) if headers else {}
-    mine, theirs = (
-        [re.sub(r"[\s_]+", " ", name).strip().casefold() for name in each]
-        for each in (header.get("class_names", []), names)
-    )
-    if mine == theirs[: len(mine)] or any(each.count(name) != 1 for name in mine for each in (mine, theirs)):
-        return False
-    numbers = [theirs.index(mine[number]) for number in header.get("numbers", range(len(mine)))]
+    data = Dataset(path)
+    if not data.labels or not names:
+        return []
+    mine = data.class_names or [""] * (data.labels.highest_class() + 1)
+    found, same = numbers_by_name(mine, names), list(range(len(mine)))
+    others = [at for at in same if found[at] is None]
+    if len(names) == 1 < len(mine) == len(others) and data.labels[0].class_map is None:
+        numbers, lacking = [0] * len(mine), []
+        note = "The model has one class, so all labels count as that class, as with single_cls=True."
+    elif all(found[at] in (None, at) for at in same) and len(mine) in (len(names), len(others)):
+        for at in others:
+            if at < len(names) and names[at] and mine[at]:
+                warning = (
+                    f"{len(others)} class names of the labels are not the model's, so they are matched by "
+                    f"number. Check that '{mine[at]}' is the model's '{names[at]}'."
+                )
+                return [Finding("warning", warning)]
+        return []
+    else:
+        numbers = [len(names) + others.index(at) if new is None else new for at, new in enumerate(found)]
+        lacking = [mine[at] for at in others]
+        note = "The labels' classes are matched to the model's by their names."
+    if numbers == same:
+        return []
     with zipfile.ZipFile(path, "a") as archive:
-        content = json.dumps(header | {"class_names": list(names), "class_ids": [], "numbers": numbers})
-        DatasetWriter(archive).store(f"{_HEADER}{len(headers)}.json", content.encode())
-    return True
+        headers = _headers(archive)
+        header = json.loads(archive.read(headers[-1]))
+        numbers = [numbers[stored] for stored in header.get("numbers", same)]
+        header |= {"class_names": [*names, *lacking], "class_ids": [], "numbers": numbers}
+        DatasetWriter(archive).store(f"{_HEADER}{len(headers)}.json", json.dumps(header).encode())
+    return [Finding("note", note)]
 
 
 def _as_image(pixels: Array) -> Image.Image:

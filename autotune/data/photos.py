@@ -20,24 +20,15 @@ if TYPE_CHECKING:
     from autotune.metrics.base import View
 
 SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".gif",
-    ".ppm",
-    ".pgm",
-    ".avif",
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif"),
+    *(".ppm", ".pgm", ".avif", ".heic", ".heif", ".hif"),
 )
 MOST_FILES = 2_000_000
 MOST_PIXELS = 150_000_000
 MOST_FILE_BYTES = 512 << 20
-_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF")
+_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF", "HEIF")
+_SENSOR_BITS = (8, 10, 12, 14)
+_DEEP_COLOUR = (b"\x10\x02", b"\x10\x06")  # in a PNG's header: 16 bits of RGB or RGBA
 _LETTERBOX_GREY = 114
 _ORIENTATION = 0x0112  # the EXIF tag
 
@@ -76,6 +67,8 @@ def decode(data: bytes, *, at_least: int | None = None) -> tuple[Image.Image, Si
         if at_least:
             image.draft(None, (at_least, at_least))
         image.load()
+        if image.format == "PNG" and data[24:26] in _DEEP_COLOUR:
+            image.paste(_in_8_bits(_deep_colours(image, data)))
         if image.getexif().get(_ORIENTATION, 1) != 1:  # the Pillow of Raspberry Pi OS cannot turn in place
             image = ImageOps.exif_transpose(image) or image
         upright = image if image.mode == "RGB" else _as_rgb(image)
@@ -102,10 +95,27 @@ def as_input(image: Image.Image, photo: Size, spec: InputSpec, view: View | None
 def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image, np.float32)
-        full_scale = 65535 if image.mode.startswith("I;16") or values.max() > 255 else 255
-        full_scale = 1 if image.mode == "F" and values.max() <= 1 else full_scale
-        image = Image.fromarray((values / full_scale * 255).round().clip(0, 255).astype(np.uint8))
+        image = _in_8_bits(values * 255 if image.mode == "F" and values.max() <= 1 else values)
     return image.convert("RGB")  # alpha is dropped, as the usual training loaders do
+
+
+def _in_8_bits(values: Array) -> Image.Image:
+    """A file of 16 bits does not say how many of them the camera used, so the brightest value decides."""
+    bits = next((bits for bits in _SENSOR_BITS if values.max() < 2**bits), 16)
+    return Image.fromarray((values * (255 / (2**bits - 1))).round().clip(0, 255).astype(np.uint8))
+
+
+def _deep_colours(image: Image.Image, png: bytes) -> Array:
+    """Pillow keeps only each value's high byte. Decoding in the other byte order gives the low one."""
+    packed, at = bytearray(), 8
+    while at < len(png):
+        end = at + 8 + int.from_bytes(png[at : at + 4], "big")
+        if png[at + 4 : at + 8] == b"IDAT":
+            packed += png[at + 8 : end]
+        at = end + 4
+    is_interlaced = png[28]
+    low = Image.frombytes(image.mode, image.size, bytes(packed), "zip", f"{image.mode};16L", is_interlaced)
+    return np.asarray(np.asarray(image, np.float32) * 256 + np.asarray(low))[..., :3]
 
 
 def placement(photo: Size, size: Size, fit: str, view: View | None = None) -> tuple[int, int, int, int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,6 +16,15 @@ from autotune.values import Size
 
 NO_RANDOM = "Random calibration would make SNR meaningless, so real samples are required."
 _ARRAY_SUFFIXES = (".npy", ".npz")
+# Files that lie among photos, and are known to be no photo in some other format.
+_NO_PHOTOS = (
+    *("", ".txt", ".json", ".xml", ".csv", ".yaml", ".yml", ".names", ".labels", ".data", ".cache"),
+    *(".md", ".db", ".ini", ".zip", *_ARRAY_SUFFIXES),
+)
+
+
+class BadLabel(AutotuneError):
+    """A fault in one photo's labels, which says nothing about the others."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,8 @@ class Split:
     listed: Mapping[Path, Path] = field(default_factory=dict)  # how a photo was named, if not by `root`
     read_labels: Callable[[Path, Size], Labels] | None = None  # given a photo and its upright size
     label_files: Sequence[Path] = ()
+    unlabelled: Collection[Path] = ()  # the photos that have no label file
+    unused: Sequence[Path] = ()  # label files without a photo, and what may be photos in another format
     class_names: Sequence[str] = ()
     class_ids: Sequence[int] = ()  # the categories' ids in a COCO JSON
     warnings: Sequence[str] = ()
@@ -48,6 +59,10 @@ def is_photo(file: Path) -> bool:
     return file.suffix.lower() in photos.SUFFIXES
 
 
+def unreadable(files: Iterable[Path]) -> list[Path]:
+    return [file for file in files if not is_photo(file) and file.suffix.lower() not in _NO_PHOTOS]
+
+
 def listed_photos(listed: Mapping[Path, Path]) -> Split:
     """Make a split of photos, each given with the folder or file by which the user named it."""
     root = Path(os.path.commonpath(list({file.parent for file in listed})))
@@ -65,6 +80,6 @@ def plain_files(path: Path) -> Split:
         others = [suffix for suffix, _ in Counter(file.suffix for file in files).most_common(4) if suffix]
         seen = f", only {', '.join(others)} files" if others else ""
         raise AutotuneError(
-            f"{path} holds no images (JPEG, PNG, BMP, TIFF, WebP), .npy or .npz{seen}. {NO_RANDOM}"
+            f"{path} holds no images (JPEG, PNG, BMP, TIFF, WebP, HEIC), .npy or .npz{seen}. {NO_RANDOM}"
         )
-    return Split(path, pictures, array_files)
+    return Split(path, pictures, array_files, unused=unreadable(files))

@@ -89,8 +89,9 @@ class Stacker:
                     np.save(member, array, allow_pickle=False)
             for name, (file, kinds) in self._stacks.items():
                 if len(set(kinds)) == 1 and name not in more:
-                    (first, *rest), dtype = kinds[0]
-                    header = {"descr": dtype, "fortran_order": False, "shape": (first * len(kinds), *rest)}
+                    shape, dtype = kinds[0]
+                    sample = shape[1:] if shape[0] == 1 else shape  # some outputs have no batch axis
+                    header = {"descr": dtype, "fortran_order": False, "shape": (len(kinds), *sample)}
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                         np.lib.format.write_array_header_1_0(member, header)
                         file.seek(0)

@@ -125,7 +125,9 @@ def _keypoints(prediction: Prediction, labels: Labels, crowd: Array) -> Comparis
             [{"score": 0, "keypoints": each.ravel()} for each in mine],
             [{"keypoints": true[at].ravel(), "bbox": boxes[at], "area": areas[at]} for at in wanted],
         )
-        if points != len(evaluator.params.kpt_oks_sigmas):
+        if labels.sigmas is not None:
+            evaluator.params.kpt_oks_sigmas = labels.sigmas
+        elif points != len(evaluator.params.kpt_oks_sigmas):
             evaluator.params.kpt_oks_sigmas = np.full(points, 1 / points)
         return np.asarray(evaluator.computeOks(0, 0))
 

@@ -18,8 +18,8 @@ LAYOUT_OPS = ("Reshape", "Transpose", "Identity", "Flatten", "Squeeze", "Unsquee
 _GATHERING_OPS = (*LAYOUT_OPS, "Concat", "Slice")
 _PARAMETER_OPS = (
     *WEIGHTED_OPS,
-    *("Einsum", "LSTM", "GRU", "RNN", "DeformConv", "ConvInteger", "MatMulInteger", "QLinearConv"),
-    *("QLinearMatMul", "BatchNormalization", "LayerNormalization", "InstanceNormalization"),
+    *("Einsum", "LSTM", "GRU", "RNN", "DeformConv"),
+    *("BatchNormalization", "LayerNormalization", "InstanceNormalization"),
     *("GroupNormalization", "RMSNormalization", "PRelu"),
 )
 _FUSED_OPS = ("BatchNormalization", "Relu", "LeakyRelu", "PRelu", "Clip", "HardSwish", "Elu")
@@ -116,6 +116,17 @@ def cut_at(graph: Graph, end_nodes: Sequence[str], start_nodes: Sequence[str] | 
 def is_learned(graph: Graph, node: NodeProto) -> bool:
     """Return whether the node has trained weights. YOLO's box decoding, a Conv after a Softmax, has none."""
     return graph.weights_of(node) is not None and not _decodes_boxes(graph, node)
+
+
+def has_inexact_bins(cut: Cut) -> bool:
+    """Return whether the weights of YOLO's box decoding are no longer 0, 1, 2 and so on."""
+    graph = cut.graph
+    for node in cut.tail_nodes:
+        if (weights := graph.weights_of(node)) and _is_softmax(graph, node.input[0]):
+            values = numpy_helper.to_array(weights).ravel()
+            if 0 < np.abs(values - np.arange(len(values))).max() < 0.5:
+                return True
+    return False
 
 
 def _decodes_boxes(graph: Graph, node: NodeProto) -> bool:

@@ -33,7 +33,16 @@ _FAMILIES = {
 class Branch:
     stride: int
     nodes: dict[str, str]  # the NMS file's key, such as reg_layer -> ONNX node
-    anchors: dict[str, list[float]] = field(default_factory=dict)  # w and h, for yolov5
+    # w and h, for yolov5. A stored study may have floats, and its NMS file must stay as it is.
+    anchors: dict[str, list[int | float]] = field(default_factory=dict)
+    rounded_by: float = 0  # the largest share by which an anchor differs from the model's
+
+
+def _anchored_branch(stride: int, nodes: dict[str, str], anchors: Array) -> Branch:
+    """A HEF holds only whole anchors. `anchors` has a row of width and height for each."""
+    whole = anchors.round().clip(1).astype(int)
+    moved = round(float(np.abs(whole / anchors.clip(1e-3) - 1).max()), 3)
+    return Branch(stride, nodes, {"w": whole[:, 0].tolist(), "h": whole[:, 1].tolist()}, moved)
 
 
 @dataclass(frozen=True)
@@ -101,8 +110,8 @@ def _like_decoder(
         else:
             return None
         nodes = {key: label(cut.graph.producers[end]) for key, end in zip(keys, order, strict=True)}
-        sides = {"w": list(anchors[0][::2]), "h": list(anchors[0][1::2])} if anchors else {}
-        branches.append(Branch(stride, nodes, sides))
+        sides = np.reshape(anchors, (-1, 2))
+        branches.append(_anchored_branch(stride, nodes, sides) if anchors else Branch(stride, nodes))
         at, lengths = at + len(decoded), lengths | {bins}
     if at != len(wanted) or len(lengths) > 1:
         return None
@@ -164,7 +173,6 @@ def _anchored(
         decoded[..., 2:4] = (decoded[..., 2:4] * 2) ** 2 * anchors[:, None]
         if not _agrees(decoded.reshape(-1, values), expected[0, rows]):
             return None
-        sides = {side: [round(float(a), 3) for a in anchors[:, axis]] for axis, side in enumerate("wh")}
-        branches.append(Branch(stride, {"encoded_layer": label(cut.graph.producers[end])}, sides))
+        branches.append(_anchored_branch(stride, {"encoded_layer": label(cut.graph.producers[end])}, anchors))
         at = rows.stop
     return Head("yolov5", values - 5, branches)

@@ -12,7 +12,6 @@ _REFUSED = {
     *("TopK", "GatherElements", "Mod", "Round", "NonMaxSuppression", "NonZero", "If", "Loop", "Scan"),
     "GridSample",
     *("Unique", "Compress"),  # shapes must be static
-    *("DynamicQuantizeLinear", "MatMulInteger", "ConvInteger"),
 }
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16)
 _MOST_NAMED = 4
@@ -24,7 +23,7 @@ def is_refused(graph: Graph, node: NodeProto) -> bool:
         return followers != {"Add"}  # inside GELU it is accepted
     if node.op_type == "Where":
         return followers != {"Softmax"}  # an attention mask may be
-    return node.op_type in _REFUSED or node.op_type.startswith("QLinear") or _joins_batches(graph, node)
+    return node.op_type in _REFUSED or _joins_batches(graph, node)
 
 
 def is_silently_dropped(graph: Graph, node: NodeProto) -> bool:

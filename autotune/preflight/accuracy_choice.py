@@ -21,10 +21,11 @@ from autotune.tasks.registry import detects, task_name
 def usable_labels(
     search: SearchFile, model: SourceModel, dataset: Dataset, spec: InputSpec
 ) -> tuple[Sequence[Labels] | None, list[Finding]]:
-    """The labels to score on. Raises if the float model scores near zero on them."""
+    """The labels to score on. Raises if they do not fit the float model."""
     if search.goal.score_command or not (dataset.labels and isinstance(model, OnnxSource)):
         return None, []
-    if not (why := model.with_labels(dataset).why_near_zero(spec)):
+    labelled = model.with_labels(dataset)
+    if not (why := labelled.why_other_classes(spec, len(model.class_names)) or labelled.why_near_zero(spec)):
         return dataset.labels, []
     # Labels that merely lie in a folder of calibration photos may be for another model.
     if search.validation or not search.calibration.data.is_dir() or not model.for_chip:

@@ -27,17 +27,22 @@ from autotune.preflight import preprocessing, sizes
 from autotune.preflight.accuracy_choice import choose_accuracy, usable_labels
 from autotune.preflight.default_space import default_script
 from autotune.preflight.labelled_check import FULL_MAP
+from autotune.preflight.nms_choice import nms_findings
 from autotune.preflight.own_script import OwnScript, fit_to_head, read_own_script
 from autotune.preflight.source_model import OnnxSource, SourceModel, asked_sizes, can_resize
 from autotune.recipe import knobs
 from autotune.recipe.script import NMS_IOU, NMS_SCORE
 from autotune.render.wording import accuracy_measure
 from autotune.tasks.base import TaskSpec
-from autotune.tasks.registry import task_for
+from autotune.tasks.registry import detects, task_for
 
 _LEAST_SCORE_ON_HOST = 0.05
 _FEW_HELD_OUT = 10
 _USUAL_CALIBSET = 64
+_GAPS_TO_YOLO_VAL = {
+    "segmentation": ", and compares masks on a coarser grid. Its value can be a few hundredths higher",
+    "oriented_boxes": ", and uses ProbIoU in place of the exact overlap. Its mAP50-95 can be far higher",
+}
 _TO_BE_TRIED = preprocessing.Family("the usual values", "stretch")
 
 
@@ -47,6 +52,7 @@ class FloatModel:
     script: Script
     nms_config: nms.NmsConfig | None
     resolutions: list[str]
+    assumption: str  # states the preprocessing
     findings: list[Finding]
 
 
@@ -70,7 +76,7 @@ def examine(
     adds_nms = search.nms != "off" and (not own or own.add_nms)
 
     with origin.blame("calibration", "data"):
-        inputs, dataset, of_data = _inputs_and_data(search, model, own, family, folder / DATA)
+        inputs, dataset, assumption, of_data = _inputs_and_data(search, model, own, family, folder / DATA)
     if isinstance(model, OnnxSource) and model.discard_differing_rewrite(dataset, inputs):
         return examine(search, origin, model, folder, given, among_others=among_others)
     with origin.blame("calibration", "data"):
@@ -123,9 +129,12 @@ def examine(
         class_names=model.class_names or dataset.class_names,
         outputs=search.outputs.model_dump(exclude_none=True),
     )
+    is_unchecked = preprocessing.takes_photos(inputs[0]) and not inputs[0].mean
     findings = [
+        *(nms_findings(model, spec, is_off=search.nms == "off") if not has_nms else ()),
         *model.findings,
         *findings,
+        Finding("warning" if is_unchecked else "note", assumption),
         *of_data,
         *of_labels,
         *of_accuracy,
@@ -133,7 +142,7 @@ def examine(
         *of_resolutions,
     ]
     doubts = [Finding("warning", doubt) for doubt in origin.doubts]
-    return FloatModel(spec, script, nms_config, resolutions, doubts + findings)
+    return FloatModel(spec, script, nms_config, resolutions, assumption, doubts + findings)
 
 
 def _inputs_and_data(
@@ -142,7 +151,7 @@ def _inputs_and_data(
     own: OwnScript | None,
     family: preprocessing.Family | None,
     target: Path,
-) -> tuple[list[InputSpec], Dataset, list[Finding]]:
+) -> tuple[list[InputSpec], Dataset, str, list[Finding]]:
     """Collect the data, and settle the preprocessing. Labels settle it where the user did not."""
     stated, script = search.calibration, own.script if own else None
     is_open = not (stated.mean or stated.std or (script and settings.normalizations(script)))
@@ -154,7 +163,7 @@ def _inputs_and_data(
 
     def infer(family: preprocessing.Family | None) -> tuple[list[InputSpec], str]:
         return preprocessing.infer_inputs(
-            model.inputs, stated, script, family, starts_inside=model.starts_inside
+            model.inputs, stated, script, family, starts_inside=model.starts_inside, has_labels=may_try
         )
 
     inputs, assumption = infer(family or (_TO_BE_TRIED if may_try else None))
@@ -163,28 +172,29 @@ def _inputs_and_data(
     wanted = settings.images_wanted(script or parse("")) if model.for_chip else 0
     # A search with min_agreement keeps the split that its minimum was chosen on.
     for_estimate = not {"min_agreement", "score_command"} & search.goal.model_fields_set
-    warnings = collect(stated.data, inputs, wanted, target, search.validation, for_estimate=for_estimate)
-    findings = [Finding("warning", text) for text in warnings]
-    if model.class_names and renumber_classes(target, model.class_names):
-        findings.append(Finding("note", "The labels' classes are matched to the model's by their names."))
+    findings = collect(stated.data, inputs, wanted, target, search.validation, for_estimate=for_estimate)
+    findings += renumber_classes(target, model.class_names)
     dataset = Dataset(target)
-    ids = (
-        possible_ids(dataset.class_names, dataset.class_ids)
-        if dataset.labels and not model.class_names
-        else ()
-    )
-    labelled = model.with_labels(dataset, ids) if (may_try or ids) and isinstance(model, OnnxSource) else None
-    if may_try and labelled:
-        best = labelled.best_preprocessing(inputs[0], stated)
-        if best is None:
-            inputs, assumption = infer(family)
-        else:
+    if not isinstance(model, OnnxSource):
+        return inputs, dataset, assumption, findings
+    is_unnamed = bool(dataset.labels) and not model.class_names
+    ids = possible_ids(dataset.class_names, dataset.class_ids) if is_unnamed else ()
+    if may_try:
+        if best := model.with_labels(dataset, ids).best_preprocessing(inputs[0], stated):
             source = f"its {best.measure.name} on the labels, the best of the usual choices"
             inputs, assumption = [best.spec], preprocessing.assumption(best.spec, source)
-    if labelled and (names := labelled.class_names_by_id(inputs[0])) and renumber_classes(target, names):
-        findings.append(Finding("note", "The model numbers its classes by the labels' COCO category ids."))
-        dataset = Dataset(target)
-    return inputs, dataset, [Finding("note", assumption), *findings]
+        else:
+            inputs, assumption = infer(family)
+    elif not (family or stated.fit) and inputs[0].mean and model.is_yolo(dataset, inputs):
+        inputs, assumption = infer(preprocessing.YOLO)
+    if is_unnamed:
+        names = model.with_labels(dataset, ids).class_names(inputs[0])
+        if len(names) > 1:
+            findings.append(
+                Finding("note", "The model numbers its classes by the labels' COCO category ids.")
+            )
+        findings += renumber_classes(target, names)
+    return inputs, Dataset(target), assumption, findings
 
 
 def _kept(
@@ -214,6 +224,12 @@ def _data_findings(spec: BuildSpec, script: Script) -> Iterator[Finding]:
     counts = f"{spec.held_out_count} held out"
     counts = f"{spec.calibration_count} to calibrate, {counts}" if spec.calibration_count else counts
     yield Finding("note", f"Samples: {counts}. {accuracy_measure(spec)}")
+    if spec.accuracy and spec.accuracy.basis == "labels" and detects(spec.task):
+        gap = _GAPS_TO_YOLO_VAL.get(spec.accuracy.task, "")
+        yield Finding("note", f"`yolo val` gives another mAP: it counts boxes from a score of 0.001{gap}.")
+    if spec.task.layout.class_axes:
+        note = "Agreement is also at most the share of samples whose best classes are all the float model's."
+        yield Finding("note", f"The outputs hold class scores. {note}")
     if spec.held_out_count < _FEW_HELD_OUT:
         few = f"Accuracy rests on only {spec.held_out_count} held-out samples."
         yield Finding("warning", f"{few} Give a few hundred images or more.")
@@ -221,7 +237,9 @@ def _data_findings(spec: BuildSpec, script: Script) -> Iterator[Finding]:
     if used and used < min(spec.calibration_count, _USUAL_CALIBSET):
         few = f"The script's calibset_size uses only {used:g} of the {spec.calibration_count} samples."
         yield Finding("warning", f"{few} Raise it, or remove it.")
-    if spec.script_file and spec.inputs[0].mean and not spec.inputs[0].normalized_on_chip:
+    first = spec.inputs[0]
+    normalizes = any(first.mean or ()) or any(value != 1 for value in first.std or ())
+    if spec.script_file and normalizes and not first.normalized_on_chip:
         yield Finding(
             "warning", "The script has no normalization, so the host must normalize the HEF's input."
         )
@@ -248,7 +266,8 @@ def _resolutions(
     if not task_for(task).compares_resolutions and not search.goal.score_command:
         warning = (
             "The layout of the model's outputs is unknown, so they are compared at the native resolution "
-            "only. Set goal.score_command to search resolutions with your own metric."
+            "only. Describe them under outputs: in a search file, or set goal.score_command to search "
+            "resolutions with your own metric."
         )
         return [model.native], [Finding("warning", warning)]
     if task_for(task).shrinks_with_input and not (search.space.resolution or search.exports):

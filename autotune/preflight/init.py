@@ -117,10 +117,7 @@ def _from_labels(search: SearchFile, origin: Origin, source: SourceModel) -> tup
         if held_out and held_out.read_labels:
             with scratch_folder_here() as folder:
                 examined = examine(search, origin, source, folder)
-            said = (
-                each.message for each in examined.findings if each.message.startswith(preprocessing.ASSUMING)
-            )
-            return next(((examined.spec.inputs[0], sentence) for sentence in said), None)
+            return examined.spec.inputs[0], examined.assumption
     return None
 
 

@@ -33,14 +33,14 @@ def _tflite(path: Path) -> dict[str, Any]:
 
     model = read_tflite(path)
     inputs = [{"name": name, "shape": list(shape)} for name, shape in model.inputs.items()]
-    warning = "A TFLite model is searched with the DFC only, at its native size, and with cuts that you name."
+    warning = "A TFLite model is searched with the DFC only, and at its native size."
     return {
         "inputs": inputs,
         "task": "unknown",
         "parameters": None,
         "ops": None,
-        "end_nodes": [model.outputs],
-        "cut_names": ["outputs"],
+        "end_nodes": [nodes or model.outputs for nodes in model.cuts.values()],
+        "cut_names": list(model.cuts),
         "parts": 1,
         "rewrites": [],
         "warnings": [warning],

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -19,7 +19,7 @@ from autotune.metrics.labelled import TopClass
 from autotune.metrics.measures import Measure
 from autotune.model.inputs import InputSpec
 from autotune.preflight.preprocessing import written
-from autotune.tasks.base import Prediction, TaskSpec
+from autotune.tasks.base import Labels, Prediction, TaskSpec
 from autotune.tasks.registry import class_count, detects, task_for, task_name
 
 FULL_MAP = (0.01, 0.6)  # the least score and the IoU of a model's full mAP
@@ -27,6 +27,11 @@ _FEW, _MANY = 16, 96  # photos, to drop what is clearly wrong and to choose amon
 _NEAR_ZERO = 0.03
 _CLOSE = 0.6  # of the best score on few photos
 _CLEARLY_BETTER = 1.02
+_LINES = {
+    "oriented_boxes": "class x1 y1 x2 y2 x3 y3 x4 y4",
+    "segmentation": "class x1 y1 x2 y2 x3 y3 ...",
+    "pose": "class x_centre y_centre width height x1 y1 visibility1 ...",
+}
 _IMAGENET_MEAN, _IMAGENET_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 _USUAL = (  # mean and std for RGB
     ((0.0,) * 3, (255.0,) * 3),
@@ -54,7 +59,8 @@ class LabelledModel:
         self, model: Step, dataset: Dataset, find_task: Callable[[InputSpec], TaskSpec], ids: category_ids.Ids
     ) -> None:
         """With the classes' category `ids`, each reading also tries to number them by those."""
-        self._model, self._dataset, self._labels = model, dataset, dataset.labels or []
+        self._model, self._dataset = model, dataset
+        self._labels: Sequence[Labels] = dataset.labels or []
         self._find_task, self.read = cache(find_task), cache(self._read)
         self._ids = ids
 
@@ -88,15 +94,33 @@ class LabelledModel:
     def _numberings(self, task: TaskSpec) -> list[list[int]]:
         return category_ids.numberings(self._ids, class_count(task) or 0) if detects(task) else []
 
-    def class_names_by_id(self, spec: InputSpec) -> list[str]:
-        """The model's class names, if its answers show that it numbers them by category id."""
+    def class_names(self, spec: InputSpec) -> list[str]:
+        """Names for a model without any, if it has one class or numbers its classes by category id."""
         with suppress(AutotuneError):  # the check of the layout reports it
-            if self._ids and self._numberings(task := self._find_task(spec)):
-                reading = self.read(spec, _FEW)
-                if reading and reading.numbers:
-                    names = self._dataset.class_names
-                    return category_ids.names_at(reading.numbers, names, class_count(task) or 0)
+            task = self._find_task(spec)
+            if detects(task) and class_count(task) == 1:
+                return [""]
+            reading = self.read(spec, _FEW) if self._numberings(task) else None
+            if reading and reading.numbers:
+                names = self._dataset.class_names
+                return category_ids.names_at(reading.numbers, names, class_count(task) or 0)
         return []
+
+    def why_other_classes(self, spec: InputSpec, named: int) -> str | None:
+        """A message if the labels hold a class that the model lacks. It names so many classes."""
+        labels, reading = self._dataset.labels, self.read(spec, _FEW)
+        count = (class_count(reading.task) or named) if reading else 0
+        if not labels or not count or (highest := labels.highest_class()) < count:
+            return None
+        if name := "".join(self._dataset.class_names[highest : highest + 1]):
+            return (
+                f"The labels hold the class '{name}', which is not among the model's {count} classes. Give "
+                "it the name and the place that it has in the model, or remove its labels."
+            )
+        return (
+            f"The labels hold class {highest}, but the model has only classes 0 to {count - 1}. Number the "
+            "labels as the model does, or give a data.yaml with their class names."
+        )
 
     def best_preprocessing(self, first: InputSpec, stated: Preprocessing) -> Reading | None:
         """Try the usual few for each unstated part. `first` wins unless another is clearly better."""
@@ -155,11 +179,12 @@ class LabelledModel:
             return f"The model has {classes} classes, and the labels have {labelled}. {order}"
         if not detects(reading.task):
             return f"No usual preprocessing does better. {order}"
+        line = _LINES.get(task_name(reading.task), "class x_centre y_centre width height")
         return (
-            "No usual preprocessing or class order does better, so the likely cause is the label format. A "
-            "YOLO line is `class x_centre y_centre width height`, in fractions of the photo, and a COCO bbox "
-            "is [left, top, width, height] in pixels. If the labels are for another model, give a folder "
-            "that holds only the photos."
+            "No usual preprocessing or class order does better, so the likely cause is the label format, or "
+            f"the model's weights. A YOLO line is `{line}`, in fractions of the photo, and a COCO bbox "
+            "is [left, top, width, height] in pixels. Check that this file scores well where you trained it. "
+            "If the labels are for another model, give a folder that holds only the photos."
         )
 
     def _without_classes(self, reading: Reading) -> float:

@@ -13,13 +13,13 @@ from autotune.alls import settings
 from autotune.alls.checks import in_unit_range
 from autotune.alls.syntax import Script
 from autotune.config.schema import Calibration
-from autotune.data.collection import holds_model_ready_floats
+from autotune.data.collection import holds_model_ready_floats, value_ranges
 from autotune.errors import AutotuneError
 from autotune.model.graph import channels_last
 from autotune.model.inputs import InputSpec
 
 _UNKNOWN = """The model's preprocessing is unknown, and a wrong guess would spoil every result. \
-State it in a search file (`autotune init MODEL` writes one), or give labelled photos with --val:
+State it in a search file (`autotune init MODEL` writes one){or_labels}:
 
 calibration:
   data: {data}
@@ -27,8 +27,6 @@ calibration:
   std: [1, 1, 1]    # 1 for raw 0-255, 255 for 0-1; ImageNet's is [58.395, 57.12, 57.375]
   channels: rgb     # or bgr, as models from OpenCV and Caffe take
   fit: stretch      # or letterbox, crop"""
-
-ASSUMING = "Assuming"  # starts the sentence that states the preprocessing
 
 Statistics = tuple[list[float], list[float]]
 
@@ -39,6 +37,9 @@ class Family(NamedTuple):
     evidence: str
     fit: str
     is_certain: bool = False
+
+
+YOLO = Family("its YOLO head", "letterbox")
 
 
 class UnknownPreprocessing(AutotuneError):
@@ -64,7 +65,7 @@ def family_of(metadata: Mapping[str, str], *, has_yolo_head: bool) -> Family | N
     if {"stride", "names"} <= set(metadata) or "ultralytics" in metadata.get("author", "").lower():
         fit = "crop" if metadata.get("task") == "classify" else "letterbox"
         return Family("its Ultralytics metadata", fit, is_certain=True)
-    return Family("its YOLO head", "letterbox") if has_yolo_head else None
+    return YOLO if has_yolo_head else None
 
 
 def infer_inputs(
@@ -74,6 +75,7 @@ def infer_inputs(
     family: Family | None,
     *,
     starts_inside: bool,
+    has_labels: bool = False,
 ) -> tuple[list[InputSpec], str]:
     """The inputs with their preprocessing, and a sentence that states it."""
     specs, sentences = [], []
@@ -100,6 +102,10 @@ def infer_inputs(
             on_chip = bool(scripted) or (script is None and not starts_inside)
             spec = replace(spec, mean=mean, std=std, normalized_on_chip=on_chip)
             sentences.append(assumption(spec, source, named=len(inputs) > 1))
+            if takes_photos(spec) and not (family or calibration.fit):
+                sentences.append(
+                    "That fit is only the default. If training had another, set calibration.fit."
+                )
         specs.append(spec)
     if sentences:
         rest = [f"'{spec.name}' goes to the model as it is." for spec in specs if not spec.mean]
@@ -111,8 +117,18 @@ def infer_inputs(
             key=("calibration", "mean" if calibration.mean else "std"),
         )
     if takes_photos(specs[0]) and not holds_model_ready_floats(calibration.data, specs):
-        raise UnknownPreprocessing(_UNKNOWN.format(data=calibration.data), key=("calibration",))
-    return specs, "The calibration arrays go to the model as they are."
+        or_labels = "" if has_labels else ", or give labelled photos with --val"
+        raise UnknownPreprocessing(
+            _UNKNOWN.format(data=calibration.data, or_labels=or_labels), key=("calibration",)
+        )
+    ranges = " and ".join(value_ranges(calibration.data, specs))
+    sentence = f"The calibration arrays go to the model as they are, with values from {ranges}."
+    if takes_photos(specs[0]):
+        sentence += (
+            " Check that training gave it the same range. If it also applied a mean and std, set "
+            "calibration.mean and calibration.std, and give the photos or their 0-255 pixels."
+        )
+    return specs, sentence
 
 
 def _is_stated_for(spec: InputSpec, inputs: list[InputSpec], calibration: Calibration) -> bool:
@@ -128,7 +144,7 @@ def assumption(spec: InputSpec, source: str, *, named: bool = False) -> str:
     colours = {1: "grey", 3: spec.channels.upper()}.get(spec.shape[2], f"{spec.shape[2]}-channel")
     where = f" for '{spec.name}'" if named else ""
     formula = f"(x - {written(spec.mean)}) / {written(spec.std)}"
-    return f"{ASSUMING} {colours} pixels{where}, fitted by {spec.fit}, then {formula}, from {source}."
+    return f"Assuming {formula}{where}, from {source}. The pixels are {colours}, and fitted by {spec.fit}."
 
 
 def written(values: tuple[float, ...] | None) -> str:

@@ -30,7 +30,7 @@ from autotune.model.heads import Head, recognize_head
 from autotune.model.inputs import InputSpec
 from autotune.model.parts import Part, steps_of
 from autotune.model.resize import at_size, stride_of
-from autotune.model.rewrites import REWRITES, Rewritten, can_avoid_deconv, deconv_warnings, rewrite
+from autotune.model.rewrites import REWRITES, WRAPPER, Rewritten, can_avoid_deconv, deconv_warnings, rewrite
 from autotune.model.tflite import read_tflite
 from autotune.preflight import sizes
 from autotune.preflight.cut_choice import choose_cuts
@@ -41,11 +41,12 @@ from autotune.recipe import knobs
 from autotune.recipe.repairs import DECONV_AS_CONV
 from autotune.tasks.base import Layout, TaskSpec
 from autotune.tasks.registry import detects, task_for
-from autotune.tasks.similarity import is_vector
+from autotune.tasks.similarity import Unknown, is_vector
 from autotune.values import NO_SIZE, Size
 
 _SAMPLES_FOR_REWRITES = 4
 _ENOUGH_SURE_BOXES = 3
+_YOLO_KINDS = ("yolox", "yolov5", "yolov5_raw", "yolov8")
 
 
 def asked_sizes(search: SearchFile) -> list[tuple[int, Size]]:
@@ -71,7 +72,9 @@ class OnnxSource:
         self.metadata, self.class_names = onnx_file.metadata(model), onnx_file.class_names(model)
         named = [*(search.start_nodes or ()), *chain(*(search.space.end_nodes or {}).values())]
         self._rewrite = partial(rewrite, model, graph, was_half=was_half, keep=named)
-        self._discarded: list[str] = []
+        # The user's own metric, or program, reads the outputs as they are.
+        keeps_outputs = search.goal.score_command or search.outputs.layout == Unknown.name
+        self._discarded = [WRAPPER.name] if keeps_outputs else []
         self._settle()
 
     def discard_differing_rewrite(self, dataset: Dataset, inputs: list[InputSpec]) -> bool:
@@ -186,6 +189,10 @@ class OnnxSource:
             self._layouts[key] = detect_layout(model, dataset, inputs, self.metadata, self._search.outputs)
         return self._layouts[key]
 
+    def is_yolo(self, dataset: Dataset, inputs: list[InputSpec]) -> bool:
+        model = host_step(self._graph.whole())
+        return len(inputs) == 1 and self._layout(model, dataset, inputs)[0].kind in _YOLO_KINDS
+
     def has_sure_boxes(self, dataset: Dataset, inputs: list[InputSpec], task: TaskSpec) -> bool:
         """Whether the model is sure of enough boxes for them to take the place of labels."""
         found = Pipeline(inputs, [host_step(self._graph.whole())], task_for(task)).predictions(dataset)
@@ -296,7 +303,13 @@ class TfliteSource:
         self.inputs = bare_inputs(model.inputs, nhwc=True)
         self.native = str(self.inputs[0].size or NO_SIZE)
         self.start_nodes, self.chip_inputs, self.starts_inside = list[str](), list(model.inputs), False
-        self.cuts = search.space.end_nodes or {"outputs": []}
+        self.cuts = search.space.end_nodes or model.cuts
+        if model.heads and not search.space.end_nodes:
+            warning = (
+                "The DFC often refuses the Reshapes at the end of such a model, so end_nodes heads is tried "
+                "first. That HEF has no NMS, and your program must join and decode its maps."
+            )
+            self.findings.append(Finding("warning", warning))
         self.splits: dict[str, list[Part]] = {}
         self.first_cut: Cut | None = None
         self.output_values = 0  # unknown without the DFC

@@ -175,7 +175,7 @@ def _as_stated(readings: list[Layout], stated: Stated, outputs: Tensors) -> list
 
 def _stated_without_boxes(outputs: Tensors, input_shape: tuple[int, ...], stated: Stated) -> Layout:
     if stated.layout == Unknown.name:
-        return Layout("unknown", tuple(outputs))
+        return Unknown.layout_for(outputs)
     layout = None
     if stated.layout in (Vector.name, Embedding.name) and len(outputs) == 1:
         classes = next(iter(outputs.values())).size if stated.layout == Vector.name else 0

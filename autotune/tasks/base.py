@@ -34,6 +34,7 @@ class Prediction:
     #   keypoints  (boxes, points, 3): x, y and confidence
     #   corners    (boxes, 4, 2) of oriented boxes
     #   classes    (height, width) class numbers of a semantic map, on a grid that covers the photo exactly
+    #   best       the best class at each place of unknown outputs that hold class scores
     parts: Mapping[str, Array] = field(default_factory=dict)
 
 
@@ -50,6 +51,7 @@ class Labels:
     keypoints: Array | None = None  # (objects, points, 3): x, y and visibility
     corners: Array | None = None  # (objects, 4, 2)
     class_map: Array | None = None  # (height, width); 255 is ignored
+    sigmas: Array | None = None  # how far each keypoint may be off, where the labels state it
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ class Layout:
     counted: bool = False  # the last output says how many of the chosen boxes are real
     prototypes: str = ""  # the output that masks are mixed from
     keypoints: int = 0
+    class_axes: tuple[int | None, ...] = ()  # of unknown outputs: along which axis each holds class scores
 
 
 @dataclass(frozen=True)

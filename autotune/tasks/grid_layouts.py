@@ -142,6 +142,13 @@ def _unevenness(reach: Array) -> float:
 def _with_distances(
     layout: Layout, table: Array, widths: list[int], masks: int, stated: Stated
 ) -> Iterator[Layout]:
+    if len(widths) == 1 and stated.keypoints:  # one output holds the boxes, the scores and the keypoints
+        for extras in (3 * stated.keypoints, 2 * stated.keypoints):
+            for bins in _USUAL_BINS:
+                classes = widths[0] - extras - 4 * bins
+                if classes > 0 and stated.classes in (0, classes):
+                    yield from _with_distances(layout, table, [4 * bins, classes, extras], masks, stated)
+        return
     if len(widths) == 1:
         usual = [(widths[0] - stated.classes) // 4] if stated.classes else _USUAL_BINS
         splits = [(kind, bins, widths[0] - 4 * bins) for bins in usual for kind in ("distances", "nanodet")]

@@ -16,6 +16,7 @@ from autotune.values import Size
 
 _MOST_VALUES = 150_000  # kept of one sample's maps or raw outputs
 _MOST_CLASS_CELLS = 256  # a side
+_LEAST_CLASSES, _LONGEST_TEXT = 5, 256
 _EMBEDDING_LENGTHS = (128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048, 4096)
 
 
@@ -37,18 +38,57 @@ class Unknown:
     def recognize(
         outputs: Tensors, input_shape: tuple[int, ...], metadata: Mapping[str, str]
     ) -> Layout | None:
-        return Layout("unknown", tuple(outputs))
+        return Unknown.layout_for(outputs)
+
+    @staticmethod
+    def layout_for(outputs: Tensors) -> Layout:
+        axes = tuple(map(_class_axis, outputs.values()))
+        return Layout("unknown", tuple(outputs), class_axes=axes if set(axes) != {None} else ())
 
     def decode(self, outputs: Tensors, size: Size | None, placement: Placement) -> Prediction:
-        values = np.concatenate([array.ravel() for array in self._arrays(outputs)])
-        return Prediction(values[:: math.ceil(len(values) / _MOST_VALUES) or 1])
+        arrays = self._arrays(outputs)
+        values = np.concatenate([array.ravel() for array in arrays])
+        scored = zip(arrays, self.layout.class_axes, strict=False)
+        best = [array.argmax(axis).ravel() for array, axis in scored if axis is not None]
+        kept = values[:: math.ceil(len(values) / _MOST_VALUES) or 1]
+        return Prediction(kept, {"best": np.concatenate(best)} if best else {})
 
     def score(self, predictions: Sequence[Prediction], truth: Sequence[Prediction]) -> dict[str, float]:
-        comparable = [each.values.shape for each in predictions] == [each.values.shape for each in truth]
-        return {AGREEMENT: _cosine(predictions, truth)} if comparable else {}
+        if [each.values.shape for each in predictions] != [each.values.shape for each in truth]:
+            return {}
+        return {AGREEMENT: min(_cosine(predictions, truth), _same_classes(predictions, truth))}
 
     def _arrays(self, outputs: Tensors) -> list[Array]:
         return [np.nan_to_num(np.asarray(outputs[name], np.float32)) for name in self.layout.outputs]
+
+
+def _class_axis(array: Array) -> int | None:
+    """Find the axis that has had a softmax, or else one along which a class clearly wins."""
+    if array.dtype.kind != "f" or not array.size or not np.isfinite(array).all():
+        return None
+    leads = {}
+    for axis in reversed(range(array.ndim)):
+        if sums_to_one(array, axis) or (array.max() <= 0 and sums_to_one(np.exp(array), axis)):
+            return axis
+        if (count := array.shape[axis]) >= _LEAST_CLASSES:
+            ranked = np.sort(np.moveaxis(array, axis, -1).reshape(-1, count))
+            gaps = ranked[:, -1] - ranked[:, -2]
+            # Among mere noise, this lead is about 0.8, and less sure with few rows.
+            lead = np.median(gaps / (ranked.std(axis=1) + 1e-9)) * math.sqrt(2 * math.log(count))
+            if np.median(gaps) > 1 and lead > 1.2 + 2 / len(gaps):
+                leads[axis] = float(lead)
+    return max(leads, key=leads.__getitem__, default=None)
+
+
+def _same_classes(answers: Sequence[Prediction], reference: Sequence[Prediction]) -> float:
+    """One wrong letter spoils a whole text. In anything longer than a line, each place counts alone."""
+    shares = []
+    for answer, wanted in zip(answers, reference, strict=True):
+        if "best" not in answer.parts or "best" not in wanted.parts:
+            return 1.0
+        same = answer.parts["best"] == wanted.parts["best"]
+        shares.append(same.all() if len(same) <= _LONGEST_TEXT else same.mean())
+    return round(float(np.mean(shares)), 5)
 
 
 class Vector(Unknown):
@@ -68,7 +108,7 @@ class Vector(Unknown):
             return None
         values = next(iter(outputs.values())).ravel()
         if len(outputs) > 1 or len(values) == 1:
-            return Layout("vector", tuple(outputs), task=OtherVectors.name)
+            return replace(Unknown.layout_for(outputs), kind="vector", task=OtherVectors.name)
         if "names" not in metadata and _is_embedding(values):
             return Layout("vector", tuple(outputs), task=Embedding.name)
         return Layout("vector", tuple(outputs), len(values))

@@ -26,7 +26,7 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (10, 8, 12, 3), np.uint8)
 def gather(tmp_path):
     def gather(source, *inputs, most=1024):
         warnings = collect(source, inputs or [UNIT], most, tmp_path / "dataset.zip")
-        return Dataset(tmp_path / "dataset.zip"), warnings
+        return Dataset(tmp_path / "dataset.zip"), [each.message for each in warnings]
 
     return gather
 

@@ -62,7 +62,9 @@ def coco_set(root, file="a.json", folder=".", annotation=None, image=None, **cha
 def gather(tmp_path):
     def gather(path, validation=None, spec=SPEC):
         warnings = collect(path, [spec], 1024, tmp_path / "data.zip", validation)
-        return Dataset(tmp_path / "data.zip"), " ".join(warnings)
+        return Dataset(tmp_path / "data.zip"), " ".join(
+            f.message for f in warnings if f.severity == "warning"
+        )
 
     return gather
 
@@ -96,7 +98,8 @@ def test_data_yaml_as_people_have_it(tmp_path, gather, text):
     assert len(sources_in(file)[0]) == 5 and not holds_model_ready_floats(root, [SPEC])
     data, warnings = gather(root)
     shutil.rmtree(root)
-    assert (names_in(data, data.held_out), len(data.calibration), warnings) == (["v0.png", "v1.png"], 5, "")
+    assert (names_in(data, data.held_out), len(data.calibration)) == (["v0.png", "v1.png"], 5)
+    assert warnings.endswith("images/train is used.") if "C:" in text else not warnings
     assert data.class_names == ["cat", "hot dog"]
     labels = data.labels[-1]
     assert (labels.size, labels.classes.tolist(), labels.masks, labels.corners) == ((20, 40), [1], None, None)
@@ -283,14 +286,19 @@ def test_class_folders_are_numbered_as_in_training(tmp_path, gather, validate):
 
 
 def test_renumbering_to_a_models_names(tmp_path, gather):
-    gather(yolo_set(tmp_path / "set"))
-    for names, changed, number in [
-        (["Cat", "hot_dog"], False, 1),
-        (["hot dog", "bird"], False, 1),
-        (["Hot_Dog", "cat"], True, 0),
-        (["cat", "bird", "hot dog"], True, 2),
+    file = yolo_set(tmp_path / "set")
+    for names, said, number in [
+        (["Cat", "hot_dog"], [], 1),
+        (["cat", "sausage"], ["warning"], 1),
+        (["a", "b", "c"], ["warning"], 1),
+        (["hot dog", "bird"], ["note"], 0),
+        (["Hot_Dog", "cat"], ["note"], 0),
+        (["cat", "bird", "hot dog"], ["note"], 2),
+        (["bird", "cat"], ["note"], 2),
+        (["item"], ["note"], 0),
     ]:
-        assert renumber_classes(tmp_path / "data.zip", names) is changed
+        gather(file)
+        assert [each.severity for each in renumber_classes(tmp_path / "data.zip", names)] == said
         assert Dataset(tmp_path / "data.zip").labels[0].classes.tolist() == [number]
 
 

@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -37,12 +37,16 @@ def read_coco(path: Path) -> Split:
         annotations = defaultdict(list)
         for annotation in content.get("annotations") or []:
             annotations[str(annotation["image_id"])].append(annotation)
+        _require_unique(
+            path, "categories", ((each["id"], each["name"]) for each in content.get("categories") or [])
+        )
         categories = _categories(content.get("categories") or [], content.get("annotations") or [])
         numbers = {int(category["id"]): number for number, category in enumerate(categories)}
         names = class_names(category["name"] for category in categories)
         images, missing = _find_photos(path, content["images"])
         _require_pixels(path, content.get("annotations") or [])
         is_labelled = any(str(image["id"]) in annotations for image in images.values())
+        warnings = paths.missing_photos(path, missing) + _check_strays(path, content["images"], annotations)
 
     def read(photo: Path, size: Size) -> Labels:
         image = images[photo]
@@ -51,7 +55,6 @@ def read_coco(path: Path) -> Split:
             frame = Frame.of(photo, size, labelled, path)
             return _labels(annotations[str(image["id"])], frame, numbers, path)
 
-    warnings = paths.missing_photos(path, missing)
     if not is_labelled:
         warnings.append(f"{path} has no annotations for its photos, so it gives no labels.")
     return replace(
@@ -92,6 +95,32 @@ def _naming(path: Path, entry: str) -> Iterator[None]:
         raise AutotuneError(f"{path}: {entry} is not in COCO format ({error}). Fix that entry.") from None
 
 
+def _require_unique(path: Path, section: str, entries: Iterable[tuple[object, object]]) -> None:
+    seen: dict[str, object] = {}
+    for number, name in entries:
+        if seen.setdefault(str(number), name) != name:
+            raise AutotuneError(
+                f"{path}: in {section}, {seen[str(number)]} and {name} have the same id {number}, so their "
+                "labels cannot be told apart. Give each its own id. If you merged files, merge them again."
+            )
+
+
+def _check_strays(path: Path, images: Sequence[Entry], annotations: Mapping[str, list[Entry]]) -> list[str]:
+    """Annotations of unlisted images are left over from a larger set, unless a photo may have lost them."""
+    ids = {str(image["id"]) for image in images}
+    strays = annotations.keys() - ids
+    if not strays:
+        return []
+    count = sum(len(annotations[each]) for each in strays)
+    found = f"{path}: {count:,} annotations have an image_id that is not in images, such as {min(strays)}."
+    if bare := ids - annotations.keys():
+        raise AutotuneError(
+            f"{found} They may belong to the {len(bare):,} photos that have no annotation. "
+            "Correct their image_id, or remove them."
+        )
+    return [f"{found} They are not used."]
+
+
 def _require_pixels(path: Path, annotations: Sequence[Entry]) -> None:
     values = (float(value) for annotation in annotations for value in annotation.get("bbox") or ())
     if 0 < max(values, default=0) <= 1:
@@ -101,7 +130,8 @@ def _require_pixels(path: Path, annotations: Sequence[Entry]) -> None:
 
 
 def _categories(categories: Sequence[Entry], annotations: Sequence[Entry]) -> list[Entry]:
-    ordered = sorted(categories, key=lambda category: int(category["id"]))
+    by_id = {int(category["id"]): category for category in categories}
+    ordered = [by_id[number] for number in sorted(by_id)]
     # Roboflow adds the project as the parent of all classes.
     has_parent = (
         len(ordered) > 1
@@ -119,6 +149,7 @@ def _find_photos(path: Path, images: Sequence[Entry]) -> tuple[dict[Path, Entry]
         paths.as_written(image.get("file_name") or image.get("coco_url") or image["file_name"])
         for image in images
     ]
+    _require_unique(path, "images", zip((image["id"] for image in images), names, strict=True))
     folders = _photo_folders(path)
     sample = names[:: max(1, len(names) // _PHOTOS_SAMPLED)]
     # Splits often use the same file names, so all photos come from one folder.
@@ -129,7 +160,13 @@ def _find_photos(path: Path, images: Sequence[Entry]) -> tuple[dict[Path, Entry]
             f"The photos of {path}, such as {names[0]}, were not found. Put them beside it, in "
             f"{path.parent / 'images'} or in {path.absolute().parent.parent / 'images'}."
         )
-    found = {place: image for place, image in zip(places, images, strict=True) if place}
+    found: dict[Path, Entry] = {}
+    for place, image in zip(places, images, strict=True):
+        if place and found.setdefault(place, image)["id"] != image["id"]:
+            raise AutotuneError(
+                f"{path}: the images {found[place]['id']} and {image['id']} are both the photo {place}. "
+                "Give each entry its own file_name, or join the two."
+            )
     return found, [str(name) for name, place in zip(names, places, strict=True) if not place]
 
 

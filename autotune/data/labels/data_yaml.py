@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import re
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from autotune.data import photos
 from autotune.data.labels import paths
 from autotune.data.labels.names import class_names
 from autotune.data.labels.yolo import Format
-from autotune.data.split import Split, is_photo, listed_photos
+from autotune.data.split import Split, is_photo, listed_photos, unreadable
 from autotune.errors import AutotuneError
 from autotune.files import read_text
 
@@ -58,9 +59,9 @@ class DataYaml:
 
     def split(self, *keys: str) -> Split | None:
         """Return a split's photos, without labels. None means that the set has no such split."""
-        places = {entry: self._find(entry) for entry in self.stated(*keys)}
         listed: dict[Path, Path] = {}
-        warnings = []
+        warnings, unused = list[str](), list[Path]()
+        places = {entry: self._find(entry, warnings) for entry in self.stated(*keys)}
         for entry, place in places.items():
             if place is None:
                 if any(places.values()):
@@ -70,11 +71,12 @@ class DataYaml:
             elif place.is_dir() or is_photo(place):
                 files = photos.find_files(place) if place.is_dir() else [place]
                 listed |= dict.fromkeys(filter(is_photo, files), place)
+                unused += unreadable(files)
             else:
                 found, missing = self._read_list(place)
                 listed |= {file: file for file in found}
                 warnings += paths.missing_photos(place, missing)
-        return replace(listed_photos(listed), warnings=warnings) if listed else None
+        return replace(listed_photos(listed), warnings=warnings, unused=unused) if listed else None
 
     def why_no(self, *keys: str) -> str:
         entries = ", ".join(self.stated(*keys))
@@ -83,24 +85,37 @@ class DataYaml:
         top = "".join(f" in {root} or" for root in self.stated("path")[:1])
         return f"{self.path} has no {keys[0]} photos: none are at {entries},{top} beside the file"
 
-    def _find(self, entry: str) -> Path | None:
-        folder = self.path.absolute().parent
-        whole = paths.as_written(next(iter(self.stated("path")), ".")) / paths.as_written(entry)
+    def _find(self, entry: str, warnings: list[str]) -> Path | None:
+        folder, written = self.path.absolute().parent, paths.as_written(entry)
+        whole = paths.as_written(next(iter(self.stated("path")), ".")) / written
         # A relative `path` may start at a training repository, or at Ultralytics' datasets folder.
         others = [folder.parent, folder / "datasets", folder.parent / "datasets", Path()]
-        has_top = whole != paths.as_written(entry)
-        return paths.first_existing(
-            chain(paths.tails(whole, [folder]), (b / whole for b in others if has_top))
+        inside = list(takewhile(lambda part: part not in ("..", folder.name), reversed(written.parts)))
+        stated = chain(
+            paths.tails(whole, [folder], len(inside)), (b / whole for b in others if whole != written)
         )
+        if place := paths.first_existing(stated):
+            return place
+        entries = list(set(map(paths.as_written, self.stated("train") + self.stated(*paths.VAL_NAMES))))
+        if len(entries) < 2 and not written.is_absolute():  # nothing shows that the whole set was moved
+            return None
+        own = len(written.parts) - paths.shared_parts(entries)[written.is_absolute()]
+        # Any set has a folder `images`, which holds all its splits.
+        if place := paths.first_existing(
+            paths.tails(written, [folder], max(own, 1 + (written.name == "images")))
+        ):
+            warnings.append(f"{self.path} names {entry}, which does not exist. {place} is used.")
+        return place
 
     def _read_list(self, file: Path) -> tuple[list[Path], list[str]]:
-        lines = read_text(file, "list of photos", most_bytes=256 << 20).splitlines()
+        text = read_text(file, "list of photos", most_bytes=256 << 20)
+        lines = (line.strip().strip('"') for line in text.splitlines())
+        written = {line: paths.as_written(line) for line in lines if line and not line.startswith("#")}
         bases = list(dict.fromkeys([file.parent, self.path.absolute().parent, file.parent.parent]))
-        places = {
-            line: paths.first_existing(paths.tails(paths.as_written(line), bases))
-            for line in (line.strip().strip('"') for line in lines)
-            if line and not line.startswith("#")
-        }
+        shared, places = paths.shared_parts(list(written.values())), {}
+        for line, path in written.items():
+            own = len(path.parts) - shared[path.is_absolute()]
+            places[line] = paths.first_existing(paths.tails(path, bases, own))
         found = [place for place in places.values() if place and is_photo(place)]
         if places and not found:
             raise AutotuneError(
@@ -115,7 +130,20 @@ class DataYaml:
         if names and count != len(names):
             raise AutotuneError(f"{self.path}: nc is {count}, but names has {len(names)}. Make them agree.")
         masks = self.stated("masks_dir")
-        return Format(names, count, self._keypoints(), masks[0] if masks else None, self._mapping())
+        masks_folder = masks[0] if masks else None
+        return Format(names, count, self._keypoints(), masks_folder, self._mapping(), self._sigmas())
+
+    def _sigmas(self) -> list[float]:
+        stated, shape = self._entries.get("kpt_oks_sigmas"), self._keypoints()
+        if not stated or not shape:
+            return []
+        with suppress(TypeError, ValueError):
+            sigmas = [float(each) for each in stated]
+            if len(sigmas) == shape[0] and all(0 < each < math.inf for each in sigmas):
+                return sigmas
+        raise AutotuneError(
+            f"{self.path}: kpt_oks_sigmas must list {shape[0]} numbers above 0, one for each keypoint."
+        )
 
     def _names(self) -> list[str]:
         names = self._entries.get("names") or []

@@ -17,9 +17,18 @@ def as_written(text: str) -> PurePosixPath:
     return PurePosixPath(re.sub("^[A-Za-z]:/", "/", os.path.expanduser(text.strip().replace("\\", "/"))))
 
 
-def tails(path: PurePosixPath, bases: Sequence[Path]) -> Iterator[Path]:
-    """Yield `path` below each base, then ever shorter ends of it."""
-    for start in range(len(path.parts) or 1):
+def shared_parts(written: Sequence[PurePosixPath]) -> dict[bool, int]:
+    """Count the parts that all absolute paths start with, and those that all relative ones do.
+
+    A set moves as a whole, so only these may be missing at its new place.
+    """
+    kinds = {kind: [path.parts for path in written if path.is_absolute() == kind] for kind in (True, False)}
+    return {kind: len(os.path.commonprefix(parts)) for kind, parts in kinds.items()}  # noqa: RUF071
+
+
+def tails(path: PurePosixPath, bases: Sequence[Path], least: int = 0) -> Iterator[Path]:
+    """Yield `path` below each base, then ever shorter ends of it that have at least so many parts."""
+    for start in range(max(1, len(path.parts) + 1 - max(1, least))):
         yield from (base.joinpath(*path.parts[start:]) for base in bases)
         if start == len(path.parts) - 2 and _SPLIT.fullmatch(path.parts[start]) and not path.suffix:
             return  # without its split's name, valid/images could match the training photos

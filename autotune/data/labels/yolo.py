@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from autotune.data.labels import class_maps, paths
-from autotune.data.split import Split
+from autotune.data.labels.names import class_names, folded
+from autotune.data.split import BadLabel, Split, is_photo
 from autotune.errors import AutotuneError
 from autotune.files import read_text
 from autotune.tasks.base import Array, Labels
@@ -20,6 +23,7 @@ from autotune.values import Size
 
 _OUTSIDE = 0.25  # how far a place may lie outside the photo; pixels lie much further
 _FILES_SAMPLED = 50
+_NAME_LISTS = ("*.names", "classes.txt", "_darknet.labels")  # of CVAT and Darknet, LabelImg, and Roboflow
 
 
 @dataclass(frozen=True)
@@ -31,14 +35,19 @@ class Format:
     keypoints: tuple[int, int] | None = None  # points, and values for each
     masks_folder: str | None = None
     mask_classes: Mapping[int, int] = field(default_factory=dict)
+    sigmas: Sequence[float] = ()  # of the keypoints
 
 
 def with_labels(split: Split, form: Format) -> Split:
     """Return the split with the labels that lie near its photos, or with a warning if there are none."""
-    texts = _files_for(split.photos, ".txt", lambda folder: [*_folders(folder, "labels"), folder])
-    masks = _files_for(split.photos, ".png", lambda folder: _folders(folder, form.masks_folder or "masks"))
+    texts, spare_texts = _files_for(
+        split.photos, ".txt", lambda folder: [*_folders(folder, "labels"), folder]
+    )
+    masks, spare_masks = _files_for(
+        split.photos, ".png", lambda folder: _folders(folder, form.masks_folder or "masks")
+    )
     if texts and masks and not form.masks_folder and not class_maps.is_readable(next(iter(masks.values()))):
-        masks = {}  # only pictures of the labels
+        masks, spare_masks = {}, []  # only pictures of the labels
     if not texts and not masks:
         folder = split.photos[0].absolute().parent
         sought = _folders(folder, form.masks_folder or "labels")[0]
@@ -48,6 +57,8 @@ def with_labels(split: Split, form: Format) -> Split:
             f"were sought in {sought}{'' if form.masks_folder else f' and {folder}'}."
         )
         return replace(split, class_names=form.names, warnings=[*split.warnings, warning])
+    if texts and not form.names and (names := _names_near(next(iter(texts.values())).parent)):
+        form = replace(form, names=names, classes=len(names))
     form = replace(form, keypoints=form.keypoints or _keypoint_shape(list(texts.values())[:_FILES_SAMPLED]))
     mapping = form.mask_classes or class_maps.binary_mapping(
         list(masks.values())[:_FILES_SAMPLED], form.classes
@@ -59,8 +70,25 @@ def with_labels(split: Split, form: Format) -> Split:
             return labels
         return replace(labels, class_map=class_maps.read(masks.get(photo), size, form.classes, mapping))
 
-    files = [*texts.values(), *masks.values()]
-    return replace(split, read_labels=read, label_files=files, class_names=form.names)
+    return replace(
+        split,
+        read_labels=read,
+        label_files=[*texts.values(), *masks.values()],
+        class_names=form.names,
+        unlabelled=set(split.photos) - (texts or masks).keys(),
+        unused=[*split.unused, *spare_texts, *spare_masks],
+    )
+
+
+def _names_near(folder: Path) -> list[str]:
+    """Read the list of class names that a labelling tool leaves with the label files, or above them."""
+    above = folder.parents[: 2 if "labels" in folder.parts[-2:] else 1]
+    for near, pattern in itertools.product([folder, *above], _NAME_LISTS):
+        if len(files := list(near.glob(pattern))) == 1:
+            return class_names(
+                read_text(files[0], "list of classes", most_bytes=4 << 20).strip().splitlines()
+            )
+    return []
 
 
 def _folders(photo_folder: Path, name: str) -> list[Path]:
@@ -76,18 +104,38 @@ def _folders(photo_folder: Path, name: str) -> list[Path]:
 
 def _files_for(
     photos: Sequence[Path], suffix: str, folders_for: Callable[[Path], list[Path]]
-) -> dict[Path, Path]:
-    """Pair photos with the files of the same name, from the first folder that has any."""
+) -> tuple[dict[Path, Path], list[Path]]:
+    """Pair photos with the files of the same name, from the first folder that has any.
+
+    Also return the files there that belong to no photo.
+    """
     by_folder: dict[Path, list[Path]] = {}
     for photo in photos:
         by_folder.setdefault(photo.parent, []).append(photo)
-    pairs: dict[Path, Path] = {}
+    pairs, spare = dict[Path, Path](), set[Path]()
     for parent, members in by_folder.items():
-        for folder in filter(os.path.isdir, folders_for(Path(os.path.abspath(parent)))):
-            files = {file.stem: file for file in sorted(folder.glob("*")) if file.suffix.lower() == suffix}
-            if found := {photo: files[photo.stem] for photo in members if photo.stem in files}:
+        neighbours = {*members, *filter(is_photo, parent.iterdir())}  # a list may name only some of them
+        for folder in filter(None, map(paths.existing, folders_for(Path(os.path.abspath(parent))))):
+            files = [file for file in sorted(folder.glob("[!.]*")) if file.suffix.lower() == suffix]
+            paired = _paired(neighbours, files)
+            if found := {photo: paired[photo] for photo in members if photo in paired}:
                 pairs |= found
+                spare |= set(files) - set(paired.values())
                 break
+    spare -= set(pairs.values())  # several folders of photos may share one of labels
+    return pairs, sorted(file for file in spare if not any(map(file.match, _NAME_LISTS)))
+
+
+def _paired(photos: set[Path], files: Sequence[Path]) -> dict[Path, Path]:
+    """Pair equal names first. Of the rest, IMG_1.png also takes img_1.txt or IMG_1.png.txt."""
+    by_stem = {file.stem: file for file in files}
+    pairs = {photo: by_stem[photo.stem] for photo in photos if photo.stem in by_stem}
+    alike: dict[str, list[Path]] = {}
+    for file in set(files) - set(pairs.values()):
+        alike.setdefault(folded(file.stem), []).append(file)
+    for photo in photos - pairs.keys():
+        if len(found := alike.get(folded(photo.stem)) or alike.get(folded(photo.name), [])) == 1:
+            pairs[photo] = found[0]
     return pairs
 
 
@@ -106,8 +154,8 @@ def _number(word: str, place: str) -> float:
     except ValueError:
         pass
     if re.fullmatch(r"-?\d+,\d+", word):
-        raise AutotuneError(f"{place}: '{word}' has a decimal comma. Write {word.replace(',', '.')}.")
-    raise AutotuneError(
+        raise BadLabel(f"{place}: '{word}' has a decimal comma. Write {word.replace(',', '.')}.")
+    raise BadLabel(
         f"{place}: '{word[:40]}' is not a number. Write the class number and then the coordinates, with "
         "spaces between them, as in `0 0.5 0.5 0.2 0.3`."
     )
@@ -115,7 +163,10 @@ def _number(word: str, place: str) -> float:
 
 def _keypoint_shape(files: Sequence[Path]) -> tuple[int, int] | None:
     """Recognize keypoints without a kpt_shape: after the box, every third value is a visibility."""
-    rows = [row for file in files for _, row in _rows(file)]
+    rows: list[tuple[float, ...]] = []
+    for file in files:
+        with suppress(BadLabel):  # it is reported with its photo
+            rows += [row for _, row in _rows(file)]
     if len({len(row) for row in rows}) != 1 or len(rows[0]) < 8 or (len(rows[0]) - 5) % 3:
         return None
     return ((len(rows[0]) - 5) // 3, 3) if all(set(row[7::3]) <= {0, 1, 2} for row in rows) else None
@@ -133,9 +184,7 @@ def read_objects(file: Path | None, size: Size, form: Format) -> Labels:
         if form.keypoints or len(values) == 4:
             centre, sides = _fractions(values[:4], size, place).reshape(2, 2)
             if sides.min() < 0:
-                raise AutotuneError(
-                    f"{place}: the box has a negative size. Write centre x, y, width, height."
-                )
+                raise BadLabel(f"{place}: the box has a negative size. Write centre x, y, width, height.")
             boxes.append([*(centre - sides / 2), *(centre + sides / 2)])
             outlines.append(None)
         else:
@@ -151,13 +200,14 @@ def read_objects(file: Path | None, size: Size, form: Format) -> Labels:
         masks=[None if points is None else [(points * size[::-1]).ravel().tolist()] for points in outlines],
         keypoints=np.array(keypoints).reshape(-1, form.keypoints[0], 3) if form.keypoints else None,
         corners=np.array(outlines, float).reshape(-1, 4, 2) if are_oriented else None,
+        sigmas=np.array(form.sigmas) if form.sigmas else None,
     )
 
 
 def _check_line(row: Sequence[float], form: Format, place: str) -> None:
     if form.keypoints:
         if len(row) != (needed := 5 + math.prod(form.keypoints)):
-            raise AutotuneError(
+            raise BadLabel(
                 f"{place}: the line has {len(row)} values, but kpt_shape {list(form.keypoints)} needs "
                 f"{needed}: the class, the box and the keypoints. Fix the line or kpt_shape."
             )
@@ -166,24 +216,22 @@ def _check_line(row: Sequence[float], form: Format, place: str) -> None:
             "Remove the score at its end." if len(row) == 6 else "For keypoints, set kpt_shape in data.yaml."
         )
         fix = fix if len(row) > 5 else "Add the missing values."
-        raise AutotuneError(
+        raise BadLabel(
             f"{place}: the line has {len(row)} values. A box needs 5: class, centre x, centre y, width and "
             f"height. A polygon needs the class and 3 or more x y pairs. {fix}"
         )
     if row[0] % 1 or not 0 <= row[0] < 1e6:
-        raise AutotuneError(
-            f"{place}: {row[0]:g} is not a class number. Start the line with 0, 1, 2 or so on."
-        )
+        raise BadLabel(f"{place}: {row[0]:g} is not a class number. Start the line with 0, 1, 2 or so on.")
     if form.classes and row[0] >= form.classes:
         raise AutotuneError(
-            f"{place}: class {row[0]:g} is out of range, because data.yaml has classes 0 to "
-            f"{form.classes - 1}. Number the classes from 0, or add the class to names."
+            f"{place}: class {row[0]:g} is out of range, because the data set names classes 0 to "
+            f"{form.classes - 1}. Number the classes from 0, or add the class to the names."
         )
 
 
 def _fractions(values: Array, size: Size, place: str) -> Array:
     if (outside := values[np.abs(values - 0.5) > 0.5 + _OUTSIDE]).size:
-        raise AutotuneError(
+        raise BadLabel(
             f"{place}: {outside[0]:g} is not between 0 and 1. Write fractions, not pixels: divide x by the "
             f"photo's width ({size.width}) and y by its height ({size.height})."
         )

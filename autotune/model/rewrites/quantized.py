@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 from onnx import NodeProto, TensorProto, numpy_helper
 
+from autotune.errors import AutotuneError
 from autotune.model.graph import WEIGHTED_OPS, Graph, ancestors, in_order
 from autotune.model.rewrites.editing import Patch
 from autotune.model.runtime import Runner
 
 _WIDEST_CLIP = 12.1
+_IN_INTEGERS = re.compile(r"Integer|DynamicQuantize|^Q[A-Z]|NBits|Bnb4")  # of ONNX and of onnxruntime
 _BEFORE_ACTIVATIONS = (
     *WEIGHTED_OPS,
     "Add",
@@ -19,6 +23,16 @@ _BEFORE_ACTIVATIONS = (
     "BatchNormalization",
     "InstanceNormalization",
 )
+
+
+def refuse_integers(graph: Graph) -> None:
+    """Layers that compute in integers have no float weights to go back to."""
+    found = [node.op_type for node in graph.nodes if _IN_INTEGERS.search(node.op_type)]
+    if found:
+        raise AutotuneError(
+            f"The model is already quantized: it has {len(found)} nodes such as {min(found)}. The DFC takes "
+            "only float layers, and quantizes them itself. Give the float original."
+        )
 
 
 def without_pair(graph: Graph, node: NodeProto) -> Patch | None:

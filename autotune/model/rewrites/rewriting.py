@@ -13,6 +13,7 @@ from autotune.model import onnx_file
 from autotune.model.cuts import last_layers
 from autotune.model.graph import Graph, ancestors, fold, reads
 from autotune.model.rewrites.editing import patched
+from autotune.model.rewrites.quantized import refuse_integers
 from autotune.model.rewrites.table import HALF_PRECISION, REWRITES, Rewrite
 from autotune.model.runtime import Array, Runner, Tensors
 
@@ -50,6 +51,7 @@ def rewrite(
     discarded: Collection[str] = (),
 ) -> Rewritten:
     """Apply each rewrite that `graph`, the folded `model`, needs. The nodes named in `keep` must survive."""
+    refuse_integers(graph)
     result = Rewritten(model, graph, [HALF_PRECISION.name] * was_half)
     for each in REWRITES.values():
         before = result.graph
@@ -73,6 +75,8 @@ def rewrite(
 
 def _applied(rewrite: Rewrite, graph: Graph) -> Graph:
     """Repeat the rule until it matches nothing, since one match can uncover another."""
+    if rewrite.whole and (model := rewrite.whole(graph)):
+        return fold(model, graph.size)
     while rewrite.rule:
         nodes = list(graph.origin.graph.node) if rewrite.everywhere else graph.nodes
         patches = [patch for node in nodes if (patch := rewrite.rule(graph, node))]

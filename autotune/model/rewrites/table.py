@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from autotune.model.rewrites import choices, quantized, shuffles
+import onnx
+
+from autotune.model.graph import Graph
+from autotune.model.rewrites import choices, quantized, shuffles, wrappers
 from autotune.model.rewrites.editing import Rule
 
 
@@ -12,12 +16,19 @@ from autotune.model.rewrites.editing import Rule
 class Rewrite:
     name: str
     note: str
-    rule: Rule | None  # None: it is done while the file is read
+    rule: Rule | None = None  # for one node at a time
     everywhere: bool = False  # also after the last learned layer, where the host can run any node
     is_exact: bool = True
+    whole: Callable[[Graph], onnx.ModelProto | None] | None = None  # for the model at once
 
 
-HALF_PRECISION = Rewrite("half_precision", "The model is in half precision, and is widened to float32.", None)
+HALF_PRECISION = Rewrite("half_precision", "The model is in half precision, and is widened to float32.")
+WRAPPER = Rewrite(
+    "wrapper",
+    "The model now ends at its table of boxes, without the steps that its exporter put behind it. To keep "
+    "them, set outputs.layout: unknown.",
+    whole=wrappers.without_wrapper,
+)
 _TABLE = (
     HALF_PRECISION,
     Rewrite(
@@ -45,5 +56,6 @@ _TABLE = (
         "Channels that are shuffled over the batch axis, or by GatherElements, are picked directly.",
         shuffles.as_channel_picks,
     ),
+    WRAPPER,
 )
 REWRITES = {rewrite.name: rewrite for rewrite in _TABLE}
