@@ -12,6 +12,7 @@ from autotune.alls import settings
 from autotune.alls.commands import CAP_KEYWORDS, COMMANDS, MADE_UP
 from autotune.alls.nms_checks import check_nms_command
 from autotune.alls.syntax import Script, ScriptSyntaxError, Statement, parse, position
+from autotune.alls.value_rules import broken_rules
 from autotune.errors import suggestion
 from autotune.findings import Finding, Severity
 
@@ -19,6 +20,11 @@ _Fault = tuple[Severity, int, str]
 _MOST_FINDINGS = 100
 _TYPO_LIKENESS = 0.85  # high, because real names share long parts such as _param and _optimization
 _POSITIVE = ("fps", "batch_size", "calibset_size", "dataset_size", "learning_rate")
+_ALL_KEYWORDS = {
+    word
+    for known in COMMANDS.values()
+    for word in " ".join([known.keywords, *known.features.values()]).split()
+}
 _CHOICES = {
     (settings.FLAVOR, "optimization_level"): ("-100", *settings.LEVELS),
     (settings.FLAVOR, "compression_level"): settings.COMPRESSIONS,
@@ -100,8 +106,8 @@ def _check_statement(statement: Statement) -> Iterator[_Fault]:
         yield severity, at, message
         return
     command = COMMANDS[name]
-    if command.assigned and not statement.targets:
-        yield "error", at, f"{name} needs a name on its left: write `my_{name} = {name}(...)`."
+    for problem in broken_rules(statement):
+        yield "error", at, problem
     if command.features and feature not in command.features:
         homes = [other for other, known in COMMANDS.items() if feature in known.features]
         fix = f" Use {homes[0]}({feature}, ...)." if homes else _hint(feature, tuple(command.features))
@@ -131,7 +137,8 @@ def _check_arguments(statement: Statement, known: list[str]) -> Iterator[_Fault]
         elif made_up := next((word for word in (keyword, value) if word and (name, word) in MADE_UP), None):
             yield "error", at, f"{name} has no '{made_up}'. {MADE_UP[name, made_up]}"
         elif keyword not in known:
-            hint = _hint(keyword, tuple(known))
+            # A real argument of another command is no typo, and a similar one is another setting.
+            hint = "" if keyword in _ALL_KEYWORDS else _hint(keyword, tuple(known))
             yield "warning", at, f"'{keyword}' is not a known argument of {name}.{hint}"
         elif value not in _CHOICES.get((name, keyword), (value,)):
             yield "error", at, f"{keyword} cannot be '{value}'.{suggestion(value, _CHOICES[name, keyword])}"

@@ -25,6 +25,7 @@ CAP_KEYWORDS = {
     "input_aligner": "max_input_aligner_utilization",
     "apu": "max_apu_utilization",
 }
+_CAPS = " ".join(CAP_KEYWORDS.values())
 _PLACEMENT = {
     **dict.fromkeys(("place", "context", "bucket", "network_group", "buffers", "shortcut", "concat"), ""),
     **dict.fromkeys(("shape_splitter", "transpose_concat", "ddr", "l4_portal", "merge", "mux_demux"), ""),
@@ -96,12 +97,11 @@ COMMANDS: dict[str, Command] = {
     "performance_param": Command(
         "compile", "compiler_optimization_level optimization_level fps optimize_for_batch optimize_for_power"
     ),
-    "resources_param": Command("compile", "strategy " + " ".join(CAP_KEYWORDS.values())),
+    "resources_param": Command("compile", "strategy " + _CAPS),
     "context_switch_param": Command(
         "compile",
-        "mode max_utilization max_control_utilization max_compute_utilization max_memory_utilization "
-        "toposort_mode slotter_chances allow_auto_merge_in_multicontext auto_partition_to_buckets "
-        "share_buckets_partition berkitizer_min_size berkitizer_bucket_size",
+        "mode toposort_mode slotter_chances allow_auto_merge_in_multicontext auto_partition_to_buckets "
+        "share_buckets_partition berkitizer_min_size berkitizer_bucket_size " + _CAPS,
     ),
     "allocator_param": Command(
         "compile",

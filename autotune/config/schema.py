@@ -172,6 +172,11 @@ def _switch(value: object) -> bool:
     return values.one_of(value, ("true", "yes", "on", "false", "no", "off")) in ("true", "yes", "on")
 
 
+def _nms_choice(value: object) -> str:
+    synonyms = {"true": "on", "yes": "on", "false": "off", "no": "off", "none": "off"}
+    return synonyms.get(values.word(value)) or values.one_of(value, ("auto", "on", "off"))
+
+
 def _auto_or_off(value: object) -> str:
     text = values.word(value)
     return "off" if text in ("false", "no", "none") else values.one_of(value, ("auto", "off"))
@@ -183,6 +188,11 @@ Names = Annotated[list[Annotated[str, BeforeValidator(_name)]], _Listed, _list_s
 Lines = Annotated[list[Annotated[str, BeforeValidator(_text)]], _Listed, _list_schema()]
 Numbers = Annotated[
     list[Annotated[float, BeforeValidator(values.number)]] | None, BeforeValidator(_as_values), _list_schema()
+]
+NmsChoice = Annotated[
+    str,
+    BeforeValidator(_nms_choice),
+    WithJsonSchema({"type": ["string", "boolean"], "examples": ["auto", "on", "off"]}),
 ]
 AutoOrOff = Annotated[
     str,
@@ -392,7 +402,7 @@ class SearchFile(Section):
     exports: Annotated[dict[str, UserPath], BeforeValidator(_exports)] = Field(
         {}, description="A separate export for a resolution, as {HxW: path}."
     )
-    nms: AutoOrOff = Field("auto", description="auto adds nms_postprocess where the head allows it.")
+    nms: NmsChoice = Field("auto", description="auto adds NMS if it can and you give no script; on always.")
     remedies: AutoOrOff = Field("auto", description="auto wins back accuracy that quantization loses.")
     outputs: Outputs = Field(default_factory=Outputs)
     space: Space = Field(default_factory=lambda: Space.model_validate({}))

@@ -140,6 +140,14 @@ _FAULTS = (
         r"All inputs format type should be the same",
     ),
     Fault(
+        "nms_settings",
+        "hef",
+        "the NMS settings in the HEF do not fit its layers",
+        "Correct the NMS file (classes, regression_length, anchors, layer names), and compile again.",
+        r"Failed to extract_detections|PostProcess(Op)?: |post-process received|Anchors vector count"
+        r"|The given input format \w+ \S+ is not supported",
+    ),
+    Fault(
         "resources",
         "hef",
         "it has too little memory or too few buffers for this HEF",

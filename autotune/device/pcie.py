@@ -21,8 +21,14 @@ def link_finding(meter: Meter, stop: threading.Event) -> Finding:
         return Finding("note", f"PCIe link: unknown. Linux shows none for {meter.address}.")
     speed, lanes = map(float, found)
     link = f"PCIe link: {speed:g} GT/s, {lanes:g} lane{'s' * (lanes != 1)}."
-    if speed >= _GEN_3:
+    if speed >= _GEN_3 and lanes > 1:
         return Finding("ok", link)
+    if speed >= _GEN_3:
+        return Finding(
+            "note",
+            f"{link} That is a Raspberry Pi 5's best, but one lane can keep the FPS under the Model Zoo's, "
+            "most of all with several contexts. A larger batch size wins some of it back.",
+        )
     return Finding(
         "warning",
         f"{link} This can lower the FPS. On a Raspberry Pi 5, dtparam=pciex1_gen=3 in config.txt gives "

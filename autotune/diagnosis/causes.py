@@ -5,8 +5,10 @@ The codes are stored with failures, so never rename one. A kind's name is the co
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from autotune.alls.proposals import proposed_in
 from autotune.device.faults import FAULTS
 from autotune.diagnosis.kinds import (
     EFFORT_0,
@@ -39,11 +41,16 @@ def _cause(kind: str, summary: str, *fixes: Fix | str) -> Cause:
     return Cause(kind, replace(KINDS[kind], summary=summary or KINDS[kind].summary, fixes=own))
 
 
+def _with(cause: Cause, depends_on: Dependence, *, repeats: bool = False) -> Cause:
+    return Cause(cause.kind, replace(cause.meaning, depends_on=depends_on, repeats=repeats))
+
+
 def _unknown(stage: str | None, depends_on: Dependence | None, summary: str, *fixes: str) -> Cause:
     return Cause("unknown", Kind(stage, depends_on, summary, (*map(Fix, fixes), SEARCH_FORUM)))
 
 
 _EXPORT_AGAIN = "export the model again with fixed shapes, batch size 1 and opset 15 to 17."
+_MATCHING_ZOO = "install the Model Zoo that matches the DFC: a v2.x tag for DFC 3.x, and v5.x for DFC 5.x."
 _REINSTALL = "install the DFC again, in a virtual environment of its own."
 
 CAUSES: dict[str, Cause] = {
@@ -98,6 +105,9 @@ CAUSES: dict[str, Cause] = {
         "The NMS file names a layer that is no output",
         "name the layers that the model ends at, or leave your script out, so that autotune adds NMS.",
     ),
+    "range_without_0": _cause(
+        "script_syntax", "The compiler refuses a forced range", "widen each forced range so that it holds 0."
+    ),
     "name_in_use": _cause(
         "script_invalid_reference",
         "The model script gives a new layer a name that the network already has",
@@ -134,6 +144,17 @@ CAUSES: dict[str, Cause] = {
         "use this parse's layer names. They change with the end nodes and with the export.",
         Fix(f"if the name is in the NMS file, {HEAD_CONVS}", change="end_at_heads"),
     ),
+    "in_nms": _with(
+        _cause(
+            "nms_config",
+            "The NMS that nms_postprocess adds failed",
+            "check the NMS file against this network: reg_layer and cls_layer of each stride, classes and "
+            "regression_length. Layer names change with the model's size and export.",
+            Fix(HEAD_CONVS, change="end_at_heads"),
+            "remove nms_postprocess and decode on the host.",
+        ),
+        "graph",
+    ),
     # Optimize.
     "calibration_keys": _cause(
         "calibration_shape",
@@ -164,6 +185,16 @@ CAUSES: dict[str, Cause] = {
             "division_factors=[4, 4]). The factors must divide the pool's height and width.",
             True,
         ),
+    ),
+    "matmul_range": _with(
+        _cause(
+            "quant_shift_delta",
+            "The ranges of a layer's inputs are too narrow",
+            "widen the ranges with force_range_in. Each must hold 0. If the error repeats, double them.",
+            "set end_nodes before that layer. Wider ranges did not help one user.",
+        ),
+        "quantization",
+        repeats=True,
     ),
     "keras_class": _cause(
         "optimizer_error",
@@ -241,6 +272,18 @@ CAUSES: dict[str, Cause] = {
         "This DFC does not support that chip",
         Fix("use DFC 3.x for Hailo-8 and 8L, and 5.x for Hailo-10H and 15.", True),
     ),
+    "wrong_zoo_for_chip": _cause(
+        "environment",
+        "This version of the Model Zoo does not support that chip, whichever DFC is installed",
+        Fix("install a v2.x tag of the Model Zoo for Hailo-8 and 8L, and v5.x for Hailo-10H and 15.", True),
+        "if it still fails, use DFC 3.x with Model Zoo v2.x, and DFC 5.x with v5.x.",
+    ),
+    "wrong_zoo_arguments": _cause(
+        "environment",
+        "The Model Zoo refused its arguments",
+        "correct them. `hailomz COMMAND --help` lists them.",
+        f"its networks and options change with its version, so {_MATCHING_ZOO}",
+    ),
     "zoo_without_networks": _cause(
         "environment", "The Model Zoo knows no networks", "install the Model Zoo again, with its cfg folder."
     ),
@@ -256,6 +299,7 @@ CAUSES: dict[str, Cause] = {
         "environment",
         "A Python package is missing, or has the wrong version",
         "activate the DFC's environment, and install the version of that package that the DFC requires.",
+        f"if hailomz printed this, {_MATCHING_ZOO}",
         _REINSTALL,
     ),
     "broken_library": _cause(
@@ -289,6 +333,28 @@ CAUSES: dict[str, Cause] = {
         "check the calibration data, then try optimization_level 0 with compression_level 0.",
         "if the message names a layer, set end_nodes before it.",
     ),
+    "in_added_layer": _unknown(
+        "optimize",
+        "quantization",
+        "The optimizer failed in a type of layer that the model script can add",
+        "check the script's normalization, input_conversion, resize and logits_layer lines against the "
+        "network's channels and sizes.",
+        "if the script has no such line, the layer is the model's own. Set end_nodes before it.",
+    ),
+    "in_tuning": _unknown(
+        "optimize",
+        "quantization",
+        "Fine-tuning, AdaRound or bias correction failed",
+        "check the layer names and the sizes in the script's post_quantization_optimization line.",
+        "remove that line, or use a lower optimization_level.",
+    ),
+    "in_preparation": _unknown(
+        "optimize",
+        "quantization",
+        "A step that prepares the layers for quantization failed",
+        "correct or remove the pre_quantization_optimization line of the step that the traceback names.",
+        "if the script has no such line, add one that gives this step policy=disabled.",
+    ),
     NOISE_ANALYSIS: _unknown(
         "optimize",
         "quantization",
@@ -313,6 +379,7 @@ CAUSES: dict[str, Cause] = {
         None,
         "The Model Zoo failed",
         "check the arguments of hailomz, the network's YAML and the paths in both.",
+        _MATCHING_ZOO,
     ),
     "outside_compiler": _unknown(
         None, None, "The error was raised outside the compiler", "look at the last file in the traceback."
@@ -323,13 +390,34 @@ CAUSES: dict[str, Cause] = {
         "The parser stopped at a yes/no question",
         "answer it in a terminal, or give the end nodes yourself. The Python API asks no questions.",
     ),
+    # HailoRT. The fault is in the calling program, in the device or in the HEF.
+    "program_buffer": _cause(
+        "device_error",
+        "The calling program's buffer does not have the size that the HEF needs",
+        "give each buffer the shape and type that `hailortcli parse-hef` shows. Photos are usually uint8.",
+    ),
+    "program_call": _cause(
+        "device_error",
+        "HailoRT refused a call of the program",
+        "correct that call: its stream names, formats, batch size or order. `hailortcli parse-hef` lists the "
+        "streams.",
+        "if `hailortcli run` fails on this HEF in the same way, the fault is in the HEF. Compile it again.",
+    ),
+    "chip_silent": _with(
+        _cause(
+            "device_error",
+            "The driver or the chip's firmware failed",
+            "reboot, check that `hailortcli fw-control identify` works, and read dmesg.",
+        ),
+        "environment",
+    ),
     **{
         f"device_{name}": Cause(
             "device_error",
             Kind(
                 "device",
                 "compile" if fault.blame == "hef" else "environment",
-                f"The device failed: {fault.cause}",
+                f"The {'HEF' if fault.blame == 'hef' else 'device'} failed: {fault.cause}",
                 (Fix(fault.fix),),
             ),
         )
@@ -342,11 +430,19 @@ def kind_of(cause: str) -> str:
     return CAUSES[cause].kind if cause in CAUSES else cause
 
 
-def meaning_of(kind: str, cause: str | None) -> Kind:
-    """The kind, made specific by its cause. A cause of another kind, or of a newer release, is ignored."""
-    general, known = kind_named(kind), CAUSES.get(cause or "")
+def meaning_of(kind: str, cause: str | None, lines: Iterable[str] = ()) -> Kind:
+    """The kind, made specific by its cause and its decisive lines.
+
+    A cause of another kind, or of a newer release, is ignored.
+    """
+    meaning, known = kind_named(kind), CAUSES.get(cause or "")
     if known and known.kind == kind:
-        return known.meaning
-    if known and cause == NOISE_ANALYSIS:  # this step can fail in any way, and skipping it avoids them all
-        return replace(general, fixes=(known.meaning.fixes[0], *general.fixes))
-    return general
+        meaning = known.meaning
+    elif known and cause == NOISE_ANALYSIS:  # this step can fail in any way, and skipping it avoids them all
+        meaning = replace(meaning, fixes=(known.meaning.fixes[0], *meaning.fixes))
+    if proposed := proposed_in(lines):
+        fix = Fix(f"add to the model script what the compiler proposes: {' '.join(proposed)}")
+        meaning = replace(meaning, fixes=(fix, *meaning.fixes), cannot_help=None)
+        if meaning.depends_on == "graph":
+            return replace(meaning, depends_on="compile" if meaning.stage == "compile" else "quantization")
+    return meaning

@@ -5,9 +5,12 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+from autotune.alls.proposals import calls_in, usable
 from autotune.device.faults import fault_in
+from autotune.device.hailortcli import figures_in
+from autotune.diagnosis.buffers import size_advice
 from autotune.diagnosis.causes import NOISE_ANALYSIS, kind_of, meaning_of
-from autotune.diagnosis.kinds import KINDS, Kind
+from autotune.diagnosis.kinds import Kind
 from autotune.diagnosis.patterns import REFINEMENTS
 from autotune.diagnosis.reader import LogReader
 from autotune.diagnosis.run import Run
@@ -16,6 +19,12 @@ LOW_SNR_DB = 10.0
 _QUOTED_IN_SUMMARY = ("unknown", "environment")
 # In the noise analysis, these kinds are failures of that step. The others have a fix of their own.
 _FIXED_BY_SKIPPING = ("unknown", "killed_silently", "gpu_out_of_memory", "no_verdict")
+_ONLY_A_STATUS = re.compile(r"CHECK_\w+ failed with status=\S+$")
+_WHAT_LOWERS_FPS = (
+    "A slow PCIe link lowers the FPS. The Pi 5 has one lane. `autotune check --device HOST` shows the link.",
+    "With several contexts, a larger --batch-size raises the FPS. `autotune inspect HEF` shows the contexts.",
+    "If your program is slower than this, the time goes to its own decoding, drawing or video writing.",
+)
 
 
 @dataclass(frozen=True)
@@ -42,31 +51,48 @@ class Explanation:
     watchdog_stop_s: float | None
     cause: str | None = None  # with `kind`, the key to `causes.meaning_of`
     step: str | None = None  # "noise_analysis" if the run failed or stopped there
+    measured_fps: float | None = None  # by hailortcli
 
 
 def explain(reader: LogReader, *, known_to_have_failed: bool = False) -> Explanation:
     """`known_to_have_failed` is for a stage of a search, whose exit status is known."""
     run, evidence = reader.run, reader.run.evidence
     outcome, name, cause = _verdict(run, known_to_have_failed)
+    fps = None
+    if outcome == "success" or (name == "no_verdict" and not run.stage):
+        fps = figures_in("\n".join(reader.last_lines)).values.get("fps")
+    if fps:
+        outcome, name = "success", "success_measured"
     layer, lines = _layer(run, name), _decisive_lines(reader, name) if outcome == "failure" else []
     lines = lines or evidence.lines.get(evidence.cause, [])
-    subject = evidence.raised.message if name == "unknown" else layer or ""
+    subject = layer or ""
+    if name in ("unknown", "device_error") or cause == evidence.raised.place:
+        subject = "\n".join([*lines, evidence.raised.message])
     cause = next((new for old, form, new in REFINEMENTS if old == cause and form.search(subject)), cause)
     name = kind_of(cause) if cause else name
     step = NOISE_ANALYSIS if outcome != "success" and _ended_in_noise_analysis(run) else None
     if step and name in _FIXED_BY_SKIPPING:
         cause = NOISE_ANALYSIS
-    meaning, fired = meaning_of(name, cause), run.stall.fired_at
+    # In the other stages, a command in an error is the user's own, which the compiler quotes.
+    may_propose = outcome == "failure" and meaning_of(name, cause).stage in ("optimize", "compile")
+    proposed = calls_in("\n".join(evidence.raised.said)) if may_propose else []
+    meaning, fired = meaning_of(name, cause, proposed), run.stall.fired_at
+    if outcome == "success":
+        summary, advice = _success_summary(run, fps), list(_WHAT_LOWERS_FPS) if fps else []
+    else:
+        summary, advice = _summary(run, name, cause, meaning, layer, lines), meaning.advice
+    if cause in ("program_buffer", "device_nms_settings"):
+        advice = [*size_advice(_first_reason(lines), in_nms=cause != "program_buffer"), *advice]
     return Explanation(
         outcome=outcome,
-        stage=meaning.stage or run.stage or ("optimize" if step else None),
+        stage="measure" if fps else meaning.stage or run.stage or ("optimize" if step else None),
         kind=name,
-        summary=_success_summary(run) if outcome == "success" else _summary(run, name, meaning, layer, lines),
-        advice=meaning.advice if outcome != "success" else [],
+        summary=summary,
+        advice=advice,
         depends_on=meaning.depends_on if outcome == "failure" and cause else None,
         failing_layer=layer,
         resources={n: {"needed": need, "available": has} for n, (need, has) in evidence.resources.items()},
-        decisive_lines=list(lines),
+        decisive_lines=[*lines, *proposed],
         contexts=run.contexts,
         estimated_fps=run.estimated_fps,
         snr_db=dict(run.snr_db),
@@ -78,6 +104,7 @@ def explain(reader: LogReader, *, known_to_have_failed: bool = False) -> Explana
         watchdog_stop_s=None if fired is None or run.started is None else fired - run.started,
         cause=cause,
         step=step,
+        measured_fps=fps,
     )
 
 
@@ -94,6 +121,8 @@ def _verdict(run: Run, failed: bool) -> tuple[str, str, str | None]:
     if run.evidence.lines or run.evidence.raised.place or failed:  # a traceback may be cut short
         cause = _cause(run, uses_device=not failed)
         return "failure", kind_of(cause or "unknown"), cause
+    if run.optimized and run.stage == "optimize" and not (run.inside_bar or run.in_noise_analysis):
+        return "success", "success_optimized", None
     return "incomplete", "killed_silently" if run.inside_bar else "no_verdict", None
 
 
@@ -133,23 +162,38 @@ def _layer(run: Run, kind: str) -> str | None:
 def _decisive_lines(reader: LogReader, kind: str) -> list[str]:
     evidence = reader.run.evidence
     named = [found for cause, found in evidence.lines.items() if cause and kind_of(cause) == kind]
-    own = [evidence.raised.message] if evidence.raised.message else reader.last_lines
+    # A script line among the decisive ones stands for a proposal, so an echoed one is left out.
+    last = [line[:300] for line in reader.last_lines[-5:] if not usable(line[:300])]
+    own = [evidence.raised.message] if evidence.raised.message else last
     return [line for found in named for line in found][:6] or own
 
 
-def _success_summary(run: Run) -> str:
+def _first_reason(lines: list[str]) -> str:
+    """HailoRT gives the cause first. Each caller then adds a line with only the status."""
+    return next((line for line in lines if not _ONLY_A_STATUS.search(line)), lines[0])
+
+
+def _success_summary(run: Run, measured_fps: float | None) -> str:
+    if measured_fps:
+        return f"The HEF ran on the device at {measured_fps:.1f} FPS."
+    if not run.succeeded:
+        return "The optimization finished. The log shows no compile."
     contexts = f" in {run.contexts} context{'s' * (run.contexts != 1)}" if run.contexts else ""
     estimate = f", at an estimated {run.estimated_fps:.1f} FPS" if run.estimated_fps else ""
     return f"The network compiled{contexts}{estimate}."
 
 
-def _summary(run: Run, name: str, meaning: Kind, layer: str | None, lines: list[str]) -> str:
+def _summary(
+    run: Run, name: str, cause: str | None, meaning: Kind, layer: str | None, lines: list[str]
+) -> str:
     sentence = meaning.summary
     if name == "no_verdict" and run.saved_hef:
         return "This client log says that a HEF was saved, but not whether the compile succeeded."
     if name == "killed_silently" and not lines:
         return "The log stops inside a progress bar: the run is still going, or was killed, often for memory."
-    if (name in _QUOTED_IN_SUMMARY or meaning is KINDS["device_error"]) and lines:
+    if name == "device_error" and lines:
+        return f"{sentence}: {_first_reason(lines)}"
+    if (name in _QUOTED_IN_SUMMARY or cause == run.evidence.raised.place) and lines:
         return f"{sentence}: {lines[-1]}"
     needs = [f"{n} needs {need} of {has}" for n, (need, has) in list(run.evidence.resources.items())[:3]]
     details = "; ".join(filter(None, [layer, *needs]))
@@ -158,6 +202,12 @@ def _summary(run: Run, name: str, meaning: Kind, layer: str | None, lines: list[
 
 def _warnings(run: Run) -> list[str]:
     warnings = list(run.warnings)
+    if run.lowered_because is not None:
+        warnings.append(
+            f"The DFC lowered the optimization level to {run.optimization_level}{run.lowered_because}. "
+            "This can cost accuracy. Give it a GPU and 1024 calibration images, or set the level in the "
+            "script: model_optimization_flavor(optimization_level=2)."
+        )
     if run.snr_db and min(run.snr_db.values()) < LOW_SNR_DB:
         worst = min(run.snr_db, key=run.snr_db.__getitem__)
         warnings.append(f"{worst} has an SNR of {run.snr_db[worst]:g} dB; Hailo advises at least 10.")

@@ -264,9 +264,15 @@ KINDS: dict[str, Kind] = {
     ),
     "device_error": Kind(
         "device",
-        "environment",
+        None,
         "HailoRT reported an error",
-        (Fix("check that `hailortcli fw-control identify` works, and read hailort.log."), SEARCH_FORUM),
+        (
+            Fix(
+                "try `hailortcli run` on this HEF. If it works, the fault is in the calling program. "
+                "If only another HEF works, it is in this HEF. If none works, it is in the device."
+            ),
+            SEARCH_FORUM,
+        ),
     ),
     "interrupted": Kind(
         None,

@@ -35,6 +35,7 @@ def _row(signal: str, name: str | None, cue: str, expression: str = "") -> Patte
 
 _NUMBER = r"\d[\d.,]{0,20}"
 _NEEDS = r"\(available: (?P<available>\d{1,9}), required: (?P<required>\d{1,9})\)"
+_CHIP = r"choice: 'hailo(?:8[lr]?|1\d[a-z]\d?)'"
 _FATAL = r"^(?!\[warning\]|W )"
 
 PATTERNS = (
@@ -84,6 +85,7 @@ PATTERNS = (
     _row(
         "fact", None, "Reducing optimization level", r"level to (?P<level>\d)(?P<uncompressed>.*compression)?"
     ),
+    _row("fact", None, "Reducing optimization level", r"(?P<lowered> because .{1,200}|$)"),
     _row("fact", None, "default optimization level", r"level of (?P<level>\d)"),
     _row(
         "fact",
@@ -125,7 +127,7 @@ PATTERNS = (
     _row("progress", "compile", "Validating layers feasibility"),
     _row("progress", "optimize", "Starting Layer Noise Analysis", r"(?P<analysis>)"),
     _row("progress", "optimize", "Layer Noise Analysis", r"Analysis (?P<step>is done|skipped)"),
-    _row("progress", "optimize", "Model Optimization is done", r"(?P<step>)"),
+    _row("progress", "optimize", "Model Optimization is done", r"(?P<step>)(?P<optimized>)"),
     _row("progress", "optimize", "Model Optimization Algorithm", r"(?P<step>)"),
     _row("progress", None, "Starting ", r"^Starting (?P<step>[A-Z][\w -]{1,60})$"),
     _row("progress", None, "Saved HAR to", r"(?P<step>)"),
@@ -137,9 +139,11 @@ PATTERNS = (
     _row("verdict", "interrupted", "KeyboardInterrupt"),
     _row("clue", "disk_full", "No space left on device"),
     _row("clue", "disk_full", "Disk quota exceeded"),
-    _row("clue", "wrong_dfc_for_chip", "invalid choice: 'hailo", r"choice: 'hailo(?:8[lr]?|1\d[a-z]\d?)'"),
+    _row("clue", "wrong_zoo_for_chip", "invalid choice: 'hailo", rf"\bhailomz\b.*{_CHIP}"),
+    _row("clue", "wrong_dfc_for_chip", "invalid choice: 'hailo", _CHIP),
     _row("clue", "zoo_without_networks", "(choose from )", r"model_name"),
-    _row("clue", "wrong_arguments", ": error: ", r"^hailo(?:mz)?(?: [\w-]+){0,3}: error: "),
+    _row("clue", "wrong_zoo_arguments", ": error: ", r"^hailomz(?: [\w-]+){0,3}: error: "),
+    _row("clue", "wrong_arguments", ": error: ", r"^hailo(?: [\w-]+){0,3}: error: "),
     _row("clue", "broken_library", "symbol lookup error"),
     _row("clue", "broken_library", "error while loading shared libraries"),
     _row("clue", "unsupported_machine", "Illegal instruction"),
@@ -178,6 +182,7 @@ PATTERNS = (
     _row("clue", "no_such_layer", "doesn't exist in the HN", r"named (?P<layer>\S*) ?doesn't"),
     _row("clue", "name_in_use", "exist in the model", r"names \['(?P<layer>[^']+)'"),
     _row("clue", "script_invalid_reference", "not exist in the HN"),
+    _row("clue", "range_without_0", "KeyError: 'force_range_"),
     _row("clue", "marked_line", ">!<"),
     _row("clue", "script_syntax", "BackendScriptParserException"),
     _row("clue", "script_syntax", "Model script parsing failed"),
@@ -196,7 +201,7 @@ PATTERNS = (
     ),
     _row("clue", "pool_overflow", "Shift delta in", r"in (?P<layer>\S+?(?=/avgpool_op)|\S*avgpool\d*(?!\S))"),
     _row("clue", "quant_shift_delta", "Shift delta in", r"in (?P<layer>\S+?)(?:/\w+_op)?(?: |$)"),
-    _row("clue", "quant_shift_delta", "does not support shift delta", r"(?:.*?[Ll]ayer (?P<layer>\S+))?"),
+    _row("clue", "matmul_range", "does not support shift delta", r"(?:.*?[Ll]ayer (?P<layer>\S+))?"),
     _row("clue", "quant_nan", "Unsupported NaN values", r"(?:.*?\['(?P<layer>[^']+)/[^/']+')?"),
     _row(
         "clue",
@@ -273,14 +278,28 @@ PATTERNS = (
 
 _CONCAT = re.compile(r"^(?:\S+/)?concat\d")
 _CUDA = re.compile(r"(?i)\b(?:cudnn|cublas|DNN library|libdevice|ptxas)")
+_ON_GPU = (
+    *("in_optimize", "in_nms", "in_added_layer", "in_tuning", "in_preparation"),
+    *("noise_analysis", "in_emulate"),
+)
+_SIZES_DIFFER = re.compile(
+    r"(?i)(?:buffer|memory|frame|src|dst|write|read)[ _]size\b"
+    r".{0,200}(?:expected|must be|should be|match|differ)"
+)
+_WRONG_CALL = re.compile(
+    r"HAILO_(?:INVALID_(?:ARGUMENT|OPERATION)|NOT_FOUND|INSUFFICIENT_BUFFER|QUEUE_IS_FULL|\w+_NOT_ACTIVATED)"
+    r"|HailoRT(?:Invalid(?:Argument|Operation)|NotFound|NetworkGroupNotActivated)"
+    r"|Not all \w+puts|only partial \w+puts|not find vstream|given output format|before its network group"
+)
 # What a message or a layer name means depends on the rest: (cause so far, expression, more exact cause).
 REFINEMENTS = (
     ("in_parse", re.compile(r"channels.{0,10} is not in list"), "layout_lost"),
     ("in_parse", re.compile(r"' is not in list"), "export_not_understood"),
     ("in_optimize", re.compile(r"KeyError: '\S*input_layer\d+'"), "calibration_keys"),
-    ("in_optimize", _CUDA, "gpu_unusable"),
-    ("noise_analysis", _CUDA, "gpu_unusable"),
-    ("in_emulate", _CUDA, "gpu_unusable"),
+    *((place, _CUDA, "gpu_unusable") for place in _ON_GPU),
+    ("device_error", re.compile(r"(?i)ioctl|HAILO_(?:DRIVER|FW|PCIE|ETH)_|fw.control"), "chip_silent"),
+    ("device_error", _SIZES_DIFFER, "program_buffer"),
+    ("device_error", _WRONG_CALL, "program_call"),
     ("layer_infeasible", _CONCAT, "concat_too_large"),
     ("layer_too_large", _CONCAT, "concat_too_large"),
 )

@@ -16,6 +16,7 @@ from autotune.errors import AutotuneError
 from autotune.files import require_file
 
 _BLOCK_BYTES = 1 << 18
+_TAIL = 30  # lines, which hold the whole summary of a benchmark
 _PARTITION_SIGNALS = ("search", "failing", "neutral", "valid")
 _FIRST_STEPS_OF_COMPILING = (
     "Building optimization options",
@@ -48,8 +49,8 @@ class LogReader:
             if self.run.evidence.raised.wants_next_line or [cue for cue in cues if cue in line]:
                 for part in lines_in(line):
                     self._read(part, [pattern for pattern in patterns if pattern.cue in part], now)
-        messages = filter(None, (split_prefix(line)[1][:300] for line in reversed(lines) if line))
-        self.last_lines = [*self.last_lines, *reversed(list(islice(messages, 5)))][-5:]
+        messages = filter(None, (split_prefix(line)[1][:1000] for line in reversed(lines) if line))
+        self.last_lines = [*self.last_lines, *reversed(list(islice(messages, _TAIL)))][-_TAIL:]
 
     def _read(self, line: str, candidates: list[Pattern], now: float | None) -> None:
         stamp, message = split_prefix(line)

@@ -44,6 +44,8 @@ class Run:
     swept_caps: bool = False
     snr_db: dict[str, float] = field(default_factory=dict)
     optimization_level: int | None = None
+    lowered_because: str | None = None  # the DFC's own words, if it lowered the level
+    optimized: bool = False
     compression_level: int | None = None
     end_nodes: list[str] = field(default_factory=list)
     end_nodes_are_heads: bool = False
@@ -68,6 +70,8 @@ class Run:
             self.snr_db[found["output"]] = max(-200.0, min(snr, 200.0))
         if "level" in found:
             self.optimization_level = int(found["level"])
+        self.lowered_because = found.get("lowered", self.lowered_because)
+        self.optimized |= "optimized" in found
         if "uncompressed" in found or "compression" in found:
             self.compression_level = int(found.get("compression", 0))
         if "warning" in found and found["warning"][:300] not in self.warnings:

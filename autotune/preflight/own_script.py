@@ -38,7 +38,7 @@ def read_own_script(search: SearchFile) -> OwnScript | None:
     if search.script is None:
         return None
     text, folder = read_script_text(search.script), search.script.parent
-    findings = checked(text, str(search.script), folder if search.nms == "auto" else None)
+    findings = checked(text, str(search.script), folder if search.nms != "off" else None)
     script = parse(re.sub(rf"(?m)^{HEADER}.*\n", "", text))  # it describes the build that was exported
     if NEEDS_PARSE in text:
         why = f"{search.script} is from a preview, so its lines for single layers are only comments."
@@ -49,7 +49,7 @@ def read_own_script(search: SearchFile) -> OwnScript | None:
         findings.append(Finding("note", "Dropped the script's nms_postprocess line, since nms is off."))
         script = editing.without(script, script.find("nms_postprocess"))
     path = nms.config_path(script, folder)
-    return OwnScript(script, nms.read_config(path) if path else None, findings)
+    return OwnScript(script, nms.read_config(path) if path else None, findings, search.nms == "on")
 
 
 def fit_to_head(own: OwnScript, head: Head | None, classes: int = 0) -> OwnScript:
@@ -58,6 +58,13 @@ def fit_to_head(own: OwnScript, head: Head | None, classes: int = 0) -> OwnScrip
     `classes` is the count that the outputs show, for a head that is not recognized.
     """
     script, config, changes = own.script, copy.deepcopy(own.nms_config), []
+    if (script.setting("nms_postprocess", "bbox_decoding_only") or "").lower() == "true":
+        raise AutotuneError(
+            "With bbox_decoding_only=True the HEF gives a table of all boxes, which autotune can neither "
+            "score nor export. Remove that argument to get NMS, or set `nms: off` to get the heads."
+        )
+    if head and config:
+        _require_same_strides(head, config)
     facts = (
         {"classes": head.classes, "regression_length": head.regression_length}
         if head
@@ -80,6 +87,24 @@ def fit_to_head(own: OwnScript, head: Head | None, classes: int = 0) -> OwnScrip
         why = "A Model Zoo YOLOX ends at its sigmoids, and these end nodes lie before them."
         warnings.append(Finding("note", f"Added a sigmoid to the script for each score layer. {why}"))
     return OwnScript(script, config, own.findings + warnings, own.add_nms)
+
+
+def _require_same_strides(head: Head, config: nms.NmsConfig) -> None:
+    """The DFC builds a HEF that leaves a head out, and that HEF misses every object of that size."""
+    stated = [decoder.get("stride") for decoder in config.get("bbox_decoders", [])]
+    if not stated or not all(isinstance(stride, int) for stride in stated):
+        return
+    own = [branch.stride for branch in head.branches]
+    problems = [f"no decoder for stride {stride}" for stride in own if stride not in stated]
+    for stride in dict.fromkeys(stated):
+        if stated.count(stride) > own.count(stride):
+            problems.append(f"a decoder too many for stride {stride}")
+    if problems:
+        raise AutotuneError(
+            f"The NMS file has {' and '.join(problems)}. The model's heads have the strides "
+            f"{', '.join(map(str, own))}. Give bbox_decoders one entry for each. Or remove the script's "
+            "nms_postprocess and change_output_activation lines, and set `nms: on` in a search file."
+        )
 
 
 def _missing_sigmoids(script: Script, config: nms.NmsConfig | None) -> str:

@@ -9,9 +9,12 @@ from pathlib import Path
 
 from autotune.alls import nms
 from autotune.alls.retarget import scope_in
+from autotune.alls.settings import has_nms
 from autotune.builder.compiler import Compiler, Installation
+from autotune.builder.spec import BuildSpec
 from autotune.config.loader import Origin
 from autotune.config.schema import SearchFile
+from autotune.errors import AutotuneError
 from autotune.findings import Finding
 from autotune.preflight.accuracy_choice import with_default_minimum
 from autotune.preflight.default_space import SpaceContext, script_knobs
@@ -49,6 +52,9 @@ def resolve(
     model = load_model(search, origin, compiler)
     examined = examine(search, origin, model, folder, own, among_others=among_others)
     base, script, resolutions = examined.spec, examined.script, examined.resolutions
+    if search.nms == "on" and not has_nms(script):
+        with origin.blame("nms"):
+            base = _only_with_nms(base)
     installation = find()
     with origin.blame("space"):
         context = SpaceContext(
@@ -86,3 +92,15 @@ def resolve(
     )
     findings = [*examined.findings, *of_goal, *of_space, *installation.findings]
     return Resolved(spec, installation, findings, model.output_values)
+
+
+def _only_with_nms(spec: BuildSpec) -> BuildSpec:
+    """Leave out the end nodes that give no NMS, so that the winner has it."""
+    if (first := next(iter(spec.cuts))) not in spec.heads:
+        raise AutotuneError(
+            f"NMS cannot be added: the end nodes '{first}' are no head that the DFC can decode. It decodes "
+            "the head convolutions of YOLOv5, YOLOv8, YOLO11, YOLOX and NanoDet, for plain boxes only. "
+            "Put such end nodes first, or set `nms: auto` and decode on the host."
+        )
+    cuts = {name: nodes for name, nodes in spec.cuts.items() if name in spec.heads}
+    return spec.model_copy(update={"cuts": cuts, "splits": {}})

@@ -1,4 +1,7 @@
-"""The script changes that a repair can make. `name:layer` applies one to a layer."""
+"""The script changes that a repair can make. `name:layer` applies one to a layer.
+
+A line that the compiler proposed is its own name, with LAYER in place of its layer.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +13,10 @@ from urllib.parse import quote, unquote
 from autotune import values
 from autotune.alls import editing, settings
 from autotune.alls.commands import placements
+from autotune.alls.proposals import usable
+from autotune.alls.references import bare, references
 from autotune.alls.retarget import Layers, last_layers
-from autotune.alls.syntax import Script
+from autotune.alls.syntax import Script, parse
 
 NO_TUNING = "no_tuning"
 NO_PLACEMENTS = "no_placements"
@@ -20,6 +25,7 @@ SMALL_BATCH = "small_batch"
 NO_NOISE_ANALYSIS = "no_noise_analysis"
 SIXTEEN_BITS = "16_bits"
 POOL_REDUCTION = "pool_reduction"
+PROPOSED_LINES = "proposed_lines"  # only a trial's reason
 ON_HOST = "on_host"  # splits the model around an ONNX node, and changes no script
 WIDE_OUTPUTS = "16_bit_outputs"
 MORE_CALIBRATION = "more_calibration"
@@ -48,12 +54,31 @@ def host_nodes(repairs: Iterable[str]) -> list[str]:
     return [unquote(layer_of(repair)) for repair in repairs if repair.partition(":")[0] == ON_HOST]
 
 
+def of_line(line: str) -> str | None:
+    """The repair that adds a line. A repair follows only one layer to another parse."""
+    script = parse(line.replace("e+", "e"))
+    named = list(references(script, None))
+    if len(named) > 1 or "+" in script.text:
+        return None
+    edits = [(each.offset, each.offset + len(each.name), "LAYER") for each in named]
+    return with_layer(editing.apply(script, edits).text, bare(named[0].name) if named else None)
+
+
+def line_of(repair: str) -> str | None:
+    name, _, layer = repair.partition(":")
+    return usable(name.replace("LAYER", layer))
+
+
 def apply_repair(script: Script, repair: str, layers: Layers) -> Script:
+    if line := line_of(repair):
+        return editing.append(script, line)
     name, _, layer = repair.partition(":")
     return _LAYER_EDITS[name](script, layer, layers) if layer else _EDITS[name](script)
 
 
 def parse_repair(value: object) -> str:
+    if line_of(str(value)):
+        return str(value)
     name, _, layer = str(value).strip().partition(":")
     name = values.one_of(name, (*_EDITS, *_LAYER_EDITS, *REMEDIES))
     if (name in _LAYER_EDITS) != bool(re.fullmatch(r"\w+", layer)):

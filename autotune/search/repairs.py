@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from autotune.alls import settings
 from autotune.alls.commands import placements
+from autotune.alls.proposals import proposed_in
 from autotune.alls.syntax import parse
 from autotune.diagnosis.causes import NOISE_ANALYSIS
 from autotune.diagnosis.explanation import LOW_SNR_DB
@@ -21,6 +22,7 @@ from autotune.recipe.knobs import (
     RESOLUTION,
     Params,
     mean_utilization,
+    read_settings,
 )
 from autotune.search.history import TIMEOUTS, History, is_exhaustive
 from autotune.stages.stage import Failure
@@ -30,6 +32,7 @@ from autotune.study.remedy import with_remedies
 from autotune.study.trial import OWN_TUNING, Proposal, TrialResult, with_repairs
 
 _TRIES_OF_A_REPAIR = 2
+_PROPOSALS_FOR_A_LAYER = 3
 _BEST_UTILIZATION = 0.9
 _TIMEOUTS_TO_REPAIR = 2  # on a graph that builds with other settings
 
@@ -54,6 +57,35 @@ class _Change:
     reason: str
     choices: Params = field(default_factory=dict)
     layer: str | None = None
+    lines: list[str] = field(default_factory=list)  # the repairs for PROPOSED_LINES
+
+
+def _as_proposed(history: History, result: TrialResult, failure: Failure) -> _Change | None:
+    """Add the compiler's own lines. Its second range for a layer is hardly wider, so that one is doubled."""
+    if not proposed_in(failure.lines):
+        return None
+    repeats, earlier = 0, result
+    while earlier.reason == repairs.PROPOSED_LINES and earlier.parent is not None:
+        earlier = history.study.trials[earlier.parent]
+        repeats += bool(earlier.failure and earlier.failure.layer == failure.layer)
+    knobs, lines = read_settings(parse(result.script)), []
+    for line in proposed_in(failure.lines, 2 if repeats else 1):
+        changes_a_knob = read_settings(parse(f"{result.script}\n{line}")) != knobs
+        if not changes_a_knob and (repair := repairs.of_line(line)):
+            lines.append(repair)
+    if repeats >= _PROPOSALS_FOR_A_LAYER or set(lines) <= set(result.repairs):
+        return None
+    return _Change(repairs.PROPOSED_LINES, lines=lines)
+
+
+def _repairs_after(result: TrialResult, change: _Change) -> list[str]:
+    if change.choices:
+        return result.repairs
+    if not change.lines:
+        return [*result.repairs, repairs.with_layer(change.reason, change.layer)]
+    layers = set(map(repairs.layer_of, change.lines)) - {""}  # their earlier lines are replaced
+    kept = [old for old in result.repairs if not (repairs.line_of(old) and repairs.layer_of(old) in layers)]
+    return kept + change.lines
 
 
 def _split_around(history: History, result: TrialResult, failure: Failure) -> _Change | None:
@@ -75,6 +107,8 @@ def _after_failure(history: History, result: TrialResult, failure: Failure) -> _
     choices, kind, script = history.space.choices, failure.kind, _facts_of(result.script)
     if kind == CHIP_MISMATCH:
         return next((_Change(each) for each in history.spec.chip_repairs if each not in result.repairs), None)
+    if proposed := _as_proposed(history, result, failure):
+        return proposed
     if kind in ("compiler_crash", "script_invalid_reference", "unknown") and script.has_placements:
         return _Change(repairs.NO_PLACEMENTS)
     if split := _split_around(history, result, failure):
@@ -144,11 +178,10 @@ def repairs_to_try(history: History) -> Iterator[Proposal]:
             continue
         change = _after_failure(history, result, failure) if failure else _after_weak_output(history, row)
         # Each of these gets one step further, so it is not given up.
-        goes_on = change and (END_NODES in change.choices or change.reason == repairs.ON_HOST)
+        goes_on = change and (END_NODES in change.choices or change.lines or change.reason == repairs.ON_HOST)
         if change and (goes_on or in_vain[change.reason] < _TRIES_OF_A_REPAIR):
-            added = [] if change.choices else [repairs.with_layer(change.reason, change.layer)]
             params = with_repairs(
-                {**history.space.nearest(result.params), **change.choices}, result.repairs + added
+                {**history.space.nearest(result.params), **change.choices}, _repairs_after(result, change)
             )
             params = with_remedies(params, result.remedies)
             params = history.spec.with_own_tuning(params) if OWN_TUNING in result.params else params

@@ -5,7 +5,7 @@ from autotune.alls.head_names import with_own_heads
 from autotune.alls.references import bare
 from autotune.alls.retarget import Layer
 from autotune.alls.syntax import parse
-from autotune.model.heads import Head
+from autotune.model.heads import Branch, Head
 from autotune.preflight.own_script import OwnScript, fit_to_head
 from tests.shared import DATA, needs_data
 
@@ -79,7 +79,10 @@ def test_a_stock_script_fits_a_model_with_other_numbers(name, channels):
 
 @needs_data
 def test_a_stock_yolox_script_gets_the_sigmoids_that_the_end_nodes_leave_out():
-    file, head = DATA / "alls" / "generic" / "yolox_tiny.alls", Head("yolox", 80, [])
+    file, head = (
+        DATA / "alls" / "generic" / "yolox_tiny.alls",
+        Head("yolox", 80, [Branch(stride, {}) for stride in (8, 16, 32)]),
+    )
     script = parse(file.read_text())
     own = fit_to_head(OwnScript(script, nms.read_config(nms.config_path(script, file.parent)), []), head)
     script, _, _ = with_own_heads(fit_to_head(own, head).script, own.nms_config, parsed((64, 64), 4, 1, 80))

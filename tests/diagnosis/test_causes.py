@@ -19,9 +19,10 @@ interrupted | Interrupted by user, aborting...
 interrupted | KeyboardInterrupt
 disk_full | OSError: [Errno 28] No space left on device
 disk_full | OSError: Disk quota exceeded
-wrong_dfc_for_chip | hailomz parse: error: argument --hw-arch: invalid choice: 'hailo8l'
+wrong_dfc_for_chip | hailo parser: error: argument --hw-arch: invalid choice: 'hailo8l'
+wrong_zoo_for_chip | hailomz parse: error: argument --hw-arch: invalid choice: 'hailo8l'
 zoo_without_networks | hailomz parse: error: argument model_name: invalid choice: 'n' (choose from )
-wrong_arguments | hailomz compile: error: argument model_name: invalid choice: 'hailo_net' (choose from 'n')
+wrong_zoo_arguments | hailomz eval: error: argument model_name: invalid choice: 'hailo_net' (choose from 'n')
 wrong_arguments | hailo: error: unrecognized arguments: --batch-size
 broken_library | compiler: symbol lookup error: undefined symbol
 broken_library | compiler: error while loading shared libraries: libx.so
@@ -71,7 +72,8 @@ calibration_shape | BadInputsShape: Data shape (3, 8, 8) for layer a
 quant_negative_slope | NegativeSlopeExponentNonFixable: Quantization failed in layer a
 pool_overflow | Shift delta in n/avgpool1/avgpool_op is larger than 2
 quant_shift_delta | Shift delta in n/conv1/conv_op is larger than 2
-quant_shift_delta | layer matmul1 does not support shift delta
+range_without_0 | KeyError: 'force_range_in'
+matmul_range | layer matmul1 does not support shift delta
 quant_nan | Unsupported NaN values were found in params
 quant_unsupported_precision | [error] Unsupported layers for the target sage: a:
 quant_unsupported_precision | AccelerasUnsupportedError: no
@@ -112,6 +114,11 @@ device_arch_mismatch | HEF format is not compatible with device.
 device_no_hailortcli | bash: hailortcli: command not found
 device_device_busy | hailo_platform.pyhailort.pyhailort.HailoRTException: libhailort failed with error: 74
 device_error | [HailoRT CLI] [error] a new fault
+chip_silent | [HailoRT] [error] Ioctl HAILO_FW_CONTROL failed
+program_buffer | [HailoRT] [error] CHECK failed - The frame size does not match
+program_call | [HailoRT] [error] CHECK_SUCCESS failed with status=HAILO_NETWORK_GROUP_NOT_ACTIVATED(69)
+program_call | [HailoRT] [error] The given output format type UINT8 is not supported, should be FLOAT32
+device_nms_settings | [HailoRT] [error] YOLOV8PostProcess: regression input a is not a multiple of 4
 open_question | Add the NMS command to the script? (y/n)
 """
 CASES = [tuple(row.split(" | ", 1)) for row in TABLE.strip().splitlines()] + [

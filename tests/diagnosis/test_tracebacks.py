@@ -29,13 +29,13 @@ def traceback(*frames, error="OddError: new words", source="step()"):
         ([f"{RUNNER}:translate_onnx_model", "onnx/checker.py:check"], "parse", "graph"),
         (["hailo_sdk_client/model_translator/graph.py:walk"], "parse", "graph"),
         ([f"{RUNNER}:load_model_script", LAYER], "script", "quantization"),
-        ([f"{RUNNER}:optimize", "hailo_sdk_client/tools/core_postprocess/a.py:b"], "script", "quantization"),
+        ([f"{RUNNER}:optimize", "hailo_sdk_client/tools/core_postprocess/a.py:b"], "script", "graph"),
         ([f"{RUNNER}:optimize", "numpy/core.py:stack"], "optimize", "quantization"),
         (["hailo_model_zoo/main_driver.py:compile", LAYER], "optimize", "quantization"),
         ([f"{RUNNER}:infer", LAYER], "emulate", "quantization"),
         ([f"{RUNNER}:compile"], "compile", "compile"),
         (["hailo_sdk_client/__init__.py:<module>", "numpy/a.py:b"], "environment", "environment"),
-        (["hailo_platform/pyhailort/pyhailort.py:configure"], "device", "environment"),
+        (["hailo_platform/pyhailort/pyhailort.py:configure"], "device", None),
         (["hailo_model_zoo/core/main_utils.py:load"], None, None),
         ([], None, None),
     ],
@@ -86,6 +86,24 @@ def test_other_forms_of_an_error(log, stage):
 def test_quoted_source_is_no_message(source, indented):
     log = traceback(LAYER, source=source)
     assert explained(log if indented else log.replace("  ", "")) == explained(traceback(LAYER))
+
+
+@pytest.mark.parametrize(
+    ("frame", "cause", "advice"),
+    [
+        ("acceleras/hailo_layers/hailo_postprocess.py:yolov8_decoding_call", "in_nms", "NMS file"),
+        ("acceleras/hailo_layers/hailo_postprocess.py:softmax_call", "in_added_layer", "logits_layer"),
+        ("acceleras/atomic_ops/format_conversion_op.py:call", "in_added_layer", "input_conversion"),
+        ("acceleras/hailo_layers/hailo_layer_normalization.py:call", "in_optimize", "calibration data"),
+        ("algorithms/finetune/qft.py:run", "in_tuning", "post_quantization_optimization"),
+        ("algorithms/equalization/equalization.py:run", "in_preparation", "pre_quantization_optimization"),
+    ],
+)
+def test_an_error_inside_what_a_command_added_gets_that_commands_advice(frame, cause, advice):
+    frames = (f"{RUNNER}:optimize", LAYER, f"hailo_model_optimization/{frame}", "tensorflow/ops.py:convert")
+    found = explained(traceback(*frames, error="ValueError: None values not supported."))
+    assert found.cause == cause and advice in found.advice[0]
+    assert found.summary.endswith("None values not supported.")
 
 
 def test_the_last_error_of_a_chain_gives_the_message():

@@ -10,7 +10,7 @@ from autotune.cli import options, printing
 def explain(
     log: Annotated[
         Path,
-        Argument(metavar="LOG", help="A file with the compiler's console output, or its core or client log."),
+        Argument(metavar="LOG", help="A file with the output or a log of the compiler, hailomz or HailoRT."),
     ],
     as_json: options.AsJson = False,
 ) -> None:
