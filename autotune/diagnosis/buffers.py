@@ -23,8 +23,9 @@ _RATIOS = {
 
 
 def size_advice(line: str, *, in_nms: bool) -> list[str]:
+    line = re.sub(r"^.*\[error\]|\[[^]]*\]|HAILO_\w+\(\d+\)", "", line)  # times, places and statuses
     expected = _WANTED.search(line)
-    numbers = [int(text) for text in re.findall(_NUMBER, re.sub(r"HAILO_\w+\(\d+\)", "", line))]
+    numbers = [int(text) for text in re.findall(_NUMBER, line)]
     if not expected or not (wanted := int(expected[1])) or len(set(numbers) - {wanted}) != 1:
         return []
     given = (set(numbers) - {wanted}).pop()

@@ -26,7 +26,7 @@ STATUS = "[HailoRT] [error] CHECK_SUCCESS failed with status=HAILO_INVALID_ARGUM
     ],
 )
 def test_sizes_that_differ_say_whose_they_are_and_what_the_ratio_suggests(line, said):
-    found = explained(f"[HailoRT] [error] CHECK failed - {line}\n{STATUS}")
+    found = explained(f"[812] [HailoRT] [error] [a.cpp:77] [run] CHECK failed - {line}\n{STATUS}")
     assert found.summary.endswith(line) and said in found.advice[0]
     assert ("compile again" in found.advice[1]) == ("extract" in line)
     assert found.depends_on != "environment" and "fw-control" not in " ".join(found.advice)
