@@ -28,9 +28,9 @@ def nms_findings(model: SourceModel, spec: BuildSpec, *, is_off: bool) -> list[F
         return [Finding("note", f"{_NO_NMS}, since it would drop the masks, keypoints or angles.")]
     if spec.task.layout.kind in (TOP_K, "detr"):
         return [Finding("note", f"{_NO_NMS}, since the model chooses its boxes itself.")]
-    if model.heads(spec.task.layout):  # the user's script keeps NMS out, which `resolve` reports
-        return []
-    if model.first_cut and has_inexact_bins(model.first_cut):
+    if model.heads(spec.task.layout):
+        why = "your script has no nms_postprocess line. To add it, set `nms: on` in a search file"
+    elif model.first_cut and has_inexact_bins(model.first_cut):
         why = (
             "the weights of the model's DFL layer are not exactly 0, 1, 2 and so on, as after an earlier "
             "quantization. Export it again from the float checkpoint"

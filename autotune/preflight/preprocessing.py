@@ -144,7 +144,7 @@ def assumption(spec: InputSpec, source: str, *, named: bool = False) -> str:
     colours = {1: "grey", 3: spec.channels.upper()}.get(spec.shape[2], f"{spec.shape[2]}-channel")
     where = f" for '{spec.name}'" if named else ""
     formula = f"(x - {written(spec.mean)}) / {written(spec.std)}"
-    return f"Assuming {formula}{where}, from {source}. The pixels are {colours}, and fitted by {spec.fit}."
+    return f"Assuming {formula}{where}, from {source}. The model gets {colours} pixels, fitted by {spec.fit}."
 
 
 def written(values: tuple[float, ...] | None) -> str:
