@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import hashlib
+import itertools
 import json
 import math
 import os
@@ -14,7 +15,6 @@ import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Literal
 
 from charset_normalizer import from_bytes
 
@@ -25,9 +25,7 @@ from autotune.errors import AutotuneError, nearest
 _ENCODINGS = {"utf_8": 0, "cp1252": 1, "cp850": 2, "utf_32": 3, "utf_16": 3, "utf_16_le": 4, "utf_16_be": 4}
 
 
-_SCRATCH = (
-    r"\.(autotune-(inputs|check|export|build)|export)-[a-z0-9_]{8}"  # an earlier release wrote .export-
-)
+_SCRATCH_RECORD = ".autotune-scratch"  # only a folder that holds this file is ever cleared away
 
 
 def require_file(path: Path, what: str) -> None:
@@ -97,7 +95,7 @@ def sync(path: Path) -> None:
 @contextmanager
 def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
     """Yield a temporary name, which becomes `path` only if the block finishes."""
-    partial = path.with_name(f".{uuid.uuid4().hex[:12]}.partial")
+    partial = path.with_name(f".autotune-{uuid.uuid4().hex[:12]}.partial")
     try:
         yield partial
         if durable:
@@ -114,26 +112,42 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
 
 
 def scratch_folder_here() -> AbstractContextManager[Path]:
-    """A temporary folder for a command that writes no output: in the current folder, if that allows it."""
-    return scratch_folder(Path.cwd() if os.access(".", os.W_OK) else Path(tempfile.gettempdir()), "check")
+    """A temporary folder for a command that writes no output."""
+    return scratch_folder(writable_or_temporary(Path.cwd()))
+
+
+def writable_or_temporary(folder: Path) -> Path:
+    return folder if os.access(nearest_folder(folder), os.W_OK) else Path(tempfile.gettempdir())
+
+
+def nearest_folder(path: Path) -> Path:
+    return next(folder for folder in (path.absolute(), *path.absolute().parents) if os.path.isdir(folder))
+
+
+def unused(path: Path, suffix: str = "") -> Path:
+    """The path with this suffix added, or else the first numbered one that is free."""
+    numbers = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+    paths = (path.with_name(f"{path.name}{number}{suffix}") for number in numbers)
+    return next(other for other in paths if not os.path.lexists(other))
 
 
 @contextmanager
-def scratch_folder(near: Path, purpose: Literal["inputs", "check", "export", "build"]) -> Iterator[Path]:
+def scratch_folder(near: Path) -> Iterator[Path]:
     """A temporary folder on the disk that `near` is or will be on. The system's own is often too small."""
-    home = next(folder for folder in (near.absolute(), *near.absolute().parents) if os.path.isdir(folder))
+    home = nearest_folder(near)
     remove_left_over(home)
     try:
-        scratch = tempfile.TemporaryDirectory(
-            dir=home, prefix=f".autotune-{purpose}-", ignore_cleanup_errors=True
-        )
+        scratch = tempfile.TemporaryDirectory(dir=home, prefix=".autotune-", ignore_cleanup_errors=True)
     except OSError as error:
         raise AutotuneError(
             f"Cannot write to {home}: {error.strerror}. Use a folder that you may write to."
         ) from None
-    with scratch, _held(Path(scratch.name), fcntl.LOCK_SH):
+    root = Path(scratch.name)
+    with scratch, _held(root, fcntl.LOCK_SH):
         try:
-            yield Path(scratch.name)
+            (root / _SCRATCH_RECORD).touch()
+            (root / "files").mkdir()
+            yield root / "files"
         except OSError as error:
             error.filename = error.filename or str(home)  # a full disk names no file
             raise
@@ -154,13 +168,10 @@ def _held(folder: Path, mode: int) -> Iterator[None]:
 def remove_left_over(folder: Path) -> int:
     """Remove the scratch folders that a killed autotune left in `folder`, and return their bytes."""
     freed = 0
-    for path in folder.glob(".*-????????"):
-        # An empty one may be so new that it is not locked yet.
-        with suppress(OSError):
-            if re.fullmatch(_SCRATCH, path.name) and any(path.iterdir()):
-                with _held(path, fcntl.LOCK_EX):
-                    freed += bytes_in(path)
-                    shutil.rmtree(path)
+    for record in list(folder.glob(f".autotune-*/{_SCRATCH_RECORD}")):
+        with suppress(OSError), _held(record.parent, fcntl.LOCK_EX):
+            freed += bytes_in(record.parent)
+            shutil.rmtree(record.parent)
     return freed
 
 
@@ -179,3 +190,23 @@ def link_or_copy(source: Path, target: Path) -> None:
         os.link(source, target)
     except OSError:
         shutil.copyfile(source, target)
+
+
+def is_remembered(*fact: str) -> bool:
+    return _record_of(fact).exists()
+
+
+def remember(*fact: str) -> None:
+    """Keep a fact for this user on this machine. No study or recipe can bring one along."""
+    with suppress(OSError):  # it is then found out, or asked, again
+        _record_of(fact).parent.mkdir(parents=True, exist_ok=True)
+        _record_of(fact).write_text(json.dumps(fact) + "\n")
+
+
+def _record_of(fact: tuple[str, ...]) -> Path:
+    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(home, "autotune", value_hash(*fact))
+
+
+def forget(*fact: str) -> None:
+    _record_of(fact).unlink(missing_ok=True)

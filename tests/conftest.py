@@ -14,13 +14,14 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _plain_machine():
+def _plain_machine(tmp_path_factory):
     """Results must not depend on this machine's GPUs or terminal, and small models need one thread."""
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {
             "CUDA_VISIBLE_DEVICES": "-1",
             "OPENBLAS_NUM_THREADS": "1",
             "COLUMNS": "80",
+            "XDG_STATE_HOME": str(tmp_path_factory.mktemp("state")),
         }.items():
             patch.setenv(name, value)
         yield

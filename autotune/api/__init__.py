@@ -115,6 +115,7 @@ def resume(
     min_snr: float | None = None,
     min_agreement: float | None = None,
     min_accuracy_kept: float | None = None,
+    trust: bool = False,
 ) -> Path:
     """Continue a study, and return its path. Options that are left out keep their earlier values."""
     from autotune.api.batch import Batch
@@ -135,7 +136,12 @@ def resume(
         min_accuracy_kept=min_accuracy_kept,
     )
     options = ResumeOptions(
-        flags=flags, dfc_python=_text(dfc_python), jobs=jobs, scheduler=scheduler, sampler=sampler
+        flags=flags,
+        dfc_python=_text(dfc_python),
+        jobs=jobs,
+        scheduler=scheduler,
+        sampler=sampler,
+        trust=trust,
     )
     batch = Batch(_logging_listener())
     batch.resume([user_path(study)], options)
@@ -157,6 +163,8 @@ def build(
     batch_size: int | None = None,
     limits: Mapping[str, str] | None = None,
     force: bool = False,
+    with_data: bool = False,
+    trust: bool = False,
 ) -> Path:
     """Build an export's recipe on a model, write the new export to `output`, and return that folder.
 
@@ -173,7 +181,14 @@ def build(
         batch_size=batch_size,
         limits=limits,
     )
-    options = BuildOptions(flags=flags, dfc_python=_text(dfc_python), preview=preview, force=force)
+    options = BuildOptions(
+        flags=flags,
+        dfc_python=_text(dfc_python),
+        preview=preview,
+        force=force,
+        with_data=with_data,
+        trust=trust,
+    )
     build_recipe(user_path(recipe), user_path(model), user_path(output), options, _logging_listener())
     return user_path(output)
 
@@ -207,6 +222,7 @@ def evaluate(
     resolution: str | Sequence[str] | None = None,
     device: str | None = None,
     device_python: str | None = None,
+    trust: bool = False,
 ) -> pd.DataFrame:
     """Score a float model at each resolution, or an export on a device: the keys of `eval --json`."""
     import pandas as pd
@@ -215,7 +231,9 @@ def evaluate(
     from autotune.render.float_scores import json_rows
 
     flags = Flags(val=val, calib=calib, resolution=resolution, device=device, device_python=device_python)
-    return pd.DataFrame(json_rows(*score_resolutions(user_path(model), flags, _logging_listener())))
+    return pd.DataFrame(
+        json_rows(*score_resolutions(user_path(model), flags, _logging_listener(), trust=trust))
+    )
 
 
 def results(
@@ -251,6 +269,7 @@ def export(
     trial: int | None = None,
     program: str | None = None,
     force: bool = False,
+    with_data: bool = False,
     maximize: str | None = None,
     min_fps: float | None = None,
     min_snr: float | None = None,
@@ -263,6 +282,7 @@ def export(
     `program` adds the files for `frigate`, `rpicam`, `hailo-apps` or `ultralytics`.
     """
     from autotune.exporter.choice import export_from
+    from autotune.exporter.folder import ExportOptions
 
     goal = Flags(
         arch=arch,
@@ -273,7 +293,13 @@ def export(
         min_accuracy_kept=min_accuracy_kept,
     )
     folder = user_path(output)
-    export_from(user_path(study), goal, folder, trial=trial, force=force, program=program)
+    export_from(
+        user_path(study),
+        goal,
+        folder,
+        trial,
+        ExportOptions(force=force, program=program, with_data=with_data),
+    )
     return folder
 
 

@@ -19,11 +19,11 @@ from autotune.api import studies
 from autotune.api.options import ResumeOptions, RunOptions, user_path
 from autotune.api.signals import stopping_on_signals
 from autotune.api.studies import Ready
-from autotune.api.study_paths import RESULTS, member_names, new_batch_folder, new_study_path, unused
+from autotune.api.study_paths import RESULTS, member_names, new_batch_folder, new_study_path
 from autotune.config.flags import Flags
 from autotune.device.meter import Meter
 from autotune.errors import AutotuneError
-from autotune.files import write_text
+from autotune.files import unused, write_text
 from autotune.findings import Finding
 from autotune.render import commands, comparison
 from autotune.report.batch import write_batch_report
@@ -97,6 +97,7 @@ class Batch:
                 (self.folder or given or RESULTS / stamp).parent,
                 target,
                 locks,
+                self.listener.notify,
                 in_batch=not self.is_one_study,
                 among_others=len(sources) > 1,
             )
@@ -121,7 +122,9 @@ class Batch:
             self._warn(comparison.never_started(members))
 
         def reopen(member: BatchMember, locks: ExitStack) -> Ready:
-            return studies.reopen(member.source, options, locks, in_batch=not self.is_one_study)
+            return studies.reopen(
+                member.source, options, locks, self.listener.notify, in_batch=not self.is_one_study
+            )
 
         self._run(options, reopen)
 

@@ -27,13 +27,15 @@ from autotune.stages.stage import StageProgress
 from autotune.values import ARCHS
 
 
-def score_resolutions(source: Path, flags: Flags, listener: Listener) -> tuple[BuildSpec, Scores]:
+def score_resolutions(
+    source: Path, flags: Flags, listener: Listener, *, trust: bool = False
+) -> tuple[BuildSpec, Scores]:
     """Score the float model on all the validation data. `source` is a model or a search file.
 
     For an export's folder, score its HEF on the chip.
     """
     if source.is_dir():
-        return score_export(source, flags, listener)
+        return score_export(source, flags, listener, trust=trust)
     if flags.device or flags.device_python:
         raise AutotuneError("--device needs an export's folder. A model is scored in float, on this machine.")
     refuse_other_file(source)

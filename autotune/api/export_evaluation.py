@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import shutil
 from contextlib import suppress
 from dataclasses import replace
@@ -14,7 +15,7 @@ from autotune.alls import nms
 from autotune.alls.settings import has_nms
 from autotune.alls.syntax import Script, parse, read_script_text
 from autotune.api.signals import stopping_on_signals
-from autotune.api.single_build import as_search, own_script
+from autotune.api.single_build import as_search, own_script, require_own_command
 from autotune.builder.result import Quantized
 from autotune.builder.spec import BuildSpec
 from autotune.config.flags import Flags
@@ -23,9 +24,11 @@ from autotune.device.meter import connect
 from autotune.errors import AutotuneError
 from autotune.exporter.parts import numbered
 from autotune.exporter.recipe_file import RecipeFile, read_recipe_file
+from autotune.exporter.target import record_in
 from autotune.files import file_hash, require_file, scratch_folder_here
 from autotune.findings import Finding
-from autotune.measurement.chip_check import ChipChecker, NotCheckable
+from autotune.inference.model import MANIFEST
+from autotune.measurement.chip_check import CheckError, ChipChecker
 from autotune.model import onnx_file
 from autotune.model.graph import HIGHEST_IR_VERSION, fold
 from autotune.model.resize import at_size
@@ -37,12 +40,15 @@ from autotune.search.session import Listener
 from autotune.stages.stage import Input, Interrupted
 
 
-def score_export(folder: Path, flags: Flags, listener: Listener) -> tuple[BuildSpec, dict[str, Quantized]]:
+def score_export(
+    folder: Path, flags: Flags, listener: Listener, *, trust: bool
+) -> tuple[BuildSpec, dict[str, Quantized]]:
     """Score the export on all the validation data. The result has one entry, for its resolution."""
     file, origin = read_recipe_file(folder, flags)
     count = len(file.parts) or 1
     hefs = [folder / f"model{numbered(number, count)}.hef" for number in range(1, count + 1)]
     _require_usable(folder, hefs, flags)
+    require_own_command(file, origin, trust=trust)
     recipe, script = file.recipe(origin), parse(read_script_text(hefs[0].with_suffix(".alls")))
     with stopping_on_signals(listener), scratch_folder_here() as files:
         (files / "inputs").mkdir()
@@ -70,8 +76,8 @@ def score_export(folder: Path, flags: Flags, listener: Listener) -> tuple[BuildS
         recipe = recipe.model_copy(update={"resolution": examined.resolutions[0]})
         checker = ChipChecker(spec, files.absolute(), search.limits, meter, python, listener.stop)
         try:
-            score = checker.score(recipe, script, inputs, [spec.held_out_count])
-        except NotCheckable as error:
+            score = checker.score(recipe, script, inputs, [spec.held_out_count], _input_layers(folder))
+        except CheckError as error:
             raise AutotuneError(f"{folder} could not be scored on the chip: {error}.") from None
         except Interrupted:
             raise KeyboardInterrupt from None
@@ -106,6 +112,11 @@ def _require_usable(folder: Path, hefs: list[Path], flags: Flags) -> None:
         )
     for hef in hefs:
         require_file(hef, "HEF")
+        if record_in(folder).get(hef.name) not in (None, file_hash(hef)):
+            raise AutotuneError(
+                f"{hef} is damaged or was replaced: it is not the HEF that {MANIFEST} records. "
+                "Copy the export again."
+            )
     require_file(folder / "model.onnx", "model")
 
 
@@ -126,3 +137,13 @@ def _native_model(exported: Path, file: RecipeFile, scratch: Path, listener: Lis
         Finding("warning", f"{exported} cannot be resized to {file.native_resolution}, {compared}.")
     )
     return exported
+
+
+def _input_layers(folder: Path) -> dict[str, str]:
+    layers = {}
+    with suppress(OSError, ValueError, KeyError):  # the inputs are then paired by their order
+        [step] = (
+            each for each in json.loads((folder / MANIFEST).read_bytes())["pipeline"] if each["on"] == "chip"
+        )
+        layers = {each["tensor"]: (each["stream"] or "").rpartition("/")[2] for each in step["inputs"]}
+    return layers

@@ -11,6 +11,7 @@ from autotune.errors import AutotuneError
 from autotune.findings import Finding
 from autotune.measurement.scheduler import MeasurementScheduler
 from autotune.preflight import readiness
+from autotune.preflight.trust import allow_stated, require_study
 from autotune.report.batch import write_batch_report
 from autotune.report.html import write_report
 from autotune.search.budget import changed_settings
@@ -22,7 +23,9 @@ from autotune.study.reader import Study, read_study
 from autotune.study.store import opened
 
 
-def measure_batch(folder: Path, flags: Flags, listener: Listener) -> tuple[list[Comparison], bool]:
+def measure_batch(
+    folder: Path, flags: Flags, listener: Listener, *, trust: bool
+) -> tuple[list[Comparison], bool]:
     """Measure the studies whose chip the device is. Also returns whether all of those could be measured."""
     notes, errors, measured = list[str](), list[str](), 0
     for study in map(read_study, studies_in(folder)):
@@ -36,7 +39,7 @@ def measure_batch(folder: Path, flags: Flags, listener: Listener) -> tuple[list[
         else:
             listener.notify(Finding("note", f"Measuring {study.path}"))
             try:
-                measure(study.path, flags, listener)
+                measure(study.path, flags, listener, trust=trust)
                 measured += 1
             except AutotuneError as error:
                 errors.append(f"{study.path}: {error}")
@@ -53,7 +56,7 @@ def measure_batch(folder: Path, flags: Flags, listener: Listener) -> tuple[list[
     return comparisons, not errors
 
 
-def measure(path: Path, flags: Flags, listener: Listener) -> Study:
+def measure(path: Path, flags: Flags, listener: Listener, *, trust: bool) -> Study:
     study = read_study(path)
     if not COMPILERS[study.spec.compiler].makes_hef:
         raise AutotuneError(f"{study.path} is a preview, so it has no HEF to measure. Search with the DFC.")
@@ -64,6 +67,8 @@ def measure(path: Path, flags: Flags, listener: Listener) -> Study:
             raise AutotuneError(
                 "Name the device with --device: local, or an SSH destination such as pi@raspberrypi."
             )
+        allow_stated(None, flags.device_python)
+        require_study(study, [study.settings.device.python], trust=trust)
         hefs = [study.files / result.hef for result in study.trials.values() if result.hef]
         if not any(hef.is_file() for hef in hefs):
             raise AutotuneError(

@@ -20,6 +20,7 @@ class ResumeOptions:
     jobs: int | None = None
     scheduler: str | None = None
     sampler: str | BaseSampler | None = None
+    trust: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,10 +24,22 @@ from autotune.device.meter import Meter, connect
 from autotune.errors import AutotuneError, Key, NoWinner, suggestion
 from autotune.executors.local import LocalExecutor
 from autotune.exporter.build import Build
-from autotune.exporter.folder import remove_earlier_export, require_room, write_export
-from autotune.exporter.recipe_file import RecipeFile, read_recipe_file
-from autotune.files import scratch_folder
+from autotune.exporter.folder import ExportOptions, write_export
+from autotune.exporter.recipe_file import RECIPE_FILE, RecipeFile, read_recipe_file
+from autotune.exporter.target import (
+    FolderTaken,
+    beside,
+    hashes_in,
+    record_in,
+    remove_recorded,
+    require_room,
+    sibling,
+    swap_in,
+    write_record,
+)
+from autotune.files import link_or_copy, scratch_folder, unused, writable_or_temporary
 from autotune.findings import Finding, Notify
+from autotune.inference.model import LABELS_FILE, MANIFEST
 from autotune.measurement.chip_check import check_build
 from autotune.measurement.frame import measure_frame
 from autotune.measurement.scheduler import new_measurement
@@ -35,6 +50,7 @@ from autotune.model.split import end_nodes_of
 from autotune.preflight import readiness, sizes
 from autotune.preflight.own_script import OwnScript, checked
 from autotune.preflight.resolve import resolve
+from autotune.preflight.trust import require_command
 from autotune.recipe import knobs
 from autotune.recipe.recipe import Recipe
 from autotune.recipe.repairs import DECONV_AS_CONV
@@ -48,9 +64,14 @@ from autotune.stages.stage import StageProgress
 from autotune.study.goal import Verdict, check_goal
 from autotune.study.spec import StudySpec
 from autotune.study.speed import RUNS, Speed, speeds
+from autotune.study.state import RunSettings
 
 _CUT = "recipe"
-_LOGS = "failed-build"  # in the output folder
+_LOGS, _REJECTED = "failed-build", "rejected"
+_IN_EVERY_EXPORT = (  # so that a folder in the way is refused before hours of work
+    *(RECIPE_FILE, MANIFEST, LABELS_FILE, "infer.py"),
+    *("model.alls", "model.hef", "model.onnx", "nms_config.json"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +80,8 @@ class BuildOptions:
     dfc_python: str | None = None
     preview: bool = False
     force: bool = False
+    with_data: bool = False
+    trust: bool = False
 
 
 @dataclass(kw_only=True)
@@ -78,11 +101,14 @@ def build_recipe(
 ) -> list[str]:
     """Write the export, and return what the user should know. Raises NoWinner if it misses the goal."""
     file, origin = read_recipe_file(source, options.flags)
+    require_own_command(file, origin, trust=options.trust)
     recipe, compiler = file.recipe(origin), PREVIEW if options.preview else DFC
     search, origin = as_search(file, recipe, origin, model, options.flags)
     own = own_script(recipe, origin)
-    require_room(output, force=options.force)
-    with stopping_on_signals(listener), scratch_folder(output, "build") as files:
+    require_room(output, _IN_EVERY_EXPORT, force=options.force)
+    # Never inside the output, where a killed build would leave the user's photos.
+    near = writable_or_temporary(Path(os.path.realpath(output)).parent)
+    with stopping_on_signals(listener), scratch_folder(near) as files:
         (files / "inputs").mkdir()
         resolved = resolve(
             search,
@@ -110,30 +136,100 @@ def build_recipe(
         executor = LocalExecutor(1, settings.limits, settings.dfc_python, use_gpu=settings.has_gpu)
         runner = StageRunner(StageCache(files), executor, settings.limits.disk)
         builder = Builder(spec, compiler, runner, settings.device.batch_size)
-        result = builder.build(recipe, _Announced(notify=listener.notify), stops=[spec.held_out_count])
-        if result.failure:
-            raise NoWinner(*_failure_lines(result, files, output, [source, model]))
-        speed = chip = None
-        if result.hef and settings.device.host:
-            meter = meter or connect(settings.device, spec.arch, spec.compiler_version, listener.stop)
-            speed = _measured(meter, files, result, listener)
-            if speed.fps:
-                chip = check_build(
-                    spec, files, settings.limits, meter, recipe, result, listener.stop, listener.notify
-                )
-        verdict = check_goal(spec, spec.goal, result, speed, chip)
-        params = {**recipe.settings, knobs.RESOLUTION: recipe.resolution}
-        results = dict.fromkeys(("trial", "rank", "pareto", "role", "winner")) | table.json_values(
-            spec, verdict
-        )
-        results |= {"params": knobs.as_written(params), "provisional": bool(result.hef and not speed)}
-        shutil.rmtree(output / _LOGS, ignore_errors=True)
-        lines = write_export(
-            Build(f"A build of {spec.name}", spec, files, recipe, spec.goal, verdict, results),
-            output,
-            force=True,
-        )
-    return _closing_lines(spec, verdict, lines)
+        with _keeping_hefs(files, output, listener.notify) as keep:
+            result = builder.build(recipe, _Announced(notify=listener.notify), stops=[spec.held_out_count])
+            keep()
+            if result.failure:
+                raise NoWinner(*_failure_lines(result, files, output))
+            verdict = _judged(spec, settings, files, recipe, result, meter, listener)
+            params = {**recipe.settings, knobs.RESOLUTION: recipe.resolution}
+            results = dict.fromkeys(("trial", "rank", "pareto", "role", "winner"))
+            results |= table.json_values(spec, verdict)
+            results["params"] = knobs.as_written(params)
+            results["provisional"] = bool(result.hef and not verdict.is_measured)
+            build = Build(f"A build of {spec.name}", spec, files, recipe, spec.goal, verdict, results)
+            problem = _problem(verdict, has_device=bool(result.hef and settings.device.host))
+            lines = _write(build, output, options, is_good=problem is None)
+    lines = _closing_lines(spec, verdict, lines)
+    if problem:
+        raise NoWinner(*lines, problem)
+    return [*lines, "It meets the recipe's goal."]
+
+
+def require_own_command(file: RecipeFile, origin: Origin, *, trust: bool) -> None:
+    assert origin.file
+    folder = file.score_folder or origin.file.absolute().parent
+    require_command(origin.file, file.goal.score_command, folder, trust=trust)
+
+
+@contextmanager
+def _keeping_hefs(files: Path, output: Path, notify: Notify) -> Iterator[Callable[[], None]]:
+    """A build cannot be resumed, so its HEFs are kept beside the output until they are in an export."""
+    kept: dict[Path, Path] = {}
+
+    def keep() -> None:
+        for hef in sorted(files.glob("stages/compile-*/model.hef"), key=os.path.getmtime):
+            if hef not in kept:
+                target = sibling(output, "unchecked", ".hef")
+                target.parent.mkdir(parents=True, exist_ok=True)
+                link_or_copy(hef, target)
+                kept[hef] = target
+
+    try:
+        yield keep
+    except BaseException:
+        with suppress(OSError):
+            keep()
+        for path in kept.values():
+            notify(Finding("warning", f"The build did not end, but its compiled HEF is kept as {path}."))
+        raise
+    for path in kept.values():
+        path.unlink(missing_ok=True)
+
+
+def _judged(
+    spec: StudySpec,
+    settings: RunSettings,
+    files: Path,
+    recipe: Recipe,
+    result: BuildResult,
+    meter: Meter | None,
+    listener: Listener,
+) -> Verdict:
+    if not (result.hef and settings.device.host):
+        return check_goal(spec, spec.goal, result)
+    meter = meter or connect(settings.device, spec.arch, spec.compiler_version, listener.stop)
+    speed, chip = _measured(meter, files, result, listener), None
+    if speed.fps:
+        chip = check_build(spec, files, settings.limits, meter, recipe, result, listener.stop)
+    return check_goal(spec, spec.goal, result, speed, chip)
+
+
+def _problem(verdict: Verdict, *, has_device: bool) -> str | None:
+    if verdict.chip_check == "failed":
+        return "The HEF is wrong on the chip (chip_mismatch)."
+    if verdict.failure:
+        return f"The HEF could not be measured. {verdict.failure.summary}"
+    if has_device and not verdict.is_checked:
+        return "The check on the chip could not run, so the HEF has not passed it."
+    if verdict.misses:
+        return f"It misses the recipe's goal: {' and '.join(verdict.misses)}."
+    return None
+
+
+def _write(build: Build, output: Path, options: BuildOptions, *, is_good: bool) -> list[str]:
+    """Only a good build takes the place of an earlier export. Any other is kept beside it."""
+    chosen = ExportOptions(force=options.force, with_data=options.with_data)
+    if not is_good and record_in(output):
+        kept = sibling(output, _REJECTED)
+        return [*write_export(build, kept, chosen), f"{output} is left as it was. This build is in {kept}."]
+    try:
+        lines = write_export(build, output, chosen)
+    except FolderTaken as error:  # since the build began
+        write_export(build, kept := sibling(output, "new"), chosen)
+        raise AutotuneError(f"{error} This build is in {kept}.") from None
+    remove_recorded(output / _LOGS)
+    return lines
 
 
 def own_script(recipe: Recipe, origin: Origin) -> OwnScript:
@@ -238,35 +334,31 @@ def _measured(meter: Meter, files: Path, result: BuildResult, listener: Listener
     return speeds([measurement])[0]
 
 
-def _failure_lines(result: BuildResult, files: Path, output: Path, inputs: list[Path]) -> list[str]:
+def _failure_lines(result: BuildResult, files: Path, output: Path) -> list[str]:
     """Keep the failed stage's logs, and say what went wrong."""
     assert result.failure
-    if not any(path.resolve().is_relative_to(output.resolve()) for path in inputs):
-        remove_earlier_export(output)  # which could be taken for this build
-    shutil.rmtree(output / _LOGS, ignore_errors=True)
-    shutil.copytree(files / result.stages[-1].folder, output / _LOGS)
+    has_export = bool(record_in(output))
+    logs = (sibling(output, _REJECTED) if has_export else output) / _LOGS
+    if not record_in(logs):
+        logs = unused(logs)
+    with scratch_folder(beside(logs)) as scratch:
+        staging = Path(shutil.copytree(files / result.stages[-1].folder, scratch / _LOGS))
+        write_record(staging, hashes_in(staging))
+        swap_in(staging, logs, force=True)
     return [
         f"The build failed at {result.failure.stage} ({result.failure.kind}): {result.failure.summary}",
         *section("Advice", advice.advice_for(result.failure)),
         *section("Decisive log lines", result.failure.lines, verbatim=True),
-        *section("Logs", [str(output / _LOGS)], verbatim=True),
+        *section("Logs", [str(logs)], verbatim=True),
+        *([f"The earlier export in {output} is left as it was."] if has_export else []),
     ]
 
 
 def _closing_lines(spec: StudySpec, verdict: Verdict, written: list[str]) -> list[str]:
-    lines = [
-        *wording.notes(verdict.result),
-        *written,
-        *([] if verdict.result.hef else [summary.PREVIEW_NOTE]),
-        "",
-    ]
+    result = verdict.result
+    lines = [*wording.notes(result), *written, *([] if result.hef else [summary.PREVIEW_NOTE]), ""]
     lines += [f"Warning: {why}." for why in wording.disturbances(verdict)]
-    if verdict.chip_check == "failed":
-        raise NoWinner(*lines, "The HEF is wrong on the chip (chip_mismatch).")
-    if verdict.failure:
-        raise NoWinner(*lines, f"The HEF could not be measured. {verdict.failure.summary}")
-    lines.append(f"Result: {wording.speed(verdict)}, {wording.accuracy(verdict)}.")
-    lines += summary.too_few_samples(verdict.result.accuracy, spec.goal) if verdict.result.accuracy else []
-    if verdict.misses:
-        raise NoWinner(*lines, f"It misses the recipe's goal: {' and '.join(verdict.misses)}.")
-    return [*lines, "It meets the recipe's goal."]
+    if not verdict.failure:
+        lines.append(f"Result: {wording.speed(verdict)}, {wording.accuracy(verdict)}.")
+        lines += summary.too_few_samples(result.accuracy, spec.goal) if result.accuracy else []
+    return lines

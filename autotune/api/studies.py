@@ -17,12 +17,13 @@ from autotune.config.loader import is_model, load_search
 from autotune.device.meter import Meter
 from autotune.errors import AutotuneError
 from autotune.files import scratch_folder
-from autotune.findings import Finding
+from autotune.findings import Finding, Notify
 from autotune.preflight import readiness
 from autotune.preflight.check import describe_space
 from autotune.preflight.disk import disk_findings
 from autotune.preflight.earlier_search import Reused, read_reused, seeded
 from autotune.preflight.resolve import resolve
+from autotune.preflight.trust import allow_stated, require_study
 from autotune.search.budget import changed_settings, choose_machines, new_settings
 from autotune.search.session import SAMPLERS, require_scheduler
 from autotune.stages.cache import StageCache
@@ -49,6 +50,7 @@ def create(
     near: Path,
     target: Callable[[StudySpec], Path],
     locks: ExitStack,
+    notify: Notify,
     *,
     in_batch: bool,
     among_others: bool,
@@ -58,7 +60,7 @@ def create(
     if not isinstance(options.seed, int) or options.seed < 0:
         raise AutotuneError(f"--seed must be a whole number, 0 or more, not {options.seed}.")
     reused = read_reused(user_path(options.reuse)) if options.reuse else Reused()
-    with scratch_folder(near, "inputs") as scratch:
+    with scratch_folder(near) as scratch:
         resolved = resolve(
             search,
             origin,
@@ -72,7 +74,7 @@ def create(
         spec = spec.model_copy(update={"is_one_of_several": among_others and is_model(source)})
         settings.use(resolved.installation)
         of_chip = readiness.leave_other_chip(spec, settings) if in_batch else []
-        meter, findings = _check_machines(spec, settings, must_answer=True)
+        meter, findings = _check_machines(spec, settings, notify, must_answer=True)
         on_disk = [each for each in disk_findings(resolved, settings, scratch) if each.severity == "warning"]
         study = Study(target(spec), spec, settings)
         locks.enter_context(locked(study.path))
@@ -82,6 +84,7 @@ def create(
         count = StageCache(study.files).adopt(other.files)
         findings.append(Finding("note", f"Reusing {count} stages of {other.path}."))
     create_study(study)
+    allow_stated(spec, settings.dfc_python, settings.device.python)
     where = Finding("note", f"The study is {study.path}")
     return Ready(
         study,
@@ -91,17 +94,23 @@ def create(
     )
 
 
-def reopen(source: Path, options: ResumeOptions, locks: ExitStack, *, in_batch: bool) -> Ready:
+def reopen(
+    source: Path, options: ResumeOptions, locks: ExitStack, notify: Notify, *, in_batch: bool
+) -> Ready:
     locks.enter_context(locked(read_study(source).path))
     study = read_study(source)  # again, now that nothing else can write
     earlier = study.settings.device
     study.settings = _with_options(changed_settings(study.settings, options.flags), options)
+    allow_stated(None, options.flags.device_python)
+    stored_dfc = None if options.dfc_python else study.settings.dfc_python
+    require_study(study, [stored_dfc, study.settings.device.python], trust=options.trust)
     goal, default = goal_with(study.spec, options.flags)
     study.spec = study.spec.model_copy(update={"goal": goal, "default_minimum": default})
     of_inputs = list(readiness.check_inputs(study))
     study.settings.use(readiness.same_compiler(study, options.dfc_python))
+    allow_stated(None, study.settings.dfc_python)
     of_chip = readiness.leave_other_chip(study.spec, study.settings, earlier) if in_batch else []
-    meter, of_machines = _check_machines(study.spec, study.settings, must_answer=False)
+    meter, of_machines = _check_machines(study.spec, study.settings, notify, must_answer=False)
     StageCache(study.files).discard_unfinished()  # which may be what fills the disk
     of_results = mark_outdated(study, earlier.batch_size)
     with opened(study) as store:
@@ -124,8 +133,8 @@ def _with_options(settings: RunSettings, options: ResumeOptions) -> RunSettings:
 
 
 def _check_machines(
-    spec: StudySpec, settings: RunSettings, *, must_answer: bool
+    spec: StudySpec, settings: RunSettings, notify: Notify, *, must_answer: bool
 ) -> tuple[Meter | None, list[Finding]]:
     readiness.require_sandbox(settings)
-    require_scheduler(settings)
+    require_scheduler(settings, notify)
     return readiness.device_for(spec, settings, must_answer=must_answer)

@@ -12,16 +12,11 @@ from pathlib import Path
 
 from autotune.errors import AutotuneError
 from autotune.files import sync
-from autotune.study.paths import DEFAULT_FILE, files_of, studies_in
+from autotune.study.paths import DEFAULT_FILE, LEFT_OUT_FILE, files_of, studies_in
 from autotune.study.reader import read_study
 
 RESULTS = Path("results")
 _LONGEST_NAME = 80
-
-
-def unused(path: Path) -> Path:
-    numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
-    return next(other for other in itertools.chain([path], numbered) if not os.path.lexists(other))
 
 
 def member_names(sources: Sequence[Path]) -> dict[Path, str]:
@@ -50,6 +45,10 @@ def new_batch_folder(given: Path) -> Path:
         )
     if os.path.lexists(folder) and not os.path.isdir(folder):
         raise AutotuneError(f"{folder} is a file. For a batch, --study names a folder.")
+    if os.path.lexists(folder / LEFT_OUT_FILE):
+        raise AutotuneError(
+            f"{folder} holds a {LEFT_OUT_FILE}, which a batch would replace. Name another folder."
+        )
     return folder
 
 

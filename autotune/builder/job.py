@@ -83,6 +83,10 @@ class Job:
     def with_accuracy(self, rounds: Sequence[Finished[ScoredT]]) -> ScoredT:
         """The first round's score, with the accuracy over all the rounds."""
         accuracy, own = rounds[-1].reply.accuracy, rounds[0].reply.metrics.get(OWN_SCORE)
+        if accuracy:
+            earlier = (each.reply.accuracy for each in rounds[:-1])
+            so_far = {each.samples: each.kept for each in earlier if each}
+            accuracy = accuracy.model_copy(update={"kept_so_far": so_far})
         if own is not None and self.spec.accuracy:
             floats = self.prepare(self.spec.native).reply.metrics[OWN_SCORE]
             accuracy = Accuracy(kept=own / floats, samples=self.stops[0]) if floats > 0 else None

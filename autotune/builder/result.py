@@ -62,6 +62,15 @@ class Quantized(Stored):
         return min(self.snr_by_output.values(), default=None)
 
 
+def on_same_samples(first: Quantized, second: Quantized) -> tuple[float | None, float | None]:
+    """The main accuracy of both, on the most samples that both have had."""
+    if first.accuracy and second.accuracy:
+        ours, theirs = first.accuracy.kept_by_samples, second.accuracy.kept_by_samples
+        if shared := ours.keys() & theirs.keys():
+            return ours[max(shared)], theirs[max(shared)]
+    return first.main_accuracy, second.main_accuracy
+
+
 class Stream(Stored):
     name: str | None  # in the HEF
     shape: list[int] | None  # as parsed
@@ -122,6 +131,11 @@ class BuildResult(Quantized, Compiled):
         if cache.knows(path.parent.name):
             return cache.find(path.parent.name) is not None
         return (files / path).is_file() and (files / path).stat().st_size > 0
+
+    def has_intact_scores(self, files: Path) -> bool:
+        """Whether the emulator's outputs that were kept for the chip are still there."""
+        runs = (run for run in self.stages if run.name in ("score", "score_parts"))
+        return all(StageCache(files).find(Path(run.folder).name) for run in runs)
 
     def stage(self, name: str) -> StageRun | None:
         return next((run for run in reversed(self.stages) if run.name == name), None)

@@ -18,8 +18,8 @@ from autotune.stages.stage import Input
 from autotune.tasks.base import TaskSpec
 
 # Stored studies keep their scripts, or their finished stages would run again. Rules 2 added: only the samples
-# that a level uses, no needless noise analysis, and a limit on the chip's memory.
-SCRIPT_RULES = 2
+# that a level uses, no needless noise analysis, and a limit on the chip's memory. Rules 3 keep level 1 small.
+SCRIPT_RULES = 3
 
 
 _FIRST_SAMPLES = 128

@@ -10,7 +10,8 @@ from autotune.cli.commands.rank import print_comparison
 from autotune.cli.live import following
 from autotune.render import commands, summary, terminal_table, wording
 from autotune.render.comparison import export_lines
-from autotune.report.html import REPORT_FILE, report_path
+from autotune.render.on_chip import lacking_a_check
+from autotune.report.html import REPORT_FILE, own_name, photo_note, report_path
 from autotune.study.comparability import rival_groups
 from autotune.study.comparison import compare
 from autotune.study.paths import studies_in
@@ -41,7 +42,7 @@ def _print_comparisons(batch: Batch) -> None:
     for comparison in comparisons:
         print_comparison(comparison, only_best=True)
         printing.say(export_lines(comparison, folder, name_chip=len(comparisons) > 1))
-    if batch.folder and (report := batch.folder / REPORT_FILE).exists():
+    if batch.folder and (report := own_name(batch.folder / REPORT_FILE)).exists():
         printing.say(["", f"Report: {report}"], wrap=False)
 
 
@@ -59,11 +60,11 @@ def _close(member: BatchMember, *, alone: bool) -> int:
         summary.closing_lines(study, ranking, "winner" if alone else f"winner-{study.path.parent.name}")
     )
     if report_path(study).exists():
-        printing.say([f"Report: {report_path(study)}"], wrap=False)
+        printing.say([f"Report: {report_path(study)}{photo_note(study)}"], wrap=False)
     if stop_reason and stop_reason.code == "fault":
         printing.complain(f"error: The search stopped: {stop_reason.message}")
         return exits.BAD_INPUT
-    return 0
+    return exits.NO_WINNER if lacking_a_check(study, ranking) else 0
 
 
 def _best_rows(study: Study, ranking: Ranking) -> list[str]:

@@ -14,7 +14,14 @@ StudyOrBatch = Annotated[
     Path, Argument(metavar="STUDY", help="A study's .db file or folder, or a batch's folder.")
 ]
 AsJson = Annotated[bool, Option("--json", help="Print only JSON.")]
-Force = Annotated[bool, Option("--force", help="Overwrite the output if it exists.")]
+Force = Annotated[bool, Option("--force", help="Replace the earlier output.")]
+WithData = Annotated[
+    bool, Option("--with-data", help="Add rebuild.py, and the files that hold your own photos or samples.")
+]
+Trust = Annotated[
+    bool,
+    Option("--trust", help="Allow a stored command or program that you have not stated on this machine."),
+]
 
 Calib = Annotated[Path | None, Option(metavar="PATH", help=f"Calibration data: {SAMPLES}.")]
 Val = Annotated[

@@ -12,6 +12,7 @@ from pathlib import Path
 from autotune.compilers.registry import COMPILERS
 from autotune.demo.inputs import PHOTOS, WHOLE_PHOTO
 from autotune.errors import AutotuneError
+from autotune.exporter.folder import ExportOptions
 from autotune.exporter.runnable import SCRIPT
 from autotune.exporter.trial import export_trial
 from autotune.render import commands, remedies, wording
@@ -28,7 +29,7 @@ def hand_over(study: Study, ranking: Ranking, folder: Path) -> Iterator[str]:
     export = folder / "winner"
     yield "The demo now exports the winner, and runs its float model on a photo:"
     yield commands.export(study, ranking.goal, str(export))
-    export_trial(study, ranking, export, trial=None, force=False)
+    export_trial(study, ranking, export, None, ExportOptions())
     arguments = [str(export / SCRIPT), "--cpu", str(folder / WHOLE_PHOTO)]
     yield Command(f"  python3 {shlex.join(arguments)}")
     ran = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)

@@ -31,15 +31,17 @@ _MESSAGES = {  # the protobuf fields that are read, each as: type, name, number.
     "Metadata": "bytes name 1, double fps 4",
     "Partial": "Group group 1",
     "Op": "Group core 4, Nms nms 5",
-    "Nms": "double score_threshold 1, double iou_threshold 2, uint64 max_per_class 3, uint64 classes 4",
+    "Nms": "double score_threshold 1, double iou_threshold 2, uint64 max_per_class 3, uint64 classes 4, "
+    "bool bbox_decoding_only 13",
     "Context": "ContextMetadata metadata 3",
     "ContextMetadata": "Edge[] edges 2",
     "Edge": "bool is_output 1, Layer layer 3, Mux mux 4, Connection connection 5, Planes planes 8",
     "Connection": "bool is_internal 3",
     "Mux": "MuxMember[] members 5",
     "MuxMember": "Layer layer 1, Mux mux 2, Planes planes 3",
-    "Layer": "bytes name 1, Shape shape 2",
-    "Shape": "uint64 height 1, uint64 width 3, uint64 channels 5",
+    "Layer": "bytes name 1, Shape shape 2, Numeric numeric 3",
+    "Numeric": "float zero_point 1, float scale 2",
+    "Shape": "uint64 height 1, uint64 width 3, uint64 channels 5, uint64 value_bytes 12",
     "Planes": "bytes name 1, uint64 height 4, uint64 width 5, uint64 channels 6",
 }
 
@@ -68,7 +70,8 @@ class Hef:
     estimated_fps: float | None
     inputs: list[Stream]
     outputs: list[Stream]
-    nms: dict[str, float] | None
+    nms: dict[str, float] | None  # None also if the HEF only decodes its boxes
+    takes_plain_bytes: bool | None  # whether uint8 pixels are its input's quantized values
 
     def is_for(self, arch: str) -> bool | None:
         """Return whether the HEF was built for `arch`, or None if either architecture is unknown."""
@@ -134,9 +137,14 @@ def _describe(version: int, hef: Any) -> Hef:
     if not core.contexts:
         raise ValueError("contains no context")
     streams: tuple[dict[str, Stream], dict[str, Stream]] = ({}, {})
+    plain = []
     for edge in (edge for context in core.contexts for edge in context.metadata.edges):
         if not edge.connection.is_internal:
             streams[edge.is_output].update({stream.name: stream for stream in _streams(edge)})
+            if not edge.is_output and edge.layer.HasField("numeric"):
+                numeric = edge.layer.numeric
+                is_as_given = abs(numeric.scale - 1) < 1e-6 and numeric.zero_point == 0
+                plain.append(is_as_given and edge.layer.shape.value_bytes < 2)
     fps = core.metadata.fps or whole.metadata.fps or group.metadata.fps
     is_whole = math.isfinite(fps) and fps > 0 and len(core.contexts) == 1  # or it is one context's FPS
     return Hef(
@@ -149,6 +157,7 @@ def _describe(version: int, hef: Any) -> Hef:
         inputs=list(streams[0].values()),
         outputs=list(streams[1].values()),
         nms=next((_nms(op.nms) for op in group.ops if op.HasField("nms")), None),
+        takes_plain_bytes=all(plain) if plain else None,
     )
 
 
@@ -173,6 +182,8 @@ def _compiler_version(header: Any) -> str | None:
     return match[0].decode() if match else None
 
 
-def _nms(nms: Any) -> dict[str, float]:
+def _nms(nms: Any) -> dict[str, float] | None:
     values = {field.name: getattr(nms, field.name) for field in nms.DESCRIPTOR.fields}
+    if values.pop("bbox_decoding_only"):
+        return None
     return {name: value if math.isfinite(value) else 0.0 for name, value in values.items()}

@@ -159,6 +159,13 @@ KINDS: dict[str, Kind] = {
         ),
         _COMPILE_KNOBS,
     ),
+    "disk_filled": Kind(
+        "optimize",
+        "quantization",
+        "A stage filled the disk with its own files",
+        (Fix("a smaller calibset_size at optimization_level 1, another level, or a larger disk."),),
+        _COMPILE_KNOBS,
+    ),
     "gpu_unusable": Kind(
         "environment",
         "machine",

@@ -30,6 +30,7 @@ class Accuracy(Stored):
     samples: int
     source: str = "float"
     kept_in_last_round: float | None = None
+    kept_so_far: dict[int, float] = {}  # after each earlier round, by its number of samples
     metrics: dict[str, Pair] = {}  # with labels; the main one comes first
     by_class: dict[int, Pair] = {}
     samples_by_class: dict[int, int] = {}
@@ -38,6 +39,11 @@ class Accuracy(Stored):
     def name(self) -> str:
         """Without labels, it is always called an estimate."""
         return "estimated accuracy kept" if self.interval and not self.metrics else "accuracy kept"
+
+    @property
+    def kept_by_samples(self) -> dict[int, float]:
+        """Rounds take the samples in one order, so two values at one number are from the same samples."""
+        return {**self.kept_so_far, self.samples: self.kept}
 
     def is_open_at(self, minimum: float | None) -> bool:
         """Whether more samples could put it on the other side of the minimum."""

@@ -20,7 +20,9 @@ from autotune.diagnosis.causes import NOISE_ANALYSIS
 from autotune.diagnosis.explanation import Explanation
 from autotune.diagnosis.kinds import KINDS
 from autotune.diagnosis.watchdog import Watchdog
+from autotune.files import bytes_in
 from autotune.sandbox.process import CONSOLE_LOG, Exit
+from autotune.stages.cache import remove_subfolders
 from autotune.stages.stage import (
     REPLY,
     REQUEST,
@@ -34,6 +36,7 @@ from autotune.stages.stage import (
 from autotune.values import format_seconds
 
 _NEARLY_FULL = 32 << 20
+_OWN_FAULT = 256 << 20  # a stage that took this much leaves room for the others when it is cleared away
 _LONGEST_SILENCE = 3600  # seconds; a good compile has been silent for 48 minutes
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -138,6 +141,9 @@ def _failure(stage: Stage, folder: Path, ended: Exit, logs: list[Explanation]) -
     log = next((log for log in logs if log.kind != "unknown"), logs[0])
     kind, summary = log.kind, log.summary
     if ended.code == EXIT_NO_SPACE or shutil.disk_usage(folder).free < _NEARLY_FULL:
+        if (own := _bytes_of_caches(folder)) > _OWN_FAULT:
+            summary = f"The {stage.name} stage filled the disk with {own >> 20} MB of its own files."
+            return Failure(stage=stage.kind.step, kind="disk_filled", summary=summary)
         raise EnvironmentFault(
             f"The disk of {folder.parent.parent} is full. Free some space; `autotune clean` helps."
         )
@@ -170,3 +176,10 @@ def _failure(stage: Stage, folder: Path, ended: Exit, logs: list[Explanation]) -
 
 def _last_words(folder: Path, lines: int = 1) -> str:
     return "\n".join((folder / CONSOLE_LOG).read_text(errors="replace").strip().splitlines()[-lines:])
+
+
+def _bytes_of_caches(folder: Path) -> int:
+    """Remove the folders that the DFC made, such as the cache of bias correction, and return their size."""
+    size = sum(bytes_in(path) for path in folder.iterdir() if path.is_dir())
+    remove_subfolders(folder)
+    return size

@@ -6,13 +6,14 @@ from pathlib import Path
 
 from autotune.config.flags import Flags
 from autotune.errors import AutotuneError, NoWinner
+from autotune.exporter.folder import ExportOptions
 from autotune.exporter.trial import export_trial
 from autotune.render import comparison as words
 from autotune.study.comparison import Comparison, Model, is_batch, read_comparisons
 
 
 def export_from(
-    source: Path, flags: Flags, folder: Path, *, trial: int | None, force: bool, program: str | None
+    source: Path, flags: Flags, folder: Path, trial: int | None, options: ExportOptions
 ) -> list[str]:
     """Export `trial`, or else the winner, and return what the user should know."""
     comparisons = read_comparisons(source, flags)
@@ -20,7 +21,7 @@ def export_from(
     if is_batch(source):
         model = _best(source, comparisons, trial)
         lines = [*words.answer_lines(comparisons[0]), *words.caveats(comparisons[0])]
-    own = export_trial(model.study, model.ranking, folder, trial=trial, force=force, program=program)
+    own = export_trial(model.study, model.ranking, folder, trial, options)
     return [*(line for line in lines if line not in own), *own]
 
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import fnmatch
-import json
 import os
 import shutil
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,111 +23,78 @@ from autotune.exporter import manifest, parts, programs, runnable
 from autotune.exporter.build import Build
 from autotune.exporter.pipeline import one_hef_pipeline
 from autotune.exporter.recipe_file import RECIPE_FILE, write_recipe_file
+from autotune.exporter.target import beside, hashes_in, record_in, require_room, swap_in, write_record
+from autotune.exporter.self_test_frames import write_test_frames
 from autotune.files import scratch_folder
+from autotune.inference.model import MANIFEST
+from autotune.inference.self_test import SAMPLES_FILE
 from autotune.model import onnx_file
 from autotune.model.cuts import cut_at
 from autotune.model.graph import fold
 from autotune.recipe.repairs import DECONV_AS_CONV
+from autotune.recipe.script import nms_text
 from autotune.stages.cache import StageCache
 from autotune.stages.chain import Chain, Inputs
 from autotune.stages.runner import StageRunner
 from autotune.stages.stage import StageFailed, StageProgress
 
-_FILES = (
-    RECIPE_FILE,
-    "model.alls",
-    "model.hef",
-    "model.auto.alls",
-    "model.onnx",
-    "model.tflite",
-    "front.onnx",
-    "tail.onnx",
-    nms.FILE_NAME,
-    "calibration.npy",
-    "calibration.npz",
-    "rebuild.py",
-    *runnable.FILES,
-    *programs.FOLDERS.values(),
-    manifest.FILE_NAME,
-)
 _ALLOCATION = "model.auto.alls"
-_REBUILT = "model.rebuilt.hef"
 
 
-def write_export(build: Build, folder: Path, *, force: bool, program: str | None = None) -> list[str]:
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions:
+    force: bool = False
+    program: str | None = None
+    with_data: bool = False
+
+
+def write_export(build: Build, folder: Path, options: ExportOptions) -> list[str]:
     """Write the folder, and return what the user should know. A failure leaves the folder as it was."""
-    require_room(folder, force=force)
-    with scratch_folder(folder, "export") as staging:
+    if record_in(folder) or not folder.is_dir():  # otherwise the refusal can name every file in the way
+        require_room(folder, [], force=options.force)
+    with scratch_folder(beside(folder)) as scratch:
+        staging, job = scratch / "export", _spare_job(build, scratch)
+        staging.mkdir()
         _write_script(build, staging)
         write_recipe_file(build, staging / RECIPE_FILE, folder)
-        _copy_hef(build, staging)
-        job = _spare_job(build, staging)
-        _copy_model_and_data(build, job, staging)
+        warnings = _copy_hef(build, staging)
+        _copy_model_and_data(build, job, staging, with_data=options.with_data)
         is_split = bool(build.verdict.result.parts)
-        of_parts = parts.write_parts(build, job, staging) if is_split else {}
+        of_parts = parts.write_parts(build, job, staging, with_data=options.with_data) if is_split else {}
         tail_inputs = [] if build.spec.is_tflite or is_split else _write_host_parts(build, staging)
         pipeline = of_parts["pipeline"] if is_split else one_hef_pipeline(build, staging)
         runnable.write(build, staging)
-        usage = programs.write(program, build, pipeline, staging) if program else []
-        files = [staging / name for name in _FILES if (staging / name).exists()]
-        files += [staging / name for name in _of_parts(os.listdir(staging))]
-        facts = manifest.describe(build, files, tail_inputs, pipeline) | of_parts
-        files.append(staging / manifest.FILE_NAME)
-        files[-1].write_text(json.dumps(facts, indent=2) + "\n")
-        folder.mkdir(parents=True, exist_ok=True)
-        remove_earlier_export(folder)
-        for file in files:
-            if file.is_dir():  # the user's own files in it stay
-                shutil.copytree(file, folder / file.name, dirs_exist_ok=True)
-            else:
-                file.replace(folder / file.name)
-    written = f"Wrote to {folder}: {', '.join(file.name for file in files)}."
-    return [written, "", *facts["host_steps"], "", *runnable.usage(build, folder), *usage, facts["note"]]
+        if build.verdict.result.hef:
+            warnings += write_test_frames(build, pipeline, staging, with_data=options.with_data)
+        if options.with_data:
+            shutil.copyfile(Path(__file__).with_name("rebuild.py.txt"), staging / "rebuild.py")
+            warnings.append(_data_warning(staging))
+        usage = programs.write(options.program, build, pipeline, staging) if options.program else []
+        names = sorted(os.listdir(staging))
+        facts = manifest.describe(build, names, tail_inputs, pipeline) | of_parts
+        write_record(staging, hashes_in(staging), **facts)
+        warnings += swap_in(staging, folder, force=options.force)
+    return [
+        f"Wrote to {folder}: {', '.join([*names, MANIFEST])}.",
+        *(f"Warning: {warning}" for warning in warnings),
+        "",
+        *facts["host_steps"],
+        "",
+        *runnable.usage(build, folder),
+        *usage,
+        facts["note"],
+    ]
 
 
-def require_room(folder: Path, *, force: bool) -> None:
-    if os.path.lexists(folder) and not folder.is_dir():
-        raise AutotuneError(f"{folder} is a file. Name a folder with -o.")
-    present = [name for name in _FILES if os.path.lexists(folder / name)]
-    present += _of_parts(os.listdir(folder)) if folder.is_dir() else []
-    if present and not force:
-        raise AutotuneError(
-            f"{folder} already holds {present[0]}, and is left as it is. Choose another folder, or pass "
-            "--force to overwrite."
-        )
-
-
-def remove_earlier_export(folder: Path) -> None:
-    """Remove an earlier export's files, which could be taken for this one's. The user's own files stay."""
-    written: set[str] = set()
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        earlier = json.loads((folder / manifest.FILE_NAME).read_bytes())
-        if "autotune" in earlier["versions"]:
-            written = {*earlier["files"], "model.hef", _REBUILT, manifest.FILE_NAME}
-            for part in earlier["build"].get("parts", ()):
-                written |= {part["hef"], part["hef"].replace(".hef", ".rebuilt.hef")}
-    for name in [*_FILES, _REBUILT, *_of_parts(os.listdir(folder) if written else ())]:
-        _remove(folder / name, folder, written)
-
-
-def _remove(path: Path, folder: Path, written: set[str]) -> None:
-    """Remove the written files at or below `path`, and the folders that this leaves empty."""
-    if path.is_dir() and not path.is_symlink():
-        for child in path.iterdir():
-            _remove(child, folder, written)
-        with suppress(OSError):
-            path.rmdir()
-    elif path.relative_to(folder).as_posix() in written or path.parent.name == "__pycache__":
-        path.unlink(missing_ok=True)
-
-
-def _of_parts(names: Iterable[str]) -> list[str]:
-    return sorted(name for name in names if any(fnmatch.fnmatch(name, each) for each in parts.PATTERNS))
+def _data_warning(folder: Path) -> str:
+    files = sorted(path.name for pattern in ("calibration*", SAMPLES_FILE) for path in folder.glob(pattern))
+    return (
+        f"{' and '.join(files)} hold your own photos or samples. Share this folder only as you would those."
+    )
 
 
 def _write_script(build: Build, folder: Path) -> None:
     recipe, result = build.recipe, build.verdict.result
-    shutil.copyfile(Path(__file__).with_name("rebuild.py.txt"), folder / "rebuild.py")
     if result.parts:
         return
     header = [
@@ -146,13 +111,14 @@ def _write_script(build: Build, folder: Path) -> None:
     comments = "".join(f"{HEADER} {' '.join(line.split())}{newline}" for line in header)
     (folder / "model.alls").write_bytes((comments + result.script).encode(errors="replace"))
     if result.nms_config:
-        (folder / nms.FILE_NAME).write_text(json.dumps(result.nms_config, indent=2) + "\n")
+        (folder / nms.FILE_NAME).write_text(nms_text(result.nms_config) + "\n")
 
 
-def _copy_hef(build: Build, folder: Path) -> None:
-    result = build.verdict.result
+def _copy_hef(build: Build, folder: Path) -> list[str]:
+    """Returns a warning if the allocation script is lost."""
+    result, cache = build.verdict.result, StageCache(build.files)
     if result.hef is None:
-        return
+        return []
     hef = build.files / result.hef
     if not result.has_intact_hef(build.files):
         raise AutotuneError(
@@ -160,11 +126,17 @@ def _copy_hef(build: Build, folder: Path) -> None:
             "or run `autotune resume`, which builds it again."
         )
     if result.parts:
-        return
+        return []
     shutil.copyfile(hef, folder / hef.name)
-    outcome = StageCache(build.files).find(hef.parent.name)
-    if outcome and _ALLOCATION in outcome.files and StageCache(build.files).has(outcome.file(_ALLOCATION)):
+    outcome = cache.find(hef.parent.name)
+    if outcome and _ALLOCATION not in outcome.files:  # this compiler wrote none
+        return []
+    if outcome and cache.has(outcome.file(_ALLOCATION)):
         shutil.copyfile(hef.with_name(_ALLOCATION), folder / _ALLOCATION)
+        return []
+    return [
+        f"{_ALLOCATION} is left out, since the study's copy is lost or damaged. The HEF does not need it."
+    ]
 
 
 def _write_host_parts(build: Build, folder: Path) -> list[dict[str, Any]]:
@@ -205,7 +177,7 @@ def _spare_job(build: Build, folder: Path) -> Job:
     return Job(unscored, Chain(runner, StageProgress()), [1])
 
 
-def _copy_model_and_data(build: Build, job: Job, folder: Path) -> None:
+def _copy_model_and_data(build: Build, job: Job, folder: Path, *, with_data: bool) -> None:
     spec, recipe, cache, spare = build.spec, build.recipe, StageCache(build.files), job.chain.files
 
     def product(name: str, make: Callable[[], Inputs]) -> Path:
@@ -224,7 +196,7 @@ def _copy_model_and_data(build: Build, job: Job, folder: Path) -> None:
     parsed, name = build.parses[-1] if build.parses else None, spec.model.name
     shapes = parsed.input_shapes(spec.chip_inputs) if parsed else []
     shutil.copyfile(product(name, lambda: job.model(recipe.resolution, recipe.repairs)), folder / name)
-    if build.verdict.result.parts:  # each has its own data
+    if build.verdict.result.parts or not with_data:  # each part has its own data
         return
     arrays = {
         tensor: product(f"calibration.{index}.npy", lambda: job.data(recipe, build.script, None, shapes))

@@ -11,18 +11,15 @@ from autotune.alls.settings import outer_size
 from autotune.builder.spec import BuildSpec
 from autotune.exporter import deployment, runnable
 from autotune.exporter.build import Build
-from autotune.files import file_hash
 from autotune.render import on_chip
 
-FILE_NAME = "manifest.json"
 NEVER_COMPILED = "This is a preview's export: it was never compiled, and has no HEF."
 
 
 def describe(
-    build: Build, files: list[Path], tail_inputs: list[dict[str, Any]], pipeline: list[dict[str, Any]]
+    build: Build, names: list[str], tail_inputs: list[dict[str, Any]], pipeline: list[dict[str, Any]]
 ) -> dict[str, Any]:
     spec, recipe, row, result = build.spec, build.recipe, build.verdict, build.verdict.result
-    names = [file.name for file in files]
     streams = {each["tensor"]: each for step in pipeline if step["on"] == "chip" for each in step["outputs"]}
     tail_inputs = [
         taken | {key: streams.get(taken["name"], {}).get(key) for key in ("stream", "axes")}
@@ -61,22 +58,11 @@ def describe(
             "model": spec.model.name,
             "start_nodes": recipe.start_nodes,
             "end_nodes": recipe.end_nodes,
-            "calibration": next(name for name in names if name.startswith("calibration")),
+            "calibration": next((name for name in names if name.startswith("calibration")), None),
             "outer_size": outer_size(build.script),
             "lacks_layer_lines": not result.hef
             and bool(recipe.layers_16bit or recipe.layers_4bit or recipe.layers_clipped),
         },
-        "files": hashes(files),
-    }
-
-
-def hashes(paths: list[Path]) -> dict[str, str]:
-    """Hash each file, also those in a folder, by its path in the export."""
-    return {
-        file.relative_to(path.parent).as_posix(): file_hash(file)
-        for path in paths
-        for file in (path, *sorted(path.rglob("*")))
-        if file.is_file()
     }
 
 

@@ -24,16 +24,8 @@ from autotune.model.graph import fold
 from autotune.model.parts import Step, steps_of
 from autotune.stages.stage import StageFailed
 
-PATTERNS = (
-    "model.[0-9]*.hef",
-    "model.[0-9]*.alls",
-    "model.[0-9]*.onnx",
-    "host.[0-9]*.onnx",
-    "calibration.[0-9]*.np[yz]",
-)
 
-
-def write_parts(build: Build, job: Job, folder: Path) -> dict[str, Any]:
+def write_parts(build: Build, job: Job, folder: Path, *, with_data: bool) -> dict[str, Any]:
     """Write every step beside model.onnx, and return the manifest's keys that describe them."""
     result, recipe = build.verdict.result, build.portable_recipe()
     steps = steps_of(fold(onnx_file.read_onnx(folder / "model.onnx")), recipe.parts)
@@ -44,6 +36,8 @@ def write_parts(build: Build, job: Job, folder: Path) -> dict[str, Any]:
             if step.on_chip:
                 part_job, part = next(parts)
                 builds.append(_write_part(build, part_job, part, folder))
+                if with_data:
+                    builds[-1]["calibration"] = _write_data(build, part_job, part, folder)
                 pipeline.append(_chip_step(build, step, part, builds[-1]))
                 outputs += _streams(build, part)
             else:
@@ -89,7 +83,20 @@ def _write_part(build: Build, job: PartJob, part: BuiltPart, folder: Path) -> di
     (folder / script).write_bytes((header + part.script).encode(errors="replace"))
     if part.hef:
         shutil.copyfile(build.files / part.hef, folder / hef)
-    tensors = job.extracted.inputs
+    return {
+        "net_name": part.net_name,
+        "model": model,
+        "script": script,
+        "hef": hef,
+        "start_nodes": [],
+        "end_nodes": job.recipe.end_nodes,
+        "calibration": None,
+        "outer_size": None,
+    }
+
+
+def _write_data(build: Build, job: PartJob, part: BuiltPart, folder: Path) -> str:
+    number, tensors = numbered(job.number, len(build.verdict.result.parts)), job.extracted.inputs
     shapes = [part.streams[name].shape if name in part.streams else None for name in tensors]
     files = job.data(job.recipe, parse(part.script), None, shapes)
     paths = {name: job.chain.files / files[f"calibration.{at}.npy"].path for at, name in enumerate(tensors)}
@@ -98,16 +105,7 @@ def _write_part(build: Build, job: PartJob, part: BuiltPart, folder: Path) -> di
         shutil.copyfile(paths[tensors[0]], folder / calibration)
     else:
         np.savez(folder / calibration, **{name: np.load(path, mmap_mode="r") for name, path in paths.items()})
-    return {
-        "net_name": part.net_name,
-        "model": model,
-        "script": script,
-        "hef": hef,
-        "start_nodes": [],
-        "end_nodes": job.recipe.end_nodes,
-        "calibration": calibration,
-        "outer_size": None,
-    }
+    return calibration
 
 
 def _chip_step(build: Build, step: Step, part: BuiltPart, files: dict[str, Any]) -> dict[str, Any]:

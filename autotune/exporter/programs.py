@@ -18,6 +18,8 @@ from autotune.exporter import deployment, runnable
 from autotune.exporter.build import Build
 from autotune.exporter.pipeline import Entry
 from autotune.model import onnx_file
+from autotune.render.lines import Command
+from autotune.tasks.detection import Detection
 from autotune.tasks.registry import task_name
 from autotune.tasks.similarity import Vector
 
@@ -29,17 +31,28 @@ FOLDERS = {
     "ultralytics": "ultralytics_hailo_model",
 }
 _USAGE = {
-    "frigate": "For Frigate, copy this folder to /config/autotune in its container, and add "
-    "frigate/config.yml to your configuration. It shows at most 20 boxes, from a score of 0.4.",
-    "rpicam": "For rpicam-apps, run this in the folder: "
-    "rpicam-hello -t 0 --post-process-file rpicam/detect.json",
-    "hailo-apps": "For hailo-apps, run this in the folder: hailo-detect --hef-path model.hef --labels-json "
-    "hailo-apps/labels.json. It uses its own thresholds: a score of 0.3 and an IoU of 0.45.",
-    "ultralytics": "For Ultralytics, run this in the folder: "
-    "yolo predict model=ultralytics_hailo_model source=PHOTO",
+    "frigate": "For Frigate, copy this folder to /config/autotune in its container. frigate/config.yml "
+    "replaces `detectors` and `model` in your configuration. It shows at most 20 boxes, from a score of 0.4.",
+    "rpicam": "For rpicam-apps, run this in the folder. It shows boxes from a score of 0.5, and needs a "
+    "sensor of at least twice the model's height and width:\n"
+    "  rpicam-hello -t 0 --post-process-file rpicam/detect.json",
+    "hailo-apps": "For hailo-apps, run this in the folder, with `--input usb` for a USB camera. It uses its "
+    "own thresholds: a score of 0.3 and an IoU of 0.45.\n"
+    '  hailo-detect --hef-path "$PWD/model.hef" --labels-json "$PWD/hailo-apps/labels.json" --input rpi',
+    "ultralytics": "For Ultralytics, run this in the folder:\n"
+    "  yolo predict model=ultralytics_hailo_model source=PHOTO",
 }
 _FITS = {"frigate": "stretch", "rpicam": "stretch", "hailo-apps": "letterbox", "ultralytics": "letterbox"}
 _MOST_CLASSES = 255  # the label library of rpicam-apps and hailo-apps counts in 8 bits
+
+_LABEL_BUFFER = 4096  # that library crashes on a file of this many bytes
+# Frigate tracks these only inside a person or a vehicle.
+_FRIGATE_PARENTS = {"person", "car", "motorcycle"}
+_FRIGATE_ATTRIBUTES = {
+    *("face", "license_plate", "amazon", "an_post", "canada_post", "dhl", "dpd", "fedex", "gls", "nzpost"),
+    *("postnl", "postnord", "purolator", "royal_mail", "ups", "usps"),
+}
+_COCO_CLASSES = 80
 
 
 def write(program: str, build: Build, pipeline: list[Entry], folder: Path) -> list[str]:
@@ -52,8 +65,8 @@ def write(program: str, build: Build, pipeline: list[Entry], folder: Path) -> li
     if all(step["hef"] for step in pipeline if step["on"] == "chip"):
         problems += _output_problems(build, pipeline, folder, classifies=classifies)
     else:  # its outputs are not those that the DFC would give
-        problems.append("It is a preview, and has no HEF. Search again with the DFC, and --reuse this study.")
-    problems += _program_problems(program, build, len(names))
+        problems += _preview_problems(build, classifies=classifies)
+    problems += _program_problems(program, build, names)
     if problems:
         ending = "Nothing was written. Without --for, the export's own infer.py runs this model."
         raise AutotuneError(
@@ -61,17 +74,62 @@ def write(program: str, build: Build, pipeline: list[Entry], folder: Path) -> li
         )
     height, width, _ = taken["shape"]
     target = folder / FOLDERS[program]
-    _render(program, target, names=names, height=height, width=width, classifies=classifies)
+    is_coco = len(names) == _COCO_CLASSES and "person" in names
+    _render(
+        program,
+        target,
+        names=names,
+        height=height,
+        width=width,
+        classifies=classifies,
+        labels_json=_labels_json(names),
+        tracked=["person"] if is_coco else names,
+        has_lone_attribute=_FRIGATE_PARENTS.isdisjoint(names) and not _FRIGATE_ATTRIBUTES.isdisjoint(names),
+    )
     if program == "ultralytics":
         shutil.copyfile(folder / "model.hef", target / "model.hef")
-    fit = "crop" if classifies else _FITS[program]
-    # Frigate's crops are square, so only an input that is not square is distorted.
-    if (height != width) if program == "frigate" else (fit != taken["fit"]):
-        scored = (
-            f"It resizes frames in another way ({fit}) than was scored ({taken['fit']}, to {height}x{width})"
+    sentence, *command = _USAGE[program].split("\n")
+    lines, fit = [sentence, *map(Command, command)], "crop" if classifies else _FITS[program]
+    if program == "frigate":  # its crops are square, so only a rectangle is distorted
+        if height != width:
+            lines.append(
+                f"Warning: Frigate stretches square regions to {height}x{width}, which was not scored. "
+                "That has cost a YOLOv5n 6 to 15% of its mAP."
+            )
+    elif fit != taken["fit"]:
+        lines.append(
+            f"It resizes frames in another way ({fit}) than was scored ({taken['fit']}, to "
+            f"{height}x{width}), so its accuracy may differ."
         )
-        return [_USAGE[program], f"{scored}, so its accuracy may differ."]
-    return [_USAGE[program]]
+    return lines
+
+
+def _labels_json(names: list[str]) -> str:
+    """Class k is looked up at k + 1."""
+    return json.dumps({"labels": ["unlabeled", *names]}, ensure_ascii=False, separators=(",", ":"))
+
+
+def _preview_problems(build: Build, *, classifies: bool) -> Iterator[str]:
+    if classifies or build.spec.heads or has_nms(build.script):
+        yield "It is a preview, and has no HEF. Search again with the DFC, and --reuse this study."
+    else:
+        yield f"These files need NMS in the HEF, and the DFC would not add it. {_why_no_nms(build)}"
+
+
+def _why_no_nms(build: Build) -> str:
+    if build.spec.heads:
+        return (
+            f"Export a trial whose end_nodes are '{next(iter(build.spec.heads))}' with --trial, or search "
+            "again with only those."
+        )
+    if task_name(build.spec.task) != Detection.name:
+        return (
+            "The DFC has NMS only for plain boxes: not for masks, keypoints, oriented boxes or other tasks."
+        )
+    return (
+        "`autotune check MODEL` says why this model gets none. With a script of your own, write `nms: on` "
+        "in the search file."
+    )
 
 
 def _render(program: str, target: Path, **values: Any) -> None:
@@ -101,6 +159,11 @@ def _input_problems(build: Build, pipeline: list[Entry]) -> Iterator[str]:
         yield "It does not take one colour photo. Search a model that does, with photos as calibration data."
     elif not on_chip[0]["inputs"][0]["raw_pixels"]:
         yield "It takes normalized values, not raw pixels. Search again with `normalization` in the script."
+    elif (hef := deployment.hef_of(build)) and hef.takes_plain_bytes is False:
+        yield (
+            "Its input is not 8 bits with a scale of 1, so plain pixels would be misread. Leave input_layer1 "
+            "at 8 bits in the script, and calibrate on photos that span 0 to 255."
+        )
     elif formats[0]["channels"] != "rgb":
         line = (
             "`input_conversion(bgr_to_rgb)` as the only" if build.spec.inputs[0].channels == "bgr" else "no"
@@ -113,15 +176,8 @@ def _output_problems(build: Build, pipeline: list[Entry], folder: Path, *, class
     if classifies:
         if not _gives_chances(build, pipeline, folder):
             yield "The HEF does not end with a softmax. Search a model that does, with end_nodes there."
-    elif not has_nms(build.script):
-        if build.spec.heads:
-            fix = (
-                f"Export a trial whose end_nodes are '{next(iter(build.spec.heads))}' with --trial, or "
-                "search again with only those, with `nms: auto` and no script of your own."
-            )
-        else:
-            fix = "Search a YOLOv5, v8, 11 or YOLOX box detector, with `nms: auto` and no script of your own."
-        yield f"The HEF has no NMS, and these files work only with its boxes. {fix}"
+    elif not has_nms(build.script) or ((hef := deployment.hef_of(build)) and not hef.nms):
+        yield f"The HEF has no NMS, and these files work only with its boxes. {_why_no_nms(build)}"
 
 
 def _gives_chances(build: Build, pipeline: list[Entry], folder: Path) -> bool:
@@ -132,10 +188,16 @@ def _gives_chances(build: Build, pipeline: list[Entry], folder: Path) -> bool:
     return ends_so or "softmax" in build.verdict.result.activations.values()
 
 
-def _program_problems(program: str, build: Build, classes: int) -> Iterator[str]:
+def _program_problems(program: str, build: Build, names: list[str]) -> Iterator[str]:
+    classes, size = len(names), len(_labels_json(names).encode()) + 1
     if program in ("frigate", "ultralytics") and not build.recipe.arch.startswith("hailo8"):
         yield f"That program does not run on a {build.recipe.arch}. Search with --arch hailo8 or hailo8l."
     if program == "frigate" and classes == 1:
         yield "Frigate takes the boxes of a single class for a batch, and fails. Train with a second class."
     if program in ("rpicam", "hailo-apps") and classes > _MOST_CLASSES:
         yield f"It has {classes} classes. Search a model with at most {_MOST_CLASSES}."
+    elif program in ("rpicam", "hailo-apps") and size >= _LABEL_BUFFER:
+        yield (
+            f"Its class names take {size} bytes, and that program crashes from {_LABEL_BUFFER}. Shorten the "
+            "names in the model and in the data set."
+        )

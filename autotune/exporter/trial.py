@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from autotune import values
+from autotune.alls.settings import has_nms
+from autotune.alls.syntax import parse
 from autotune.config.schema import DEFAULT_MINIMUM, Goal
 from autotune.errors import AutotuneError, NoWinner
 from autotune.exporter.build import Build
-from autotune.exporter.folder import write_export
-from autotune.render import advice, on_chip, summary, table, wording
+from autotune.exporter.folder import ExportOptions, write_export
+from autotune.render import advice, commands, on_chip, summary, table, wording
 from autotune.study.goal import minimums
 from autotune.study.ranking import RankedTrial, Ranking
 from autotune.study.reader import Study
@@ -17,18 +20,12 @@ _NOT_RESULTS = ("hef", "hefs", "model", "arch")  # the manifest has its own word
 
 
 def export_trial(
-    study: Study,
-    ranking: Ranking,
-    folder: Path,
-    *,
-    trial: int | None,
-    force: bool,
-    program: str | None = None,
+    study: Study, ranking: Ranking, folder: Path, trial: int | None, options: ExportOptions
 ) -> list[str]:
     """Export `trial`, or else the winner, and return what the user should know."""
     row = _chosen(study, ranking, trial)
     results = {key: value for key, value in table.json_row(study, row).items() if key not in _NOT_RESULTS}
-    is_provisional = bool(ranking.unmeasured_rivals) or on_chip.is_winner_in_doubt(ranking)
+    is_provisional = bool(ranking.unmeasured_rivals) or on_chip.is_winner_in_doubt(study, ranking)
     results |= {"winner": row is ranking.winner, "provisional": is_provisional}
     title, recipe = (
         f"Trial {row.result.trial} of {study.spec.name}",
@@ -37,14 +34,15 @@ def export_trial(
     lines = write_export(
         Build(title, study.spec, study.files, recipe, _goal_to_rebuild(study, ranking, row), row, results),
         folder,
-        force=force,
-        program=program,
+        options,
     )
     if row is ranking.winner:
         heading = summary.winner_lines(study, ranking, row)[0]
     else:
         heading = f"Trial {row.result.trial} is not the winner: {wording.outcome(row).rstrip('.')}."
     caveats = summary.caveats(study, ranking) if row.result.hef else []
+    if options.program == "frigate":
+        lines += _square_for_frigate(study, ranking, row)
     return [heading, *lines, *(line for line in caveats if line not in lines)]
 
 
@@ -71,3 +69,22 @@ def _chosen(study: Study, ranking: Ranking, trial: int | None) -> RankedTrial:
             "rank` lists those that did."
         )
     return row
+
+
+def _square_for_frigate(study: Study, ranking: Ranking, chosen: RankedTrial) -> list[str]:
+    """Frigate stretches square regions to the model's size, which costs a rectangle accuracy."""
+
+    def is_square(row: RankedTrial) -> bool:
+        return len(set(values.size(row.result.resolution))) == 1
+
+    if is_square(chosen):
+        return []
+    for row in ranking.built:
+        if row.meets_goal and is_square(row) and has_nms(parse(row.result.script)):
+            return [
+                f"Trial {row.result.trial} is the best square one, at {wording.speed(row)}. To use it:",
+                commands.command(
+                    "export", study, "--trial", row.result.trial, "--for", "frigate", "-o", "square"
+                ),
+            ]
+    return ["No square trial meets the goal. Search with square sizes only, as in --resolution 640,512,416."]

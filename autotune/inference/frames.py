@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import mimetypes
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -31,6 +32,16 @@ def sample_of(frame: Frame, inputs: Sequence[InputSpec]) -> Sample:
         return _from_file(Path(frame), inputs)
     if isinstance(frame, Mapping):
         return _from_arrays(frame, inputs)
+    if (
+        isinstance(frame, np.ndarray)
+        and frame.ndim == 2
+        and _takes_photos(inputs)
+        and inputs[0].shape[2] == 3
+    ):
+        raise AutotuneError(
+            f"A frame of shape {frame.shape} may be NV12 or YUV420, and this model takes RGB. Convert it to "
+            "uint8 of shape (height, width, 3), as cv2.cvtColor does."
+        )
     are_pixels = isinstance(frame, np.ndarray) and frame.dtype == np.uint8 and frame.ndim > 1 and frame.size
     if are_pixels and frame.shape[2:] in ((), (1,), (3,)) and _takes_photos(inputs):
         frame = Image.fromarray(frame[..., 0] if frame.shape[2:] == (1,) else frame)
@@ -44,6 +55,8 @@ def _takes_photos(inputs: Sequence[InputSpec]) -> bool:
 
 
 def _from_file(path: Path, inputs: Sequence[InputSpec]) -> Sample:
+    if (mimetypes.guess_type(path)[0] or "").startswith("video/"):
+        raise AutotuneError(f"{path} is a video. Name photos, or pass its frames to Model.answers in Python.")
     try:
         data = path.read_bytes()
         if path.suffix.lower() in (".npy", ".npz"):

@@ -12,23 +12,24 @@ from typing import Any
 from autotune.errors import AutotuneError
 from autotune.inference import answers
 from autotune.inference.frames import Frame, Sample, sample_of
-from autotune.inference.steps import RAW, chip_steps, host_step
+from autotune.inference.steps import chip_steps, entering, host_step
 from autotune.model.inputs import InputSpec
 from autotune.tasks.base import Layout, Prediction, Task, TaskSpec, Tensors
 from autotune.tasks.detection import NMS_OUTPUT, Detection
 from autotune.tasks.registry import recognize_layout, task_for
 from autotune.tasks.similarity import Semantic, Vector
 
-LABELS_FILE = "labels.txt"
+MANIFEST, LABELS_FILE = "manifest.json", "labels.txt"
+_USUAL_MIN_SCORE = 0.2
 
 
 class ExportedModel:
     """Holds the chip until it is closed. Use it in a `with` block."""
 
-    def __init__(self, folder: Path, *, cpu: bool = False, min_score: float = 0) -> None:
-        self.folder, self._min_score, self._held = folder, min_score, ExitStack()
+    def __init__(self, folder: Path, *, cpu: bool = False, min_score: float | None = None) -> None:
+        self.folder, self._held = folder, ExitStack()
         try:
-            manifest = json.loads((folder / "manifest.json").read_bytes())
+            manifest = json.loads((folder / MANIFEST).read_bytes())
             self.labels = (folder / LABELS_FILE).read_text("utf-8-sig").splitlines()
             preprocessing, self._decoding = manifest["preprocessing"], manifest["decoding"]
             self.inputs = [InputSpec(**_with_tuples(each)) for each in preprocessing["inputs"]]
@@ -39,12 +40,17 @@ class ExportedModel:
                 f"{folder} is not a whole export ({error}). Copy the whole folder, or export it again."
             ) from None
         on_chip = [step for step in pipeline if step["on"] == "chip"]
-        if any(step["nms"] for step in on_chip):
+        self.has_nms, self.least_score = any(step["nms"] for step in on_chip), self._decoding["least_score"]
+        if min_score is None:  # NMS in a HEF has the threshold that the user chose
+            min_score = 0 if self.has_nms else _USUAL_MIN_SCORE
+        self._min_score = min_score
+        if self.has_nms:
             layout = Layout(NMS_OUTPUT, (NMS_OUTPUT,))
         self._layout: Layout | None = layout
         self._normalized = {name for step in pipeline for name in _normalized_inputs(step)}
         with ExitStack() as held:  # an error in a later step must release the chip
-            chips = iter(chip_steps(folder, on_chip, preprocessing, held))
+            self.chip_steps = chip_steps(folder, on_chip, preprocessing, held)
+            chips = iter(self.chip_steps)
             self._steps = [next(chips) if step in on_chip else host_step(folder, step) for step in pipeline]
             self._held = held.pop_all()
 
@@ -84,7 +90,7 @@ class ExportedModel:
     @property
     def task(self) -> Task:
         assert self._layout, "a TFLite model's layout is known after its first frame"
-        return task_for(TaskSpec(self._layout, self._decoding["least_score"], self._decoding["iou"]))
+        return task_for(TaskSpec(self._layout, self.least_score, self._decoding["iou"]))
 
     def decode(self, sample: Sample, outputs: Tensors) -> Prediction:
         return self.task.decode(outputs, self.inputs[0].size, sample.placement)
@@ -93,15 +99,11 @@ class ExportedModel:
         """Pass the samples through every step, and yield each one with the model's outputs."""
         waiting: deque[Sample] = deque()
 
-        def entering(sample: Sample) -> Tensors:
+        def enter(sample: Sample) -> Tensors:
             waiting.append(sample)
-            return {RAW + name: array[None] for name, array in sample.arrays.items()} | {
-                spec.name: spec.for_model(sample.arrays[spec.name])
-                for spec in self.inputs
-                if spec.name in self._normalized
-            }
+            return entering(self.inputs, sample.arrays, self._normalized)
 
-        stream: Iterable[Tensors] = map(entering, samples)
+        stream: Iterable[Tensors] = map(enter, samples)
         for step in self._steps:
             stream = step(stream)
         for tensors in stream:

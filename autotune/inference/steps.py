@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import numpy as np
 from autotune.data.pixel_formats import before_conversion
 from autotune.device.chip import Chip, ChipError, ChipStream, NoBinding
 from autotune.errors import AutotuneError
+from autotune.model.inputs import InputSpec
 from autotune.tasks.base import Array, Tensors
 from autotune.tasks.detection import NMS_OUTPUT
 from autotune.tasks.scores import logits_of
@@ -22,6 +23,17 @@ Entry = dict[str, Any]  # of the manifest
 Step = Callable[[Iterable[Tensors]], Iterator[Tensors]]
 RAW = "raw:"  # before an input's name, for its values before normalization
 _NUMPY_TYPES = {"float": "float32", "double": "float64"}
+
+
+def entering(
+    inputs: Sequence[InputSpec], arrays: Tensors, normalized: Container[str] | None = None
+) -> Tensors:
+    """One sample's tensors before the first step. Only those in `normalized` need the host's arithmetic."""
+    tensors = {RAW + name: array[None] for name, array in arrays.items()}
+    for spec in inputs:
+        if normalized is None or spec.name in normalized:
+            tensors[spec.name] = spec.for_model(arrays[spec.name])
+    return tensors
 
 
 def host_step(folder: Path, step: Entry) -> Step:
@@ -52,7 +64,7 @@ def host_step(folder: Path, step: Entry) -> Step:
     return lambda samples: map(run, samples)
 
 
-def chip_steps(folder: Path, steps: Sequence[Entry], preprocessing: Entry, held: ExitStack) -> list[Step]:
+def chip_steps(folder: Path, steps: Sequence[Entry], preprocessing: Entry, held: ExitStack) -> list[ChipStep]:
     """Load every HEF on one chip, which stays open until `held` is closed."""
     for step in steps:
         if not step["hef"]:
@@ -65,10 +77,10 @@ def chip_steps(folder: Path, steps: Sequence[Entry], preprocessing: Entry, held:
         return []
     with _chip_errors():
         chip = held.enter_context(Chip())
-        return [_ChipStep(chip, folder, step, preprocessing) for step in steps]
+        return [ChipStep(chip, folder, step, preprocessing) for step in steps]
 
 
-class _ChipStep:
+class ChipStep:
     def __init__(self, chip: Chip, folder: Path, step: Entry, preprocessing: Entry) -> None:
         self._step, self._preprocessing = step, preprocessing
         pixels = all(each.get("raw_pixels") for each in step["inputs"])
@@ -77,10 +89,22 @@ class _ChipStep:
         self._inputs = _paired(step["inputs"], self._network.inputs, check=len(step["inputs"]) > 1)
         self._outputs = [] if step["nms"] else _paired(step["outputs"], self._network.outputs, check=True)
         self._nms = [each.name for each in self._network.outputs if each.is_nms]
+        streams = {each.name: each for each in self._network.outputs}
+        self.output_streams = {each["tensor"]: streams[name] for each, name in self._outputs}
+        if self._nms:
+            self.output_streams[NMS_OUTPUT] = streams[self._nms[0]]
         if len(self._nms) != step["nms"]:
             raise AutotuneError(f"{step['hef']} and manifest.json disagree about NMS. Export them again.")
 
     def __call__(self, samples: Iterable[Tensors]) -> Iterator[Tensors]:
+        for tensors in self.raw_outputs(samples):
+            for stream, _ in self._outputs:
+                if activation := stream.get("activation"):
+                    tensors[stream["tensor"]] = logits_of(tensors[stream["tensor"]], activation)
+            yield tensors
+
+    def raw_outputs(self, samples: Iterable[Tensors]) -> Iterator[Tensors]:
+        """Add the outputs to each sample's tensors, with any activation that the script added."""
         waiting: deque[Tensors] = deque()
 
         def frames() -> Iterator[Tensors]:
@@ -111,9 +135,9 @@ class _ChipStep:
         tensors = {NMS_OUTPUT: results[0][self._nms[0]]} if self._nms else {}
         for stream, name in self._outputs:
             sides, back = _sides_on_chip(stream), np.argsort(stream["axes"])
-            array = np.stack([result[name].reshape(sides).transpose(back) for result in results])
-            activation = stream.get("activation")
-            tensors[stream["tensor"]] = logits_of(array, activation) if activation else array
+            tensors[stream["tensor"]] = np.stack(
+                [each[name].reshape(sides).transpose(back) for each in results]
+            )
         return tensors
 
 

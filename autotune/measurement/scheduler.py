@@ -48,17 +48,26 @@ class MeasurementScheduler:
         return run * RUNS * (2 + FINALISTS) + scoring
 
     def follow(
-        self, stop: threading.Event, search_ended: threading.Event, patience: float
+        self,
+        stop: threading.Event,
+        search_ended: threading.Event,
+        patience: float,
+        *,
+        only_check: bool = False,
     ) -> AutotuneError | None:
         """Measure each HEF as it appears, then the finalists. Returns any fault that ended this early.
 
         Each leader is compared with the emulator at once, so that the search can still repair it.
         """
         failing_since = None
+        self._winner.try_again()
         while not stop.is_set():
             ended = search_ended.is_set()
             try:
-                if not (self._measure_next(stop) or self._check_winner(stop, may_score=False)):
+                if only_check:
+                    if not self._check_winner(stop, may_score=True):
+                        break
+                elif not (self._measure_next(stop) or self._check_winner(stop, may_score=False)):
                     if ended:
                         self._measure_finalists(stop)
                         if not self._check_winner(stop, may_score=True):

@@ -32,7 +32,7 @@ from autotune.preflight import default_space, readiness
 from autotune.preflight.disk import disk_findings
 from autotune.preflight.layer_check import layer_findings
 from autotune.preflight.resolve import resolve
-from autotune.preflight.self_test import self_test
+from autotune.preflight.self_test import head_findings, self_test
 from autotune.sandbox.isolation import why_no_isolation
 from autotune.search.budget import new_settings
 from autotune.study.spec import StudySpec
@@ -86,6 +86,9 @@ def _check_search(path: Path, flags: Flags, compiler: Compiler, python: str | No
     if compiler.makes_hef:
         yield _trials_bought(spec, settings)
     readiness.require_sandbox(settings)
+    if spec.heads and resolved.installation.python:
+        head = next(iter(spec.heads.values()))
+        yield from head_findings(resolved.installation, spec.arch, head, isolate=settings.limits.isolate)
     meter, of_device = readiness.device_for(spec, settings, must_answer=True)
     yield from [*of_device, *(_binding_and_link(meter)[1] if meter else ())]
 

@@ -17,7 +17,7 @@ from autotune.study.state import RunSettings
 
 _USUAL_TRIALS = 45
 _HAR_PER_MODEL = 6  # a quantized HAR holds the weights in several forms
-_CACHE_PER_VALUE = 45  # bytes of bias correction's cache for each input value, from one real log
+_CACHE_PER_VALUE = 74  # bytes of bias correction's cache for each input value; the larger of two reports
 
 
 def disk_findings(resolved: Resolved, settings: RunSettings, inputs: Path) -> Iterator[Finding]:
@@ -55,7 +55,8 @@ def _bytes_of_stages(resolved: Resolved, settings: RunSettings, model: int) -> f
     )
     # A running trial's files cannot be evicted. It optimizes first, and then emulates in float and quantized.
     passing = max(
-        64 * values * _CACHE_PER_VALUE * ("1" in levels), 8 * resolved.output_values * spec.held_out_count
+        spec.bias_correction_samples * values * _CACHE_PER_VALUE * ("1" in levels),
+        8 * resolved.output_values * spec.held_out_count,
     )
     running = max(shares) * (sample * (max(counts) + spec.held_out_count) + passing)
     return min(kept, settings.limits.disk) + running * (settings.jobs or 1) + trials * model

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import platform
+import shutil
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,6 +19,7 @@ import onnx
 from autotune.builder.build import Builder
 from autotune.builder.compiler import Installation
 from autotune.builder.result import BuildResult
+from autotune.compilers.dfc.installation import has_private_environment, works_without_private_environment
 from autotune.compilers.registry import DFC
 from autotune.config.loader import Origin
 from autotune.config.schema import Limits, SearchFile
@@ -26,15 +30,16 @@ from autotune.executors.local import LocalExecutor
 from autotune.files import write_text
 from autotune.findings import Finding, Severity
 from autotune.measurement.chip_check import check_build
+from autotune.model.heads import Head
 from autotune.preflight.resolve import resolve
-from autotune.preflight.tiny_model import SIDE, tiny_head, tiny_model
+from autotune.preflight.tiny_model import SIDE, YOLOV8, tiny_head, tiny_model
 from autotune.recipe import knobs
 from autotune.recipe.recipe import Recipe
 from autotune.render import on_chip
 from autotune.sandbox.process import CONSOLE_LOG
 from autotune.stages.cache import StageCache
 from autotune.stages.runner import StageRunner
-from autotune.stages.stage import StageProgress
+from autotune.stages.stage import EnvironmentFault, StageProgress
 from autotune.study.spec import StudySpec
 
 _QUESTION_SECONDS = 120  # no further question is started after this
@@ -95,7 +100,7 @@ def self_test(
         root = Path(scratch)
         try:
             limits = Limits.model_validate({**_LIMITS, "isolate": isolate})
-            for finding in _builds(_tiny_plan(root, arch, dfc), root, dfc, limits, meter):
+            for finding in _builds(_tiny_plan(root, arch, dfc, YOLOV8), root, dfc, limits, meter):
                 lines.append(f"{finding.severity}: {finding.message}")
                 yield finding
         except (AutotuneError, RuntimeError) as error:
@@ -109,20 +114,49 @@ def self_test(
     yield Finding("note", f"The report is in {report}. Attach it to any bug report.")
 
 
-def _builds(
-    spec: StudySpec, root: Path, dfc: Installation, limits: Limits, meter: Meter | None
-) -> Iterator[Finding]:
+def head_findings(dfc: Installation, arch: str, head: Head, *, isolate: bool) -> Iterator[Finding]:
+    """Build a tiny model with this kind of head and NMS, which a search would reach only after a compile."""
+    limits = Limits.model_validate({**_LIMITS, "isolate": isolate})
+    with tempfile.TemporaryDirectory(prefix="autotune-") as scratch:
+        spec = _tiny_plan(Path(scratch), arch, dfc, head)
+        spec = spec.model_copy(update={"heads": {spec.base_graph[1]: tiny_head(head)}})
+        result = _build(Path(scratch), dfc, limits, spec, {})
+    title = f"Test build with this model's kind of head and NMS ({head.meta_arch})"
+    if result.status == "ok":
+        yield Finding("ok", f"{title}: it builds.")
+    else:
+        fix = "Run `autotune check` without a file to test the compiler, or write `nms: off`."
+        yield Finding("error", f"{title}: {_built(result)}. {fix}")
+
+
+def _build(
+    root: Path, dfc: Installation, limits: Limits, spec: StudySpec, change: dict[str, str]
+) -> BuildResult:
     runner = StageRunner(
         StageCache(root), LocalExecutor(1, limits, dfc.python, use_gpu=dfc.has_gpu), limits.disk
     )
+    recipe = spec.recipe_for({**spec.baseline, knobs.OPTIMIZATION_LEVEL: "0", **change})[0]
+    recipe = recipe.model_copy(update={"script": recipe.script + change.get(_LINE, "")})
+    return Builder(spec, DFC, runner).build(recipe, StageProgress())
 
-    def build(of: StudySpec, change: dict[str, str]) -> BuildResult:
-        settings = {knobs.OPTIMIZATION_LEVEL: "0", **change}
-        recipe = of.recipe_for({**of.baseline, **settings})[0]
-        recipe = recipe.model_copy(update={"script": recipe.script + change.get(_LINE, "")})
-        return Builder(of, DFC, runner).build(recipe, StageProgress())
 
-    started, plain = time.monotonic(), build(spec, {})
+def _builds(
+    spec: StudySpec, root: Path, dfc: Installation, limits: Limits, meter: Meter | None
+) -> Iterator[Finding]:
+    build = partial(_build, root, dfc, limits)
+
+    def builds() -> bool:
+        shutil.rmtree(root / "stages", ignore_errors=True)  # which may hold the failure
+        with suppress(EnvironmentFault):
+            return build(spec, {}).status == "ok"
+        return False
+
+    started = time.monotonic()
+    if not builds() and dfc.python:
+        works_without_private_environment(dfc.python, builds)
+    if dfc.python and not has_private_environment(dfc.python):
+        yield Finding("note", "This DFC needs its own VIRTUAL_ENV, so its stages share that one.")
+    plain = build(spec, {})
     if plain.failure:
         yield Finding(
             "error",
@@ -135,7 +169,7 @@ def _builds(
         f"SNR {plain.snr_db} dB, {plain.contexts} context, an estimated {plain.estimated_fps} FPS.",
     )
     yield from (Finding("warning", f"Test build: {note}") for note in plain.notes)
-    with_nms = build(spec.model_copy(update={"heads": {spec.base_graph[1]: tiny_head()}}), {})
+    with_nms = build(spec.model_copy(update={"heads": {spec.base_graph[1]: tiny_head(YOLOV8)}}), {})
     source = with_nms.snr_source or "nowhere"
     yield Finding(
         "ok" if with_nms.status == "ok" else "error",
@@ -161,20 +195,19 @@ def _builds(
 def _on_chip(
     title: str, spec: StudySpec, root: Path, limits: Limits, meter: Meter, recipe: Recipe, result: BuildResult
 ) -> list[Finding]:
-    findings, never = list[Finding](), threading.Event()
+    never = threading.Event()
     try:
         [fps] = meter.measure(root / str(result.hef), never, runs=1, extras=False).fps
     except DeviceError as error:
         return [Finding("warning", f"{title}: {error}")]
-    if check := check_build(spec, root, limits, meter, recipe, result, never, findings.append):
-        severity: Severity = "error" if check.mismatches else "ok" if check.frames else "warning"
-        findings.append(Finding(severity, f"{title}: {fps:.1f} FPS measured. {on_chip.outcome(check)}"))
-    return findings
+    check = check_build(spec, root, limits, meter, recipe, result, never)
+    severity: Severity = "error" if check.mismatches else "ok" if check.frames else "warning"
+    return [Finding(severity, f"{title}: {fps:.1f} FPS measured. {on_chip.outcome(check)}")]
 
 
-def _tiny_plan(root: Path, arch: str, dfc: Installation) -> StudySpec:
+def _tiny_plan(root: Path, arch: str, dfc: Installation, like: Head) -> StudySpec:
     """Noise serves as data here, since only the calls are tested and nothing is ranked."""
-    onnx.save(tiny_model(), root / "tiny.onnx")
+    onnx.save(tiny_model(like), root / "tiny.onnx")
     np.save(root / "noise.npy", np.random.default_rng(0).integers(0, 256, (80, SIDE, SIDE, 3), np.uint8))
     calibration = {"data": root / "noise.npy", "mean": 0, "std": 255}
     search = SearchFile.model_validate(

@@ -5,12 +5,12 @@ from __future__ import annotations
 from autotune.quantization.layers import FIXED_WIDTH, Layer, Link, Network
 
 _RAISED_BY_THE_ZOO = ("conv", "dw", "ew_add")
-_ATTENTION = ("matmul", "softmax")  # 16 bits next to these have crashed the DFC
+ATTENTION = ("matmul", "softmax")  # 16 bits next to these have crashed the DFC
 
 
 def can_raise(network: Network, layer: Layer) -> bool:
     readers = (reader for name in layer.outputs for reader in network.link_of[name].readers)
-    return layer.type in _RAISED_BY_THE_ZOO and not any(reader.type in _ATTENTION for reader in readers)
+    return layer.type in _RAISED_BY_THE_ZOO and not any(reader.type in ATTENTION for reader in readers)
 
 
 def at_fault(network: Network, layer: Layer) -> Layer | None:

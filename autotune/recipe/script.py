@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import json
 from dataclasses import dataclass, field
 
 from autotune import values
@@ -15,7 +17,7 @@ from autotune.recipe.recipe import Recipe
 from autotune.recipe.remedies import USUAL_CALIBSET, with_remedies
 from autotune.recipe.repairs import REMEDIES, apply_repair
 
-NMS_SCORE, NMS_IOU, NMS_PROPOSALS = 0.2, 0.7, 100  # the Model Zoo's values for YOLO
+NMS_SCORE, NMS_IOU, NMS_PROPOSALS = 0.2, 0.7, 100  # the Model Zoo's values for YOLOv8
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,16 @@ def write_script(
         script = apply_repair(script, repair, layers or {})
     script, notes = with_remedies(script, own, recipe, calibration_count, layers)
     return ModelScript(script, config, [*written.notes, *notes])
+
+
+def nms_text(config: nms.NmsConfig) -> str:
+    """The NMS file. A HEF holds a YOLO's anchors as whole numbers, and protobuf refuses even 10.0."""
+    config = copy.deepcopy(config)
+    for decoder in config.get("bbox_decoders", ()):
+        if "encoded_layer" in decoder:
+            for side in decoder.keys() & {"w", "h"}:
+                decoder[side] = [max(1, round(anchor)) for anchor in decoder[side]]
+    return json.dumps(config, indent=2)
 
 
 def _with_nms(script: Script, head: Head, layers: Layers) -> ModelScript:

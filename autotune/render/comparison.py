@@ -138,8 +138,8 @@ def caveats(comparison: Comparison) -> list[str]:
         failed = len(model.ranking.rows) - len(model.ranking.built)
         if not model.ranking.built:
             lines.append(f"{model.name} has no trial that built{f', of {failed}' if failed else ' yet'}.")
-        if on_chip.is_winner_in_doubt(model.ranking):
-            lines.append(f"{model.name}: its best trial is unverified, and another was wrong on the chip.")
+        if on_chip.is_winner_in_doubt(model.study, model.ranking):
+            lines.append(f"{model.name}: its best trial was not checked on the chip, and may be wrong there.")
         if summary.is_cut_short(model.study):
             lines.append(f"{model.name}: {model.study.why_stopped or 'Its search has not ended.'}")
     return lines

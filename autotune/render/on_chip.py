@@ -18,7 +18,7 @@ def outcome(check: ChipCheck) -> str:
         return f"Its answers were not checked on the chip: {check.obstacle}."
     each = f" of each of its {len(check.hef_hashes)} HEFs" if check.later_hefs else ""
     frames = f"{check.frames} frames{each}"
-    passed = f"On {check.host}, {frames} match the emulator, and one that was sent twice repeats."
+    passed = f"The chip's answers are right: on {check.host}, {frames} match the emulator."
     if check.score is None:
         return f"{passed} Its accuracy is the emulator's{f': {check.obstacle}' if check.obstacle else ''}."
     accuracy, agreement = check.score.accuracy, rounded_down(check.score.agreement or 0, 3)
@@ -39,9 +39,22 @@ def unchecked(ranking: Ranking) -> list[RankedTrial]:
     return [row for row in ranking.built if UNCHECKED in row.misses]
 
 
-def is_winner_in_doubt(ranking: Ranking) -> bool:
-    """Whether the winner has yet to reach a chip that got another HEF wrong."""
-    return bool(ranking.winner and not ranking.winner.chip_check and mismatched(ranking))
+def is_winner_in_doubt(study: Study, ranking: Ranking) -> bool:
+    """Whether the winner has yet to reach a chip that was named, or that got another HEF wrong."""
+    winner = ranking.winner
+    if winner is None or winner.result.hef is None or winner.chip_check:
+        return False
+    return bool(mismatched(ranking) or (study.settings.device.host and not winner.is_checked))
+
+
+def lacking_a_check(study: Study, ranking: Ranking) -> list[RankedTrial]:
+    """The contenders whose check could not run on the study's device. They have not passed it."""
+    if not study.settings.device.host:
+        return []
+    contenders = [row for row in ranking.built if row.misses == [UNCHECKED] and row.chip]
+    if ranking.winner and ranking.winner.result.hef:
+        contenders.append(ranking.winner)
+    return [row for row in contenders if not row.is_checked]
 
 
 def inaccurate(ranking: Ranking) -> list[RankedTrial]:
@@ -64,15 +77,15 @@ def caveats(study: Study, ranking: Ranking) -> list[str]:
     lines += untried_repair(study, ranking)
     if check := ranking.winner.chip:
         lines.append(f"Trial {check.trial}: {outcome(check)}")
-    elif is_winner_in_doubt(ranking):
+    elif is_winner_in_doubt(study, ranking):
         lines += [
             "The winner was not checked on the chip, and may be wrong there too. To check it:",
             commands.measure(study),
         ]
     elif study.measurements:
         lines.append("The winner's accuracy was emulated, not checked on the chip.")
-    if check and not (check.score or check.obstacle):
-        lines += ["To score it on the chip:", commands.measure(study)]
+    if check and lacking_a_check(study, ranking):
+        lines += ["A check that could not run has not passed. To run it:", commands.measure(study)]
     return lines
 
 

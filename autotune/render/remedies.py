@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from autotune.builder.result import on_same_samples
 from autotune.quantization.sensitivity import Suspect
 from autotune.recipe.knobs import OPTIMIZATION_LEVEL
 from autotune.render import wording
@@ -65,7 +66,7 @@ def change(before: RankedTrial, after: RankedTrial) -> str:
 
 
 def gain(before: RankedTrial, after: RankedTrial) -> str:
-    old, new = before.result.main_accuracy, after.result.main_accuracy
+    old, new = on_same_samples(before.result, after.result)
     if old is None or new is None:
         return f"no score ({after.failure.kind})" if after.failure else "no score"
     name = "agreement" if not after.result.accuracy else after.result.accuracy.name

@@ -41,7 +41,7 @@ def script_diff(study: Study, ranking: Ranking, row: RankedTrial) -> list[str]:
 def winner_lines(study: Study, ranking: Ranking, winner: RankedTrial) -> list[str]:
     result = winner.result
     title = "Provisional winner" if ranking.unmeasured_rivals else "Winner"
-    title = "Unverified winner" if on_chip.is_winner_in_doubt(ranking) else title
+    title = "Unverified winner" if on_chip.is_winner_in_doubt(study, ranking) else title
     lines = [
         f"{title}: trial {result.trial}, {wording.speed(winner)}, {wording.accuracy(winner)}.",
         _against_baseline(study, winner, ranking.baseline),

@@ -116,6 +116,9 @@ def _value_columns(ranking: Ranking, rows: Sequence[RankedTrial]) -> Columns:
     ]
     if any(row.result.accuracy for row in rows):
         columns.append(("kept", [share(row.result.accuracy_kept) for row in rows]))
+    counts = [row.result.accuracy.samples if row.result.accuracy else None for row in rows]
+    if len(set(counts) - {None}) > 1:
+        columns.append(("samples", [number(count, 0) for count in counts]))
     if ranking.goal.min_agreement is not None or not any(row.result.accuracy for row in rows):
         columns.append(("agree", [share(row.result.agreement) for row in rows]))
     if any(row.result.contexts for row in rows):

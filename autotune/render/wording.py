@@ -46,6 +46,7 @@ REASONS = {
     "next_end_nodes": "try the next end_nodes",
     "on_host": "split the model around the node that the compiler refused",
     "no_noise_analysis": "switch the noise analysis off",
+    "proposed_lines": "add the lines that the compiler proposed",
     "small_batch": "use a smaller batch",
     "pool_reduction": "reduce the pool in steps",
     "forced_contexts": "force several contexts",
@@ -193,7 +194,9 @@ def accuracy(row: Verdict) -> str:
     agreement = "unknown" if result.agreement is None else rounded_down(result.agreement, 3)
     if result.accuracy is None:
         return f"agreement {agreement}, SNR {snr}"
-    main = [f"{name} {ours:.3f}" for name, (ours, _) in result.accuracy.metrics.items()][:1]
+    main = [
+        f"{name} {ours:.3f} (float {theirs:.3f})" for name, (ours, theirs) in result.accuracy.metrics.items()
+    ][:1]
     return ", ".join([kept(result.accuracy), *main, f"agreement {agreement}", f"SNR {snr}"])
 
 

@@ -15,7 +15,7 @@ from plotly.offline import get_plotlyjs
 from autotune.render import comparison as words
 from autotune.render import wording
 from autotune.report import charts
-from autotune.report.html import REPORT_FILE, report_path, template, write_page
+from autotune.report.html import REPORT_FILE, own_name, report_path, template, write_page
 from autotune.study.comparison import Comparison, Model, Row
 from autotune.study.ranking import RankedTrial
 
@@ -23,7 +23,7 @@ _Point = tuple[Any, RankedTrial]  # its place on the x axis, and the trial
 
 
 def write_batch_report(folder: Path, comparisons: list[Comparison], path: Path | None = None) -> Path:
-    path = path or folder / REPORT_FILE
+    path = path or own_name(folder / REPORT_FILE)
     figures = {each.arch: figure for each in comparisons if (figure := _chart(each))}
 
     def link(model: Model) -> str | None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from contextlib import suppress
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
@@ -19,15 +21,34 @@ from autotune.study.goal import minimums
 from autotune.study.paths import DEFAULT_FILE
 from autotune.study.ranking import Ranking, rank
 from autotune.study.reader import Study
+from autotune.tasks.registry import detects
 from autotune.values import format_seconds
 
 REPORT_FILE = "report.html"
 
+_SIGNATURE = ": autotune report"  # ends the title of every report, also of those from earlier releases
+
 
 def report_path(study: Study) -> Path:
-    return study.path.with_name(
-        REPORT_FILE if study.path.name == DEFAULT_FILE else f"{study.path.stem}.{REPORT_FILE}"
-    )
+    name = REPORT_FILE if study.path.name == DEFAULT_FILE else f"{study.path.stem}.{REPORT_FILE}"
+    return own_name(study.path.with_name(name))
+
+
+def own_name(path: Path) -> Path:
+    """The path, unless a file of the user's is there."""
+    while os.path.lexists(path) and not _is_report(path):
+        path = path.with_name(f"autotune-{path.name}")
+    return path
+
+
+def _is_report(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return f"{_SIGNATURE}</title>".encode() in file.read(4096)
+    return False
+
+
+def photo_note(study: Study) -> str:
+    return " (it holds some of your photos)" if detects(study.spec.task) else ""
 
 
 def write_report(study: Study, path: Path | None = None, goal: Goal | None = None) -> Path:
@@ -35,8 +56,8 @@ def write_report(study: Study, path: Path | None = None, goal: Goal | None = Non
 
 
 def write_page(path: Path, page: str) -> Path:
-    if path.is_dir() or (path.exists() and path.suffix.lower() not in (".html", ".htm")):
-        raise AutotuneError(f"{path} exists and is no report. Name an .html file with -o.")
+    if os.path.lexists(path) and not _is_report(path):
+        raise AutotuneError(f"{path} exists and is no report of autotune's. Name another file with -o.")
     path.absolute().parent.mkdir(parents=True, exist_ok=True)
     write_text(path, page)
     return path
@@ -47,6 +68,7 @@ def template(name: str) -> Template:
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
     environment.globals.update(
+        signature=_SIGNATURE,
         wording=wording,
         remedies=remedies,
         figure=table.number,

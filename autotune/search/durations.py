@@ -40,9 +40,10 @@ class Durations:
                 seen[stage][result.params[knob]].append(
                     seconds / history.pixel_shares[result.graph[0]] ** exponent
                 )
-        self._seconds = {
-            stage: _filled_in(seen[stage], typical) for stage, (_, typical, _) in _STAGES.items()
-        }
+        self._typical = {stage: dict[str, float](typical) for stage, (_, typical, _) in _STAGES.items()}
+        if history.spec.states_level_1:  # bias correction takes its time for each sample
+            self._typical["optimize"]["1"] *= max(1, history.spec.bias_correction_samples / 64)
+        self._seconds = {stage: _filled_in(seen[stage], typical) for stage, typical in self._typical.items()}
 
     def _times_in(self, result: TrialResult) -> dict[str, float]:
         runs, times = {run.name: run.seconds for run in result.stages}, {}
@@ -107,8 +108,8 @@ class Durations:
         `risk` is the chance that the compile fails, which may take far longer than one that works.
         """
         optimize, compile_ = (
-            self._scaled(stage, pool, self._seconds[stage] if self._seconds["compile"] else dict(typical))
-            for stage, (_, typical, _) in _STAGES.items()
+            self._scaled(stage, pool, self._seconds[stage] if self._seconds["compile"] else typical)
+            for stage, typical in self._typical.items()
         )
         failed = (row.result.stage("compile") for row in self._history.failures[-_RECENT:])
         lost = statistics.fmean([run.seconds for run in failed if run] or [0])
@@ -116,7 +117,7 @@ class Durations:
         return np.maximum(compile_ * chance_of_compiling + optimize * self.must_optimize(pool), 1e-3)
 
 
-def _filled_in(seen: dict[str, list[float]], typical: dict[str, int]) -> dict[str, float]:
+def _filled_in(seen: dict[str, list[float]], typical: dict[str, float]) -> dict[str, float]:
     timed = {choice: statistics.median(seconds) for choice, seconds in seen.items() if choice in typical}
     if not timed:
         return {}

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from autotune.builder.build import Builder
+from autotune.builder.result import on_same_samples
 from autotune.compilers.registry import COMPILERS
 from autotune.recipe.knobs import COMPRESSION_LEVEL, END_NODES, OPTIMIZATION_LEVEL, Params
 from autotune.recipe.repairs import LONGER_TUNING, MORE_CALIBRATION, TRANSFORMER_LINES, WIDE_OUTPUTS
@@ -146,8 +147,8 @@ def _with_accuracy_to_gain(history: History, leader: TrialResult) -> list[Family
 
 
 def _lost_accuracy(history: History, result: TrialResult) -> bool:
-    before = history.study.trials[result.parent or 0]
-    return (result.main_accuracy or 0) <= (before.main_accuracy or 0)
+    before, after = on_same_samples(history.study.trials[result.parent or 0], result)
+    return (after or 0) <= (before or 0)
 
 
 def _has_budget_for_rescues(state: SearchState) -> bool:
@@ -198,9 +199,10 @@ def _up(state: SearchState, family: Family) -> Iterator[Step]:
         yield _adding(base, WIDE_OUTPUTS, WIDE_OUTPUTS)
     if LAYERS_16BIT in allowed:
         yield from _on_layers(history, family, room / (room + family.shortfalls[base.trial]))
-    yield from (
-        _adding(base, name, name) for name in (MORE_CALIBRATION, TRANSFORMER_LINES) if name in allowed
-    )
+    if MORE_CALIBRATION in allowed and base.params[OPTIMIZATION_LEVEL] != "1":  # which keeps each on the disk
+        yield _adding(base, MORE_CALIBRATION, MORE_CALIBRATION)
+    if TRANSFORMER_LINES in allowed:
+        yield _adding(base, TRANSFORMER_LINES, TRANSFORMER_LINES)
     if int(level := state.best_level(base.params)) > int(base.params[OPTIMIZATION_LEVEL]):
         yield HIGHER_LEVEL, {**base.params, OPTIMIZATION_LEVEL: level}
     quick = [remedy for remedy in base.remedies if remedy not in SLOW]

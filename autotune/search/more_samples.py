@@ -24,6 +24,21 @@ def undecided(history: History, skipped: Collection[int]) -> tuple[TrialResult, 
         stops = history.spec.more_samples(result.stops, result.accuracy)
         if could_win and stops and result.trial not in skipped:
             return result, stops
+    return _rival_on_fewer_samples(history, skipped) if goal.maximize == "accuracy" else None
+
+
+def _rival_on_fewer_samples(history: History, skipped: Collection[int]) -> tuple[TrialResult, Stops] | None:
+    """A trial whose interval reaches the leader's value gets the leader's samples, and the reverse."""
+    scored = [row.result for row in history.built if row.meets_goal and row.result.accuracy]
+    for rival in scored[1:]:
+        leader = scored[0]
+        fewer, more = sorted((leader, rival), key=lambda each: each.stops[-1])
+        assert fewer.accuracy and more.accuracy
+        if fewer.stops[-1] == more.stops[-1] or fewer.trial in skipped or not fewer.accuracy.interval:
+            continue
+        if fewer is leader or fewer.accuracy.interval[1] >= more.accuracy.kept:
+            own = history.study.trials[fewer.trial]
+            return own, [*own.stops, more.stops[-1]]
     return None
 
 

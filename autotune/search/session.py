@@ -14,6 +14,7 @@ from optuna.samplers import BaseSampler, RandomSampler, TPESampler
 
 from autotune.builder.build import Builder
 from autotune.compilers.registry import COMPILERS
+from autotune.device.faults import DeviceError
 from autotune.device.meter import Meter
 from autotune.errors import AutotuneError
 from autotune.executors.local import LocalExecutor
@@ -30,6 +31,7 @@ from autotune.search.turns import Turn
 from autotune.stages.cache import StageCache
 from autotune.stages.runner import StageRunner
 from autotune.stages.stage import EnvironmentFault, Executor, StageProgress
+from autotune.study.outdated import lacks_chip_sample
 from autotune.study.progress import Activity, Progress
 from autotune.study.ranking import check_trial, rank
 from autotune.study.state import RunSettings, StopReason
@@ -57,7 +59,7 @@ class Listener:
     searching: threading.Event = field(default_factory=threading.Event)  # set once there is a study to keep
 
 
-def require_scheduler(settings: RunSettings) -> None:
+def require_scheduler(settings: RunSettings, notify: Notify) -> None:
     if settings.scheduler:
         if not importlib.util.find_spec("distributed"):
             raise AutotuneError(
@@ -65,6 +67,12 @@ def require_scheduler(settings: RunSettings) -> None:
             )
         from autotune.executors.dask.client import connect
 
+        sent = f"The model and your photos go to the Dask cluster at {settings.scheduler}."
+        if settings.scheduler.startswith(("tls://", "wss://")):
+            notify(Finding("note", sent))
+        else:
+            risk = "That link has no encryption and no authentication. Use tls://, or an SSH tunnel."
+            notify(Finding("warning", f"{sent} {risk}"))
         connect(settings.scheduler).close()
 
 
@@ -87,6 +95,7 @@ class Session:
         measures = settings.device.host and self._compiler.makes_hef
         self._scheduler = MeasurementScheduler(store, listener.notify, meter) if measures else None
         self._noted: set[str] = set()
+        self._has_lost_device = False
         self._has_warned = False  # of a trial without a score
         self._best: str | None = None
         self._ranked_at: object = None  # the results, measurements and checks that `_best` knows
@@ -132,6 +141,7 @@ class Session:
             helpers = stack.enter_context(ThreadPoolExecutor(2))
             stack.callback(over.set)
             heartbeat = helpers.submit(self._keep_time, loop, over)
+            mended = set[int]()
             while True:
                 failed = self._mismatches()
                 search_ended.clear()
@@ -143,13 +153,26 @@ class Session:
                     break
                 self._settle(loop, over, search_ended)
                 may_go_on = stop_reason.code == "space" and self._mismatches() - failed
-                if not (may_go_on and any(repairs_to_try(History(self._study)))):
+                if not (self._mend(mended) or (may_go_on and any(repairs_to_try(History(self._study))))):
                     break
+            if self._scheduler and stop_reason.code != "fault" and not self._has_lost_device:
+                # Also when the time is up: a winner that was never checked may be wrong.
+                self._measure(self._listener.stop, search_ended, only_check=True)
         heartbeat.result()
         return stop_reason
 
     def _mismatches(self) -> set[int]:
         return {trial for trial, check in self._study.chip_checks.items() if check.mismatches}
+
+    def _mend(self, mended: set[int]) -> bool:
+        """Have the emulator's lost outputs made again, once for each trial. Returns whether any were lost."""
+        study = self._study
+        checks = (check for check in study.chip_checks.values() if check.could_not_run)
+        lost = {each.trial for each in checks if lacks_chip_sample(study, study.trials[each.trial])} - mended
+        for trial in lost:
+            self._store.revise(study.trials[trial].model_copy(update={"outdated": True}))
+        mended |= lost
+        return bool(lost)
 
     def _settle(self, loop: SearchLoop, over: threading.Event, search_ended: threading.Event) -> None:
         """The device may have named another winner, and more samples may then name a third."""
@@ -166,13 +189,19 @@ class Session:
         kind, seed = SAMPLERS[self._study.settings.sampler], self._study.spec.seed + self._store.trial_count()
         return kind and kind(seed=seed % 2**32)
 
-    def _measure(self, over: threading.Event, search_ended: threading.Event) -> None:
+    def _measure(
+        self, over: threading.Event, search_ended: threading.Event, *, only_check: bool = False
+    ) -> None:
         """A device's fault ends no search: `autotune measure` can make up for it."""
+        if self._scheduler is None:
+            return
         try:
-            if self._scheduler and (fault := self._scheduler.follow(over, search_ended, DEVICE_PATIENCE)):
-                raise fault
+            fault = self._scheduler.follow(over, search_ended, DEVICE_PATIENCE, only_check=only_check)
         except AutotuneError as error:
-            self._listener.notify(Finding("warning", str(error)))
+            fault = error
+        self._has_lost_device = isinstance(fault, DeviceError)
+        if fault:
+            self._listener.notify(Finding("warning", str(fault)))
 
     def _executor(self, stack: ExitStack) -> Executor:
         settings, spec = self._study.settings, self._study.spec

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import json
 import math
 import os
@@ -62,8 +63,11 @@ class StageCache:
             outcome = Outcome.model_validate(stored)
         except (OSError, ValueError, TypeError):
             return None
-        lost_its_hef = "model.hef" in outcome.files and not self.has(outcome.file("model.hef"))
-        return None if lost_its_hef else outcome
+        kind = STAGE_KINDS.get(key.partition("-")[0])
+        for pattern in kind.lasting if kind else ():
+            if not all(self.has(outcome.file(name)) for name in fnmatch.filter(outcome.files, pattern)):
+                return None
+        return outcome
 
     @contextmanager
     def workspace(self, stage: Stage) -> Iterator[Path]:
@@ -98,7 +102,7 @@ class StageCache:
         """A failure that may not repeat keeps its logs, but under a name that is never looked up."""
         for name in (*stage.inputs, REPLY, PROCESSES):
             (folder / name).unlink(missing_ok=True)
-        _remove_subfolders(folder)
+        remove_subfolders(folder)
         products = [
             file for pattern in stage.kind.products for file in folder.glob(pattern) if file.is_file()
         ]
@@ -149,7 +153,7 @@ class StageCache:
         self.discard_unfinished()
         self.evict(down_to=0)
         for folder in self._stages.glob("*"):
-            _remove_subfolders(folder)
+            remove_subfolders(folder)
         return before - bytes_in(self.root)
 
     def _intermediates(self) -> list[_Intermediate]:
@@ -196,13 +200,13 @@ class StageCache:
 
 def empty_workspace(stage: Stage, folder: Path) -> None:
     """Leave only the inputs, so that one try's logs and products are not taken for the next one's."""
-    _remove_subfolders(folder)
+    remove_subfolders(folder)
     for path in folder.iterdir():
         if path.name not in stage.inputs:
             path.unlink()
 
 
-def _remove_subfolders(folder: Path) -> None:
+def remove_subfolders(folder: Path) -> None:
     """No product is a folder, and the DFC's caches can take gigabytes."""
     for path in folder.iterdir():
         if path.is_dir() and not path.is_symlink():

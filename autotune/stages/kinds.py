@@ -13,6 +13,7 @@ class StageKind:
     step: str  # what users see it as, in a failure and in the report
     products: tuple[str, ...]  # patterns of the files that it makes
     evictable: tuple[str, ...] = ()  # the products that may be deleted, since they can be made again
+    lasting: tuple[str, ...] = ()  # the products that are read after the build; without them it runs again
     eviction_rank: int = 0  # the lowest goes first
     limit: Literal["parse", "optimize", "compile"] = (
         "optimize"  # which, like most stages, grows with the data
@@ -39,7 +40,13 @@ _TABLE = (
     ),
     StageKind("float", "autotune.builder.prepare:ScoreInFloat", "prepare", ("*.npz",), runs_on_workers=False),
     StageKind(
-        "data", "autotune.builder.data:Data", "prepare", ("*.npy",), ("*.npy",), 1, runs_on_workers=False
+        "data",
+        "autotune.builder.data:Data",
+        "prepare",
+        ("*.npy",),
+        ("*.npy",),
+        eviction_rank=1,
+        runs_on_workers=False,
     ),
     StageKind(
         "split",
@@ -54,17 +61,20 @@ _TABLE = (
         "prepare",
         ("*.npy",),
         ("*.npy",),
-        1,
+        eviction_rank=1,
         runs_on_workers=False,
     ),
-    StageKind("parse", None, "parse", ("*.har",), ("*.har",), 4, limit="parse"),
-    StageKind("optimize", None, "optimize", ("*.har",), ("*.har",), 3, uses_gpu=True, is_slow=True),
-    StageKind("emulate", None, "score", ("*.npy",), ("*.npy",), 0, uses_gpu=True, is_optional=True),
+    StageKind("parse", None, "parse", ("*.har",), ("*.har",), eviction_rank=4, limit="parse"),
+    StageKind(
+        "optimize", None, "optimize", ("*.har",), ("*.har",), eviction_rank=3, uses_gpu=True, is_slow=True
+    ),
+    StageKind("emulate", None, "score", ("*.npy",), ("*.npy",), uses_gpu=True, is_optional=True),
     StageKind(
         "score",
         "autotune.compilers.dfc.scoring:Score",
         "score",
         ("*.npz",),
+        lasting=("chip_sample*",),
         runs_on_workers=False,
         is_optional=True,
     ),
@@ -74,7 +84,6 @@ _TABLE = (
         "score",
         ("*.npy",),
         ("*.npy",),
-        0,
         runs_on_workers=False,
         is_optional=True,
     ),
@@ -83,11 +92,20 @@ _TABLE = (
         "autotune.compilers.dfc.part_scoring:ScoreParts",
         "score",
         ("*.npz",),
+        lasting=("chip_sample*",),
         runs_on_workers=False,
         is_optional=True,
     ),
     StageKind("analyze", None, "score", (), uses_gpu=True, is_slow=True, is_optional=True),
-    StageKind("compile", None, "compile", ("*.hef", "*.auto.alls"), limit="compile", is_slow=True),
+    StageKind(
+        "compile",
+        None,
+        "compile",
+        ("*.hef", "*.auto.alls"),
+        lasting=("*.hef",),
+        limit="compile",
+        is_slow=True,
+    ),
     StageKind("compare", "autotune.compilers.dfc.on_chip:Compare", "score", (), runs_on_workers=False),
     StageKind(
         "chip", "autotune.compilers.dfc.on_chip:ScoreOnChip", "score", ("*tally.npz",), runs_on_workers=False

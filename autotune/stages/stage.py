@@ -48,7 +48,7 @@ class Failure(Stored):
 
     @property
     def meaning(self) -> Kind:
-        return meaning_of(self.kind, self.cause)
+        return meaning_of(self.kind, self.cause, self.lines)
 
     @property
     def is_from_outside(self) -> bool:

@@ -20,7 +20,7 @@ from autotune.study.speed import Speed
 from autotune.study.state import ChipCheck
 
 CHIP_MISMATCH = "chip_mismatch"
-UNCHECKED = "it could not be checked on the chip, where another HEF is wrong"
+UNCHECKED = "it could not be checked on the chip"
 _METRICS = [(key.removeprefix("min_"), key) for key in ACCURACY_MINIMUMS]
 
 
@@ -41,6 +41,11 @@ class Verdict:
         if self.chip is None or not self.chip.frames:
             return None
         return "failed" if self.chip.mismatches else "passed"
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether the chip has compared and scored it, as far as that is ever done for such a HEF."""
+        return bool(self.chip and not self.chip.could_not_run and (self.chip.score or self.chip.obstacle))
 
     @property
     def meets_goal(self) -> bool:
@@ -94,6 +99,8 @@ def check_goal(
     if compiler.makes_hef:
         verdict.misses += _miss("latency", verdict.latency_ms, goal.max_latency_ms, is_minimum=False)
         verdict.misses += context_misses(goal, result)
+    if chip and chip.could_not_run and not chip.frames:
+        verdict.misses.append(UNCHECKED)
     return verdict
 
 
@@ -101,7 +108,8 @@ def doubt_unchecked(rows: Sequence[Verdict]) -> None:
     """Once the chip gets one HEF of a study wrong, the emulator's word is not enough for the others."""
     if any(row.chip_check == "failed" for row in rows):
         for row in rows:
-            row.misses += [UNCHECKED] if row.chip and not row.chip.frames else []
+            if row.chip and not row.chip.frames and UNCHECKED not in row.misses:
+                row.misses.append(UNCHECKED)
 
 
 def context_misses(goal: Goal, result: BuildResult) -> list[str]:

@@ -11,6 +11,7 @@ from autotune.compilers.registry import COMPILERS
 from autotune.evaluation.score_command import score_files
 from autotune.findings import Finding
 from autotune.study.reader import Study
+from autotune.study.trial import TrialResult
 
 
 def mark_outdated(study: Study, earlier_batch_size: int) -> list[Finding]:
@@ -41,6 +42,14 @@ def mark_outdated(study: Study, earlier_batch_size: int) -> list[Finding]:
                 "counted": False,
             }  # the machine may be fixed
         elif result.status == "ok" or (result.status == "pruned" and result.stages):
-            changes |= {"outdated": True} if changes or result.agreement is None else {}
+            is_in_doubt = changes or result.agreement is None or lacks_chip_sample(study, result)
+            changes["outdated"] = bool(is_in_doubt or result.outdated)
         study.trials[number] = result.model_copy(update=changes)
     return findings
+
+
+def lacks_chip_sample(study: Study, result: TrialResult) -> bool:
+    """Whether a check on the chip may need the emulator's outputs, and they are lost."""
+    check = study.chip_checks.get(result.trial)
+    may_need = result.hef and result.stops and study.settings.device.host and not (check and check.frames)
+    return bool(may_need) and not result.has_intact_scores(study.files)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -128,9 +129,20 @@ def _in_order(rows: list[RankedTrial], goal: Goal) -> list[RankedTrial]:
 
 
 def _by_accuracy(rows: list[RankedTrial]) -> list[RankedTrial]:
+    """Scores compare only on the same samples. So each round reorders its rows among their own places."""
+    rows = _by_value([(row.result.main_accuracy, row) for row in rows])
+    known = {row.result.trial: row.result.accuracy.kept_by_samples for row in rows if row.result.accuracy}
+    for count in sorted({count for each in known.values() for count in each}):
+        places = [at for at, row in enumerate(rows) if count in known.get(row.result.trial, ())]
+        scored = [(known[rows[at].result.trial][count], rows[at]) for at in places]
+        for at, row in zip(places, _by_value(scored), strict=True):
+            rows[at] = row
+    return rows
+
+
+def _by_value(scored: Sequence[tuple[float | None, RankedTrial]]) -> list[RankedTrial]:
     """SNR compares only within one graph, so it reorders a graph's rows among their own places."""
     groups: list[tuple[float | None, list[RankedTrial]]] = []
-    scored = ((row.result.main_accuracy, row) for row in rows)
     for accuracy, row in sorted(scored, key=lambda pair: -_known(pair[0])):
         if not groups or not _equally_accurate(groups[-1][0], accuracy):
             groups.append((accuracy, []))

@@ -76,6 +76,10 @@ def read_study(given: str | os.PathLike[str]) -> Study:
     if members := studies_in(path):
         raise AutotuneError(f"{path} holds several studies. Name one, such as {members[0].parent}.")
     require_file(path, "study")
+    if path.suffix.lower() == ".hef":
+        raise AutotuneError(
+            f"{path} is a HEF, and this command takes a study. `autotune inspect` reads a HEF."
+        )
     attributes, results = _tables(path)
     if not isinstance(attributes.get("format"), int):
         raise AutotuneError(f"{path} is not an autotune study. {_WRONG_FILE}")

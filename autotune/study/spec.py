@@ -20,7 +20,7 @@ from autotune.recipe.knobs import (
 )
 from autotune.recipe.recipe import Recipe
 from autotune.study.earlier import EarlierTrial
-from autotune.study.remedy import LEVELS, recipe_fields, remedies_of
+from autotune.study.remedy import LEVELS, recipe_fields, remedies_of, with_remedies
 from autotune.study.trial import OWN_TUNING, graph_of, repairs_of, with_repairs
 
 _MOST_MEMORY = 0.9  # of the chip's; the compiler's own exhaustive search goes no higher
@@ -59,6 +59,21 @@ class StudySpec(BuildSpec):
         names, legal = knobs.legal_combinations(self.space)
         return len(legal) * math.prod(len(each) for knob, each in self.space.items() if knob not in names)
 
+    @property
+    def states_level_1(self) -> bool:
+        """Whether the user's own script asks for level 1, and so for its own number of samples there."""
+        return settings.level_in(parse(self.script)) == "1"
+
+    def samples_at_level_1(self, script: Script) -> int:
+        stated = settings.number(script.setting(settings.CONFIG, "calibset_size", "calibration"))
+        return min(self.calibration_count, int(stated or _IMAGES_AT_LEVEL_1))
+
+    @property
+    def bias_correction_samples(self) -> int:
+        """The most samples that a trial at level 1 keeps on the disk."""
+        script = self.recipe_for({**self.baseline, OPTIMIZATION_LEVEL: "1"})[0].script
+        return self.samples_at_level_1(parse(script))
+
     def with_own_tuning(self, params: Params) -> dict[str, str]:
         """The same, but keeping the script's lines that override the level."""
         return {**params, OWN_TUNING: "yes"} if self._overriding(params) else dict(params)
@@ -78,7 +93,9 @@ class StudySpec(BuildSpec):
         """The recipe that a trial's parameters stand for, and notes on the lines that it leaves out."""
         remedies = remedies_of(params)
         level = next((LEVELS[each] for each in remedies if each in LEVELS), params[OPTIMIZATION_LEVEL])
-        params = {**params, OPTIMIZATION_LEVEL: level}
+        if self.script_rules > 2 and level == "1":
+            remedies = [each for each in remedies if each != repairs.MORE_CALIBRATION]
+        params = with_remedies({**params, OPTIMIZATION_LEVEL: level}, remedies)
         script, dropped = parse(self.script), self._overriding(params)
         notes = [
             f"Dropped `{' '.join(script.source(line).split())}`: "
@@ -114,6 +131,12 @@ class StudySpec(BuildSpec):
                 notes.append(
                     f"The chip's memory is limited to {_MOST_MEMORY}, as in the compiler's own search."
                 )
+        is_too_many = level == "1" and self.samples_at_level_1(script) > int(_IMAGES_AT_LEVEL_1)
+        if self.script_rules > 2 and is_too_many and not self.states_level_1:
+            script = editing.set_argument(
+                script, settings.CONFIG, "calibset_size", _IMAGES_AT_LEVEL_1, "calibration"
+            )
+            notes.append(f"Level 1 uses {_IMAGES_AT_LEVEL_1} samples, since it keeps each one on the disk.")
         recipe = Recipe(
             arch=self.arch,
             net_name=self.net_name,

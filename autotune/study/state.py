@@ -91,6 +91,7 @@ class ChipCheck(Stored):
     stops: list[int] = []
     score_files: dict[str, str] | None = None  # as in the spec, when it was scored
     obstacle: str | None = None  # why it could not be compared, or else why it could not be scored
+    could_not_run: bool = False  # the obstacle is a mishap, and not a case that is never checked
 
     @property
     def hef_hashes(self) -> list[str | None]:

@@ -286,7 +286,7 @@ def test_hailort_4_20_measures_the_hefs_of_a_newer_dfc_with_a_warning(local, dev
 
 def test_nms_over_heads_of_mixed_widths_is_a_fault_of_that_hef(local, hef):
     heads = {"net/conv1": (8, 8, 64), "net/conv2": (8, 8, 80)}
-    hef.write_bytes(build_hef(arch="hailo8", outputs=heads, wide_outputs=["net/conv2"], nms={}))
+    hef.write_bytes(build_hef(arch="hailo8", outputs=heads, wide_streams=["net/conv2"], nms={}))
 
     with pytest.raises(DeviceError, match="16 bits") as caught:
         meter_on(local).measure(hef, NEVER, runs=1, extras=False)

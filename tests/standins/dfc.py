@@ -11,6 +11,7 @@ version   "3.33.1" by default. It decides which architectures are accepted and t
 seconds   {"parse" | "optimize" | "infer" | "compile": time to sleep in that call}.
 contexts  The number of contexts, in place of the computed one.
 gpu       "unseen": TensorFlow lists no GPU. "no_cudnn": it lists one, and fails when it uses it.
+own_environment  "import" or "compile": that step fails unless VIRTUAL_ENV is the DFC's own.
 missing   Names that raise AttributeError: any runner method, such as "profile", "get_params_statistics"
           or "save_autogen_allocation_script", and "weights" for that attribute of a layer.
 tflite    {"inputs": {name: [H, W, C]}, "outputs": {name: [H, W, C] or [C]}, "parameters": n}: what
@@ -77,7 +78,7 @@ _LINKED = (
     "packaging",
     "typing_extensions",
 )
-_SETTINGS = {"version", "seconds", "contexts", "gpu", "missing", "tflite", "faults"}
+_SETTINGS = {"version", "seconds", "contexts", "gpu", "missing", "tflite", "faults", "own_environment"}
 _FAULT_KEYS = {"stage", "kind", "size", "script_has", "script_lacks", "end_node", "times"}
 _STAGES = {"parse", "optimize", "bias_correction", "noise_analysis", "analyze_noise", "infer", "compile"}
 

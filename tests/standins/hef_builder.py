@@ -33,7 +33,8 @@ def build_hef(
     fps=100.0,
     inputs=None,
     outputs=None,
-    wide_outputs=(),
+    wide_streams=(),
+    input_scale=1.0,
     nms=None,
     timestamp_ms=1_700_000_000_000,
     runnable=(),
@@ -43,7 +44,7 @@ def build_hef(
     `inputs` and `outputs` map stream names to (height, width, channels). `header_version` defaults to
     the one `compiler_version` writes. `nms` is None, or a dict with any of `score_threshold`,
     `iou_threshold`, `max_per_class`, `classes` and `meta_arch`; the outputs are then the raw heads.
-    `wide_outputs` names the outputs that have 16 bits. `runnable` holds the blobs that the stand-in chip
+    `wide_streams` names the streams that have 16 bits. `runnable` holds the blobs that the stand-in chip
     runs, in a field that a real HEF lacks.
     """
     if inputs is None:
@@ -55,7 +56,7 @@ def build_hef(
         header_version = 3 if release >= (5,) else 2 if release >= (3, 30) else int(release >= (3, 28))
 
     metadata = _field(1, _field(1, network) + _field(4, float(fps)) + _field(6, 1 / fps if fps else 0.0))
-    body = metadata + _contexts(network, contexts, inputs, outputs, wide_outputs)
+    body = metadata + _contexts(network, contexts, inputs, outputs, wide_streams, input_scale)
     if arch == "hailo8l":  # one copy per chip layout, and no contexts at the top level
         body = metadata + _field(7, _field(1, body)) * 2
     if nms is not None:
@@ -75,25 +76,28 @@ def build_hef(
     return _with_header(header_version, _field(1, header) + _field(2, group) + private)
 
 
-def _contexts(network, count, inputs, outputs, wide_outputs):
+def _contexts(network, count, inputs, outputs, wide_streams, input_scale):
     encoded = b""
     for index in range(count):
         if index == 0:
-            edges = [_edge(name, shape, 0, 0) for name, shape in inputs.items()]
+            edges = [
+                _edge(name, shape, 0, 0, 1 + (name in wide_streams), input_scale)
+                for name, shape in inputs.items()
+            ]
         else:
             edges = [_edge(f"{network}/context_{index}_in", (8, 8, 32), 0, 1)]
         if index == count - 1:
-            edges += [_edge(name, shape, 1, 0, 1 + (name in wide_outputs)) for name, shape in outputs.items()]
+            edges += [_edge(name, shape, 1, 0, 1 + (name in wide_streams)) for name, shape in outputs.items()]
         else:
             edges.append(_edge(f"{network}/context_{index}_out", (8, 8, 32), 1, 1))
         encoded += _field(3, _field(3, b"".join(edges)))
     return encoded
 
 
-def _edge(name, shape, direction, connection, data_bytes=1):
+def _edge(name, shape, direction, connection, data_bytes=1, scale=1.0):
     height, width, features = (int(size) for size in shape)
     base = _field(1, height) + _field(3, width) + _field(5, features) + _field(12, data_bytes)
-    info = _field(1, name) + _field(2, base)
+    info = _field(1, name) + _field(2, base) + _field(3, b"\x15" + struct.pack("<f", scale))
     return _field(2, _field(1, direction) + _field(3, info) + _field(5, _field(3, connection)))
 
 
@@ -105,6 +109,7 @@ def _nms_op(nms):
         + _field(2, float(values["iou_threshold"]))
         + _field(3, int(values["max_per_class"]))
         + _field(4, int(values["classes"]))
+        + _field(13, int(values.get("bbox_decoding_only", 0)))
         + _field(_NMS_KINDS.get(kind, 12), b"")
     )
     return _field(1, f"{kind}_nms_postprocess") + _field(5, encoded)

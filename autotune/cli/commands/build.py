@@ -34,6 +34,8 @@ def build(
     batch_size: options.BatchSize = None,
     limit: options.Limit = None,
     force: options.Force = False,
+    with_data: options.WithData = False,
+    trust: options.Trust = False,
 ) -> None:
     """Build an exported recipe on a retrained model, with no search."""
     from autotune.api.single_build import BuildOptions, build_recipe
@@ -48,7 +50,9 @@ def build(
         batch_size=batch_size,
         limits=options.limits(limit),
     )
-    chosen = BuildOptions(flags=flags, dfc_python=dfc_python, preview=preview, force=force)
+    chosen = BuildOptions(
+        flags=flags, dfc_python=dfc_python, preview=preview, force=force, with_data=with_data, trust=trust
+    )
     printing.say(
         build_recipe(recipe.expanduser(), model.expanduser(), output.expanduser(), chosen, plain_listener())
     )

@@ -28,7 +28,7 @@ def check(
     device_python: options.DevicePython = None,
     isolate: options.Isolate = None,
 ) -> None:
-    """Find mistakes in seconds, before a long search."""
+    """Find mistakes before a long search."""
     flags = Flags(
         calib=calib,
         val=val,

@@ -17,7 +17,7 @@ def clean(study: options.StudyOrBatch) -> None:
         with locked(found.path):
             freed += StageCache(found.files).clean()
             home = found.path.absolute().parent
-            for partial in home.glob(f".{'[0-9a-f]' * 12}.partial"):
+            for partial in home.glob(f".autotune-{'[0-9a-f]' * 12}.partial"):
                 if time.time() - partial.stat().st_mtime > 60:  # a newer one may be another study's
                     partial.unlink()
         folders |= {home, home.parent}

@@ -21,6 +21,7 @@ def eval(
     resolution: options.Resolution = None,
     device: options.Device = None,
     device_python: options.DevicePython = None,
+    trust: options.Trust = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Score the float model at each resolution, or an export on the chip. No compiler is needed."""
@@ -31,7 +32,7 @@ def eval(
     flags = Flags(
         val=val, calib=calib, resolution=resolution or None, device=device, device_python=device_python
     )
-    spec, scores = score_resolutions(model.expanduser(), flags, plain_listener(sys.stderr))
+    spec, scores = score_resolutions(model.expanduser(), flags, plain_listener(sys.stderr), trust=trust)
     if as_json:
         printing.say_json(json_rows(spec, scores))
     else:

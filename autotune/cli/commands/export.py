@@ -31,6 +31,7 @@ def export(
         ),
     ] = None,
     force: options.Force = False,
+    with_data: options.WithData = False,
     maximize: options.Maximize = None,
     min_fps: options.MinFps = None,
     min_snr: options.MinSnr = None,
@@ -39,6 +40,7 @@ def export(
 ) -> None:
     """Write the winner: its HEF, script, model, recipe and infer.py. Goal flags choose another winner."""
     from autotune.exporter.choice import export_from
+    from autotune.exporter.folder import ExportOptions
 
     flags = Flags(
         arch=options.chips(arch),
@@ -49,4 +51,5 @@ def export(
         min_accuracy_kept=min_accuracy_kept,
     )
     source, folder = study.expanduser(), output.expanduser()
-    printing.say(export_from(source, flags, folder, trial=trial, force=force, program=program))
+    chosen = ExportOptions(force=force, program=program, with_data=with_data)
+    printing.say(export_from(source, flags, folder, trial, chosen))

@@ -9,6 +9,7 @@ def measure(
     device: options.Device = None,
     device_python: options.DevicePython = None,
     batch_size: options.BatchSize = None,
+    trust: options.Trust = False,
 ) -> None:
     """Measure a study's HEFs on a device. No compiler is needed."""
     from autotune.api import measuring
@@ -21,14 +22,19 @@ def measure(
     flags = Flags(device=device, device_python=device_python, batch_size=batch_size)
     if is_batch(study):
         with following() as listener:
-            comparisons, is_complete = measuring.measure_batch(study.expanduser(), flags, listener)
+            comparisons, is_complete = measuring.measure_batch(
+                study.expanduser(), flags, listener, trust=trust
+            )
         for comparison in comparisons:
             print_comparison(comparison)
-        code = 0 if any(comparison.built for comparison in comparisons) else exits.NO_WINNER
+        models = [model for comparison in comparisons for model in comparison.models]
+        lacks_check = any(on_chip.lacking_a_check(model.study, model.ranking) for model in models)
+        code = 0 if any(each.built for each in comparisons) and not lacks_check else exits.NO_WINNER
         raise Exit(exits.INTERRUPTED if listener.stop.is_set() else code if is_complete else exits.BAD_INPUT)
     with following() as listener:
-        measured = measuring.measure(study, flags, listener)
+        measured = measuring.measure(study, flags, listener, trust=trust)
     print_ranking(measured, ranking := rank(measured))
     lost_on_chip = not ranking.winner and (on_chip.mismatched(ranking) or on_chip.inaccurate(ranking))
-    code = 0 if ranking.built and not lost_on_chip else exits.NO_WINNER
+    lacks_check = bool(on_chip.lacking_a_check(measured, ranking))
+    code = 0 if ranking.built and not (lost_on_chip or lacks_check) else exits.NO_WINNER
     raise Exit(exits.INTERRUPTED if listener.stop.is_set() else code)

@@ -27,7 +27,7 @@ def report(
 ) -> None:
     """Write the results as one HTML file that works offline. Goal flags re-rank them."""
     from autotune.report.batch import write_batch_report
-    from autotune.report.html import write_report
+    from autotune.report.html import photo_note, write_report
     from autotune.study.comparison import is_batch, read_comparisons
     from autotune.study.reader import read_study
 
@@ -48,4 +48,4 @@ def report(
         path = write_batch_report(study.expanduser(), comparisons, path)
     else:
         path = write_report(models[0].study, path, models[0].ranking.goal)
-    printing.say([f"Wrote {path}"], wrap=False)
+    printing.say([f"Wrote {path}{'' if is_batch(study) else photo_note(models[0].study)}"], wrap=False)

@@ -29,6 +29,7 @@ def resume(
     min_snr: options.MinSnr = None,
     min_agreement: options.MinAgreement = None,
     min_accuracy_kept: options.MinKept = None,
+    trust: options.Trust = False,
 ) -> None:
     """Continue a search after a stop or a crash. Earlier flags are remembered."""
     from autotune.cli.closing import search
@@ -49,6 +50,6 @@ def resume(
         min_accuracy_kept=min_accuracy_kept,
     )
     chosen = ResumeOptions(
-        flags=flags, dfc_python=dfc_python, jobs=jobs, scheduler=scheduler, sampler=sampler
+        flags=flags, dfc_python=dfc_python, jobs=jobs, scheduler=scheduler, sampler=sampler, trust=trust
     )
     raise Exit(search(lambda batch: batch.resume(studies, chosen)))

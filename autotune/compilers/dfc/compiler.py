@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -39,7 +38,7 @@ from autotune.recipe.layer_names import in_layers
 from autotune.recipe.pool_factors import with_fitting_factors
 from autotune.recipe.recipe import Recipe
 from autotune.recipe.repairs import DECONV_AS_CONV, layer_of
-from autotune.recipe.script import ModelScript, write_script
+from autotune.recipe.script import ModelScript, nms_text, write_script
 from autotune.stages.chain import Finished, Inputs
 from autotune.stages.stage import StageFailed
 
@@ -177,7 +176,7 @@ def _identity(job: Job, recipe: Recipe) -> tuple[str, str]:
 
 
 def _script_files(script: Script, config: nms.NmsConfig | None) -> dict[str, str]:
-    return {"model.alls": script.text} | ({nms.FILE_NAME: json.dumps(config, indent=2)} if config else {})
+    return {"model.alls": script.text} | ({nms.FILE_NAME: nms_text(config)} if config else {})
 
 
 def _analyses_noise(script: ModelScript) -> bool:

@@ -11,13 +11,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from autotune.builder.compiler import Installation
 from autotune.errors import AutotuneError
-from autotune.files import similar_path
+from autotune.files import forget, is_remembered, remember, similar_path
 from autotune.findings import Finding
 from autotune.sandbox.process import CONSOLE_LOG, memory_bytes, run_sandboxed
 from autotune.stages.stage import REPLY, REQUEST
@@ -26,6 +27,10 @@ from autotune.values import ARCHS_OF_DFC_3
 WORKER = Path(__file__).with_name("worker.py")
 NO_GPU = "-1"
 _IMPORT_SECONDS = 300
+# Another Python's packages would hide the DFC's own numpy and TensorFlow.
+_NOT_INHERITED = ("HAILO_SDK_LOG_DIR", "VIRTUAL_ENV", "PYTHONPATH", "PYTHONHOME")
+PRIVATE_ENVIRONMENT = "environment"  # a folder of each stage
+_NEEDS_ITS_OWN = "needs its own VIRTUAL_ENV"
 
 
 class DfcNotFound(AutotuneError):
@@ -67,22 +72,35 @@ class FoundDfc:
 
 def find_dfc(python: str | os.PathLike[str] | None = None) -> FoundDfc:
     interpreter = _named_interpreter(os.fspath(python)) if python else _interpreter_in_reach()
-    with tempfile.TemporaryDirectory(prefix="autotune-") as scratch:  # the import writes logs where it runs
-        folder = Path(scratch)
-        (folder / REQUEST).write_text(json.dumps({"stage": "version"}))
-        env = environment(interpreter, ",".join(gpus()) or NO_GPU)
-        run_sandboxed(
-            [interpreter, str(WORKER)], folder, env=env, seconds=_IMPORT_SECONDS, memory=memory_bytes("100%")
-        )
-        with suppress(FileNotFoundError):
-            reply = json.loads((folder / REPLY).read_text())
-            return FoundDfc(interpreter, reply["version"], reply.get("sees_gpu"))
-        lines = (folder / CONSOLE_LOG).read_text(errors="replace").strip().splitlines()
+    for is_private in [True, False] if has_private_environment(interpreter) else [False]:
+        with tempfile.TemporaryDirectory(
+            prefix="autotune-"
+        ) as scratch:  # the import writes logs where it runs
+            folder, gpu = Path(scratch), ",".join(gpus()) or NO_GPU
+            (folder / REQUEST).write_text(json.dumps({"stage": "version"}))
+            env = stage_environment(interpreter, gpu, folder, is_private=is_private)
+            command = [interpreter, str(WORKER)]
+            run_sandboxed(command, folder, env=env, seconds=_IMPORT_SECONDS, memory=memory_bytes("100%"))
+            if (folder / REPLY).exists():
+                if not is_private:
+                    drop_private_environment(interpreter)
+                reply = json.loads((folder / REPLY).read_text())
+                return FoundDfc(interpreter, reply["version"], reply.get("sees_gpu"))
+            lines = (folder / CONSOLE_LOG).read_text(errors="replace").strip().splitlines()
     raise AutotuneError(
         f"{interpreter} cannot import hailo_sdk_client "
         f"({next(reversed(lines), 'it printed nothing')[:300]}). "
         "Pass --dfc-python with the python of a working Dataflow Compiler environment."
     )
+
+
+def has_private_environment(python: str) -> bool:
+    """Whether each stage gets a VIRTUAL_ENV of its own. No contract says that the DFC works with one."""
+    return not is_remembered(_NEEDS_ITS_OWN, python)
+
+
+def drop_private_environment(python: str) -> None:
+    remember(_NEEDS_ITS_OWN, python)
 
 
 def _named_interpreter(name: str) -> str:
@@ -120,9 +138,7 @@ def environment_root(python: str) -> Path:
 
 def environment(python: str, gpu: str) -> dict[str, str]:
     """As if the DFC's environment were active. Left to choose a GPU, the DFC may choose none."""
-    env = {
-        name: value for name, value in os.environ.items() if name not in ("HAILO_SDK_LOG_DIR", "VIRTUAL_ENV")
-    }
+    env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     if not env.get("USER"):
         env["USER"] = "autotune"
         with suppress(KeyError, OSError):
@@ -135,9 +151,11 @@ def environment(python: str, gpu: str) -> dict[str, str]:
     return {**env, "PATH": path, "CUDA_VISIBLE_DEVICES": gpu, "PYTHONUNBUFFERED": "1", "LC_ALL": "C.UTF-8"}
 
 
-def stage_environment(python: str, gpu: str, folder: Path) -> dict[str, str]:
+def stage_environment(python: str, gpu: str, folder: Path, *, is_private: bool) -> dict[str, str]:
     """The same, with a private environment folder. Parallel stages race on the log in a shared one."""
-    env, private = environment(python, gpu), folder.absolute() / "environment"
+    env, private = environment(python, gpu), folder.absolute() / PRIVATE_ENVIRONMENT
+    if not is_private:
+        return env
     (private / "etc" / "hailo").mkdir(parents=True, exist_ok=True)
     for shared in (
         Path(os.path.expanduser("~/.hailo/etc/hailo")),
@@ -160,3 +178,17 @@ def gpus() -> list[str]:
         found = re.findall(r"^(\d+)(?:, *(\d+))?", listed, re.MULTILINE)
         return [index for index, _ in sorted(found, key=lambda gpu: int(gpu[1] or 0))]
     return []
+
+
+def works_without_private_environment(python: str, works: Callable[[], bool]) -> bool:
+    """Try `works` without it, and keep that way if it does."""
+    if not has_private_environment(python):
+        return False
+    drop_private_environment(python)
+    has_worked = False
+    try:
+        has_worked = works()
+    finally:
+        if not has_worked:
+            forget(_NEEDS_ITS_OWN, python)
+    return has_worked

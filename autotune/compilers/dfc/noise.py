@@ -8,6 +8,7 @@ import numpy as np
 
 from autotune.alls.retarget import Layers
 from autotune.diagnosis.explanation import LOW_SNR_DB
+from autotune.quantization.groups import ATTENTION
 
 _FENCE = 1.5  # interquartile ranges below the first quartile
 
@@ -19,8 +20,11 @@ def suspects(snr_db: Mapping[str, float], layers: Layers) -> dict[str, float]:
     if not known:
         return {}
     low, high = np.percentile(list(known.values()), [25, 75])
+    feeding = {name for layer in layers.values() if layer.type in ATTENTION for name in layer.inputs}
     found: dict[str, float] = {}
     for name in sorted(known, key=known.__getitem__):
+        if name in feeding or layers[name].type in ATTENTION:
+            continue
         if known[name] <= LOW_SNR_DB or known[name] < low - _FENCE * (high - low):
             found.setdefault(layers[name].nodes[0], known[name])
     return found

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -19,15 +19,14 @@ from autotune.device.chip_runner import ChipRunner, Frame
 from autotune.device.faults import DeviceError
 from autotune.device.hailortcli import HEF_NAME
 from autotune.device.meter import Meter
-from autotune.evaluation import chip_sample
 from autotune.evaluation.chip_sample import CHIP_SAMPLE, ChipSample
 from autotune.evaluation.evaluator import CutScoring, Evaluator, HostRequest, Scored
 from autotune.evaluation.pipeline import preprocessed
+from autotune.inference.comparison import UNSTEADY, box_mismatch, box_rows, sure_boxes, value_mismatch
 from autotune.model.cuts import cut_at
 from autotune.model.runtime import Array, Runner, Tensors
 from autotune.tasks.base import Layout
 from autotune.tasks.detection import NMS_OUTPUT
-from autotune.tasks.registry import detects
 
 
 class ChipReply(Scored):
@@ -35,6 +34,7 @@ class ChipReply(Scored):
     obstacle: str | None = None  # why autotune cannot tell
     mismatches: list[str] = []
     is_unsteady: bool = False
+    finds_no_boxes: bool = False
     frames: int = 0
 
 
@@ -47,6 +47,7 @@ class OnChip(HostRequest):
     python: list[str]
     feed: Data  # what the emulator got
     chip_inputs: list[str]  # tensors
+    input_layers: dict[str, str] = {}  # by tensor, as the emulator was fed
 
     @cached_property
     def chip(self) -> ChipRunner:
@@ -68,17 +69,19 @@ class OnChip(HostRequest):
 
     def _outputs(self, ranges: Iterable[range]) -> Iterator[Frame]:
         """The chip's outputs for these held-out samples, in the HEF's order."""
-        streams = input_streams(self.chip, self.chip_inputs)
+        streams = input_streams(self.chip, self.chip_inputs, self.input_layers)
         feed = self.feed.model_copy(update={"shapes": [list(stream.shape) for stream in streams]})
         return send(self.chip, streams, itertools.chain.from_iterable(map(feed.frames, ranges)))
 
 
-def input_streams(chip: ChipRunner, tensors: list[str]) -> list[ChipStream]:
+def input_streams(chip: ChipRunner, tensors: list[str], layers: Mapping[str, str]) -> list[ChipStream]:
+    """Each tensor's stream: that of its parsed layer, or else the next in order."""
     streams = sorted(chip.streams[0], key=lambda stream: (len(stream.name), stream.name))
     if len(streams) != len(tensors):
         raise Obstacle(f"the HEF has {len(streams)} inputs, and the model {len(tensors)}")
+    by_layer = {stream.name.rpartition("/")[2]: stream for stream in streams}
     return [
-        next((stream for stream in streams if tensor in stream.nodes), default)
+        by_layer.get(layers.get(tensor, ""), default)
         for tensor, default in zip(tensors, streams, strict=True)
     ]
 
@@ -113,15 +116,16 @@ class Compare(OnChip):
         for at, emulated, noise in zip(order, sample.outputs, sample.noise, strict=True):
             on_chip = np.stack([frame[at] for frame in frames])
             if not np.array_equal(frames[0][at], again[at], equal_nan=True):
-                how: str | None = "changes when the same frame is sent again"
+                how: str | None = UNSTEADY
                 reply.is_unsteady = True
             elif sample.float_boxes is None:
                 step = streams[at].step or 0
-                how = chip_sample.value_mismatch(on_chip.reshape(emulated.shape), emulated, noise, step)
-            elif any(chip_sample.has_sure_boxes(each, self.threshold) for each in (on_chip, emulated)):
-                how = chip_sample.box_mismatch(on_chip, emulated, sample.float_boxes, self.threshold)
+                how = value_mismatch(on_chip.reshape(emulated.shape), emulated, noise, step)
             else:
-                raise Obstacle("neither the chip nor the emulator finds a sure box to compare")
+                ours, theirs = (list(map(box_rows, each)) for each in (on_chip, emulated))
+                if not sure_boxes(ours + theirs, self.threshold):
+                    return ChipReply(finds_no_boxes=True)
+                how = box_mismatch(ours, theirs, sample.box_noise(self.threshold), self.threshold)
             reply.mismatches += [f"{streams[at].name} {how}"] if how else []
         return reply
 
@@ -130,7 +134,9 @@ class Compare(OnChip):
         if not sample.inputs:
             return self._outputs(range(at, at + 1) for at in [*sample.indices, sample.indices[0]])
         frames = list(zip(*sample.inputs.values(), strict=True))
-        return send(self.chip, input_streams(self.chip, list(sample.inputs)), [*frames, frames[0]])
+        return send(
+            self.chip, input_streams(self.chip, list(sample.inputs), self.input_layers), [*frames, frames[0]]
+        )
 
     def _pairs(self, sample: ChipSample) -> list[int]:
         """For each of the emulator's outputs, the chip's: of its shape, and then by name, node or place."""
@@ -164,8 +170,6 @@ class ScoreOnChip(OnChip, CutScoring):
     def _run(self) -> ChipReply:
         evaluator, streams = Evaluator(self), self.chip.streams[1]
         if streams[0].is_nms:
-            if not detects(self.task):
-                raise Obstacle("the float model has no boxes to compare with")
             evaluator.task = replace(self.task, layout=Layout(NMS_OUTPUT, (NMS_OUTPUT,)))
             found = ({NMS_OUTPUT: frame[0]} for frame in self._outputs([self.dataset.held_out]))
             return ChipReply(**dict(evaluator.score(evaluator.pipeline(lambda _: found))))

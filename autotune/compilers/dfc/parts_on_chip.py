@@ -57,7 +57,7 @@ class ScorePartsOnChip(OnChip, Scoring):
 
     def _run_part(self, step: Step, chip: ChipRunner, matches: dict[str, Match], frames: Frames) -> None:
         """Add the part's outputs to each frame. The first call fills `matches`."""
-        streams = input_streams(chip, step.inputs)
+        streams = input_streams(chip, step.inputs, self.input_layers)
         shapes: Shapes = [list(stream.shape) for stream in streams]
         slices = (
             each for frame in frames for each in slices_for_chip(*frame, self.inputs, step.inputs, shapes)

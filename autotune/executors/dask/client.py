@@ -51,8 +51,8 @@ def connect(address: str) -> Client:
         return Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, RuntimeError, TypeError) as error:
         raise AutotuneError(
-            f"No Dask scheduler answers at {address} ({error}). Start one with `dask scheduler`, "
-            "or pass --scheduler none to use this machine."
+            f"No Dask scheduler answers at {address} ({error}). Check the address, and any "
+            "SSH tunnel or TLS settings. Or pass --scheduler none to use this machine."
         ) from None
 
 

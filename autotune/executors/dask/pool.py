@@ -61,7 +61,7 @@ class Workers:
                 self._notify(
                     Finding(
                         "note",
-                        f"Waiting for a worker. Start one with: dask worker {self._settings.scheduler}",
+                        f"Waiting for a worker to join {self._settings.scheduler}.",
                     )
                 )
             had_workers = bool(present)

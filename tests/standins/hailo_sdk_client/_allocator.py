@@ -230,10 +230,18 @@ class Allocator:
         _host.core("Builder successful")
 
     def _hef(self, best):
+        _host.require_own_environment("compile")
         model = self.model
         nms = model.modifications["nms"]
         keys = {"score_threshold": "nms_scores_th", "iou_threshold": "nms_iou_th", "classes": "classes"}
         keys.update(max_per_class="max_proposals_per_class", meta_arch="meta_arch")
+        keys.update(bbox_decoding_only="bbox_decoding_only")
+        inputs = _network.of_type(model.hn, "input_layer")
+        low, high = model.quantization["input_ranges"][inputs[0]]
+        for decoder in nms["bbox_decoders"] if nms and nms["meta_arch"] == "yolov5" else ():
+            for anchor in decoder["w"] + decoder["h"]:
+                if not isinstance(anchor, int):  # as protobuf does for a uint32
+                    raise TypeError(f"{anchor} has type float, but expected one of: int")
 
         def streams(names):
             return {name: [1, 1, *_network.shape_of(model.hn, name)[1:]][-3:] for name in names}
@@ -244,9 +252,12 @@ class Allocator:
             network=self.net,
             contexts=best.contexts,
             fps=best.fps,
-            inputs=streams(_network.of_type(model.hn, "input_layer")),
+            inputs=streams(inputs),
             outputs=streams(_network.heads(model.native_hn)),
-            wide_outputs=[x for x in _network.heads(model.native_hn) if _quantizer.is_16_bit(model.hn, x)],
+            wide_streams=[
+                x for x in inputs + list(_network.heads(model.native_hn)) if _quantizer.is_16_bit(model.hn, x)
+            ],
+            input_scale=(high - low) / 255,
             nms=nms and {key: nms[source] for key, source in keys.items()},
             timestamp_ms=int(time.time() * 1000),
             runnable=(json.dumps({key: getattr(model, key) for key in _RUNNABLE}).encode(), model.graph),

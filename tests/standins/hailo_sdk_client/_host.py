@@ -26,12 +26,20 @@ IS_FIRST_RUN = not _MARKER.exists()
 def start_up():
     gc.freeze()  # the process then ends sooner
     os.environ["USER"]  # a scrubbed environment gives KeyError, as in the real compiler
+    require_own_environment("import")
+    if os.environ.get("PYTHONPATH"):
+        raise ImportError("numpy.core.multiarray failed to import")  # as when another numpy hides its own
     if "CUDA_VISIBLE_DEVICES" not in os.environ:
         print("[info] No GPU chosen and no suitable GPU found, falling back to CPU.", flush=True)
     with contextlib.suppress(OSError):
         _MARKER.touch()
     devices = SimpleNamespace(list_physical_devices=lambda kind: [kind] * has_gpu())
     sys.modules["tensorflow"] = SimpleNamespace(config=devices)
+
+
+def require_own_environment(call):
+    if SETTINGS.get("own_environment") == call and ACTIVE_ETC != ETC:
+        raise RuntimeError("the compiler's tools were not found")
 
 
 def has_gpu():
