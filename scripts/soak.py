@@ -3,7 +3,8 @@
     python -m scripts.soak [--injections 1000] [--seed 0]
     python -m scripts.soak --kills 200
 
---injections hits each kind of stage with signals, a full disk and damaged files: see tests/runs/injection.py.
+--injections hits searches (also remedies, splits and the check on the chip), `build` and `export` with
+signals, a full disk and damaged files: see tests/runs/injection.py.
 
 --kills sends only SIGKILL to `run` and `resume`, also between stages, and checks that no work is done twice.
 Half of the kills come after a random delay. The others wait for a write to the database or to the stage
@@ -146,10 +147,10 @@ def inject(folder, count, seed):
     if not campaign.can_fill_disk:
         print("The full disk is left out: mounting a tmpfs is not allowed here.")
     while (done := campaign.hits.total()) < count:
-        campaign.next_search(count - done)
+        campaign.next_run(count - done)
         print(
             f"\n{campaign.table()}\n{campaign.hits.total()} of {count} injections, {cpu_seconds():.0f} CPU "
-            f"seconds. All {campaign.searches} searches ended like an undisturbed one.",
+            f"seconds. All {campaign.runs} runs ended as they must.",
             flush=True,
         )
 
@@ -163,6 +164,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     os.environ.update(CUDA_VISIBLE_DEVICES="-1", OPENBLAS_NUM_THREADS="1")
     scratch = Path(tempfile.mkdtemp(prefix="autotune-soak-")).resolve()
+    os.environ["XDG_STATE_HOME"] = str(scratch / "state")
     print(f"The studies are in {scratch}, and stay there if a check fails.", flush=True)
     if options.kills:
         soak(scratch, options.kills, options.seed)

@@ -303,3 +303,14 @@ def write_photos(folder, count=20, size=(96, 128), seed=0):
     for index in range(count):
         Image.fromarray(scene(size, random)[0]).save(folder / f"photo{index:03}.png", compress_level=1)
     return folder
+
+
+SLICES = 5
+
+
+def batch_in_the_middle():
+    net = Net()
+    x = net.op("Relu", net.conv(net.input("image", [1, 3, 16, 16]), 3, 8))
+    x = net.op("Concat", net.conv(x, 8, SLICES), net.conv(x, 8, SLICES), axis=0)
+    x = net.op("Relu", net.conv(net.op("Transpose", x, perm=[1, 0, 2, 3]), 2, 8))
+    return net.model(net.op("ReduceMean", net.conv(x, 8, 2, name="last"), axes=[0]))

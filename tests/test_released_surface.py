@@ -13,17 +13,21 @@ from autotune.cli.main import app
 from autotune.config.schema import keys_of
 
 STORED = Path(__file__).parent / "stored"
-RELEASED = json.loads((STORED / "surface-1.json").read_text())
+RELEASES = [json.loads(path.read_text()) for path in sorted(STORED.glob("surface-*.json"))]
 
 
-@pytest.mark.parametrize(("name", "flags"), RELEASED["commands"].items())
+def entries(section):
+    return [entry for release in RELEASES for entry in release[section].items()]
+
+
+@pytest.mark.parametrize(("name", "flags"), entries("commands"))
 def test_a_released_command_keeps_its_flags(name, flags):
     parameters = typer.main.get_command(app).commands[name].params
 
     assert set(flags) <= {flag for each in parameters for flag in (*each.opts, *each.secondary_opts)}
 
 
-@pytest.mark.parametrize(("name", "released"), RELEASED["python"].items())
+@pytest.mark.parametrize(("name", "released"), entries("python"))
 def test_a_released_python_name_keeps_its_parameters_and_defaults(name, released):
     assert name in autotune.__all__
     parameters = inspect.signature(getattr(autotune, name)).parameters.values()
@@ -34,15 +38,16 @@ def test_a_released_python_name_keeps_its_parameters_and_defaults(name, released
     assert written[: len(positional)] == positional
 
 
-@pytest.mark.parametrize(("section", "keys"), RELEASED["search file"].items())
+@pytest.mark.parametrize(("section", "keys"), entries("search file"))
 def test_a_released_key_of_the_search_file_is_still_known(section, keys):
     assert set(keys) <= set(keys_of(None if section == "top" else section))
 
 
-def test_released_json_keys_columns_and_exported_files_are_still_there(project):
-    study = shutil.copytree(STORED / "format-1", project.folder / "stored")
+@pytest.mark.parametrize("released", RELEASES)
+def test_released_json_keys_columns_and_exported_files_are_still_there(project, released):
+    study = shutil.copytree(STORED / "format-2-chip", project.folder / "stored")
     (project.folder / "compile.log").write_text("hello\n")
-    winner = autotune.export(study, project.folder / "winner")
+    winner = autotune.export(study, project.folder / "winner", with_data=True)
     manifest = json.loads((winner / "manifest.json").read_text())
 
     def printed(*arguments):
@@ -58,8 +63,8 @@ def test_released_json_keys_columns_and_exported_files_are_still_there(project):
         "manifest goal": manifest["goal"],
     }
 
-    assert {name: set(keys) - set(found[name]) for name, keys in RELEASED["json"].items()} == {
+    assert {name: set(keys) - set(found[name]) for name, keys in released["json"].items()} == {
         name: set() for name in found
     }
-    assert set(RELEASED["columns"]) <= set(autotune.results(study).columns)
-    assert set(RELEASED["export"]) <= {file.name for file in winner.iterdir()}
+    assert set(released["columns"]) <= set(autotune.results(study).columns)
+    assert set(released["export"]) <= {file.name for file in winner.iterdir()}

@@ -9,6 +9,9 @@ import pytest
 from onnx import numpy_helper
 
 import autotune
+from autotune.api import single_build
+from autotune.device.hef import read_hef
+from autotune.exporter.target import hashes_in
 from tests import graphs
 
 OWN = """\
@@ -141,26 +144,37 @@ def test_a_miss_exits_with_1_and_still_writes_the_export(project, plain, goal, m
     assert read(project.folder / "next", "manifest.json")["meets_goal"] is False
 
 
-def test_a_failed_build_keeps_its_log_and_leaves_no_older_hef(project, plain):
+def test_a_failed_build_keeps_its_log_and_the_earlier_export(project, plain):
     shutil.copytree(plain, project.folder / "next")
     project.dfc.configure(faults=[{"stage": "compile", "kind": "no_valid_partition"}])
 
     result = build(project, plain, graphs.yolov8(), "--force")
 
     assert (result.code, "no_valid_partition" in result.err) == (1, True)
-    assert [file.name for file in (project.folder / "next").iterdir()] == ["failed-build"]
-    assert "valid partition" in (project.folder / "next" / "failed-build" / "console.log").read_text()
+    assert hashes_in(project.folder / "next") == hashes_in(plain)
+    assert (
+        "valid partition" in (project.folder / "next.rejected" / "failed-build" / "console.log").read_text()
+    )
 
 
-def test_a_failed_build_never_removes_the_recipe_that_it_was_given(project, plain):
-    shutil.copytree(plain, project.folder / "next")
-    project.dfc.configure(faults=[{"stage": "compile", "kind": "no_valid_partition"}])
-    arguments = ["next", "next/model.onnx", "--calib", "photos", "-o", "next", "--force"]
+def test_a_compiled_hef_outlives_a_build_that_is_stopped(project, plain, monkeypatch):
+    def stop(*arguments):
+        raise KeyboardInterrupt
 
-    assert project.cli("build", *arguments, "--dfc-python", project.dfc.python).code == 1
-    assert {file.name for file in plain.iterdir()} < {
-        file.name for file in (project.folder / "next").iterdir()
-    }
+    monkeypatch.setattr(single_build, "write_export", stop)
+
+    assert build(project, plain, graphs.yolov8()).code == 130
+    assert read_hef(project.folder / "next.unchecked.hef").arch == "hailo8l"
+
+
+def test_a_received_recipes_command_runs_only_with_trust(project, plain):
+    edit = ("  maximize: fps", "  maximize: fps\n  score_command: sh -c 'touch ran; echo 1'")
+
+    refused = build(project, plain, graphs.yolov8(), "--preview", edit=edit)
+    assert (refused.code, "touch ran" in refused.err, (project.folder / "ran").exists()) == (2, True, False)
+
+    assert build(project, plain, graphs.yolov8(), "--preview", "--trust", edit=edit).code == 0
+    assert (project.folder / "ran").exists()
 
 
 @pytest.mark.parametrize(

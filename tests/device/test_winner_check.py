@@ -3,13 +3,16 @@
 import json
 import os
 import shutil
+import sqlite3
 import zlib
+from contextlib import closing
 
 import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
 
+from autotune.measurement import chip_check
 from autotune.study.reader import read_study
 from autotune.study.store import opened
 from tests import graphs
@@ -134,12 +137,39 @@ def test_without_the_binding_fps_is_measured_and_the_fix_is_named_once(copy, dev
     assert rows_of(copy)[0]["batch_size"] == 2
 
 
-def test_a_trial_without_the_emulators_outputs_is_not_checked(copy, device, local):
+def test_lost_emulator_outputs_let_no_hef_win_until_resume_has_made_them_again(copy, device, local):
     for sample in copy.study.parent.glob("*.files/stages/*/chip_sample.npz"):
-        sample.unlink()
+        sample.write_bytes(b"")
+    device.configure(miscompile=[{"script_has": FASTEST}])
+    python = device.install_python()
+    with closing(sqlite3.connect(copy.study)) as database, database:
+        database.execute("DELETE FROM study_user_attributes WHERE key LIKE 'chip_check.%'")
+
     ended = measure(copy, device)
-    assert ended.code == 0
-    assert "were not checked on the chip: the study holds none of the emulator's outputs" in words(ended)
+    assert (
+        ended.code,
+        any(row["meets_goal"] for row in json.loads(copy.cli("rank", copy.study, "--json").out)),
+    ) == (1, False)
+    assert "`autotune resume` makes them again" in words(ended)
+
+    assert copy.resume("--device", "local", "--device-python", python).code == 0
+    first = json.loads(copy.cli("rank", copy.study, "--json").out)[0]
+    assert (first["params"]["max_utilization"], first["chip_check"]) == ("default", "passed")
+
+
+def test_build_does_not_pass_a_hef_whose_check_cannot_run(searched, device, local, tmp_path, monkeypatch):
+    monkeypatch.setattr(chip_check, "_PAUSE_SECONDS", 0)
+    assert searched.cli("export", searched.study, "-o", tmp_path / "next").code == 0
+    before = (tmp_path / "next" / "model.hef").read_bytes()
+    python = device.configure(fault="device_busy", fault_argument="hailo_platform").install_python()
+    ended = searched.cli(
+        *("build", tmp_path / "next", "model.onnx", "--calib", "photos", "-o", tmp_path / "next", "--force"),
+        *("--dfc-python", searched.dfc.python, "--device", "local", "--device-python", python),
+    )
+    device.configure(fault=None)
+    assert (ended.code, (tmp_path / "next" / "model.hef").read_bytes()) == (1, before)
+    assert sorted(path.name for path in tmp_path.glob("next*")) == ["next", "next.rejected"]
+    assert (tmp_path / "next.rejected" / "model.hef").exists()
 
 
 def test_check_finds_the_binding_and_advises_on_a_slow_link(searched, device, local, tmp_path, monkeypatch):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from autotune.evaluation.chip_sample import box_mismatch, value_mismatch
+from autotune.inference.comparison import box_mismatch, box_rows, value_mismatch
 
 RANDOM = np.random.default_rng(0)
 VALUES = RANDOM.normal(0, 1, (4, 500))
@@ -42,7 +42,7 @@ def boxes(*rows):
     output = np.zeros((1, 2, 5, 10))
     for slot, (label, *values) in enumerate(rows):
         output[0, label, :, slot] = values
-    return output
+    return [box_rows(output[0])]
 
 
 SURE, FAINT = (0, 0.1, 0.1, 0.5, 0.5, 0.9), (1, 0.6, 0.6, 0.9, 0.9, 0.22)
@@ -61,4 +61,4 @@ SURE, FAINT = (0, 0.1, 0.1, 0.5, 0.5, 0.9), (1, 0.6, 0.6, 0.9, 0.9, 0.22)
 )
 def test_boxes_need_a_partner_unless_they_are_near_the_threshold(on_chip, differs):
     emulated = boxes(SURE, FAINT)
-    assert bool(box_mismatch(on_chip, emulated, emulated, threshold=0.2)) == differs
+    assert bool(box_mismatch(on_chip, emulated, noise=0, threshold=0.2)) == differs

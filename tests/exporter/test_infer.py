@@ -16,11 +16,14 @@ from pycocotools import mask as coco_mask
 
 import autotune
 from autotune.data.dataset import Dataset
+from autotune.errors import AutotuneError
 from autotune.evaluation.evaluator import FIRST_PREDICTIONS, PREDICTIONS
 from autotune.evaluation.storage import Predictions
 from autotune.exporter import programs
 from autotune.exporter.build import Build
+from autotune.exporter.folder import ExportOptions, write_export
 from autotune.inference import answers
+from autotune.inference.frames import sample_of
 from autotune.model.cuts import propose_cuts
 from autotune.model.graph import fold
 from autotune.study.ranking import rank
@@ -115,13 +118,24 @@ def test_cpu_finds_the_float_models_boxes(detector, device):
 @pytest.mark.parametrize(
     ("defects", "code"), [([], 0), ([{"kind": "wrong"}], 1), ([{"kind": "unsteady"}], 1)]
 )
-def test_the_self_test_tells_a_sound_chip_from_a_faulty_one(detector, device, defects, code):
-    ended = infer(
-        device.configure(exact=False, miscompile=defects), detector[WITH_TAIL].folder, "--self-test"
-    )
+@pytest.mark.parametrize("trial", [WITH_NMS, WITH_TAIL])
+def test_the_self_test_tells_a_sound_chip_from_a_faulty_one(detector, device, trial, defects, code):
+    ended = infer(device.configure(exact=False, miscompile=defects), detector[trial].folder, "--self-test")
     assert (ended.returncode, json.loads(ended.stdout)["passed"]) == (code, not code)
     assert ("autotune measure" in ended.stderr) == bool(code)
-    assert ("two different answers" in ended.stderr) == (defects == [{"kind": "unsteady"}])
+    assert ("sent again" in ended.stderr) == (defects == [{"kind": "unsteady"}])
+
+
+@pytest.mark.parametrize(("defects", "code"), [([], 0), ([{"kind": "wrong"}], 1)])
+def test_the_self_test_also_takes_a_photo(detector, device, photos, defects, code):
+    device.configure(exact=False, miscompile=defects)
+    ended = infer(device, detector[WITH_NMS].folder, "--self-test", photos / "photo000.png")
+    assert ended.returncode == code, ended.stderr
+
+
+def test_a_frame_of_two_axes_is_not_taken_for_a_grey_photo(detector):
+    with pytest.raises(AutotuneError, match="NV12"):
+        sample_of(np.zeros((96, 64), np.uint8), detector[0].study.spec.inputs)
 
 
 def test_a_stored_studys_export_runs_on_the_cpu(device, photos, tmp_path):
@@ -148,7 +162,8 @@ def test_the_copied_source_needs_only_what_a_pi_has(detector):
     [
         (WITH_NMS, "absent.jpg", None, "Cannot read absent.jpg"),
         (WITH_NMS, "../copy/labels.txt", None, "is not an image"),
-        (WITH_NMS, "../copy/calibration.npy", None, "takes a photo"),
+        (WITH_NMS, "../copy/self_test.npz", None, "takes a photo"),
+        (WITH_NMS, "clip.mp4", None, "is a video"),
         (WITH_NMS, "x.jpg", "model.hef", "model.hef is missing"),
         (WITH_NMS, "x.jpg", "manifest.json", "not a whole export"),
         (WITH_TAIL, "x.jpg", None, "pip install onnxruntime"),
@@ -325,9 +340,29 @@ def test_each_obstacle_is_named_with_its_fix(detector, tmp_path, step, copies, s
         programs.write("frigate", build, [detector[0].manifest["pipeline"][0] | step] * copies, tmp_path)
 
 
-def test_frigate_is_refused_one_class(detector):
-    study, row = detector[0].study, rank(detector[0].study).row(0)
-    build = Build(
-        "", study.spec, study.files, study.spec.recipe_for(row.result.params)[0], study.spec.goal, row, {}
-    )
-    assert "second class" in next(programs._program_problems("frigate", build, 1))
+def build_of(exported, **changes):
+    study, row = exported.study, rank(exported.study).row(0)
+    recipe = study.spec.recipe_for(row.result.params)[0]
+    return Build("", study.spec.model_copy(update=changes), study.files, recipe, study.spec.goal, row, {})
+
+
+@pytest.mark.parametrize(
+    ("program", "names", "said"),
+    [
+        ("frigate", ["one"], "second class"),
+        ("hailo-apps", ["a long name of some bird"] * 200, "crashes from 4096"),
+        ("rpicam", ["грузовик"] * 60, None),
+    ],
+)
+def test_a_programs_limits_on_classes(detector, program, names, said):
+    problems = list(programs._program_problems(program, build_of(detector[0]), names))
+    assert [said in problem for problem in problems] == [True] * bool(said)
+
+
+@pytest.mark.parametrize(
+    ("names", "is_cleared"), [(["face", "cat", "cup"], True), (["face", "person", "cup"], False)]
+)
+def test_frigate_tracks_a_face_that_has_no_person_around_it(detector, tmp_path, names, is_cleared):
+    write_export(build_of(detector[0], class_names=names), tmp_path / "out", ExportOptions(program="frigate"))
+    model = yaml.safe_load((tmp_path / "out" / "frigate" / "config.yml").read_text())["model"]
+    assert (model.get("attributes_map") == {}) == is_cleared

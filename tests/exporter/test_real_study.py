@@ -11,10 +11,12 @@ import onnx
 import onnxruntime
 import pytest
 
+from autotune.data.dataset import Dataset
 from autotune.device.hef import read_hef
 from autotune.files import file_hash
 from autotune.model.cuts import cut_at, propose_cuts
 from autotune.model.graph import fold
+from autotune.study.reader import read_study
 from tests import graphs
 from tests.project import Project
 from tests.standins.device import StandinDevice, sshd
@@ -58,7 +60,7 @@ def copy(searched, tmp_path):
 
 
 def export(project, folder, *flags):
-    result = project.cli("export", project.study, "-o", folder, *flags)
+    result = project.cli("export", project.study, "-o", folder, "--with-data", *flags)
     assert result.code == 0, result
     return json.loads((folder / "manifest.json").read_text())
 
@@ -154,16 +156,35 @@ def test_an_export_after_clean_is_the_same(copy):
     assert export(copy, copy.folder / "after")["files"] == before["files"]
 
 
-def test_nothing_is_overwritten_unasked(searched, tmp_path):
-    (tmp_path / "model.tflite").write_text("mine")
-    refusal = searched.cli("export", searched.study, "-o", tmp_path)
-    assert (refusal.code, "--force" in refusal.err, list(contents(tmp_path))) == (2, True, ["model.tflite"])
+def test_by_default_no_file_holds_a_photo(searched, tmp_path):
+    assert searched.cli("export", searched.study, "-o", tmp_path, "--trial", WITH_NMS).code == 0
+    spec = read_study(searched.study).spec
+    dataset = Dataset(searched.study.with_suffix(".files") / spec.data.input.path)
+    photos = {sample.tobytes() for [sample] in dataset.samples(range(len(dataset.names)), spec.inputs)}
+    assert [file.name for file in tmp_path.glob("*.np[yz]")] == ["self_test.npz"]
+    assert photos.isdisjoint(array.tobytes() for array in np.load(tmp_path / "self_test.npz").values())
+    assert not (tmp_path / "rebuild.py").exists()
+
+
+def test_the_users_files_are_named_and_never_replaced(searched, tmp_path):
+    for name in ("model.onnx", "labels.txt", "manifest.json"):
+        (tmp_path / name).write_text("{}")
+    before = contents(tmp_path)
+    refusal = searched.cli("export", searched.study, "-o", tmp_path, "--force")
+    assert (refusal.code, contents(tmp_path)) == (2, before)
+    assert all(name in refusal.err for name in before)
+
+
+def test_a_damaged_allocation_script_is_named(copy):
+    for file in copy.study.parent.glob("*.files/stages/*/model.auto.alls"):
+        file.write_text("")
+    assert "Warning: model.auto.alls is left out" in copy.cli("export", copy.study).out
 
 
 def test_force_removes_only_an_earlier_export(searched, tmp_path):
     (tmp_path / "model.tflite").write_text("mine")
     export(searched, tmp_path, "--trial", WITH_TAIL, "--force")
-    (tmp_path / "model.rebuilt.hef").write_text("stale")
+    assert searched.cli("export", searched.study, "-o", tmp_path).code == 2
     export(searched, tmp_path, "--trial", WITH_NMS, "--force")
     assert set(contents(tmp_path)) == {*ALWAYS, "calibration.npy", "nms_config.json", "model.tflite"}
 

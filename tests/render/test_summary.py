@@ -230,7 +230,7 @@ WRONG, HUNG, RIGHT = {"frames": 4, "mismatches": ["conv1 differs"]}, {"obstacle"
         ([WRONG, HUNG, RIGHT], ["winner: trial 2", "Trial 1 cannot win (unverified)"]),
         (
             [WRONG, HUNG],
-            ["Unverified winner: trial 2", "may be wrong there too", "its best trial is unverified"],
+            ["Unverified winner: trial 2", "may be wrong there too", "its best trial was not checked"],
         ),
         ([WRONG, HUNG, HUNG], ["No trial meets the goal", "Unverified: trials 0, 1, 2"]),
     ],

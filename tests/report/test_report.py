@@ -10,7 +10,7 @@ from autotune.stages.stage import StageRun
 from autotune.study.comparison import compare
 from autotune.study.ranking import rank
 from autotune.study.state import StopReason
-from tests.studies import built, failed, make_study, measured, model_study, scored
+from tests.studies import built, failed, make_study, measured, model_study, save, scored
 
 MARKUP = '</script></pre><img id="planted" src=x onerror="window.planted=1">{{7*7}}'
 
@@ -168,3 +168,11 @@ def test_a_batchs_report_has_a_front_for_each_model_only_where_accuracy_compares
     assert page.locator("#planted").count() == 0
     page.click("#hailo8l tr.winner a")
     assert page.inner_text("h1") == "n #1 on hailo8l"
+
+
+def test_a_users_report_html_stays_and_the_report_takes_another_name(tmp_path):
+    study = save(make_study(built()), tmp_path / "study.db")
+    (tmp_path / "report.html").write_text("<h1>My training report</h1>")
+
+    assert write_report(study) == write_report(study) == tmp_path / "autotune-report.html"
+    assert (tmp_path / "report.html").read_text() == "<h1>My training report</h1>"

@@ -1,6 +1,7 @@
 """Seeded faults in whole searches, with real processes, SQLite, a real full disk and the stand-in DFC.
 
 A search is resumed until one run meets no fault. It must then equal a search that was never disturbed. The
+same faults hit `build` and `export`, which must leave a whole export and lose no file. The
 seed fixes the faults and their order. The exact instants also depend on the machine.
 """
 
@@ -18,15 +19,20 @@ import tempfile
 import time
 from collections import Counter
 
+import onnx
 import psutil
 
 from autotune.cli.main import main as autotune
 from autotune.files import file_hash
+from autotune.render.on_chip import is_winner_in_doubt
 from autotune.stages.kinds import STAGE_KINDS
 from autotune.study.ranking import rank
 from autotune.study.reader import read_study
+from tests import graphs
+from tests.graphs import batch_in_the_middle
 from tests.project import wait_for
 from tests.runs.support import PLAIN_PHOTOS, processes_in, small_project
+from tests.standins.device import StandinDevice
 
 SIGNALS = {
     "kill stage": signal.SIGKILL,
@@ -37,15 +43,11 @@ SIGNALS = {
 FULL_DISK = "full disk"
 DAMAGE = ("emptied", "truncated", "flipped", "deleted")
 FAULTS = (*SIGNALS, FULL_DISK, *DAMAGE)
-STAGES = {
-    "dfc": ["prepare", "data", "parse", "optimize", "emulate", "score", "compile"],
-    "preview": ["prepare", "ranges", "preview"],
-}
+
+SEARCHES = ("dfc", "preview", "remedies", "split", "chip")
+SCENARIOS = (*SEARCHES, "build", "export")
+_WRONG_ON_CHIP = [{"script_has": "max_utilization=0.85"}]  # the faster HEF
 # In each, the fastest variant misses the minimum agreement.
-_SPACES = {
-    "dfc": {"compression_level": [0, 5]},
-    "preview": {"compression_level": [0, 5], "resolution": ["native", "16x16"]},
-}
 _TRUE_CAUSES = {FULL_DISK: ("free some", "free space"), "term stage": ("something outside autotune",)}
 _PER_SEARCH = 24
 _DISK_BYTES = 512 << 20
@@ -56,6 +58,7 @@ _LONGEST_RUN = 600
 def _command_line(arguments, folder):
     os.chdir(folder)
     multiprocessing.set_start_method("fork", force=True)  # as in a plain run, whose semaphores have no name
+    os.environ["PATH"] = f"{folder}/device/bin:{os.environ['PATH']}"
     os.environ["TMPDIR"] = tempfile.tempdir = str(folder)  # a killed run cannot tidy up
     log = os.open("output.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     os.dup2(log, 1)
@@ -107,8 +110,22 @@ def own_disk(folder):
 
 def _standing(row):
     result = row.result
-    values = (result.metrics, result.snr_by_output, result.estimated_fps, result.contexts)
-    return result.params, row.status, row.meets_goal, values
+    fps = None if result.parts else result.estimated_fps  # a split's holds the time of its host steps
+    return (
+        result.params,
+        row.status,
+        row.meets_goal,
+        (result.metrics, result.snr_by_output, fps, result.contexts),
+    )
+
+
+def _is_whole(folder):
+    """Whether the folder holds every file of one export."""
+    try:
+        manifest = json.loads((folder / "manifest.json").read_text())
+        return all(file_hash(folder / name) == sha256 for name, sha256 in manifest["files"].items())
+    except FileNotFoundError:
+        return False
 
 
 def _findings(project):
@@ -121,49 +138,112 @@ def _findings(project):
     ranking = rank(study)
     _succeed(project, "export", project.study, "-o", folder)
     assert processes_in(project.folder) == []
-    manifest = (folder / "manifest.json").read_text()
-    exported = {name: file_hash(folder / name) for name in json.loads(manifest)["files"]}
-    for name, sha256 in exported.items():
-        assert sha256 in manifest, f"the manifest has another hash for {name}"
-    if "model.hef" in exported:  # it holds the time of its build, so no two are the same
-        assert exported["model.hef"] == ranking.winner.result.hef_sha256, "the exported HEF is damaged"
-        exported["model.hef"] = (folder / "model.hef").stat().st_size
-    for name in ("recipe.yaml", "model.alls"):  # their first lines name the trial
-        exported[name] = (folder / name).read_text().splitlines()[1:]
+    assert _is_whole(folder), "the export differs from its manifest"
+    exported = json.loads((folder / "manifest.json").read_text())["files"]
+    hefs = sorted(name for name in exported if name.endswith(".hef"))
+    assert [exported[name] for name in hefs] == ranking.winner.result.hef_hashes[: len(hefs)], "another HEF"
+    for name in exported:
+        if name.endswith((".hef", ".npz")):  # these hold the time of their writing
+            exported[name] = (folder / name).stat().st_size
+        elif name.endswith((".yaml", ".alls")):  # their first lines name the trial
+            exported[name] = (folder / name).read_text().splitlines()[1:]
     ended = [row for row in ranking.rows if row.status != "interrupted"]
     trials = sorted(map(_standing, ended), key=lambda standing: sorted(standing[0].items()))
-    return {"winner": _standing(ranking.winner), "trials": trials, **exported}
+    return {
+        "winner": _standing(ranking.winner),
+        "check": ranking.winner.chip_check,
+        "trials": trials,
+        **exported,
+    }
 
 
-class _Search:
-    """One search, and the faults that are still to hit it."""
+class _Victim:
+    """One project, and the faults that are still to hit it."""
 
-    def __init__(self, project, compiler, pending, dice):
-        self.project, self.compiler, self.pending, self.dice = project, compiler, pending, dice
-        self.files, self.hits, self.damaged = project.study.with_suffix(".files"), [], set()
+    def __init__(self, project, pending, dice):
+        self.project, self.pending, self.dice = project, pending, dice
+        self.disk, self.hits, self.damaged = project.study.parent, [], set()
         self._seen = set()
 
-    def finish(self, winner):
-        """Run and resume it until one run is undisturbed. No run may end with a winner but `winner`."""
-        project = self.project
-        arguments = project.run_arguments(*["--preview"] * (self.compiler == "preview"))
+    def run(self, *arguments, disturb=None):
+        """Run one command under the faults. Returns its exit status, and the faults that hit it."""
+        before, process = len(self.hits), start(self.project, *arguments)
+        try:
+            (disturb or self._disturb)(process)
+        finally:
+            process.kill()
+            process.join()
+        faults = {fault for _, fault in self.hits[before:]}
+        wait_for(lambda: not processes_in(self.project.folder), seconds=60 * ("kill autotune" in faults) + 5)
+        if FULL_DISK in faults:
+            assert _mount(self.disk, f"remount,size={_DISK_BYTES}")
+        self._check_ending(process.exitcode, faults)
+        return process.exitcode, faults
+
+    def search(self, arguments, expected, jobs):
+        """Run and resume it until one run is undisturbed. No run may name a false winner."""
         while True:
-            before, process = len(self.hits), start(project, *arguments, "--jobs", self.dice.choice([1, 2]))
-            try:
-                self._disturb(process)
-            finally:
-                process.kill()
-                process.join()
-            faults = {fault for _, fault in self.hits[before:]}
-            wait_for(lambda: not processes_in(project.folder), seconds=60 * ("kill autotune" in faults))
-            if FULL_DISK in faults:
-                assert _mount(project.study.parent, f"remount,size={_DISK_BYTES}")
-            self._check_ending(process.exitcode, faults)
-            so_far = rank(read_study(project.study)).winner
-            assert so_far is None or _standing(so_far) == winner, f"a false winner: {_standing(so_far)}"
+            code, faults = self.run(*arguments, "--jobs", self.dice.choice(jobs))
+            study = read_study(self.project.study)
+            ranking = rank(study)
+            if ranking.winner and (code == 0 or not is_winner_in_doubt(study, ranking)):
+                params, *_ = standing = _standing(ranking.winner)
+                is_true = any(each[0] == params and each[2] for each in expected["trials"])
+                assert is_true and (code or standing == expected["winner"]), f"a false winner: {standing}"
             if not faults:
                 return
-            arguments = ["resume", project.study]
+            arguments = ["resume", self.project.study]
+
+    def replace_export(self, arguments, disturb=None):
+        """Write over an earlier export until every fault has hit, or a run is undisturbed."""
+        release = self.disk / "release"
+        shutil.copytree(self.project.folder / "winner", release)
+        (release / "notes.txt").write_text("mine")
+        while True:
+            compiled, started = len(self.project.calls("compile", "end")), time.time()
+            code, faults = self.run(*arguments, "-o", release, "--force", disturb=disturb)
+            assert (release / "notes.txt").read_text() == "mine"
+            is_cut_short = "kill autotune" in faults and any(
+                map(_is_whole, self.disk.glob("release.earlier*"))
+            )
+            assert _is_whole(release) or is_cut_short, "the export is lost"
+            manifest = json.loads((release / "manifest.json").read_text())
+            assert is_cut_short or manifest["chip_check"] == "passed", "an unchecked HEF took its place"
+            if len(self.project.calls("compile", "end")) > compiled and self._was_past_compile(faults):
+                hefs = self.disk.glob("release*/model.hef"), self.disk.glob("release*.hef")
+                assert any(hef.stat().st_mtime > started for each in hefs for hef in each), "the HEF is lost"
+            assert not list(release.rglob("data.zip")), "photos are left in the export"
+            if not faults:
+                assert code == 0
+                return
+
+    def _was_past_compile(self, faults):
+        return all(stage in ("compare", "chip") for stage, _ in self.hits[len(self.hits) - len(faults) :])
+
+    def disturb_export(self, process):
+        """Strike at some instant after the new files have begun to appear."""
+        is_late = self.dice.random() < 0.5  # during the swap itself, which takes milliseconds
+        pattern = "release.earlier*" if is_late else ".autotune-*/files/export/model.hef"
+        known = set(self.disk.glob(pattern))
+        while self.pending and process.is_alive():
+            with contextlib.suppress(FileNotFoundError):
+                if set(self.disk.glob(pattern)) - known:
+                    time.sleep(self.dice.uniform(0, 0.004 if is_late else 0.15))
+                    self.hits.append(self.pending.pop())
+                    if (fault := self.hits[-1][1]) == FULL_DISK:
+                        _mount(self.disk, f"remount,size={shutil.disk_usage(self.disk).used}")
+                    else:
+                        os.kill(process.pid, SIGNALS[fault])
+                    break
+        process.join()
+
+    def _folders(self, pattern):
+        """Those of a study, and those of a build."""
+        with contextlib.suppress(FileNotFoundError):
+            return sorted(
+                [*self.disk.glob(f"*.files/{pattern}"), *self.disk.glob(f".autotune-*/files/{pattern}")]
+            )
+        return []
 
     def _check_ending(self, code, faults):
         said = _output(self.project)
@@ -171,10 +251,11 @@ class _Search:
         causes = [words for fault in faults for words in _TRUE_CAUSES.get(fault, ())]
         allowed = {
             0: True,
-            1: bool(faults),  # no winner yet
+            1: bool(faults),  # no winner yet, or its check could not run
             2: any(words in error for words in causes),
             130: "term autotune" in faults,
             -signal.SIGKILL: "kill autotune" in faults,
+            -signal.SIGTERM: "term autotune" in faults,
         }
         assert allowed.get(code) and "Traceback" not in said, f"exit {code} after {faults}:\n{said}"
 
@@ -182,7 +263,7 @@ class _Search:
         deadline, is_ending = time.monotonic() + _LONGEST_RUN, False
         while process.is_alive():
             assert time.monotonic() < deadline, "the search hangs"
-            for folder in () if is_ending else sorted(self.files.glob("work/*")):
+            for folder in () if is_ending else self._folders("work/*"):
                 if folder not in self._seen and (fault := self._due(folder, (*SIGNALS, FULL_DISK))):
                     self._seen.add(folder)
                     if self._strike(process, folder, fault):
@@ -220,8 +301,7 @@ class _Search:
                 if status == psutil.STATUS_ZOMBIE or (folder / "reply.json").exists():
                     return False
                 if fault == FULL_DISK:
-                    disk = self.project.study.parent
-                    return _mount(disk, f"remount,size={shutil.disk_usage(disk).used}")
+                    return _mount(self.disk, f"remount,size={shutil.disk_usage(self.disk).used}")
                 os.kill(stage.pid if fault.endswith("stage") else search.pid, SIGNALS[fault])
                 return True
             finally:
@@ -231,7 +311,7 @@ class _Search:
 
     def _damage_new_stages(self):
         """Damage a product, or the record of its stage. The next stage may already be reading it."""
-        for folder in sorted(self.files.glob("stages/*")):
+        for folder in self._folders("stages/*"):
             with contextlib.suppress(FileNotFoundError):
                 version = (folder, folder.stat().st_ino)
                 if version in self._seen or not (fault := self._due(folder, DAMAGE)):
@@ -279,62 +359,101 @@ def _damage(file, fault, dice):
         os.truncate(file, 0 if fault == "emptied" else dice.randrange(1, size))
 
 
+def _prepared(folder, scenario):
+    """A project, and the arguments that search it. The fastest variant is never the right winner."""
+    project, space, more = small_project(folder), {"end_nodes": None, "compression_level": [0, 5]}, []
+    goal = {"min_agreement": 0.95}
+    if scenario == "preview":
+        space["resolution"], more = ["native", "16x16"], ["--preview"]
+    elif scenario == "remedies":
+        onnx.save(graphs.fragile_classifier(), folder / "model.onnx")
+        space["compression_level"], goal = 0, {"min_agreement": 0.99}
+    elif scenario == "split":
+        onnx.save(batch_in_the_middle(), folder / "model.onnx")
+        space["compression_level"], goal = 0, {"min_agreement": 0.5}
+    elif scenario != "dfc":
+        space = {"end_nodes": None, "max_utilization": ["default", 0.85]}
+    if scenario not in ("dfc", "preview", "remedies"):
+        device = StandinDevice.create(folder / "device", arch="hailo8l", miscompile=_WRONG_ON_CHIP)
+        more = ["--device", "local", "--device-python", device.install_python()]
+    project.write_search(space=space, calibration=PLAIN_PHOTOS, goal=goal)
+    return project, more
+
+
 class Campaign:
-    """Searches with several faults each. `hits` counts those that landed, by stage and fault."""
+    """Runs with several faults each. `hits` counts those that landed, by scenario, stage and fault."""
 
     def __init__(self, folder, seed):
-        self.folder, self.hits, self.searches = folder, Counter(), 0
-        self._dice, self._expected = random.Random(seed), {}
+        self.folder, self.hits, self.runs = folder, Counter(), 0
+        self._dice, self._undisturbed = random.Random(seed), {}
         with own_disk(folder / "probe") as self.can_fill_disk:
             self.faults = [fault for fault in FAULTS if fault != FULL_DISK or self.can_fill_disk]
 
-    def _project(self, name, compiler):
-        project = small_project(self.folder / name)
-        space = {"end_nodes": None, **_SPACES[compiler]}
-        project.write_search(space=space, calibration=PLAIN_PHOTOS, goal={"min_agreement": 0.95})
-        return project
+    def undisturbed(self, scenario):
+        """The project of a search without faults, and what it found."""
+        scenario = scenario if scenario in SEARCHES else "chip"
+        if scenario not in self._undisturbed:
+            project, more = _prepared(self.folder / f"undisturbed-{scenario}", scenario)
+            _succeed(project, *project.run_arguments(*more))
+            self._undisturbed[scenario] = project, _findings(project)
+        return self._undisturbed[scenario]
 
-    def _undisturbed(self, compiler):
-        if compiler not in self._expected:
-            project = self._project(f"undisturbed-{compiler}", compiler)
-            _succeed(project, *project.run_arguments(*["--preview"] * (compiler == "preview")))
-            self._expected[compiler] = _findings(project)
-            if compiler == "dfc":  # the preview's rough FPS needs no such proof: it grows as the size falls
-                _succeed(project, "resume", project.study, "--min-agreement", 0)
-                assert rank(read_study(project.study)).winner.result.agreement < 0.95
-        return self._expected[compiler]
+    def cells(self, scenario):
+        """Each pair of a stage and a fault that can hit this scenario."""
+        if scenario == "export":
+            return [
+                ("export", fault) for fault in self.faults if "autotune" in fault or fault == FULL_DISK
+            ] * 8
+        folders = self.undisturbed(scenario)[0].study.parent.glob("*.files/stages/*")
+        stages = sorted({folder.name.partition("-")[0] for folder in folders} & set(STAGE_KINDS))
+        return [(stage, fault) for stage in stages for fault in self.faults]
 
-    def next_search(self, most):
-        """Run a search with up to `most` of the faults that have hit least often."""
-        cells = [(stage, fault) for stage in STAGE_KINDS for fault in self.faults]
+    def next_run(self, most):
+        """Take the scenarios in turn, each with up to `most` of the faults that it has had least often."""
+        scenario = SCENARIOS[self.runs % len(SCENARIOS)]
+        cells = self.cells(scenario)
         self._dice.shuffle(cells)
-        cells.sort(key=self.hits.__getitem__)
-        compiler = next(name for name, stages in STAGES.items() if cells[0][0] in stages)
-        cells = [cell for cell in cells if cell[0] in STAGES[compiler]]
-        self.search(compiler, cells[: min(most, _PER_SEARCH)])
+        cells.sort(key=lambda cell: self.hits[(scenario, *cell)])
+        self.run(scenario, cells[: min(most, _PER_SEARCH)])
 
-    def search(self, compiler, faults):
-        """Run one search with these pairs of a stage and a fault. Its folder stays if a check fails."""
-        expected = dict(self._undisturbed(compiler))
-        self.searches += 1
-        project = self._project(f"search-{self.searches}", compiler)
-        search = _Search(project, compiler, list(faults), random.Random(self._dice.random()))
+    def run(self, scenario, faults):
+        """Run one scenario with these pairs of a stage and a fault. Its folder stays if a check fails."""
+        whole, expected = self.undisturbed(scenario)
+        self.runs += 1
+        project, more = _prepared(self.folder / f"{scenario}-{self.runs}", scenario)
+        victim = _Victim(project, list(faults), random.Random(self._dice.random()))
         try:
             with own_disk(project.study.parent):
-                search.finish(expected["winner"])
-                found = _findings(project)
-            # A good HEF is not compiled again for the sake of its allocation script, which is left out.
-            if "model.auto.alls" not in found and search.damaged & {"model.auto.alls", "outcome.json"}:
-                expected.pop("model.auto.alls", None)
-            names = [name for name in expected | found if found.get(name) != expected.get(name)]
-            assert not names, [(name, found.get(name), expected.get(name)) for name in names]
+                if scenario in SEARCHES:
+                    victim.search(
+                        project.run_arguments(*more), expected, [1] if scenario == "remedies" else [1, 2]
+                    )
+                    _require_same(_findings(project), dict(expected), victim.damaged)
+                else:
+                    shutil.copytree(whole.folder / "winner", project.folder / "winner")
+                    build = ["build", "winner", "model.onnx", "--calib", "photos", *more]
+                    if scenario == "build":
+                        victim.replace_export([*build, "--dfc-python", project.dfc.python])
+                    else:
+                        victim.replace_export(["export", whole.study], victim.disturb_export)
         except AssertionError as error:
-            raise AssertionError(f"{project.folder}, after {search.hits}: {error}") from error
-        self.hits.update(search.hits)
+            raise AssertionError(f"{project.folder}, after {victim.hits}: {error}") from error
+        self.hits.update((scenario, *hit) for hit in victim.hits)
         shutil.rmtree(project.folder)
 
     def table(self):
+        counts = Counter()
+        for (scenario, _, fault), count in self.hits.items():
+            counts[scenario, fault] += count
         rows = [["", *self.faults]]
-        rows += [[stage, *(self.hits[stage, fault] for fault in self.faults)] for stage in STAGE_KINDS]
+        rows += [[scenario, *(counts[scenario, fault] for fault in self.faults)] for scenario in SCENARIOS]
         widths = [max(8, len(name)) for name in rows[0]]
         return "\n".join("  ".join(map(str.rjust, map(str, row), widths)) for row in rows)
+
+
+def _require_same(found, expected, damaged):
+    # A good HEF is not compiled again for the sake of its allocation script, which is left out.
+    if "model.auto.alls" not in found and damaged & {"model.auto.alls", "outcome.json"}:
+        expected.pop("model.auto.alls", None)
+    names = [name for name in expected | found if found.get(name) != expected.get(name)]
+    assert not names, [(name, found.get(name), expected.get(name)) for name in names]

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.runs.injection import FULL_DISK, STAGES, Campaign
+from tests.runs.injection import FULL_DISK, Campaign
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,7 @@ def test_a_search_with_the_dfc_ends_as_if_undisturbed(campaign):
     ]
     before = campaign.hits.total()
 
-    campaign.search("dfc", faults)
+    campaign.run("dfc", faults)
 
     assert campaign.hits.total() - before >= len(faults) / 2  # a quick stage may end before its fault
 
@@ -33,6 +33,6 @@ def test_a_preview_stops_at_a_full_disk_and_then_ends_as_if_undisturbed(campaign
     if not campaign.can_fill_disk:
         pytest.skip("Mounting a tmpfs is not allowed here.")
 
-    campaign.search("preview", [(stage, FULL_DISK) for stage in STAGES["preview"]] + [("ranges", "flipped")])
+    campaign.run("preview", [cell for cell in campaign.cells("preview") if cell[1] == FULL_DISK])
 
-    assert any(fault == FULL_DISK for _, fault in campaign.hits)
+    assert any(fault == FULL_DISK for *_, fault in campaign.hits)

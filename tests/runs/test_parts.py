@@ -10,19 +10,9 @@ import pytest
 
 from autotune.model.runtime import Runner
 from autotune.study.reader import read_study
-from tests.graphs import Net
+from tests.graphs import SLICES, Net, batch_in_the_middle
 from tests.runs.support import small_project, write_search
 from tests.standins.device import StandinDevice
-
-SLICES = 5
-
-
-def batch_in_the_middle():
-    net = Net()
-    x = net.op("Relu", net.conv(net.input("image", [1, 3, 16, 16]), 3, 8))
-    x = net.op("Concat", net.conv(x, 8, SLICES), net.conv(x, 8, SLICES), axis=0)
-    x = net.op("Relu", net.conv(net.op("Transpose", x, perm=[1, 0, 2, 3]), 2, 8))
-    return net.model(net.op("ReduceMean", net.conv(x, 8, 2, name="last"), axes=[0]))
 
 
 def project_with(folder, model, **space):

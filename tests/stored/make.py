@@ -19,8 +19,8 @@ import autotune
 from autotune.cli.main import app
 from autotune.config.schema import keys_of
 from tests import graphs, labelled
+from tests.graphs import batch_in_the_middle
 from tests.project import Project, wait_for
-from tests.runs.test_parts import batch_in_the_middle
 from tests.standins.device import StandinDevice
 from tests.standins.dfc import StandinDfc
 

@@ -3,6 +3,9 @@ import random
 
 import pytest
 
+from autotune.evaluation.accuracy import Accuracy
+from autotune.search.history import History
+from autotune.search.more_samples import undecided
 from autotune.study.ranking import rank
 from tests.studies import built, failed, make_study, measured
 
@@ -133,3 +136,19 @@ def test_when_accuracy_is_maximized_a_less_accurate_hef_is_no_rival():
     trials = built(agreement=0.98), built(agreement=0.97), built(agreement=0.99)
     study = make_study(*trials, measurements=[measured(0, 50)], goal={"maximize": "accuracy"})
     assert [row.result.trial for row in rank(study).unmeasured_rivals] == [2]
+
+
+def test_accuracy_is_compared_only_on_the_same_samples():
+    def trial(fps, **kept):
+        (samples, last), *earlier = ((int(count[1:]), value) for count, value in kept.items())
+        accuracy = Accuracy(
+            kept=last, interval=(last - 0.03, last + 0.03), samples=samples, kept_so_far=dict(earlier)
+        )
+        return built(fps, accuracy=accuracy, stops=sorted(accuracy.kept_by_samples))
+
+    trials = trial(100, n600=0.993, n128=0.97), trial(90, n128=0.981), trial(80, n128=0.9)
+    study = make_study(*trials, goal={"maximize": "accuracy"}, held_out_count=600)
+
+    assert [row.result.trial for row in rank(study).rows] == [1, 0, 2]
+    due, stops = undecided(History(study), ())
+    assert (due.trial, stops) == (1, [128, 600])

@@ -237,7 +237,7 @@ class Allocator:
         keys.update(max_per_class="max_proposals_per_class", meta_arch="meta_arch")
         keys.update(bbox_decoding_only="bbox_decoding_only")
         inputs = _network.of_type(model.hn, "input_layer")
-        low, high = model.quantization["input_ranges"][inputs[0]]
+        low, high = model.quantization.get("input_ranges", {}).get(inputs[0], (0, 255))
         for decoder in nms["bbox_decoders"] if nms and nms["meta_arch"] == "yolov5" else ():
             for anchor in decoder["w"] + decoder["h"]:
                 if not isinstance(anchor, int):  # as protobuf does for a uint32
