@@ -17,7 +17,7 @@ def test_a_search_is_killed_resumed_ranked_exported_and_rebuilt(project):
         wait_for(lambda: project.calls("compile") or search.poll() is not None, seconds=180)
     resumed = project.cli("resume", project.study)
     rows = json.loads(project.cli("rank", project.study, "--json").out)
-    exported = project.cli("export", project.study, "-o", "winner")
+    exported = project.cli("export", project.study, "-o", "winner", "--with-data")
     hef = project.folder / "winner" / "model.hef"
     built = read_hef(hef)
     hef.unlink()

@@ -13,7 +13,10 @@ from autotune.cli.main import app
 from autotune.config.schema import keys_of
 
 STORED = Path(__file__).parent / "stored"
-RELEASES = [json.loads(path.read_text()) for path in sorted(STORED.glob("surface-*.json"))]
+RELEASES = [
+    {**json.loads((STORED / f"surface-{number}.json").read_text()), "study": study}
+    for number, study in ((1, "format-1"), (2, "format-2-chip"))
+]
 
 
 def entries(section):
@@ -45,7 +48,7 @@ def test_a_released_key_of_the_search_file_is_still_known(section, keys):
 
 @pytest.mark.parametrize("released", RELEASES)
 def test_released_json_keys_columns_and_exported_files_are_still_there(project, released):
-    study = shutil.copytree(STORED / "format-2-chip", project.folder / "stored")
+    study = shutil.copytree(STORED / released["study"], project.folder / "stored")
     (project.folder / "compile.log").write_text("hello\n")
     winner = autotune.export(study, project.folder / "winner", with_data=True)
     manifest = json.loads((winner / "manifest.json").read_text())

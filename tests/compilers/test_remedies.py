@@ -136,7 +136,10 @@ def test_build_resolves_the_nodes_that_a_preview_left_as_comments(tmp_path):
     assert (lost.code, twice.code) == (2, 2)
     assert "conv7" in lost.err and "layers_16bit" in twice.err
 
-    assert build("edited.yaml", "preview", "--preview", layers_clipped=["conv1"], **lists).code == 0
+    assert (
+        build("edited.yaml", "preview", "--preview", "--with-data", layers_clipped=["conv1"], **lists).code
+        == 0
+    )
     refused = subprocess.run([project.dfc.python, tmp_path / "preview" / "rebuild.py"], capture_output=True)
     assert (refused.returncode, b"autotune build" in refused.stderr) == (1, True)
     assert (
@@ -144,7 +147,7 @@ def test_build_resolves_the_nodes_that_a_preview_left_as_comments(tmp_path):
         in project.cli("check", "search.yaml", "--preview", "--script", "preview/model.alls").out
     )
     assert "Name the recipe first" in build("model.onnx", "never").err
-    real = build("preview", "real", "--dfc-python", project.dfc.python)
+    real = build("preview", "real", "--with-data", "--dfc-python", project.dfc.python)
     assert (real.code, "Stage: compile" in real.out) == (0, True)
     subprocess.run([project.dfc.python, tmp_path / "real" / "rebuild.py"], check=True, cwd=tmp_path)
 

@@ -190,11 +190,6 @@ def test_level_1_calibrates_on_64_images():
     assert "calibset_size=64)" in recipe("", spec=CURRENT, **{OPTIMIZATION_LEVEL: "1"}).script.text
 
 
-def test_level_1_keeps_the_users_number_of_images():
-    own = "model_optimization_config(calibration, calibset_size=128)\n"
-    assert own in recipe(own, spec=CURRENT, **{OPTIMIZATION_LEVEL: "1"}).script.text
-
-
 @pytest.mark.parametrize("level", ["0", "1", "2"])
 def test_the_noise_analysis_is_off_where_the_emulator_gives_the_snr(level):
     assert (

@@ -25,7 +25,7 @@ def test_inputs_are_staged_beside_the_study_and_not_in_tmpdir(fresh, tmp_path, m
 
     assert fresh.run("--trials", 1).code == 0
 
-    assert [folder.parent for folder in staged] == [fresh.folder]
+    assert [folder.parents[1] for folder in staged] == [fresh.folder]
     assert [*small.iterdir(), *fresh.folder.glob(".autotune-*")] == []
 
 
@@ -45,10 +45,9 @@ def test_clean_removes_what_a_kill_left(finished):
     left = [
         left_over(path)
         for path in (
-            finished.folder / ".autotune-inputs-abcd1234" / "data.zip",
-            finished.folder / ".export-abcd1234" / "calibration.npy",
-            finished.folder / "winner" / ".autotune-export-abcd1234" / "calibration.npy",
-            finished.study.parent / ".0123456789ab.partial",
+            finished.folder / ".autotune-abcd1234" / ".autotune-scratch",
+            finished.folder / ".autotune-abcd1234" / "files" / "data.zip",
+            finished.study.parent / ".autotune-0123456789ab.partial",
             files / ".0123456789ab.partial",
             next(files.glob("stages/optimize-*")) / "bias_correction_cache_0" / "conv1.npz",
         )
@@ -61,7 +60,7 @@ def test_clean_removes_what_a_kill_left(finished):
 
 def test_clean_spares_a_scratch_folder_in_use_and_the_users_own(finished):
     own = left_over(finished.folder / ".export-notes" / "todo.txt")
-    with scratch_folder(finished.folder, "export") as scratch:
+    with scratch_folder(finished.folder) as scratch:
         in_use = left_over(scratch / "model.hef")
 
         finished.cli("clean", finished.study)
@@ -78,8 +77,8 @@ def test_check_estimates_more_disk_for_larger_inputs(fresh):
         write_search(fresh, optimization_level=1, resolution=resolution)
         return float(re.search(r"needs about ([\d.]+) GB", checked(fresh))[1])
 
-    # Bias correction alone took 3.57 GB at 640x640 in a real log.
-    assert gigabytes("native") < 0.2 < 3 < gigabytes("640x640") < 5
+    # Bias correction alone took 3.57 GB at 640x640 for 64 samples in a real log. Here are 16.
+    assert gigabytes("native") < 0.2 < 1 < gigabytes("640x640") < 2
 
 
 def test_check_warns_when_the_search_will_not_fit(fresh, monkeypatch):

@@ -84,7 +84,7 @@ def test_a_truncated_calibration_array_is_made_again_for_the_export(finished):
     whole = np.load(array)
     os.truncate(array, 500)
 
-    assert finished.cli("export", finished.study).code == 0
+    assert finished.cli("export", finished.study, "--with-data").code == 0
 
     assert np.array_equal(np.load(finished.folder / "winner" / "calibration.npy"), whole)
 

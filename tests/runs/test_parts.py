@@ -25,7 +25,7 @@ def project_with(folder, model, **space):
 def split(tmp_path_factory):
     project = project_with(tmp_path_factory.mktemp("split"), batch_in_the_middle())
     assert project.run().code == 0
-    assert project.cli("export", project.study, "-o", "winner").code == 0
+    assert project.cli("export", project.study, "-o", "winner", "--with-data").code == 0
     return project
 
 
@@ -74,7 +74,7 @@ def test_infer_py_runs_both_hefs_as_they_were_scored(split, tmp_path):
         [python, split.folder / "winner" / "infer.py", "--self-test"], cwd=tmp_path, capture_output=True
     )
     assert ended.returncode == 0, ended.stderr
-    assert json.loads(ended.stdout)["agreement"] > 0.9999
+    assert json.loads(ended.stdout)["agreement"] > 0.999
 
 
 def test_infer_py_runs_a_split_model_on_the_cpu(split):

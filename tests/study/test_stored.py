@@ -9,16 +9,19 @@ from pathlib import Path
 
 import optuna
 import pytest
+import yaml
 
 from autotune.config.loader import load_search
 from autotune.files import file_hash
 from autotune.study import database
 from autotune.study.reader import read_study
 from autotune.study.state import FORMAT
+from autotune.study.store import opened
 
 STORED = Path(__file__).parent.parent / "stored"
 KILLED = ["format-1-killed", "format-2"]
-ALL = ["format-1", *KILLED]
+WITH_DFC = ["format-2-chip", "format-2-split", "format-2-command"]
+ALL = ["format-1", *KILLED, *WITH_DFC, "format-2-preview"]
 
 
 def copied(project, name):
@@ -55,7 +58,53 @@ def test_a_stored_study_is_read_whole_and_left_unchanged(project, name):
         assert old.items() <= row.items()
     assert codes == [0] * len(commands)
     assert {file: file_hash(file) for file in folder.rglob("*") if file.is_file()} == before
-    assert load_search(folder / "search.yaml")[0].budget.trials == 5
+    assert load_search(folder / "search.yaml")[0].arch == rows[0]["arch"]
+
+
+def test_a_stored_batch_is_read_whole(project):
+    folder = copied(project, "format-2-batch")
+    rows = json.loads(project.cli("rank", folder, "--json").out.replace(f"{folder}/", ""))
+
+    for row, old in zip(rows, json.loads((folder / "rank.json").read_text()), strict=True):
+        assert old.items() <= row.items()
+
+
+@pytest.mark.parametrize("name", [*WITH_DFC, "format-2-preview"])
+def test_a_stored_study_gives_the_manifest_and_the_recipe_that_it_gave(project, name):
+    old = copied(project, name) / "export"
+    assert project.cli("export", project.study, "--with-data").code == 0
+
+    def recipe(folder):
+        return {**yaml.safe_load((folder / "recipe.yaml").read_text()), "score_folder": None}
+
+    before, after = (
+        json.loads((each / "manifest.json").read_text()) for each in (old, project.folder / "winner")
+    )
+    assert [key for key in before.keys() - {"files", "note"} if not holds(after[key], before[key])] == []
+    assert recipe(project.folder / "winner") == recipe(old)
+
+
+def holds(new, old):
+    """Whether a JSON value is the old one, with perhaps more keys."""
+    if isinstance(old, dict):
+        return all(key in new and holds(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(holds, new, old))
+    return new == old
+
+
+@pytest.mark.parametrize("name", WITH_DFC)
+def test_a_stored_trial_is_built_again_without_parsing_optimizing_or_compiling(project, name):
+    copied(project, name)
+    study = read_study(project.study)
+    study.spec = study.spec.model_copy(update={"score_folder": str(project.folder)})
+    with opened(study) as store:
+        store.save_spec()
+        store.revise(study.trials[0].model_copy(update={"outdated": True}))
+    assert resume(project, "--trials", 1, "--trust").code == 0
+
+    assert not read_study(project.study).trials[0].outdated
+    assert {call["call"] for call in project.dfc.calls()} <= {"infer"}
 
 
 def test_resuming_format_1_migrates_it_and_keeps_every_result(project):
