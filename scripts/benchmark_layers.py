@@ -18,12 +18,12 @@ from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from autotune.builder.build import Builder
+from autotune.compilers.build import Builder
 from autotune.compilers.registry import PREVIEW
 from autotune.config.loader import load_search
 from autotune.data import photos
 from autotune.data.dataset import Dataset
-from autotune.evaluation.pipeline import preprocessed
+from autotune.evaluation.samples import preprocessed
 from autotune.executors.local import LocalExecutor
 from autotune.model.cuts import cut_at
 from autotune.model.graph import fold
@@ -38,6 +38,7 @@ from autotune.recipe import knobs
 from autotune.stages.cache import StageCache
 from autotune.stages.runner import StageRunner
 from autotune.stages.stage import StageProgress
+from autotune.study.recipes import recipe_for
 from autotune.tasks.registry import task_for
 from autotune.values import Size
 
@@ -123,7 +124,7 @@ def main() -> int:
         runner = StageRunner(StageCache(root), LocalExecutor(1, search.limits, None), search.limits.disk)
         builder = Builder(spec, PREVIEW, runner)
         size = spec.native if options.resolution == "native" else options.resolution
-        recipe = spec.recipe_for({**spec.baseline, knobs.RESOLUTION: size})[0]
+        recipe = recipe_for(spec, {**spec.baseline, knobs.RESOLUTION: size})
         graph = fold(read_onnx(root / builder.score_in_float(size, StageProgress()).folder / "model.onnx"))
         spec = spec.model_copy(update={"inputs": spec.inputs_at(size)})
         network, dataset = Network(cut_at(graph, recipe.end_nodes)), Dataset(root / spec.data.input.path)

@@ -15,12 +15,13 @@ import numpy as np
 import onnx
 
 import autotune
-from autotune.builder.build import Builder
+from autotune.compilers.build import Builder
 from autotune.recipe.repairs import WIDE_OUTPUTS
 from autotune.search.space import SearchSpace
 from autotune.stages.kinds import STAGE_KINDS
 from autotune.stages.stage import StageProgress
 from autotune.study.reader import read_study
+from autotune.study.recipes import recipe_for
 from autotune.study.store import create_study, opened
 from autotune.study.trial import TrialResult
 from tests import graphs
@@ -53,7 +54,7 @@ def planning(folder):
         for size in SIZES:
             while len(study.trials) < size - TIMED:
                 params = next(fillers)
-                built = search.builder().build(study.spec.recipe_for(params)[0], StageProgress())
+                built = search.builder().build(recipe_for(study.spec, params), StageProgress())
                 store.add_finished(TrialResult(**dict(built), params=params, trial=0))
             study.settings.budget = study.settings.budget.model_copy(update={"trials": size})
             ticks = []

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from autotune.api.options import ResumeOptions, RunOptions, user_path
 from autotune.config.flags import AnyPath, Flags
+from autotune.config.options import Options, user_path
 from autotune.errors import AutotuneError
 
 if TYPE_CHECKING:
@@ -59,36 +59,7 @@ def run(
     """
     from autotune.api.batch import Batch
 
-    options = RunOptions(
-        flags=Flags(
-            calib=calib,
-            val=val,
-            arch=arch,
-            script=script,
-            resolution=resolution,
-            device=device,
-            device_python=device_python,
-            batch_size=batch_size,
-            trials=trials,
-            hours=hours,
-            until=until,
-            limits=limits,
-            isolate=isolate,
-            maximize=maximize,
-            min_fps=min_fps,
-            min_snr=min_snr,
-            min_agreement=min_agreement,
-            min_accuracy_kept=min_accuracy_kept,
-        ),
-        dfc_python=_text(dfc_python),
-        jobs=jobs,
-        scheduler=scheduler,
-        sampler=sampler,
-        study=study,
-        reuse=reuse,
-        preview=preview,
-        seed=seed,
-    )
+    options = Options.of(locals())
     batch = Batch(_logging_listener())
     sources = [search] if isinstance(search, str | os.PathLike) else search
     batch.start([user_path(each) for each in sources], options)
@@ -120,29 +91,7 @@ def resume(
     """Continue a study, and return its path. Options that are left out keep their earlier values."""
     from autotune.api.batch import Batch
 
-    flags = Flags(
-        device=device,
-        device_python=device_python,
-        batch_size=batch_size,
-        trials=trials,
-        hours=hours,
-        until=until,
-        limits=limits,
-        isolate=isolate,
-        maximize=maximize,
-        min_fps=min_fps,
-        min_snr=min_snr,
-        min_agreement=min_agreement,
-        min_accuracy_kept=min_accuracy_kept,
-    )
-    options = ResumeOptions(
-        flags=flags,
-        dfc_python=_text(dfc_python),
-        jobs=jobs,
-        scheduler=scheduler,
-        sampler=sampler,
-        trust=trust,
-    )
+    options = Options.of(locals())
     batch = Batch(_logging_listener())
     batch.resume([user_path(study)], options)
     return _path_of(batch)
@@ -170,31 +119,11 @@ def build(
 
     Raises NoWinner if the build fails. It does so too, after writing, if the result misses the goal.
     """
-    from autotune.api.single_build import BuildOptions, build_recipe
+    from autotune.api.single_build import build_recipe
 
-    flags = Flags(
-        calib=calib,
-        val=val,
-        arch=arch,
-        device=device,
-        device_python=device_python,
-        batch_size=batch_size,
-        limits=limits,
-    )
-    options = BuildOptions(
-        flags=flags,
-        dfc_python=_text(dfc_python),
-        preview=preview,
-        force=force,
-        with_data=with_data,
-        trust=trust,
-    )
+    options = Options.of(locals())
     build_recipe(user_path(recipe), user_path(model), user_path(output), options, _logging_listener())
     return user_path(output)
-
-
-def _text(path: AnyPath | None) -> str | None:
-    return os.fspath(path) if path else None
 
 
 def _logging_listener() -> Listener:
@@ -230,7 +159,7 @@ def evaluate(
     from autotune.api.evaluation import score_resolutions
     from autotune.render.float_scores import json_rows
 
-    flags = Flags(val=val, calib=calib, resolution=resolution, device=device, device_python=device_python)
+    flags = Flags.of(locals())
     return pd.DataFrame(
         json_rows(*score_resolutions(user_path(model), flags, _logging_listener(), trust=trust))
     )
@@ -250,14 +179,7 @@ def results(
     from autotune.render.table import frame
     from autotune.study.comparison import read_comparisons
 
-    goal = Flags(
-        arch=arch,
-        maximize=maximize,
-        min_fps=min_fps,
-        min_snr=min_snr,
-        min_agreement=min_agreement,
-        min_accuracy_kept=min_accuracy_kept,
-    )
+    goal = Flags.of(locals())
     return frame(read_comparisons(study, goal))
 
 
@@ -282,25 +204,9 @@ def export(
     `program` adds the files for `frigate`, `rpicam`, `hailo-apps` or `ultralytics`.
     """
     from autotune.exporter.choice import export_from
-    from autotune.exporter.folder import ExportOptions
 
-    goal = Flags(
-        arch=arch,
-        maximize=maximize,
-        min_fps=min_fps,
-        min_snr=min_snr,
-        min_agreement=min_agreement,
-        min_accuracy_kept=min_accuracy_kept,
-    )
-    folder = user_path(output)
-    export_from(
-        user_path(study),
-        goal,
-        folder,
-        trial,
-        ExportOptions(force=force, program=program, with_data=with_data),
-    )
-    return folder
+    export_from(user_path(study), user_path(output), Options.of(locals()))
+    return user_path(output)
 
 
 def explain(log: AnyPath) -> Explanation:

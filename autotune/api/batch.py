@@ -16,22 +16,22 @@ from optuna.samplers import BaseSampler
 
 from autotune import values
 from autotune.api import studies
-from autotune.api.options import ResumeOptions, RunOptions, user_path
 from autotune.api.signals import stopping_on_signals
 from autotune.api.studies import Ready
 from autotune.api.study_paths import RESULTS, member_names, new_batch_folder, new_study_path
 from autotune.config.flags import Flags
+from autotune.config.options import Options, user_path
 from autotune.device.meter import Meter
 from autotune.errors import AutotuneError
 from autotune.files import unused, write_text
 from autotune.findings import Finding
-from autotune.render import commands, comparison
+from autotune.render import comparison
 from autotune.report.batch import write_batch_report
 from autotune.report.html import write_report
 from autotune.search.session import STOPPED, Listener, Session
 from autotune.search.turns import Turn, Turns
 from autotune.stages.cache import StageCache
-from autotune.stages.kinds import FOR_ANY_CHIP
+from autotune.stages.kinds import STAGE_KINDS
 from autotune.study.comparability import rival_groups, without_default_minimum
 from autotune.study.comparison import read_comparisons
 from autotune.study.paths import DEFAULT_FILE, LEFT_OUT_FILE, never_started, studies_in, study_path
@@ -40,6 +40,7 @@ from autotune.study.spec import StudySpec
 from autotune.study.state import StopReason
 from autotune.study.store import opened
 
+_FOR_ANY_CHIP = [f"{name}-*" for name, kind in STAGE_KINDS.items() if not kind.needs_dfc]
 _WAITING = StopReason(code="interrupted", message="It waits for its turn in the batch.", is_waiting=True)
 
 
@@ -50,7 +51,6 @@ class BatchMember:
     meter: Meter | None = None
     error: AutotuneError | None = None  # why it could not start
     arch: str | None = None  # where a batch has several
-    is_paused: bool = False
 
     def __str__(self) -> str:
         return f"{self.source} for {self.arch}" if self.arch else str(self.source)
@@ -71,7 +71,7 @@ class Batch:
     def studies(self) -> list[Study]:
         return [member.study for member in self.members if member.study]
 
-    def start(self, sources: Sequence[Path], options: RunOptions) -> None:
+    def start(self, sources: Sequence[Path], options: Options) -> None:
         sources, chips = _sources_and_chips(sources, options.flags)
         given, stamp = user_path(options.study) if options.study else None, time.strftime("%Y%m%d-%H%M%S")
         each_chip: Sequence[str | None] = chips if len(chips) > 1 else [None]
@@ -112,7 +112,7 @@ class Batch:
             else:
                 (self.folder / LEFT_OUT_FILE).unlink(missing_ok=True)
 
-    def resume(self, paths: Sequence[Path], options: ResumeOptions) -> None:
+    def resume(self, paths: Sequence[Path], options: Options) -> None:
         paths = [user_path(path) for path in paths]
         named = [study for path in paths for study in studies_in(path) or [study_path(path)]]
         self.members = [BatchMember(each) for each in {os.path.realpath(s): s for s in named}.values()]
@@ -130,7 +130,7 @@ class Batch:
 
     def _run(
         self,
-        options: ResumeOptions,
+        options: Options,
         make_ready: Callable[[BatchMember, ExitStack], Ready],
         after_each: Callable[[], None] = lambda: None,
     ) -> None:
@@ -175,14 +175,12 @@ class Batch:
                 store.save_spec()
 
     def _share_the_time(self) -> None:
-        turns = Turns(self.studies)
         members = {member.study.path: member for member in self.members if member.study}
         out_of_time: dict[Path, StopReason] = {}
         for study in self.studies:
             if study.stop_reason is None and not self.is_one_study:  # it must not look as if it had crashed
                 _hold(study, _WAITING)
-        for turn in turns:
-            self._note_pauses(turns.paused)
+        for turn in Turns(self.studies):
             if self.listener.stop.is_set():
                 break
             study = turn.study
@@ -191,24 +189,12 @@ class Batch:
             if study.stop_reason and study.stop_reason.code == "time" and not self.is_one_study:
                 out_of_time[study.path] = study.stop_reason
                 _hold(study, _WAITING)
-        self._note_pauses(turns.paused)
         for study in self.studies:
             if study.stop_reason is None or study.stop_reason.is_waiting:
                 is_stopped = self.listener.stop.is_set()
                 _save_stop_reason(study, STOPPED if is_stopped else out_of_time.get(study.path, STOPPED))
-            if study.path in out_of_time or members[study.path].is_paused:
+            if study.path in out_of_time:
                 self._write(partial(write_report, study))
-
-    def _note_pauses(self, paused: dict[Path, str]) -> None:
-        for member in self.members:
-            study, was_paused = member.study, member.is_paused
-            member.is_paused = study is not None and study.path in paused
-            has_ended = study and study.stop_reason and study.stop_reason.code == "space"
-            if study and member.is_paused and not (was_paused or has_ended):
-                message = f"Paused, since it cannot win on {study.spec.arch}: {paused[study.path]}."
-                _hold(study, StopReason(code="interrupted", message=message))
-                alone = f"To search it anyway, once the batch has ended:\n{commands.resume(study)}"
-                self.listener.notify(Finding("note", f"{study.path}: {message} {alone}"))
 
     def _search(self, turn: Turn, meter: Meter | None) -> None:
         study = turn.study
@@ -217,7 +203,7 @@ class Batch:
         try:
             for other in self.studies:
                 if other is not study and other.spec.model.sha256 == study.spec.model.sha256:
-                    StageCache(study.files).adopt(other.files, FOR_ANY_CHIP)
+                    StageCache(study.files).adopt(other.files, _FOR_ANY_CHIP)
             with opened(study) as store:
                 study.stop_reason = Session(store, self.listener, meter, turn, self._sampler).run()
         except Exception as error:

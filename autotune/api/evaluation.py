@@ -7,22 +7,18 @@ from pathlib import Path
 
 from autotune.api.export_evaluation import score_export
 from autotune.api.signals import stopping_on_signals
-from autotune.builder.build import Builder
 from autotune.builder.spec import BuildSpec
-from autotune.compilers.registry import PREVIEW
+from autotune.compilers.build import Builder
 from autotune.config.flags import Flags
 from autotune.config.loader import is_model, load_search
 from autotune.config.other_files import refuse_other_file
 from autotune.errors import AutotuneError
-from autotune.executors.local import LocalExecutor
 from autotune.files import scratch_folder_here
 from autotune.findings import Finding
 from autotune.preflight.float_model import examine
 from autotune.preflight.source_model import OnnxSource
 from autotune.render.float_scores import Scores
 from autotune.search.session import Listener
-from autotune.stages.cache import StageCache
-from autotune.stages.runner import StageRunner
 from autotune.stages.stage import StageProgress
 from autotune.values import ARCHS
 
@@ -56,10 +52,10 @@ def score_resolutions(
         for finding in examined.findings:
             listener.notify(finding)
         spec, scores = examined.spec, {}
-        runner = StageRunner(StageCache(files), LocalExecutor(1, search.limits, None), search.limits.disk)
+        builder = Builder(spec, files, search.limits)
         for resolution in examined.resolutions:
             listener.notify(Finding("note", f"Scoring {resolution}."))
-            scores[resolution] = score = Builder(spec, PREVIEW, runner).score_in_float(
+            scores[resolution] = score = builder.score_in_float(
                 resolution, StageProgress(), [spec.held_out_count]
             )
             if score.failure:

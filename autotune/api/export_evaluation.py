@@ -16,20 +16,23 @@ from autotune.alls.settings import has_nms
 from autotune.alls.syntax import Script, parse, read_script_text
 from autotune.api.signals import stopping_on_signals
 from autotune.api.single_build import as_search, own_script, require_own_command
-from autotune.builder.result import Quantized
+from autotune.builder.pipeline import numbered
 from autotune.builder.spec import BuildSpec
+from autotune.compilers.build import Builder
 from autotune.config.flags import Flags
 from autotune.device.chip_runner import find_python
 from autotune.device.meter import connect
 from autotune.errors import AutotuneError
-from autotune.exporter.parts import numbered
+from autotune.evaluation.score import Score
 from autotune.exporter.recipe_file import RecipeFile, read_recipe_file
 from autotune.exporter.target import record_in
 from autotune.files import file_hash, require_file, scratch_folder_here
 from autotune.findings import Finding
 from autotune.inference.model import MANIFEST
+from autotune.inference.steps import Entry
 from autotune.measurement.chip_check import CheckError, ChipChecker
 from autotune.model import onnx_file
+from autotune.model.cuts import AFTER_SIGMOID
 from autotune.model.graph import HIGHEST_IR_VERSION, fold
 from autotune.model.resize import at_size
 from autotune.preflight.float_model import examine, nms_thresholds
@@ -42,7 +45,7 @@ from autotune.stages.stage import Input, Interrupted
 
 def score_export(
     folder: Path, flags: Flags, listener: Listener, *, trust: bool
-) -> tuple[BuildSpec, dict[str, Quantized]]:
+) -> tuple[BuildSpec, dict[str, Score]]:
     """Score the export on all the validation data. The result has one entry, for its resolution."""
     file, origin = read_recipe_file(folder, flags)
     count = len(file.parts) or 1
@@ -72,11 +75,12 @@ def score_export(
         ):
             listener.notify(finding)
         copies = [Path(shutil.copy(hef, files / "inputs")) for hef in hefs]
-        inputs = [Input(f"inputs/{copy.name}", file_hash(copy)) for copy in copies]
+        inputs = {copy.name: Input(f"inputs/{copy.name}", file_hash(copy)) for copy in copies}
         recipe = recipe.model_copy(update={"resolution": examined.resolutions[0]})
-        checker = ChipChecker(spec, files.absolute(), search.limits, meter, python, listener.stop)
+        checker = ChipChecker(Builder(spec, files, search.limits), meter, python, listener.stop)
         try:
-            score = checker.score(recipe, script, inputs, [spec.held_out_count], _input_layers(folder))
+            chip = checker.backend(_chip_steps(folder, hefs), recipe.resolution, script)
+            score = checker.score(recipe, script, lambda job: (chip, inputs), [spec.held_out_count])
         except CheckError as error:
             raise AutotuneError(f"{folder} could not be scored on the chip: {error}.") from None
         except Interrupted:
@@ -139,11 +143,16 @@ def _native_model(exported: Path, file: RecipeFile, scratch: Path, listener: Lis
     return exported
 
 
-def _input_layers(folder: Path) -> dict[str, str]:
-    layers = {}
-    with suppress(OSError, ValueError, KeyError):  # the inputs are then paired by their order
-        [step] = (
+def _chip_steps(folder: Path, hefs: list[Path]) -> list[Entry]:
+    """The manifest's steps on the chip, for a tail that does not undo a sigmoid by itself."""
+    try:
+        steps = [
             each for each in json.loads((folder / MANIFEST).read_bytes())["pipeline"] if each["on"] == "chip"
-        )
-        layers = {each["tensor"]: (each["stream"] or "").rpartition("/")[2] for each in step["inputs"]}
-    return layers
+        ]
+        for step, hef in zip(steps, hefs, strict=True):
+            step["hef"] = hef.name
+            for port in (each for each in step["outputs"] if each["tensor"].endswith(AFTER_SIGMOID)):
+                port.update(tensor=port["tensor"].removesuffix(AFTER_SIGMOID), activation="sigmoid")
+    except (OSError, ValueError, KeyError, TypeError):
+        raise AutotuneError(f"{folder / MANIFEST} is missing or damaged. Copy the export again.") from None
+    return steps

@@ -9,13 +9,14 @@ from autotune.compilers.registry import COMPILERS
 from autotune.config.flags import Flags
 from autotune.errors import AutotuneError
 from autotune.findings import Finding
-from autotune.measurement.scheduler import MeasurementScheduler
+from autotune.measurement.scheduler import DeviceAgenda
 from autotune.preflight import readiness
 from autotune.preflight.trust import allow_stated, require_study
 from autotune.report.batch import write_batch_report
 from autotune.report.html import write_report
 from autotune.search.budget import changed_settings
-from autotune.search.session import DEVICE_PATIENCE, Listener
+from autotune.search.loop import SearchLoop
+from autotune.search.session import Listener
 from autotune.study.comparison import Comparison, read_comparisons
 from autotune.study.lock import locked
 from autotune.study.paths import studies_in
@@ -82,15 +83,15 @@ def measure(path: Path, flags: Flags, listener: Listener, *, trust: bool) -> Stu
         checks = dict(study.chip_checks)
         listener.notify(Finding("note", f"Measuring on {device.host} at batch size {device.batch_size}."))
         with opened(study) as store:
-            scheduler = MeasurementScheduler(store, listener.notify, meter)
-            fault = scheduler.follow(listener.stop, listener.searching, DEVICE_PATIENCE)
+            agenda = DeviceAgenda(store, listener.notify, meter)
+            SearchLoop(None, agenda, stop=listener.stop).run()
             # A device or batch size that gave no value must not become the next resume's.
             if (
                 any(measurement.fps for measurement in study.measurements[before:])
                 or checks != study.chip_checks
             ):
                 store.save_settings()
-        if fault:
-            raise fault
+        if agenda.fault:
+            raise agenda.fault
     write_report(study)
     return study

@@ -12,19 +12,19 @@ from pathlib import Path
 from autotune import values
 from autotune.alls.syntax import parse
 from autotune.api.signals import stopping_on_signals
-from autotune.builder.build import Builder
 from autotune.builder.result import BuildResult
+from autotune.compilers.build import Builder
 from autotune.compilers.registry import DFC, PREVIEW
 from autotune.config.flags import Flags
 from autotune.config.loader import Origin, is_model, override, validate
+from autotune.config.options import Options
 from autotune.config.other_files import refuse_other_file
 from autotune.config.schema import SearchFile
 from autotune.device.faults import DeviceError
 from autotune.device.meter import Meter, connect
 from autotune.errors import AutotuneError, Key, NoWinner, suggestion
-from autotune.executors.local import LocalExecutor
 from autotune.exporter.build import Build
-from autotune.exporter.folder import ExportOptions, write_export
+from autotune.exporter.folder import write_export
 from autotune.exporter.recipe_file import RECIPE_FILE, RecipeFile, read_recipe_file
 from autotune.exporter.target import (
     FolderTaken,
@@ -45,7 +45,8 @@ from autotune.measurement.frame import measure_frame
 from autotune.measurement.scheduler import new_measurement
 from autotune.model import onnx_file
 from autotune.model.graph import is_resizable_as_exported
-from autotune.model.rewrites import rewrite, without_deconv
+from autotune.model.rewrites.deconv import without_deconv
+from autotune.model.rewrites.rewriting import rewrite
 from autotune.model.split import end_nodes_of
 from autotune.preflight import readiness, sizes
 from autotune.preflight.own_script import OwnScript, checked
@@ -58,8 +59,6 @@ from autotune.render import advice, summary, table, wording
 from autotune.render.lines import section
 from autotune.search.budget import new_settings
 from autotune.search.session import Listener
-from autotune.stages.cache import StageCache
-from autotune.stages.runner import StageRunner
 from autotune.stages.stage import StageProgress
 from autotune.study.goal import Verdict, check_goal
 from autotune.study.spec import StudySpec
@@ -74,16 +73,6 @@ _IN_EVERY_EXPORT = (  # so that a folder in the way is refused before hours of w
 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class BuildOptions:
-    flags: Flags
-    dfc_python: str | None = None
-    preview: bool = False
-    force: bool = False
-    with_data: bool = False
-    trust: bool = False
-
-
 @dataclass(kw_only=True)
 class _Announced(StageProgress):
     """A build may take hours, so its log says which stage has begun."""
@@ -96,9 +85,7 @@ class _Announced(StageProgress):
         super().enter(stage, detail)
 
 
-def build_recipe(
-    source: Path, model: Path, output: Path, options: BuildOptions, listener: Listener
-) -> list[str]:
+def build_recipe(source: Path, model: Path, output: Path, options: Options, listener: Listener) -> list[str]:
     """Write the export, and return what the user should know. Raises NoWinner if it misses the goal."""
     file, origin = read_recipe_file(source, options.flags)
     require_own_command(file, origin, trust=options.trust)
@@ -133,15 +120,14 @@ def build_recipe(
             "resolution": spec.space[knobs.RESOLUTION][0],
         }
         recipe = recipe.model_copy(update=update)
-        executor = LocalExecutor(1, settings.limits, settings.dfc_python, use_gpu=settings.has_gpu)
-        runner = StageRunner(StageCache(files), executor, settings.limits.disk)
-        builder = Builder(spec, compiler, runner, settings.device.batch_size)
+        dfc, batch_size = resolved.installation, settings.device.batch_size
+        builder = Builder(spec, files, settings.limits, dfc=dfc, batch_size=batch_size)
         with _keeping_hefs(files, output, listener.notify) as keep:
             result = builder.build(recipe, _Announced(notify=listener.notify), stops=[spec.held_out_count])
             keep()
             if result.failure:
                 raise NoWinner(*_failure_lines(result, files, output))
-            verdict = _judged(spec, settings, files, recipe, result, meter, listener)
+            verdict = _judged(builder, spec, settings, recipe, result, meter, listener)
             params = {**recipe.settings, knobs.RESOLUTION: recipe.resolution}
             results = dict.fromkeys(("trial", "rank", "pareto", "role", "winner"))
             results |= table.json_values(spec, verdict)
@@ -149,7 +135,9 @@ def build_recipe(
             results["provisional"] = bool(result.hef and not verdict.is_measured)
             build = Build(f"A build of {spec.name}", spec, files, recipe, spec.goal, verdict, results)
             problem = _problem(verdict, has_device=bool(result.hef and settings.device.host))
-            lines = _write(build, output, options, is_good=problem is None)
+            lines, refusal = _write(build, output, options, is_good=problem is None)
+    if refusal:
+        raise refusal
     lines = _closing_lines(spec, verdict, lines)
     if problem:
         raise NoWinner(*lines, problem)
@@ -188,9 +176,9 @@ def _keeping_hefs(files: Path, output: Path, notify: Notify) -> Iterator[Callabl
 
 
 def _judged(
+    builder: Builder,
     spec: StudySpec,
     settings: RunSettings,
-    files: Path,
     recipe: Recipe,
     result: BuildResult,
     meter: Meter | None,
@@ -199,9 +187,9 @@ def _judged(
     if not (result.hef and settings.device.host):
         return check_goal(spec, spec.goal, result)
     meter = meter or connect(settings.device, spec.arch, spec.compiler_version, listener.stop)
-    speed, chip = _measured(meter, files, result, listener), None
+    speed, chip = _measured(meter, builder.files, result, listener), None
     if speed.fps:
-        chip = check_build(spec, files, settings.limits, meter, recipe, result, listener.stop)
+        chip = check_build(builder, meter, recipe, result, listener.stop)
     return check_goal(spec, spec.goal, result, speed, chip)
 
 
@@ -217,19 +205,23 @@ def _problem(verdict: Verdict, *, has_device: bool) -> str | None:
     return None
 
 
-def _write(build: Build, output: Path, options: BuildOptions, *, is_good: bool) -> list[str]:
+def _write(
+    build: Build, output: Path, options: Options, *, is_good: bool
+) -> tuple[list[str], AutotuneError | None]:
     """Only a good build takes the place of an earlier export. Any other is kept beside it."""
-    chosen = ExportOptions(force=options.force, with_data=options.with_data)
     if not is_good and record_in(output):
         kept = sibling(output, _REJECTED)
-        return [*write_export(build, kept, chosen), f"{output} is left as it was. This build is in {kept}."]
+        return [
+            *write_export(build, kept, options),
+            f"{output} is left as it was. This build is in {kept}.",
+        ], None
     try:
-        lines = write_export(build, output, chosen)
+        lines = write_export(build, output, options)
     except FolderTaken as error:  # since the build began
-        write_export(build, kept := sibling(output, "new"), chosen)
-        raise AutotuneError(f"{error} This build is in {kept}.") from None
+        write_export(build, kept := sibling(output, "new"), options)
+        return [], AutotuneError(f"{error} This build is in {kept}.")
     remove_recorded(output / _LOGS)
-    return lines
+    return lines, None
 
 
 def own_script(recipe: Recipe, origin: Origin) -> OwnScript:
@@ -360,5 +352,5 @@ def _closing_lines(spec: StudySpec, verdict: Verdict, written: list[str]) -> lis
     lines += [f"Warning: {why}." for why in wording.disturbances(verdict)]
     if not verdict.failure:
         lines.append(f"Result: {wording.speed(verdict)}, {wording.accuracy(verdict)}.")
-        lines += summary.too_few_samples(result.accuracy, spec.goal) if result.accuracy else []
+        lines += summary.too_few_samples(result.score.accuracy, spec.goal) if result.score.accuracy else []
     return lines

@@ -10,10 +10,10 @@ from pathlib import Path
 from optuna.samplers import BaseSampler
 
 from autotune import values
-from autotune.api.options import ResumeOptions, RunOptions, user_path
 from autotune.api.study_paths import move_inputs, new_study_path
 from autotune.compilers.registry import DFC, PREVIEW
 from autotune.config.loader import is_model, load_search
+from autotune.config.options import Options, user_path
 from autotune.device.meter import Meter
 from autotune.errors import AutotuneError
 from autotune.files import scratch_folder
@@ -46,7 +46,7 @@ class Ready:
 
 def create(
     source: Path,
-    options: RunOptions,
+    options: Options,
     near: Path,
     target: Callable[[StudySpec], Path],
     locks: ExitStack,
@@ -94,9 +94,7 @@ def create(
     )
 
 
-def reopen(
-    source: Path, options: ResumeOptions, locks: ExitStack, notify: Notify, *, in_batch: bool
-) -> Ready:
+def reopen(source: Path, options: Options, locks: ExitStack, notify: Notify, *, in_batch: bool) -> Ready:
     locks.enter_context(locked(read_study(source).path))
     study = read_study(source)  # again, now that nothing else can write
     earlier = study.settings.device
@@ -120,7 +118,7 @@ def reopen(
     return Ready(study, meter, of_inputs + of_machines + of_results, of_chip)
 
 
-def _with_options(settings: RunSettings, options: ResumeOptions) -> RunSettings:
+def _with_options(settings: RunSettings, options: Options) -> RunSettings:
     choose_machines(settings, options.jobs, options.scheduler)
     if isinstance(options.sampler, BaseSampler):  # it cannot be stored, so a later resume uses the default
         settings.sampler = "auto"

@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from autotune.builder.job import Job
-from autotune.builder.parts import PartJob, Scripted
-from autotune.builder.result import BuiltPart, Compiled, Quantized
+from autotune.builder.job import ChipPart, Job
+from autotune.builder.result import BuildResult, Compiled
 from autotune.findings import Finding
 from autotune.recipe.knobs import Knob
 from autotune.recipe.recipe import Recipe
@@ -35,20 +34,15 @@ class Compiler(Protocol):
 
     def find(self, arch: str, python: str | None) -> Installation: ...
 
-    def write_script(self, job: Job, recipe: Recipe) -> ModelScript: ...
+    def write_script(self, job: Job, part: ChipPart) -> ModelScript: ...
 
-    def quantize(self, job: Job, recipe: Recipe, script: ModelScript) -> Quantized:
-        """Quantize the model, and score it."""
+    def quantize(self, job: Job, recipe: Recipe, parts: list[ChipPart], result: BuildResult) -> None:
+        """Quantize each part, score the whole pipeline with `job.score`, and fill in the result."""
 
-    def noisy_layers(self, job: Job, recipe: Recipe, script: ModelScript) -> dict[str, float]:
+    def compile(self, job: Job, part: ChipPart, result: BuildResult) -> Compiled: ...
+
+    def noisy_layers(self, job: Job, part: ChipPart) -> dict[str, float]:
         """Return the SNR in dB of the ONNX nodes that its own analysis suspects, worst first.
 
         No build needs this step. A compiler without such an analysis returns nothing.
         """
-
-    def compile(self, job: Job, recipe: Recipe, script: ModelScript) -> Compiled: ...
-
-    def quantize_parts(self, job: Job, recipe: Recipe, parts: Scripted) -> Quantized:
-        """Quantize each part of a split model, and score the whole pipeline."""
-
-    def compile_part(self, job: PartJob, script: ModelScript) -> BuiltPart: ...

@@ -2,60 +2,80 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
-from autotune.data.dataset import Sample, save_samples
+from autotune.data.dataset import save_samples
 from autotune.data.pixel_formats import before_conversion
-from autotune.evaluation.evaluator import HostRequest
-from autotune.evaluation.pipeline import host_step, preprocessed
-from autotune.model.runtime import Array
+from autotune.evaluation.samples import HostRequest
+from autotune.evaluation.score import Score
+from autotune.evaluation.scoring import ChosenBackend, Unreadable, through
+from autotune.inference.steps import RAW
+from autotune.model.parts import Part, steps_of
+from autotune.model.runtime import Array, Runner
 from autotune.stages.stage import Stored
+from autotune.tasks.base import Tensors
 
 Shapes = list[list[int] | None]
 
 
+class Written(Stored):
+    problem: str | None = None
+
+
 class Data(HostRequest):
+    """What reaches one HEF. Each slice of a batch is a sample of its own."""
+
     stage = "data"
-    front: list[str] | None  # the chip's inputs, if the host computes them
-    conversions: list[str]
-    counts: tuple[int, int] | None = None  # of calibration and held-out samples, if not all
+    tensors: list[str]
+    repeats: int = 1
+    calibration: int | None = None  # the number of frames to calibrate on. None takes the held-out ones
+    conversions: list[str] = []
     outer_size: list[int] | None = None  # of a packed input that the script resizes
     shapes: Shapes | None = None  # as parsed, of the inputs that are not images
+    # Held-out samples come through the quantized parts before this one.
+    parts: list[Part] = []
+    backend: ChosenBackend | None = None
 
-    def run(self) -> Stored:
-        parts = {"calibration": self.dataset.calibration, "held_out": self.dataset.held_out}
-        for (part, indices), count in zip(parts.items(), self.counts or (None, None), strict=True):
-            if indices := indices[:count]:
-                paths = [Path(f"{part}.{index}.npy") for index in range(len(self.front or self.inputs))]
-                save_samples(self.frames(indices), len(indices), paths)
-        return Stored()
+    def run(self) -> Written:
+        stem, indices = "held_out", self.dataset.held_out
+        if self.calibration is not None:
+            stem, indices = "calibration", self.dataset.calibration[: self.calibration]
+        samples = (
+            self._slice(tensors, at) for tensors in self._reaching(indices) for at in range(self.repeats)
+        )
+        paths = [Path(f"{stem}.{index}.npy") for index in range(len(self.tensors))]
+        try:
+            save_samples(samples, len(indices) * self.repeats, paths)
+        except Unreadable as why:
+            return Written(problem=str(why))
+        return Written()
 
-    def frames(self, indices: range) -> Iterator[Sample]:
-        return map(self._as_parsed, self._for_chip(indices))
+    def _reaching(self, indices: range) -> Iterable[Tensors]:
+        frames, given = self.frames(indices), {spec.name for spec in self.inputs}
+        if self.backend:
+            steps = steps_of(self.graph, self.parts)
+            before = steps[: max(at for at, step in enumerate(steps) if step.on_chip)]
+            return through(self, before, self.backend.load(), frames, Score(), self.tensors)
+        if computed := [name for name in self.tensors if name not in given]:
+            front = Runner(self.graph.between(self.graph.inputs, computed))
+            return (tensors | front(tensors) for tensors in frames)
+        return frames
 
-    def _for_chip(self, indices: range) -> Iterator[Sample]:
-        if self.front:
-            front = host_step(self.graph.between(self.graph.inputs, self.front))
-            for tensors in front(preprocessed(self.dataset, indices, self.inputs)):
-                yield [channels_last(array[0]) for array in tensors.values()]
-            return
-        for sample in self.dataset.samples(indices, self.inputs):
-            arrays = [
-                array
-                if spec.normalized_on_chip
-                else channels_last(spec.for_model(array)[0], spec.channels_first).astype(np.float32)
-                for array, spec in zip(sample, self.inputs, strict=True)
-            ]
-            yield [before_conversion(arrays[0], self.conversions, self.outer_size), *arrays[1:]]
-
-    def _as_parsed(self, sample: Sample) -> Sample:
-        return [
-            arranged(array, shape)
-            for array, shape in zip(sample, self.shapes or [None] * len(sample), strict=True)
-        ]
+    def _slice(self, tensors: Tensors, at: int) -> list[Array]:
+        specs, arrays = {spec.name: spec for spec in self.inputs}, []
+        for name in self.tensors:
+            spec = specs.get(name)
+            if spec and spec.normalized_on_chip:
+                arrays.append(tensors[RAW + name][0])
+            else:
+                arrays.append(
+                    channels_last(tensors[name][at], not spec or spec.channels_first).astype(np.float32)
+                )
+        arrays[0] = before_conversion(arrays[0], self.conversions, self.outer_size)
+        return list(map(arranged, arrays, self.shapes or [None] * len(arrays)))
 
 
 def channels_last(sample: Array, channels_first: bool = True) -> Array:

@@ -1,28 +1,20 @@
-"""Building a split recipe. Each part is a small build of its own, with its own cached stages."""
+"""A recipe's parts: the whole model, or the pieces of a split one, each with a recipe of its own."""
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from autotune.alls import editing, settings
 from autotune.alls.commands import placements
 from autotune.alls.retarget import names_in
 from autotune.alls.syntax import Script, parse
-from autotune.builder.data import Shapes
-from autotune.builder.job import Job, Round
-from autotune.builder.part_stages import Extracted, Extraction, ExtractParts, PartData
-from autotune.builder.result import BuiltPart, Compiled, Stream
-from autotune.evaluation.evaluator import MODEL
+from autotune.builder.job import ChipPart, Job
+from autotune.builder.prepare import Extracted, Extraction, ExtractParts
 from autotune.model.inputs import normalization_lines
 from autotune.recipe.recipe import Recipe
 from autotune.recipe.remedies import USUAL_CALIBSET
-from autotune.recipe.script import ModelScript
-from autotune.stages.chain import Inputs
-from autotune.stages.stage import Failure, Input, StageFailed, Stored
+from autotune.stages.stage import Failure, StageFailed
 
 FRAME_FPS = (
     "FPS is for a whole frame: every run of every HEF, plus {:.2f} ms for the host steps. Those were timed "
@@ -36,58 +28,20 @@ _FOR_WHOLE_MODEL = (
 _ONE_LAYER = re.compile(r".*/.*|[a-z_]+\d+")
 
 
-@dataclass(frozen=True, kw_only=True)
-class PartJob(Job):
-    """A job whose model is one part, and whose data is what reaches that part."""
-
-    whole: Job
-    number: int  # from 1
-    extracted: Extracted
-    file: Input
-    recipe: Recipe
-    notes: list[str]
-
-    def model(self, resolution: str, repairs: Sequence[str] = ()) -> Inputs:
-        return {MODEL: self.file}
-
-    def data(self, recipe: Recipe, script: Script, held_out: Round | None, shapes: Shapes) -> Inputs:
-        """The arrays to calibrate. Held-out samples must come through the quantized parts before."""
-        frames = math.ceil(settings.images_used(script) / self.extracted.repeats)
-        request = PartData(
-            inputs=self.spec.inputs_at(recipe.resolution),
-            tensors=self.extracted.inputs,
-            shapes=shapes,
-            frames=min(frames, self.whole.spec.calibration_count),
-        )
-        return self.on_host(request, Stored, self.whole.model(recipe.resolution, recipe.repairs)).files
-
-    @contextmanager
-    def blamed(self) -> Iterator[None]:
-        """Name this part in a failure."""
-        try:
-            yield
-        except StageFailed as failed:
-            summary = f"Part {self.number}: {failed.failure.summary}"
-            raise StageFailed(failed.failure.model_copy(update={"summary": summary})) from None
-
-
-Scripted = Sequence[tuple[PartJob, ModelScript]]
-
-
-def part_jobs(job: Job, recipe: Recipe) -> tuple[list[PartJob], Extraction]:
+def chip_parts(job: Job, recipe: Recipe) -> tuple[list[ChipPart], Extraction]:
+    if not recipe.is_split:
+        return [ChipPart(recipe=recipe, inputs=job.spec.chip_inputs)], Extraction()
     request = ExtractParts(
         inputs=job.spec.inputs_at(recipe.resolution), parts=recipe.parts, on_host=recipe.on_host
     )
-    done, jobs = job.on_host(request, Extraction, job.model(recipe.resolution, recipe.repairs)), []
-    if not done.reply.parts:
+    done = job.on_host(request, Extraction, job.model(recipe.resolution, recipe.repairs))
+    extraction, parts = done.reply, []
+    if not extraction.parts:
         summary = f"No split around {recipe.on_host[-1]} leaves enough work for the chip."
         raise StageFailed(Failure(stage="parse", kind="parse_unsupported_op", summary=summary))
-    for number, part in enumerate(done.reply.parts, 1):
+    for number, part in enumerate(extraction.parts, 1):
         script, notes = _own_lines(job, recipe, part)
-        held = {
-            key: [node for node in getattr(recipe, key) if node in part.nodes]
-            for key in ("layers_16bit", "layers_4bit", "layers_clipped")
-        }
+        extraction.notes += notes
         own = Recipe(
             arch=recipe.arch,
             net_name=f"{recipe.net_name}_{number}",
@@ -97,28 +51,27 @@ def part_jobs(job: Job, recipe: Recipe) -> tuple[list[PartJob], Extraction]:
             settings=recipe.settings,
             script=script.text,
             repairs=recipe.repairs,
-        ).model_copy(update=held)
-        update = {
-            "chip_inputs": part.inputs,
-            "has_front": True,
-            "heads": {},
-            "calibration_count": job.spec.calibration_count * part.repeats,
-        }
-        jobs.append(
-            PartJob(
-                job.spec.model_copy(update=update),
-                job.chain,
-                job.stops,
-                job.batch_size,
-                whole=job,
-                number=number,
-                extracted=part,
-                file=done.files[f"part.{number}.onnx"],
+            layers_16bit=[node for node in recipe.layers_16bit if node in part.nodes],
+            layers_4bit=[node for node in recipe.layers_4bit if node in part.nodes],
+            layers_clipped=[node for node in recipe.layers_clipped if node in part.nodes],
+        )
+        parts.append(
+            ChipPart(
                 recipe=own,
-                notes=notes,
+                inputs=part.inputs,
+                number=number,
+                repeats=part.repeats,
+                parameters=part.parameters,
+                file=done.files[f"part.{number}.onnx"],
             )
         )
-    return jobs, done.reply
+    extraction.notes.append(FRAME_FPS.format(1000 * extraction.host_seconds))
+    return parts, extraction
+
+
+def share_4bit(parts: Sequence[ChipPart], shares: Sequence[float | None]) -> float | None:
+    known = [share * part.parameters for share, part in zip(shares, parts, strict=True) if share is not None]
+    return sum(known) / (sum(part.parameters for part in parts) or 1) if len(known) == len(parts) else None
 
 
 def _own_lines(job: Job, recipe: Recipe, part: Extracted) -> tuple[Script, list[str]]:
@@ -141,42 +94,3 @@ def _own_lines(job: Job, recipe: Recipe, part: Extracted) -> tuple[Script, list[
         slices = str(int(frames or USUAL_CALIBSET) * part.repeats)
         script = editing.set_argument(script, settings.CONFIG, "calibset_size", slices, "calibration")
     return script, notes
-
-
-def frame_fps(parts: Sequence[BuiltPart], fps: Sequence[float], host_seconds: float) -> float:
-    """Return the FPS of whole frames, from that of each part's HEF."""
-    return 1 / (host_seconds + sum(part.repeats / each for part, each in zip(parts, fps, strict=True)))
-
-
-def built_part(
-    job: PartJob, script: ModelScript, compiled: Compiled, streams: dict[str, Stream] | None = None
-) -> BuiltPart:
-    return BuiltPart(
-        **dict(compiled),
-        part=job.extracted.part,
-        net_name=job.recipe.net_name,
-        repeats=job.extracted.repeats,
-        script=script.script.text,
-        streams=streams or {},
-    )
-
-
-def share_4bit(parts: Scripted, shares: Sequence[float | None]) -> float | None:
-    weights = [job.extracted.parameters for job, _ in parts]
-    known = [share * weight for share, weight in zip(shares, weights, strict=True) if share is not None]
-    return sum(known) / (sum(weights) or 1) if len(known) == len(parts) else None
-
-
-def as_one(built: list[BuiltPart], extraction: Extraction) -> Compiled:
-    fps, seconds = [part.estimated_fps for part in built if part.estimated_fps], extraction.host_seconds
-    contexts = [part.contexts for part in built if part.contexts]
-    notes = [*extraction.notes, FRAME_FPS.format(1000 * seconds)]
-    return Compiled(
-        contexts=max(contexts) if len(contexts) == len(built) else None,
-        estimated_fps=frame_fps(built, fps, seconds) if len(fps) == len(built) else None,
-        hef=built[0].hef,
-        hef_sha256=built[0].hef_sha256,
-        parts=built,
-        host_seconds=seconds,
-        notes=[*notes, *(note for part in built for note in part.notes)],
-    )

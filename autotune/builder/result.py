@@ -2,154 +2,110 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from autotune.builder.spec import Stops
-from autotune.evaluation.accuracy import Accuracy
-from autotune.evaluation.evaluator import Scored, agreement_in
+from autotune.alls.retarget import Layer
+from autotune.evaluation.score import Score
 from autotune.model.parts import Part
 from autotune.stages.cache import StageCache
 from autotune.stages.stage import Failure, Input, StageRun, Stored
-from autotune.tasks.base import Metric
 
 Status = Literal["waiting", "running", "ok", "failed", "pruned", "interrupted"]
 
 
-class Quantized(Stored):
-    applied_level: int | None = None
-    share_4bit: float | None = None
-    metrics: list[Metric] = []
-    accuracy: Accuracy | None = None
-    snr_by_output: dict[str, float] = {}
-    snr_source: str | None = None
-    weakest_layer: str | None = None
-    activations: dict[str, str] = {}  # that the script adds, by ONNX tensor
-    output_axes: dict[str, list[int]] = {}  # each ONNX tensor's axes after the batch, in the chip's order
-    notes: list[str] = []
+class ParsedModel(Stored):
+    """A parsed model, in the DFC's names."""
 
-    @staticmethod
-    def scored(reply: Scored, source: str) -> Quantized:
-        return Quantized(
-            metrics=[Metric(name, value, source) for name, value in reply.metrics.items()],
-            accuracy=reply.accuracy.model_copy(update={"source": source}) if reply.accuracy else None,
-            snr_by_output=reply.snr_db,
-            snr_source=source if reply.snr_db else None,
-            activations=reply.activations,
-            output_axes=reply.output_axes,
-            notes=reply.notes,
-        )
+    layers: dict[str, Layer]
+    outputs: list[str]  # the layers that feed the outputs
+    scope: str | None = None  # the network's name
 
-    def metric(self, name: str) -> float | None:
-        return next((metric.value for metric in self.metrics if metric.name == name), None)
+    def input_layers(self, tensors: list[str]) -> list[str]:
+        """The layer of each of the chip's inputs: the one made from it, or else the next in order."""
+        inputs = sorted(name for name, layer in self.layers.items() if layer.type == "input_layer")
+        in_order = [*inputs, *(f"input_layer{number}" for number in range(len(inputs) + 1, len(tensors) + 1))]
+        return [
+            next((name for name in inputs if tensor in self.layers[name].nodes), default)
+            for tensor, default in zip(tensors, in_order, strict=False)
+        ]
 
-    @property
-    def agreement(self) -> float | None:
-        return agreement_in({metric.name: metric.value for metric in self.metrics})
+    def input_shapes(self, tensors: list[str]) -> list[list[int] | None]:
+        return [
+            self.layers[name].shape if name in self.layers else None for name in self.input_layers(tensors)
+        ]
 
-    @property
-    def accuracy_kept(self) -> float | None:
-        return self.accuracy.kept if self.accuracy else None
-
-    @property
-    def main_accuracy(self) -> float | None:
-        """What trials are compared by: the accuracy kept where the task has one, and otherwise agreement."""
-        return self.agreement if self.accuracy is None else self.accuracy.kept
-
-    @property
-    def snr_db(self) -> float | None:
-        """The SNR of the worst output."""
-        return min(self.snr_by_output.values(), default=None)
+    def edges(self) -> ParsedModel:
+        """Only the layers that become the HEF's streams."""
+        layers = {
+            name: layer
+            for name, layer in self.layers.items()
+            if name in self.outputs or layer.type in ("input_layer", "output_layer")
+        }
+        return ParsedModel(layers=layers, outputs=self.outputs, scope=self.scope)
 
 
-def on_same_samples(first: Quantized, second: Quantized) -> tuple[float | None, float | None]:
-    """The main accuracy of both, on the most samples that both have had."""
-    if first.accuracy and second.accuracy:
-        ours, theirs = first.accuracy.kept_by_samples, second.accuracy.kept_by_samples
-        if shared := ours.keys() & theirs.keys():
-            return ours[max(shared)], theirs[max(shared)]
-    return first.main_accuracy, second.main_accuracy
+class Compiled(Stored):
+    """One HEF. In a preview it has no file."""
 
-
-class Stream(Stored):
-    name: str | None  # in the HEF
-    shape: list[int] | None  # as parsed
-
-
-class _OneHef(Stored):
+    net_name: str = ""
+    repeats: int = 1  # for each frame
+    script: str = ""
+    network: ParsedModel | None = None
     contexts: int | None = None
-    estimated_fps: float | None = None
-    hef: str | None = None  # relative to the study's files
-    hef_sha256: str | None = None
-    notes: list[str] = []
+    estimated_fps: float | None = None  # of one repeat
+    file: Input | None = None
 
 
-class BuiltPart(_OneHef):
-    part: Part
-    net_name: str
-    repeats: int  # for each frame; its estimated FPS is that of one repeat
-    script: str
-    streams: dict[str, Stream] = {}  # by ONNX tensor
-
-
-class Compiled(_OneHef):
-    """Of a split model, `hef` is the first part's, and the FPS is that of whole frames."""
-
-    parts: list[BuiltPart] = []
-    host_seconds: float = 0  # of the host steps between the parts, for each frame
-
-    @property
-    def _each(self) -> list[_OneHef]:
-        return [*self.parts] or [self]
-
-    @property
-    def hefs(self) -> list[str]:
-        return [each.hef for each in self._each if each.hef]
-
-    @property
-    def hef_hashes(self) -> list[str | None]:
-        return [each.hef_sha256 for each in self._each]
-
-
-class BuildResult(Quantized, Compiled):
+class BuildResult(Stored):
     status: Status
     failure: Failure | None = None
     compiler_version: str | None = None
     seconds: float = 0
-    stops: Stops = []  # of the rounds of samples that scored it
     stages: list[StageRun] = []
-    script: str = ""
+    notes: list[str] = []
+
+    script: str = ""  # of a split model, the first part's
     nms_config: dict[str, Any] | None = None
+    parts: list[Part] = []  # of a split model, as they were built
+    host_seconds: float = 0  # of the host steps between those, for each frame
+
+    applied_level: int | None = None
+    share_4bit: float | None = None
+    weakest_layer: str | None = None
+    score: Score = Score()
+
+    compiled: list[Compiled] = []
+    contexts: int | None = None  # the most that one HEF has
+    estimated_fps: float | None = None  # of whole frames
+
+    @property
+    def hef_files(self) -> list[Input]:
+        return [each.file for each in self.compiled if each.file]
+
+    @property
+    def hefs(self) -> list[str]:
+        """Their paths among the study's files."""
+        return [file.path for file in self.hef_files]
+
+    @property
+    def hef(self) -> str | None:
+        return next(iter(self.hefs), None)
+
+    @property
+    def hef_hashes(self) -> list[str]:
+        return [file.sha256 for file in self.hef_files]
 
     def has_intact_hef(self, files: Path) -> bool:
-        if self.hef is None:
-            return False
-        cache, path = StageCache(files), Path(self.hef)
-        if self.hef_sha256:
-            return all(cache.has(Input(str(each.hef), str(each.hef_sha256))) for each in self._each)
-        # Format 1 kept the hash only beside the HEF.
-        if cache.knows(path.parent.name):
-            return cache.find(path.parent.name) is not None
-        return (files / path).is_file() and (files / path).stat().st_size > 0
+        return bool(self.hef) and all(map(StageCache(files).has, self.hef_files))
 
-    def has_intact_scores(self, files: Path) -> bool:
-        """Whether the emulator's outputs that were kept for the chip are still there."""
-        runs = (run for run in self.stages if run.name in ("score", "score_parts"))
-        return all(StageCache(files).find(Path(run.folder).name) for run in runs)
+    def frame_fps(self, fps: Sequence[float]) -> float:
+        """The FPS of whole frames, from that of each HEF."""
+        if not self.parts:
+            return fps[0]
+        on_chip = sum(each.repeats / own for each, own in zip(self.compiled, fps, strict=True))
+        return 1 / (self.host_seconds + on_chip)
 
     def stage(self, name: str) -> StageRun | None:
         return next((run for run in reversed(self.stages) if run.name == name), None)
-
-
-class FloatScore(Stored):
-    """The score at one resolution before any quantization."""
-
-    agreement: float | None = None
-    accuracy: Accuracy | None = None
-    stops: Stops = []
-    failure: Failure | None = None
-    folder: str = ""  # of the stage that holds the float predictions
-
-    @property
-    def accuracy_kept(self) -> float | None:
-        return self.accuracy.kept if self.accuracy else None

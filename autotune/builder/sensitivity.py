@@ -8,8 +8,7 @@ from autotune.alls import settings
 from autotune.alls.syntax import Script
 from autotune.builder.job import Job
 from autotune.errors import AutotuneError
-from autotune.evaluation.evaluator import Scoring
-from autotune.evaluation.pipeline import preprocessed
+from autotune.evaluation.samples import HostRequest, preprocessed
 from autotune.model.cuts import cut_at
 from autotune.quantization.layers import Network
 from autotune.quantization.precision import Precision, precision_of
@@ -22,6 +21,7 @@ from autotune.recipe.recipe import Recipe
 from autotune.recipe.script import write_script
 from autotune.stages.chain import Inputs
 from autotune.stages.stage import Failure, StageFailed, Stored
+from autotune.tasks.base import TaskSpec
 
 Kind = Literal["activations", "4bit"]
 _SAMPLES_FOR_RANGES, _SAMPLES_TO_CHOOSE_FROM = 32, 8
@@ -32,8 +32,9 @@ class Ranked(Stored):
     problem: str | None = None
 
 
-class RankLayers(Scoring):
+class RankLayers(HostRequest):
     stage = "sensitivity"
+    task: TaskSpec
     kind: Kind
     start_nodes: list[str]
     end_nodes: list[str]
@@ -64,19 +65,18 @@ def rank_layers(job: Job, recipe: Recipe, kind: Kind) -> Sensitivity:
     if recipe.is_split:
         raise _failure("The model is split into parts. Name layers under layers_16bit in its recipe.")
     script = write_script(recipe, spec.calibration_count).script
-    precision = precision_of(recipe, script, spec.script_rules)[0]
+    precision = precision_of(recipe, script)[0]
     precision = precision.model_copy(update={"layers_4bit": (), "share_4bit": 0.0})
     request = RankLayers(
         inputs=spec.inputs_at(recipe.resolution),
         task=spec.task,
-        command=None,
         kind=kind,
         start_nodes=recipe.start_nodes,
         end_nodes=recipe.end_nodes,
         precision=precision,
         has_nms=kind == "activations" and (recipe.add_nms or settings.has_nms(script)),
     )
-    ranges = ranges_for(job, recipe, precision, min(samples_for(job, script), _SAMPLES_FOR_RANGES))
+    ranges = ranges_for(job, recipe, precision, min(samples_for(script), _SAMPLES_FOR_RANGES))
     reply = job.on_host(request, Ranked, job.model(recipe.resolution) | ranges).reply
     if reply.problem:
         raise _failure(reply.problem)
@@ -89,21 +89,18 @@ def _failure(problem: str) -> StageFailed:
     )
 
 
-def samples_for(job: Job, script: Script) -> int:
+def samples_for(script: Script) -> int:
     """Return the number of samples that the script takes its ranges from."""
     stated = settings.number(script.setting(settings.CONFIG, "calibset_size", "calibration"))
-    return max(int(stated), 1) if stated and job.spec.script_rules > 1 else CALIBRATION_SAMPLES
+    return max(int(stated), 1) if stated else CALIBRATION_SAMPLES
 
 
 def ranges_for(job: Job, recipe: Recipe, precision: Precision, samples: int) -> Inputs:
     spec = job.spec
     request = Ranges(
         inputs=spec.inputs_at(recipe.resolution),
-        end_nodes=sorted(
-            {node for nodes in spec.cuts.values() for node in nodes}
-        ),  # one pass serves every cut
+        end_nodes=sorted(set(recipe.end_nodes).union(*spec.cuts.values())),  # one pass serves every cut
         count=samples,
-        by_channel=spec.script_rules > 1,
         layers_clipped=precision.layers_clipped,
     )
     return job.on_host(request, Stored, job.model(recipe.resolution)).files

@@ -10,20 +10,14 @@ from pydantic import BaseModel, ConfigDict
 
 from autotune import values
 from autotune.config.schema import Goal
-from autotune.evaluation.accuracy import Accuracy, AccuracySpec
+from autotune.evaluation.score import AccuracySpec, Score, Stops
 from autotune.model.heads import Head
 from autotune.model.inputs import InputSpec
 from autotune.model.parts import Part
 from autotune.stages.stage import Input
 from autotune.tasks.base import TaskSpec
 
-# Stored studies keep their scripts, or their finished stages would run again. Rules 2 added: only the samples
-# that a level uses, no needless noise analysis, and a limit on the chip's memory. Rules 3 keep level 1 small.
-SCRIPT_RULES = 3
-
-
 _FIRST_SAMPLES = 128
-Stops = list[int]  # where each round of held-out samples ends
 
 
 class Source(BaseModel):
@@ -48,7 +42,6 @@ class BuildSpec(BaseModel):
     goal: Goal
     score_folder: str  # where goal.score_command runs
     score_files: dict[str, str] | None = None  # the hashes of the files that it names
-    script_rules: int = 1
     model: Source
     exports: dict[str, Source]  # by resolution
     data: Source
@@ -74,11 +67,12 @@ class BuildSpec(BaseModel):
         has_interval = self.accuracy and self.accuracy.basis != "score_command"
         return [min(self.held_out_count, _FIRST_SAMPLES) if has_interval else self.held_out_count]
 
-    def more_samples(self, stops: Stops, accuracy: Accuracy | None) -> Stops | None:
+    def more_samples(self, score: Score) -> Stops | None:
         """The next round, while the interval holds the minimum.
 
         Of a large set, the last quarter is kept for confirming the winner.
         """
+        stops, accuracy = score.stops, score.accuracy
         if not (accuracy and accuracy.is_open_at(self.goal.min_accuracy_kept)):
             return None
         count = self.held_out_count

@@ -83,7 +83,7 @@ def _batch_lines(batch: Batch) -> list[str]:
         else:
             best = wording.best_so_far(rank(member.study)) or "nothing meets the goal"
             lines.append(f"  {member.study.path}: {best}")
-    studies = [member.study for member in batch.members if member.study and not member.is_paused]
+    studies = batch.studies
     unfinished = [study for study in studies if not (study.stop_reason and study.stop_reason.code == "space")]
     if unfinished:
         paths = [batch.folder] if batch.folder else [study.path for study in unfinished]

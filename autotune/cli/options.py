@@ -114,12 +114,3 @@ MinKept = Annotated[
 MinAgreement = Annotated[
     str | None, Option(metavar="0-1", help="The minimum agreement with the float model, or `none`.")
 ]
-
-
-def chips(typed: list[str] | None) -> str | None:
-    """A repeated --arch adds a chip."""
-    return ",".join(typed) if typed else None
-
-
-def limits(typed: list[str] | None) -> dict[str, str]:
-    return {name: value for name, _, value in (limit.partition("=") for limit in typed or ())}

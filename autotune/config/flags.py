@@ -40,6 +40,18 @@ class Flags:
     isolate: bool | None = _sets("limits", "isolate")
     limits: Mapping[str, str] | None = None
 
+    @staticmethod
+    def of(arguments: Mapping[str, Any]) -> Flags:
+        """Those among a command's or a function's arguments. On the command line, two may be repeated."""
+        given = {each.name: arguments[each.name] for each in fields(Flags) if each.name in arguments}
+        if isinstance(given.get("arch"), list):
+            given["arch"] = ",".join(given["arch"]) or None
+        if arguments.get("limit"):
+            given["limits"] = {
+                name: value for name, _, value in (each.partition("=") for each in arguments["limit"])
+            }
+        return Flags(**given)
+
     @property
     def sets_the_clock(self) -> bool:
         return self.hours is not None or self.until is not None

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from autotune.compilers.registry import COMPILERS
+from autotune.config.options import Options
 from autotune.demo.inputs import PHOTOS, WHOLE_PHOTO
 from autotune.errors import AutotuneError
-from autotune.exporter.folder import ExportOptions
 from autotune.exporter.runnable import SCRIPT
 from autotune.exporter.trial import export_trial
 from autotune.render import commands, remedies, wording
@@ -29,7 +29,7 @@ def hand_over(study: Study, ranking: Ranking, folder: Path) -> Iterator[str]:
     export = folder / "winner"
     yield "The demo now exports the winner, and runs its float model on a photo:"
     yield commands.export(study, ranking.goal, str(export))
-    export_trial(study, ranking, export, None, ExportOptions())
+    export_trial(study, ranking, export, Options())
     arguments = [str(export / SCRIPT), "--cpu", str(folder / WHOLE_PHOTO)]
     yield Command(f"  python3 {shlex.join(arguments)}")
     ran = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
@@ -51,7 +51,7 @@ def story(study: Study, ranking: Ranking) -> list[str]:
 
 def _limits(study: Study, ranking: Ranking) -> Iterator[str]:
     yield f"The accuracy is an estimate, from the top class on crops of only {len(PHOTOS)} photos."
-    if ranking.winner and (agreement := ranking.winner.result.agreement) is not None:
+    if ranking.winner and (agreement := ranking.winner.score.agreement) is not None:
         yield f"Over all scores, the winner's agreement with the float model is {rounded_down(agreement, 3)}."
     if not COMPILERS[study.spec.compiler].makes_hef:
         yield "autotune's own quantizer rounded the model. Hailo's may lose more or less."
@@ -62,7 +62,7 @@ def _limits(study: Study, ranking: Ranking) -> Iterator[str]:
 
 
 def _kept(row: RankedTrial) -> str:
-    kept = row.result.main_accuracy
+    kept = row.score.main_accuracy
     return "has no score" if kept is None else f"keeps {rounded_down(kept, 3)} of the accuracy"
 
 
@@ -85,7 +85,7 @@ def _ruled_out(study: Study, ranking: Ranking) -> Iterator[str]:
         if row.result.role == "screen" and row.failure:
             yield f"Ruled out without a build. {row.failure.summary}"
     missed = [row for row in ranking.rows if row.result.role == "search" and row.accuracy_misses]
-    if worst := min(missed, key=lambda row: row.result.main_accuracy or 0, default=None):
+    if worst := min(missed, key=lambda row: row.score.main_accuracy or 0, default=None):
         yield f"Ruled out: trial {worst.result.trial} ({_knobs(study, worst)}) {_kept(worst)}."
 
 

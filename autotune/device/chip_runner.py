@@ -11,9 +11,7 @@ import re
 import threading
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +25,13 @@ from autotune.device.hailortcli import HEF_NAME
 from autotune.device.meter import Meter
 from autotune.device.transport import SLOWEST_COPY, run_session
 
-Frame = Sequence[NDArray[Any]]  # an array for each stream
+StreamArrays = dict[str, NDArray[Any]]  # by stream
 _PYTHONS = ("/usr/bin/python3", "python3")  # Raspberry Pi OS installs the binding for the first
 _PROBE = "import hailo_platform; hailo_platform.VDevice.create_infer_model"
+_LACKS_BINDING = "No module named '?(hailo_platform|numpy)|has no attribute 'create_infer_model'"
+_NOT_FOUND = 127
 CHUNK_BYTES = 128 << 20  # of inputs and outputs in one session
+_CHUNK_FRAMES = 1024
 _START_UP_SECONDS, _FRAME_SECONDS = 60, 2
 
 
@@ -46,37 +47,36 @@ def find_python(meter: Meter, stop: threading.Event) -> list[str]:
             return python
     if len(steps) < len(commands):
         raise DeviceError(FAULTS["unreachable"], meter.host)
+    for python, (output, code) in zip(pythons, steps, strict=True):
+        is_absent = code == _NOT_FOUND and not named
+        if not (is_absent or re.search(_LACKS_BINDING, output)):
+            raise DeviceError(FAULTS["broken_python"], meter.host, f"{python[0]}: {_last_line(output)}")
     raise DeviceError(FAULTS["no_binding"], meter.host, f"{pythons[0][0]}: {_last_line(steps[0][0])}")
 
 
-@dataclass(frozen=True)
-class ChipRunner:
-    meter: Meter
-    python: list[str]
-    hef: Path
-    stop: threading.Event
+class RemoteHef:
+    """A HEF on the device. Frames travel in chunks, each with a copy of the HEF."""
 
-    @cached_property
-    def streams(self) -> tuple[list[ChipStream], list[ChipStream]]:
-        """The HEF's inputs and outputs, as HailoRT describes them."""
-        inputs, outputs = (
+    def __init__(self, meter: Meter, python: list[str], hef: Path) -> None:
+        self.meter, self.python, self.hef, self.stop = meter, python, hef, threading.Event()
+        self.inputs, self.outputs = (
             [ChipStream(name, tuple(shape), *rest) for name, shape, *rest in side]
-            for side in json.loads(self._session([], [])["streams.json"])
+            for side in json.loads(self._session([])["streams.json"])
         )
-        return inputs, outputs
 
-    def run(self, names: list[str], frames: Iterable[Frame]) -> Iterator[Frame]:
-        """Yield each frame's outputs, in the HEF's order. `names` are the inputs that a frame holds."""
-        (inputs, outputs), waiting = self.streams, iter(frames)
-        count = max(1, CHUNK_BYTES // sum(4 * math.prod(stream.shape) for stream in inputs + outputs))
-        while chunk := list(itertools.islice(waiting, count)):
-            results = self._session(names, chunk)
+    def run(self, frames: Iterable[StreamArrays]) -> Iterator[StreamArrays]:
+        size, waiting = (
+            sum(4 * math.prod(stream.shape) for stream in self.inputs + self.outputs),
+            iter(frames),
+        )
+        while chunk := list(itertools.islice(waiting, max(1, min(CHUNK_BYTES // size, _CHUNK_FRAMES)))):
+            results = self._session(chunk)
             for number in range(len(chunk)):
-                yield [results[f"{number}.{at}"] for at in range(len(outputs))]
+                yield {stream.name: results[f"{number}.{at}"] for at, stream in enumerate(self.outputs)}
 
-    def _session(self, names: list[str], frames: list[Frame]) -> Any:
-        meter, job = self.meter, self._job(names, frames)
-        returned = sum(4 * math.prod(stream.shape) for stream in self.streams[1]) if frames else 0
+    def _session(self, frames: list[StreamArrays]) -> Any:
+        meter, job = self.meter, self._job(frames)
+        returned = sum(4 * math.prod(stream.shape) for stream in self.outputs) if frames else 0
         seconds = _START_UP_SECONDS + len(frames) * (_FRAME_SECONDS + returned / SLOWEST_COPY)
         with meter.turn(self.stop):
             [(output, code)] = run_session(
@@ -104,17 +104,21 @@ class ChipRunner:
             raise DeviceError(FAULTS["binding_failed"], meter.host, "its outputs arrived damaged") from None
         return results
 
-    def _job(self, names: list[str], frames: list[Frame]) -> bytes:
+    def _job(self, frames: list[StreamArrays]) -> bytes:
         """A zip file that Python can run."""
-        settings = {"inputs": names, "frames": len(frames), "batch_size": self.meter.settings.batch_size}
-        settings["pixels"] = all(array.dtype == np.uint8 for frame in frames for array in frame)
+        settings = {
+            "inputs": list(frames[0]) if frames else [],
+            "frames": len(frames),
+            "batch_size": self.meter.settings.batch_size,
+        }
+        settings["pixels"] = all(array.dtype == np.uint8 for frame in frames for array in frame.values())
         with zipfile.ZipFile(job := io.BytesIO(), "w") as archive:
             archive.writestr("__main__.py", Path(chip_main.__file__).read_bytes())
             archive.writestr("chip.py", Path(chip.__file__).read_bytes())
             archive.writestr("network.hef", self.hef.read_bytes())
             archive.writestr("job.json", json.dumps(settings))
             for number, frame in enumerate(frames):
-                for at, array in enumerate(frame):
+                for at, array in enumerate(frame.values()):
                     with archive.open(f"{number}.{at}.npy", "w") as member:
                         np.save(member, array)
         return job.getvalue()

@@ -24,7 +24,7 @@ class Fault:
 class DeviceError(AutotuneError):
     def __init__(self, fault: Fault, host: str, detail: str = "") -> None:
         super().__init__(f"Device {host}: {fault.cause}{f' ({detail})' if detail else ''}. {fault.fix}")
-        self.fault, self.detail = fault, detail
+        self.fault, self.host, self.detail = fault, host, detail
 
 
 _UPGRADE = "Upgrade HailoRT on the device, or compile with the DFC release that matches it."
@@ -121,6 +121,12 @@ _FAULTS = (
         "Check the network, and the free space in its temporary folder.",
         r"HEF (file length|md5|crc|xxhash).{0,20} does not match",
         (91,),
+    ),
+    Fault(
+        "broken_python",
+        "setup",
+        "its Python does not start, or fails on importing hailo_platform",
+        "Check the path in --device-python, and run `python3 -c 'import hailo_platform'` there.",
     ),
     Fault(
         "run_unsupported",

@@ -4,50 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal
 
 from autotune.data.dataset import Dataset
+from autotune.evaluation.score import Accuracy, AccuracySpec
 from autotune.evaluation.storage import Predictions
+from autotune.metrics.base import LabelledMeasure, Measure, View
 from autotune.metrics.kept import accuracy_kept
-from autotune.metrics.measures import Measure, Tally, View, estimate_for, labelled_measure
-from autotune.stages.stage import Stored
+from autotune.metrics.measures import estimate_for, labelled_measure
+from autotune.metrics.tally import Tally
 from autotune.tasks.base import Labels, Prediction
 
 TALLIES = ("tally.npz", "float_tally.npz")  # of all the samples so far, for the next round to add to
 EARLIER = "earlier."  # starts the names under which that round gets them
-Pair = tuple[float, float]  # the variant's value, and the float model's
-
-
-class AccuracySpec(Stored):
-    basis: Literal["labels", "estimate", "score_command"]
-    task: str
-    metric: str
-
-
-class Accuracy(Stored):
-    kept: float
-    interval: Pair | None = None  # 90%
-    samples: int
-    source: str = "float"
-    kept_in_last_round: float | None = None
-    kept_so_far: dict[int, float] = {}  # after each earlier round, by its number of samples
-    metrics: dict[str, Pair] = {}  # with labels; the main one comes first
-    by_class: dict[int, Pair] = {}
-    samples_by_class: dict[int, int] = {}
-
-    @property
-    def name(self) -> str:
-        """Without labels, it is always called an estimate."""
-        return "estimated accuracy kept" if self.interval and not self.metrics else "accuracy kept"
-
-    @property
-    def kept_by_samples(self) -> dict[int, float]:
-        """Rounds take the samples in one order, so two values at one number are from the same samples."""
-        return {**self.kept_so_far, self.samples: self.kept}
-
-    def is_open_at(self, minimum: float | None) -> bool:
-        """Whether more samples could put it on the other side of the minimum."""
-        return bool(minimum and self.interval and self.interval[0] < minimum <= self.interval[1])
 
 
 def views_for(spec: AccuracySpec | None) -> tuple[View, ...]:
@@ -60,7 +28,7 @@ def view_file(index: int) -> str:
     return f"view.{index}.npz"
 
 
-def measure_with_labels(task: str, labels: Sequence[Labels]) -> Measure | None:
+def measure_with_labels(task: str, labels: Sequence[Labels]) -> LabelledMeasure | None:
     example = next((each for each in labels if len(each.classes) or each.class_map is not None), None)
     return labelled_measure(task, example) if example else None
 
@@ -70,7 +38,8 @@ def score_accuracy(
 ) -> Accuracy | None:
     """Score one round of samples, in a stage's folder. It is None while the float model scores nothing."""
     labels, estimate = dataset.labels if spec.basis == "labels" else None, estimate_for(spec.task)
-    measure = measure_with_labels(spec.task, labels) if labels else estimate
+    labelled = measure_with_labels(spec.task, labels) if labels else None
+    measure: Measure | None = labelled or estimate
     assert measure, "the study was made with this measure"
     views = [Predictions(Path(view_file(index))) for index in range(len(views_for(spec)))]
 
@@ -90,15 +59,13 @@ def score_accuracy(
         tally.save(Path(name))
     if (kept := accuracy_kept(measure, *tallies)) is None:
         return None
-    accuracy = Accuracy(kept=kept.value, interval=(kept.low, kept.high), samples=dataset.held_out.stop)
+    accuracy = Accuracy(kept=kept[0], interval=kept[1], samples=dataset.held_out.stop)
     if dataset.held_out.start and (last := accuracy_kept(measure, *latest)):
-        accuracy.kept_in_last_round = last.value
-    if labels:
-        ours, theirs = map(measure.details, tallies)
-        names = dict.fromkeys([measure.name, *theirs.metrics])
-        accuracy.metrics = {name: (ours.metrics[name], theirs.metrics[name]) for name in names}
-        accuracy.by_class = {
-            key: (ours.by_class.get(key, 0), value) for key, value in theirs.by_class.items()
-        }
-        accuracy.samples_by_class = dict(theirs.samples_by_class)
+        accuracy.kept_in_last_round = last[0]
+    if labelled:
+        ours, theirs = map(labelled.metrics, tallies)
+        accuracy.metrics = {name: (ours[name], theirs[name]) for name in [labelled.name, *theirs]}
+        of_ours, of_theirs = map(labelled.by_class, tallies)
+        accuracy.by_class = {key: (of_ours.get(key, 0), value) for key, value in of_theirs.items()}
+        accuracy.samples_by_class = labelled.samples_by_class(tallies[1])
     return accuracy

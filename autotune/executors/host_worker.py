@@ -10,6 +10,7 @@ import traceback
 from pathlib import Path
 
 from autotune.compilers.dfc.worker import exit_code_of
+from autotune.device.faults import DeviceError
 from autotune.errors import AutotuneError
 from autotune.files import write_text
 from autotune.stages.kinds import STAGE_KINDS
@@ -24,6 +25,8 @@ def main() -> None:
         gc.enable()
         try:
             reply = request.run().model_dump()
+        except DeviceError as error:
+            reply = {"device_fault": [error.fault.name, error.host, error.detail]}
         except AutotuneError as error:
             reply = {"refusal": str(error)}
         write_text(Path(REPLY), json.dumps(reply), durable=False)

@@ -50,13 +50,10 @@ class LocalExecutor:
     def capacity(self) -> int:
         return self._jobs or 1
 
-    def has_cores_to_overlap(self) -> bool:
-        least = _CORES_WITH_GPU if self._gpus else _CORES_WITHOUT_GPU
-        return self._jobs is None and joblib.cpu_count(only_physical_cores=True) >= least
-
     def may_overlap(self) -> bool:
         """Whether the machine clearly has room for an optimization beside the compile that is running."""
-        if "optimize" not in self._peaks or not self.has_cores_to_overlap():
+        least = _CORES_WITH_GPU if self._gpus else _CORES_WITHOUT_GPU
+        if self._jobs or "optimize" not in self._peaks or joblib.cpu_count(only_physical_cores=True) < least:
             return False
         optimizing = _HEADROOM * max(self._peaks.get(name, 0) for name in ("optimize", "emulate"))
         compiling = max(_HEADROOM * self._peaks.get("compile", 0), _LARGE_COMPILE)

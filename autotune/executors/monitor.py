@@ -16,6 +16,7 @@ from typing import Any
 from autotune.compilers.dfc.stages import LogFacts
 from autotune.compilers.dfc.worker import EXIT_BUG, EXIT_NO_SPACE
 from autotune.config.schema import Limits
+from autotune.device.faults import FAULTS, DeviceError
 from autotune.diagnosis.causes import NOISE_ANALYSIS
 from autotune.diagnosis.explanation import Explanation
 from autotune.diagnosis.kinds import KINDS
@@ -92,6 +93,8 @@ class StageMonitor:
         if reply is not None:
             if "refusal" in reply:
                 raise EnvironmentFault(reply["refusal"])
+            if fault := reply.get("device_fault"):
+                raise DeviceError(FAULTS[fault[0]], *fault[1:])
             outcome.reply = {**reply, "log": _facts(logs)}
         elif self._progress.should_stop():
             raise Interrupted

@@ -32,18 +32,14 @@ class Build:
     def script(self) -> Script:
         return parse(self.verdict.result.script)
 
-    @cached_property
-    def parses(self) -> list[Parsed | None]:
-        """The build's own parse comes last, after that of the graph which its script was written for."""
-        runs = (run for run in self.verdict.result.stages if run.name == "parse")
-        outcomes = (StageCache(self.files).find(Path(run.folder).name) for run in runs)
-        return [Parsed.model_validate(each.reply) if each and not each.failure else None for each in outcomes]
-
     def portable_recipe(self) -> Recipe:
         """The recipe with the ONNX nodes of its layers, if a parse has told them."""
-        if parts := [built.part for built in self.verdict.result.parts]:
+        if parts := self.verdict.result.parts:
             split = {"parts": parts, "on_host": [], "start_nodes": [], "end_nodes": end_nodes_of(parts)}
-            whole = {"add_nms": False, "script_end_nodes": None}
-            return self.recipe.model_copy(update={**split, **whole})
-        *_, base, own = [None, None, *(parsed.layers if parsed else None for parsed in self.parses)]
+            return self.recipe.model_copy(update={**split, "add_nms": False, "script_end_nodes": None})
+        # The build's own parse comes last, after that of the graph which its script was written for.
+        runs = (run for run in self.verdict.result.stages if run.name == "parse")
+        outcomes = (StageCache(self.files).record(Path(run.folder).name) for run in runs)
+        layers = (each and not each.failure and Parsed.model_validate(each.reply).layers for each in outcomes)
+        *_, base, own = [None, None, *(each or None for each in layers)]
         return self.recipe if own is None else in_layers(self.recipe, own, base)[0]

@@ -4,24 +4,21 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from autotune.config.flags import Flags
+from autotune.config.options import Options
 from autotune.errors import AutotuneError, NoWinner
-from autotune.exporter.folder import ExportOptions
 from autotune.exporter.trial import export_trial
 from autotune.render import comparison as words
 from autotune.study.comparison import Comparison, Model, is_batch, read_comparisons
 
 
-def export_from(
-    source: Path, flags: Flags, folder: Path, trial: int | None, options: ExportOptions
-) -> list[str]:
+def export_from(source: Path, folder: Path, options: Options) -> list[str]:
     """Export `trial`, or else the winner, and return what the user should know."""
-    comparisons = read_comparisons(source, flags)
+    comparisons = read_comparisons(source, options.flags)
     model, lines = comparisons[0].models[0], []
     if is_batch(source):
-        model = _best(source, comparisons, trial)
+        model = _best(source, comparisons, options.trial)
         lines = [*words.answer_lines(comparisons[0]), *words.caveats(comparisons[0])]
-    own = export_trial(model.study, model.ranking, folder, trial, options)
+    own = export_trial(model.study, model.ranking, folder, options)
     return [*(line for line in lines if line not in own), *own]
 
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from autotune.alls.conversions import conversions_in
 from autotune.alls.settings import has_nms, outer_size
 from autotune.alls.syntax import Script
+from autotune.builder.parts import FRAME_FPS
 from autotune.device.hef import Hef, read_hef
 from autotune.errors import AutotuneError
 from autotune.exporter.build import Build
+from autotune.inference.steps import Entry
 from autotune.model.inputs import InputSpec
 from autotune.tasks.registry import detects
 
@@ -20,18 +22,22 @@ _FITS = {
     "stretch": "Stretch each frame to {}",
     "crop": "Scale each frame to cover {}, and crop its centre",
 }
+_RAW_RANGE = "0-255"
 _BEHIND_NMS = (
     "Output: HailoRT runs the NMS, and gives each class's boxes as y_min, x_min, y_max, x_max "
     "and score, in fractions of the input. Map them back to the frame."
 )
 
 
-def input_formats(build: Build) -> list[dict[str, Any]]:
-    script = build.script
-    return [
-        _input_format(spec, script, "NCHW" if build.spec.has_front and spec.channels_first else "NHWC")
-        for spec in build.spec.inputs_at(build.recipe.resolution)
-    ]
+def input_formats(build: Build, pipeline: list[Entry]) -> list[dict[str, Any]]:
+    """An input that only the host takes has the model's own layout, and is normalized there."""
+    ports = {port["tensor"]: port for step in pipeline if step["on"] == "chip" for port in step["inputs"]}
+    formats = []
+    for spec in build.spec.inputs_at(build.recipe.resolution):
+        layout = "NCHW" if spec.name not in ports and spec.channels_first else "NHWC"
+        is_raw = spec.name in ports and ports[spec.name]["raw_pixels"]
+        formats.append(_input_format(replace(spec, normalized_on_chip=is_raw), build.script, layout))
+    return formats
 
 
 def _input_format(spec: InputSpec, script: Script, layout: str) -> dict[str, Any]:
@@ -43,7 +49,7 @@ def _input_format(spec: InputSpec, script: Script, layout: str) -> dict[str, Any
         "shape": [spec.shape[2], height, width] if layout == "NCHW" else [height, width, spec.shape[2]],
         "layout": layout,
         "channels": _channels(spec, script),
-        "range": "0-255" if spec.normalized_on_chip else "normalized on the host",
+        "range": _RAW_RANGE if spec.normalized_on_chip else "normalized on the host",
         "mean": spec.mean,
         "std": spec.std,
         "fit": spec.fit,
@@ -60,10 +66,10 @@ def _channels(spec: InputSpec, script: Script) -> str:
     return "grey" if spec.shape[2] == 1 else spec.channels
 
 
-def hef_of(build: Build) -> Hef | None:
+def hef_of(build: Build, index: int = 0) -> Hef | None:
     with suppress(AutotuneError):
-        if hef := build.verdict.result.hef:
-            return read_hef(build.files / hef)
+        if hefs := build.verdict.result.hefs:
+            return read_hef(build.files / hefs[index])
     return None
 
 
@@ -76,20 +82,28 @@ def outputs(build: Build) -> list[dict[str, Any]]:
         if not (hef and hef.nms):
             return [{"name": name, "nms": True}]
         return [{"name": name, "shape": [hef.nms["classes"], 5, hef.nms["max_per_class"]], "nms": True}]
-    if hef:
-        return [asdict(stream) for stream in hef.outputs]
-    return [{"name": node} for node in build.recipe.end_nodes]
+    streams: list[Entry] = []
+    for index, nodes in enumerate(
+        [part.end_nodes for part in build.verdict.result.parts] or [build.recipe.end_nodes]
+    ):
+        hef = hef_of(build, index)
+        streams += [asdict(stream) for stream in hef.outputs] if hef else [{"name": node} for node in nodes]
+    return streams
 
 
-def input_steps(build: Build) -> list[str]:
-    formats = input_formats(build)
+def host_steps(build: Build, pipeline: list[Entry], tail_inputs: list[Entry]) -> list[str]:
+    formats, result = input_formats(build, pipeline), build.verdict.result
     pairs = zip(formats, build.spec.inputs, strict=True)
-    return [_input_step(taken, spec, named=len(formats) > 1) for taken, spec in pairs]
-
-
-def host_steps(build: Build, tail_inputs: list[dict[str, Any]], *, has_front: bool) -> list[str]:
-    steps = input_steps(build)
-    if has_front:
+    steps = [_input_step(taken, spec, named=len(formats) > 1) for taken, spec in pairs]
+    if result.parts:
+        steps.append("Run these steps in order. `pipeline` in manifest.json names each one's tensors:")
+        return [
+            *steps,
+            *map(_in_words, pipeline),
+            *box_steps(build),
+            FRAME_FPS.format(1000 * result.host_seconds),
+        ]
+    if pipeline[0]["on"] == "host":
         steps.append(
             "That input goes to front.onnx, in the model's own layout. "
             "The chip takes its outputs, with channels last."
@@ -115,7 +129,7 @@ def _input_step(taken: dict[str, Any], spec: InputSpec, *, named: bool) -> str:
         layout = "as the model takes it" if spec.is_batch else "channels last"
         return f"Input {taken['name']}: shape {taken['shape']}, {layout}, with values {taken['range']}."
     height, width = taken["shape"][1:] if taken["layout"] == "NCHW" else taken["shape"][:2]
-    if spec.normalized_on_chip:
+    if taken["range"] == _RAW_RANGE:
         values = "uint8 0-255; the chip normalizes it"
     else:
         values = f"as float (x - {list(taken['mean'])}) / {list(taken['std'])}"
@@ -138,3 +152,10 @@ def _from_chip(taken: dict[str, Any]) -> str:
 
 def _with_shape(tensor: dict[str, Any]) -> str:
     return f"{tensor['name']}  {'x'.join(map(str, tensor.get('shape', ())))}".rstrip()
+
+
+def _in_words(step: Entry) -> str:
+    if step["on"] == "host":
+        return f"  {step['onnx']} on the host"
+    times = f", once for each of the {step['repeats']} slices of its input" if step["repeats"] > 1 else ""
+    return f"  {step['hef'] or step['onnx']} on the chip{times}"

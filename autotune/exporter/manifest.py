@@ -7,24 +7,19 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from autotune.alls.settings import outer_size
+from autotune.builder.pipeline import preprocessing_of
 from autotune.builder.spec import BuildSpec
-from autotune.exporter import deployment, runnable
+from autotune.exporter import deployment
 from autotune.exporter.build import Build
+from autotune.exporter.steps import NEVER_COMPILED, WrittenSteps
+from autotune.inference.steps import Entry
 from autotune.render import on_chip
 
-NEVER_COMPILED = "This is a preview's export: it was never compiled, and has no HEF."
 
-
-def describe(
-    build: Build, names: list[str], tail_inputs: list[dict[str, Any]], pipeline: list[dict[str, Any]]
-) -> dict[str, Any]:
+def describe(build: Build, written: WrittenSteps) -> dict[str, Any]:
     spec, recipe, row, result = build.spec, build.recipe, build.verdict, build.verdict.result
-    streams = {each["tensor"]: each for step in pipeline if step["on"] == "chip" for each in step["outputs"]}
-    tail_inputs = [
-        taken | {key: streams.get(taken["name"], {}).get(key) for key in ("stream", "axes")}
-        for taken in tail_inputs
-    ]
+    has_layers = bool(recipe.layers_16bit or recipe.layers_4bit or recipe.layers_clipped)
+    of_hefs = {"parts": written.builds} if result.parts else written.builds[0]
     device = (
         row.speed.latest.model_dump(include={"host", "chip", "runtime", "batch_size"}) if row.speed else None
     )
@@ -33,9 +28,12 @@ def describe(
         "compiled": result.hef is not None,
         "note": on_chip.checked(row) if result.hef else NEVER_COMPILED,
         "goal": build.goal.model_dump(),
-        "metrics": [asdict(metric) for metric in result.metrics],
+        "metrics": [
+            {"name": name, "value": value, "source": row.score.source}
+            for name, value in row.score.metrics.items()
+        ],
         "class_names": spec.class_names,
-        "snr_by_output": result.snr_by_output,
+        "snr_by_output": result.score.snr_by_output,
         "applied_level": result.applied_level,
         "share_4bit": result.share_4bit,
         "layers_16bit": recipe.layers_16bit,
@@ -46,24 +44,31 @@ def describe(
             "compiler": result.compiler_version or spec.compiler_version,
         },
         "sources": _sources(spec, recipe.resolution),
-        "inputs": deployment.input_formats(build),
+        "inputs": deployment.input_formats(build, written.pipeline),
         "outputs": deployment.outputs(build),
-        "tail_inputs": tail_inputs,
-        "host_steps": deployment.host_steps(build, tail_inputs, has_front="front.onnx" in names),
-        "pipeline": pipeline,
-        **runnable.settings(build),
+        "tail_inputs": written.tail_inputs,
+        "host_steps": deployment.host_steps(build, written.pipeline, written.tail_inputs),
+        "pipeline": written.pipeline,
+        "preprocessing": preprocessing_of(spec, recipe.resolution, build.script),
+        "decoding": _decoding(spec, written.pipeline),
         "build": {  # what rebuild.py reads
             "arch": recipe.arch,
-            "net_name": recipe.net_name,
             "model": spec.model.name,
-            "start_nodes": recipe.start_nodes,
-            "end_nodes": recipe.end_nodes,
-            "calibration": next((name for name in names if name.startswith("calibration")), None),
-            "outer_size": outer_size(build.script),
-            "lacks_layer_lines": not result.hef
-            and bool(recipe.layers_16bit or recipe.layers_4bit or recipe.layers_clipped),
+            **of_hefs,
+            "lacks_layer_lines": has_layers and not result.hef,
         },
     }
+
+
+def _decoding(spec: BuildSpec, pipeline: list[Entry]) -> dict[str, Any]:
+    """The decoder, as it was scored."""
+    if spec.is_tflite:  # its layout is recognized from the chip's outputs
+        return asdict(spec.task) | {
+            "layout": None,
+            "outputs": [port["tensor"] for port in pipeline[0]["outputs"]],
+        }
+    layout = spec.task.layout
+    return asdict(spec.task) | {"outputs": [*layout.outputs, *filter(None, [layout.prototypes])]}
 
 
 def _sources(spec: BuildSpec, resolution: str) -> dict[str, dict[str, str]]:

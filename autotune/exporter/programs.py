@@ -16,7 +16,7 @@ from autotune.alls.settings import has_nms
 from autotune.errors import AutotuneError, suggestion
 from autotune.exporter import deployment, runnable
 from autotune.exporter.build import Build
-from autotune.exporter.pipeline import Entry
+from autotune.inference.steps import Entry
 from autotune.model import onnx_file
 from autotune.render.lines import Command
 from autotune.tasks.detection import Detection
@@ -59,7 +59,7 @@ def write(program: str, build: Build, pipeline: list[Entry], folder: Path) -> li
     """Add the program's folder to an export, and return how to use it."""
     if program not in FOLDERS:
         raise AutotuneError(f"--for: unknown program '{program}'.{suggestion(program, FOLDERS)}")
-    names, taken = runnable.labels(build), deployment.input_formats(build)[0]
+    names, taken = runnable.labels(build), deployment.input_formats(build, pipeline)[0]
     classifies = program == "ultralytics" and task_name(build.spec.task) == Vector.name
     problems = list(_input_problems(build, pipeline))
     if all(step["hef"] for step in pipeline if step["on"] == "chip"):
@@ -150,7 +150,7 @@ def _render(program: str, target: Path, **values: Any) -> None:
 
 def _input_problems(build: Build, pipeline: list[Entry]) -> Iterator[str]:
     on_chip = [step for step in pipeline if step["on"] == "chip"]
-    formats = deployment.input_formats(build)
+    formats = deployment.input_formats(build, pipeline)
     if len(on_chip) > 1 or on_chip[0]["repeats"] > 1:
         yield "It needs several runs on the chip for each frame. Search a model that fits in one HEF."
     elif pipeline[0]["on"] == "host":
@@ -185,7 +185,7 @@ def _gives_chances(build: Build, pipeline: list[Entry], folder: Path) -> bool:
         return False
     graph = onnx_file.read_onnx(folder / build.spec.model.name).graph
     ends_so = any(node.op_type == "Softmax" and graph.output[0].name in node.output for node in graph.node)
-    return ends_so or "softmax" in build.verdict.result.activations.values()
+    return ends_so or "softmax" in build.verdict.result.score.activations.values()
 
 
 def _program_problems(program: str, build: Build, names: list[str]) -> Iterator[str]:

@@ -4,15 +4,10 @@ from __future__ import annotations
 
 import re
 import shlex
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-from autotune.alls.conversions import conversions_in
-from autotune.alls.settings import outer_size
 from autotune.exporter.build import Build
 from autotune.exporter.deployment import hef_of
-from autotune.exporter.pipeline import tflite_outputs
 from autotune.inference.model import LABELS_FILE
 from autotune.tasks.registry import class_count
 
@@ -36,20 +31,6 @@ def usage(build: Build, folder: Path) -> list[str]:
         f"To get a HEF{with_nms}, run this where the DFC is installed: "
         f"autotune build {shlex.quote(str(folder))} MODEL --calib DATA -o release",
     ]
-
-
-def settings(build: Build) -> dict[str, Any]:
-    """The manifest's keys for the preprocessing and the decoder, as they were scored."""
-    spec, layout = build.spec, build.spec.task.layout
-    decoding = asdict(spec.task) | {"outputs": [*layout.outputs, *filter(None, [layout.prototypes])]}
-    if spec.is_tflite:  # its layout is recognized from the chip's outputs
-        decoding |= {"layout": None, "outputs": list(tflite_outputs(build))}
-    preprocessing = {
-        "inputs": [asdict(each) for each in spec.inputs_at(build.recipe.resolution)],
-        "conversions": conversions_in(build.script),
-        "outer_size": outer_size(build.script),
-    }
-    return {"preprocessing": preprocessing, "decoding": decoding}
 
 
 def labels(build: Build) -> list[str]:

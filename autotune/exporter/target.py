@@ -88,7 +88,7 @@ def sibling(folder: Path, word: str, suffix: str = "") -> Path:
 
 
 def swap_in(staging: Path, folder: Path, *, force: bool) -> list[str]:
-    """Move the staged files, all or none. Returns a line for each file that the user had changed."""
+    """Move the staged files, all or none. Returns a line for each old file that is kept beside the folder."""
     new = record_in(staging)
     require_room(folder, new, force=force)
     for name in new:
@@ -99,6 +99,9 @@ def swap_in(staging: Path, folder: Path, *, force: bool) -> list[str]:
         return []
     old, backup = record_in(folder), sibling(folder, "earlier")
     changed = [name for name, sha256 in old.items() if sha256 and file_hash(folder / name) != sha256]
+    kept = dict.fromkeys(changed, "had been changed since it was exported")
+    if not any(name.endswith(".hef") for name in new):
+        kept |= {name: "has no successor in a preview" for name in old if name.endswith(".hef")}
     try:
         for name in old:  # a whole copy outlives a kill in the middle of the swap
             (backup / name).parent.mkdir(parents=True, exist_ok=True)
@@ -112,10 +115,8 @@ def swap_in(staging: Path, folder: Path, *, force: bool) -> list[str]:
         _move(backup, folder, old, new)
         shutil.rmtree(backup, ignore_errors=True)
         raise
-    _remove(backup, old.keys() - changed)
-    return [
-        f"{name} had been changed since it was exported. It is kept as {backup / name}." for name in changed
-    ]
+    _remove(backup, old.keys() - kept.keys())
+    return [f"{name} {why}. It is kept as {backup / name}." for name, why in kept.items()]
 
 
 def _move(source: Path, folder: Path, new: Record, old: Record) -> None:

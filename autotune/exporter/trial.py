@@ -7,10 +7,11 @@ from pathlib import Path
 from autotune import values
 from autotune.alls.settings import has_nms
 from autotune.alls.syntax import parse
+from autotune.config.options import Options
 from autotune.config.schema import DEFAULT_MINIMUM, Goal
 from autotune.errors import AutotuneError, NoWinner
 from autotune.exporter.build import Build
-from autotune.exporter.folder import ExportOptions, write_export
+from autotune.exporter.folder import write_export
 from autotune.render import advice, commands, on_chip, summary, table, wording
 from autotune.study.goal import minimums
 from autotune.study.ranking import RankedTrial, Ranking
@@ -19,18 +20,14 @@ from autotune.study.reader import Study
 _NOT_RESULTS = ("hef", "hefs", "model", "arch")  # the manifest has its own words for these
 
 
-def export_trial(
-    study: Study, ranking: Ranking, folder: Path, trial: int | None, options: ExportOptions
-) -> list[str]:
+def export_trial(study: Study, ranking: Ranking, folder: Path, options: Options) -> list[str]:
     """Export `trial`, or else the winner, and return what the user should know."""
-    row = _chosen(study, ranking, trial)
+    row = _chosen(study, ranking, options.trial)
     results = {key: value for key, value in table.json_row(study, row).items() if key not in _NOT_RESULTS}
     is_provisional = bool(ranking.unmeasured_rivals) or on_chip.is_winner_in_doubt(study, ranking)
     results |= {"winner": row is ranking.winner, "provisional": is_provisional}
-    title, recipe = (
-        f"Trial {row.result.trial} of {study.spec.name}",
-        study.spec.recipe_for(row.result.params)[0],
-    )
+    title, recipe = f"Trial {row.result.trial} of {study.spec.name}", row.result.recipe
+    assert recipe
     lines = write_export(
         Build(title, study.spec, study.files, recipe, _goal_to_rebuild(study, ranking, row), row, results),
         folder,
@@ -43,12 +40,12 @@ def export_trial(
     caveats = summary.caveats(study, ranking) if row.result.hef else []
     if options.program == "frigate":
         lines += _square_for_frigate(study, ranking, row)
-    return [heading, *lines, *(line for line in caveats if line not in lines)]
+    return [heading, *lines, *(line for line in caveats if not any(own and own in line for own in lines))]
 
 
 def _goal_to_rebuild(study: Study, ranking: Ranking, row: RankedTrial) -> Goal:
     """Where a batch lifted the default minimum, `autotune build` still needs one that can fail."""
-    goal, kept = ranking.goal, row.result.accuracy_kept
+    goal, kept = ranking.goal, row.score.accuracy_kept
     if kept and study.spec.default_minimum and not minimums(goal):
         return goal.model_copy(update={"min_accuracy_kept": round(DEFAULT_MINIMUM * min(kept, 1), 3)})
     return goal

@@ -44,6 +44,7 @@ class ExportedModel:
         if min_score is None:  # NMS in a HEF has the threshold that the user chose
             min_score = 0 if self.has_nms else _USUAL_MIN_SCORE
         self._min_score = min_score
+        self.has_float_boxes = bool(layout) and layout.kind in Detection.kinds
         if self.has_nms:
             layout = Layout(NMS_OUTPUT, (NMS_OUTPUT,))
         self._layout: Layout | None = layout

@@ -16,13 +16,12 @@ from autotune.inference.comparison import (
     UNSTEADY,
     box_mismatch,
     box_rows,
-    sure_boxes,
     value_mismatch,
     without_partner,
 )
 from autotune.inference.frames import Frame, sample_of
 from autotune.inference.model import ExportedModel
-from autotune.inference.steps import entering
+from autotune.inference.steps import ChipStep, entering
 from autotune.model.inputs import InputSpec
 from autotune.tasks.base import Array, Task, Tensors
 from autotune.tasks.detection import NMS_OUTPUT
@@ -30,12 +29,18 @@ from autotune.tasks.detection import NMS_OUTPUT
 TEST_FRAMES = "self_test.npz"  # generated frames
 SAMPLES_FILE = "samples.npz"  # the user's own samples, in the same form
 EXPECTED = "expected:"  # before the name of what the chip should give
+USUAL_BOX_NOISE = 0.2  # allowed between the float model's boxes and the chip's, on top of the search's rule
 
 
 class Reference(NamedTuple):
     frames: list[Tensors]  # what enters each HEF, and what should leave it
     noise: dict[str, float]  # of quantization, by output
     is_float: bool  # or else it is the emulator's
+
+    def rename(self, output: str, name: str) -> None:
+        self.noise[name] = self.noise.pop(output)
+        for frame in self.frames:
+            frame[EXPECTED + name] = frame.pop(EXPECTED + output)
 
     def save(self, path: Path) -> None:
         arrays: dict[str, Any] = {}
@@ -45,32 +50,30 @@ class Reference(NamedTuple):
         names = [list(frame) for frame in self.frames]
         np.savez_compressed(path, about=json.dumps([names, self.noise, self.is_float]), **arrays)
 
-
-def _stored(folder: Path) -> Reference:
-    path = folder / (TEST_FRAMES if (folder / TEST_FRAMES).exists() else SAMPLES_FILE)
-    try:
-        with np.load(path) as file:
-            names, noise, is_float = json.loads(str(file["about"]))
-            frames = []
-            for at, own in enumerate(names):
-                frames.append({name: file[f"{at}.{index}"] for index, name in enumerate(own)})
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error):
-        raise AutotuneError(
-            f"{TEST_FRAMES} or {SAMPLES_FILE} is missing or damaged. Copy the whole folder."
-        ) from None
-    return Reference(frames, noise, is_float)
+    @staticmethod
+    def load(path: Path) -> Reference | None:
+        """None if the file is missing or damaged."""
+        try:
+            with np.load(path) as file:
+                names, noise, is_float = json.loads(str(file["about"]))
+                frames = []
+                for at, own in enumerate(names):
+                    frames.append({name: file[f"{at}.{index}"] for index, name in enumerate(own)})
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error):
+            return None
+        return Reference(frames, noise, is_float)
 
 
 def _from_photos(model: ExportedModel, photos: Sequence[Frame], stored: Reference) -> Reference:
     """The float model's boxes on the user's photos."""
-    if not (model.has_nms and stored.is_float):
+    if not (model.has_nms and model.has_float_boxes):
         raise AutotuneError("Only a detector's HEF with NMS is tested on a photo. Pass --self-test alone.")
     frames = []
     with ExportedModel(model.folder, cpu=True) as on_cpu:
         for sample, outputs in on_cpu.run(sample_of(photo, model.inputs) for photo in photos):
             found = float_boxes(on_cpu.task, outputs, model.inputs[0])
             frames.append({**entering(model.inputs, sample.arrays), EXPECTED + NMS_OUTPUT: found})
-    return Reference(frames, stored.noise, is_float=True)
+    return Reference(frames, {NMS_OUTPUT: max(stored.noise[NMS_OUTPUT], USUAL_BOX_NOISE)}, is_float=True)
 
 
 def float_boxes(task: Task, outputs: Tensors, taken: InputSpec) -> Array:
@@ -80,22 +83,40 @@ def float_boxes(task: Task, outputs: Tensors, taken: InputSpec) -> Array:
 
 
 def self_test(model: ExportedModel, photos: Sequence[Frame] = ()) -> dict[str, Any]:
-    """Run each HEF on the frames, and the first one again, since some faults depend on earlier frames."""
-    reference, mismatches, agreements, repeatable = _stored(model.folder), [], [], True
+    reference = Reference.load(model.folder / TEST_FRAMES) or Reference.load(model.folder / SAMPLES_FILE)
+    if reference is None:
+        raise AutotuneError(f"{TEST_FRAMES} or {SAMPLES_FILE} is missing or damaged. Copy the whole folder.")
     if photos:
         reference = _from_photos(model, photos, reference)
-    frames, noise, is_float = reference
-    if not frames:
+    if not (reference.frames or reference.is_float):
         raise AutotuneError("This export has nothing to compare with. Export it again with --with-data.")
-    for step in model.chip_steps:
+    result = compare(model.chip_steps, reference, model.least_score) if reference.frames else None
+    if result is None:
+        raise AutotuneError(
+            "The model finds no sure box on these frames, so there is nothing to compare. Name photos that "
+            "show its objects: infer.py --self-test PHOTO..."
+        )
+    return result
+
+
+def compare(steps: Sequence[ChipStep], reference: Reference, threshold: float) -> dict[str, Any] | None:
+    """Run each HEF on the frames, and the first one again, since some faults depend on earlier frames.
+
+    It is None behind NMS, if neither side has a sure box.
+    """
+    (frames, noise, is_float), mismatches, agreements, repeatable = reference, [], [], True
+    for step in steps:
         *results, again = step.raw_outputs([*frames, frames[0]])
         for name, stream in step.output_streams.items():
             on_chip, expected = [each[name] for each in results], [each[EXPECTED + name] for each in frames]
-            if stream.is_nms:
-                on_chip, threshold = list(map(box_rows, on_chip)), model.least_score
+            if not np.array_equal(on_chip[0], again[name], equal_nan=True):
+                how: str | None = UNSTEADY
+                repeatable = False
+            elif stream.is_nms:
+                on_chip = list(map(box_rows, on_chip))
                 lone, sure = without_partner(on_chip, expected, threshold)
-                if not sure_boxes(expected, threshold):
-                    raise AutotuneError(_NO_BOXES)
+                if not sure:
+                    return None
                 how = box_mismatch(on_chip, expected, noise[name], threshold, is_float=is_float)
                 agreements.append(1 - lone / sure)
             else:
@@ -103,22 +124,15 @@ def self_test(model: ExportedModel, photos: Sequence[Frame] = ()) -> dict[str, A
                 theirs = theirs.reshape(ours.shape)
                 how = value_mismatch(ours, theirs, noise[name], stream.step or 0, is_float=is_float)
                 agreements.append(_cosine(ours, theirs))
-            if not np.array_equal(results[0][name], again[name], equal_nan=True):
-                how, repeatable = UNSTEADY, False
             if how:
                 mismatches.append(f"{stream.name} {how}")
+    agreement = round(min(agreements, default=0), 5)
     return {
         "passed": not mismatches,
-        "agreement": round(min(agreements), 5),
+        "agreement": agreement,
         "repeatable": repeatable,
         "mismatches": mismatches,
     }
-
-
-_NO_BOXES = (
-    "The model finds no sure box on these frames, so there is nothing to compare. Name photos that show "
-    "its objects: infer.py --self-test PHOTO..."
-)
 
 
 def _cosine(ours: Array, theirs: Array) -> float:

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from autotune.tasks.detection import NMS_OUTPUT
 from autotune.tasks.scores import logits_of
 
 Entry = dict[str, Any]  # of the manifest
-Step = Callable[[Iterable[Tensors]], Iterator[Tensors]]
+StepRunner = Callable[[Iterable[Tensors]], Iterator[Tensors]]
 RAW = "raw:"  # before an input's name, for its values before normalization
 _NUMPY_TYPES = {"float": "float32", "double": "float64"}
 
@@ -36,7 +36,7 @@ def entering(
     return tensors
 
 
-def host_step(folder: Path, step: Entry) -> Step:
+def host_step(folder: Path, step: Entry) -> StepRunner:
     path = folder / step["onnx"]
     try:
         import onnxruntime
@@ -77,14 +77,25 @@ def chip_steps(folder: Path, steps: Sequence[Entry], preprocessing: Entry, held:
         return []
     with _chip_errors():
         chip = held.enter_context(Chip())
-        return [ChipStep(chip, folder, step, preprocessing) for step in steps]
+        found = []
+        for step in steps:
+            pixels = all(each.get("raw_pixels") for each in step["inputs"])
+            found.append(ChipStep(chip.load(folder / step["hef"], pixels=pixels), step, preprocessing))
+        return found
+
+
+class LoadedHef(Protocol):
+    """A HEF on this machine's chip, or on a device that autotune reaches."""
+
+    inputs: list[ChipStream]
+    outputs: list[ChipStream]
+
+    def run(self, frames: Iterable[Tensors]) -> Iterator[Tensors]: ...
 
 
 class ChipStep:
-    def __init__(self, chip: Chip, folder: Path, step: Entry, preprocessing: Entry) -> None:
-        self._step, self._preprocessing = step, preprocessing
-        pixels = all(each.get("raw_pixels") for each in step["inputs"])
-        self._network = chip.load(folder / step["hef"], pixels=pixels)
+    def __init__(self, network: LoadedHef, step: Entry, preprocessing: Entry) -> None:
+        self._network, self._step, self._preprocessing = network, step, preprocessing
         # A resize or a conversion in the script changes the input's shape. The chip checks it for each frame.
         self._inputs = _paired(step["inputs"], self._network.inputs, check=len(step["inputs"]) > 1)
         self._outputs = [] if step["nms"] else _paired(step["outputs"], self._network.outputs, check=True)

@@ -3,19 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol
 
 from autotune.metrics.tally import Tally
 from autotune.tasks.base import Array, Labels, Placement, Prediction
 from autotune.values import Size
-
-
-@dataclass(frozen=True)
-class Details:
-    metrics: dict[str, float]
-    by_class: dict[int, float]  # the measure's own value, for each class that the labels hold
-    samples_by_class: dict[int, int] = field(default_factory=dict)  # how many samples hold each
 
 
 class Measure(Protocol):
@@ -28,7 +21,15 @@ class Measure(Protocol):
     def value(self, tally: Tally, weights: Array | None = None) -> float:
         """Return the metric, or NaN if nothing counts. `weights` says how often each sample counts."""
 
-    def details(self, tally: Tally) -> Details: ...
+
+class LabelledMeasure(Measure, Protocol):
+    def metrics(self, tally: Tally) -> dict[str, float]:
+        """The measure's own value, and any others that users know."""
+
+    def by_class(self, tally: Tally) -> dict[int, float]:
+        """Its own value, for each class that the labels hold."""
+
+    def samples_by_class(self, tally: Tally) -> dict[int, int]: ...
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autotune.metrics.base import Details, View
+from autotune.metrics.base import View
 from autotune.metrics.labelled import MeanAveragePrecision, MeanIoU, TopClass, mean
 from autotune.metrics.precision import curves_of
 from autotune.metrics.shapes import run_lengths
@@ -50,15 +50,6 @@ class EstimatedPrecision(MeanAveragePrecision):
 
     def _value(self, tally: Tally, weights: Array) -> float:
         return mean(curves_of(tally, self.kinds[0], True).areas(weights)[_STEPS])
-
-    def details(self, tally: Tally) -> Details:
-        if not len(tally):
-            return Details({}, {})
-        curves = curves_of(tally, self.kinds[0], False)
-        by_class = curves.areas(np.ones(len(tally)))[_STEPS].mean(axis=0).tolist()
-        return Details(
-            {self.name: self.value(tally)}, dict(zip(curves.classes.tolist(), by_class, strict=True))
-        )
 
 
 def _fused(found: Sequence[Array]) -> tuple[Array, list[tuple[int, int]]]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from autotune.metrics.base import Measure
@@ -13,15 +11,10 @@ _RESAMPLES = 300
 _INTERVAL = (0.05, 0.95)
 
 
-@dataclass(frozen=True)
-class Kept:
-    value: float
-    low: float  # of the 90% interval
-    high: float
-
-
-def accuracy_kept(measure: Measure, variant: Tally, reference: Tally) -> Kept | None:
-    """Divide the two values, with a paired bootstrap's interval. Return None if the reference scores 0."""
+def accuracy_kept(
+    measure: Measure, variant: Tally, reference: Tally
+) -> tuple[float, tuple[float, float]] | None:
+    """Divide the two values, with a paired bootstrap's 90% interval. It is None if the reference scores 0."""
     if len(variant) != len(reference):
         raise ValueError(
             f"The tallies hold {len(variant)} and {len(reference)} samples, so they are no pair."
@@ -37,4 +30,4 @@ def accuracy_kept(measure: Measure, variant: Tally, reference: Tally) -> Kept | 
         if (drawn := measure.value(reference, weights)) > 0:
             ratios.append(measure.value(variant, weights) / drawn)
     low, high = np.quantile(ratios, _INTERVAL).tolist()
-    return Kept(value, min(low, value), max(high, value))
+    return value, (min(low, value), max(high, value))

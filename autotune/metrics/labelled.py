@@ -11,7 +11,6 @@ from typing import ClassVar
 
 import numpy as np
 
-from autotune.metrics.base import Details
 from autotune.metrics.matching import match
 from autotune.metrics.precision import curves_of
 from autotune.metrics.shapes import cells
@@ -54,16 +53,20 @@ class MeanAveragePrecision(_BySample):
     def _value(self, tally: Tally, weights: Array) -> float:
         return mean(curves_of(tally, self.kinds[0], False).areas(weights))
 
-    def details(self, tally: Tally) -> Details:
-        metrics, by_class, samples = dict[str, float](), dict[int, float](), dict[int, int]()
-        for kind in self.kinds if len(tally) else ():
-            curves = curves_of(tally, kind, False)
-            areas = curves.areas(np.ones(len(tally)))
-            metrics |= {f"{_prefix(kind)}mAP50-95": mean(areas), f"{_prefix(kind)}mAP50": mean(areas[0])}
-            if kind == self.kinds[0]:
-                by_class = dict(zip(curves.classes.tolist(), areas.mean(axis=0).tolist(), strict=True))
-                samples = _samples_by_class(*tally.table(f"{kind} truth"))
-        return Details(metrics, by_class, samples)
+    def metrics(self, tally: Tally) -> dict[str, float]:
+        found = dict[str, float]()
+        for kind in self.kinds:
+            areas = curves_of(tally, kind, False).areas(np.ones(len(tally)))
+            found |= {f"{_prefix(kind)}mAP50-95": mean(areas), f"{_prefix(kind)}mAP50": mean(areas[0])}
+        return found
+
+    def by_class(self, tally: Tally) -> dict[int, float]:
+        curves = curves_of(tally, self.kinds[0], False)
+        areas = curves.areas(np.ones(len(tally))).mean(axis=0)
+        return dict(zip(curves.classes.tolist(), areas.tolist(), strict=True))
+
+    def samples_by_class(self, tally: Tally) -> dict[int, int]:
+        return _samples_by_class(*tally.table(f"{self.kinds[0]} truth"))
 
 
 class _ByCounts(_BySample):
@@ -71,15 +74,17 @@ class _ByCounts(_BySample):
 
     name: ClassVar[str]
 
-    def details(self, tally: Tally) -> Details:
-        if not len(tally):
-            return Details({}, {})
+    def metrics(self, tally: Tally) -> dict[str, float]:
+        return {self.name: self.value(tally)}
+
+    def by_class(self, tally: Tally) -> dict[int, float]:
         classes, right, judged, _ = self._totals(tally, np.ones(len(tally)))
-        by_class = dict(zip(classes.tolist(), (right / judged).tolist(), strict=True))
+        return dict(zip(classes.tolist(), (right / judged).tolist(), strict=True))
+
+    def samples_by_class(self, tally: Tally) -> dict[int, int]:
         rows, samples = _counts_of(tally)
         is_labelled = rows[:, 3] > 0
-        held = _samples_by_class(rows[is_labelled, 0], samples[is_labelled])
-        return Details({self.name: self.value(tally)}, by_class, held)
+        return _samples_by_class(rows[is_labelled, 0], samples[is_labelled])
 
     def _totals(self, tally: Tally, weights: Array) -> tuple[Array, Array, Array, Array]:
         rows, samples = _counts_of(tally)

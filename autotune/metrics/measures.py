@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from autotune.metrics.base import Details, Estimate, Measure, View
+from autotune.metrics.base import Estimate, LabelledMeasure
 from autotune.metrics.estimates import EstimatedIoU, EstimatedPrecision, EstimatedTopClass
 from autotune.metrics.labelled import MeanAveragePrecision, MeanIoU, TopClass
-from autotune.metrics.tally import Tally
 from autotune.tasks.base import Labels
-
-__all__ = ["Details", "Estimate", "Measure", "Tally", "View", "estimate_for", "labelled_measure"]
 
 _KINDS = {"detection": "box", "segmentation": "mask", "pose": "keypoint", "oriented_boxes": "oriented"}
 
 
-def labelled_measure(task_name: str, labels: Labels) -> Measure | None:
+def labelled_measure(task_name: str, labels: Labels) -> LabelledMeasure | None:
     """Return the measure for labels like this sample's, or None if they cannot score the task."""
     if task_name == "classification":
         plain = labels.boxes is None and labels.corners is None and labels.class_map is None

@@ -25,6 +25,9 @@ _PARAMETER_OPS = (
 _FUSED_OPS = ("BatchNormalization", "Relu", "LeakyRelu", "PRelu", "Clip", "HardSwish", "Elu")
 
 
+AFTER_SIGMOID = ".sigmoid"  # ends the name of a tail's input whose sigmoid the tail undoes
+
+
 @dataclass(frozen=True)
 class Cut:
     """A graph in three parts: a front on the host, the body on the chip, and a tail on the host."""
@@ -41,23 +44,16 @@ class Cut:
     def tail_nodes(self) -> list[NodeProto]:
         return ancestors(self.graph.nodes, self.graph.outputs, self.ends)
 
-    def front(self) -> onnx.ModelProto | None:
-        return (
-            None
-            if set(self.starts) <= set(self.graph.inputs)
-            else self.graph.between(self.graph.inputs, self.starts)
-        )
-
     def body(self) -> onnx.ModelProto:
         return self.graph.between(self.starts, self.ends)
 
     def tail(self, after_sigmoid: Iterable[str] = ()) -> onnx.ModelProto:
         """Build the host's part. It inverts the sigmoid of each end in `after_sigmoid` (`<end>.sigmoid`)."""
         undone = sorted(set(after_sigmoid).intersection(self.ends))
-        shapes = self.graph.shapes | {f"{end}.sigmoid": self.graph.shapes[end] for end in undone}
+        shapes = self.graph.shapes | {f"{end}{AFTER_SIGMOID}": self.graph.shapes[end] for end in undone}
         graph = replace(self.graph, shapes=shapes)
-        nodes = [node for end in undone for node in _logit(f"{end}.sigmoid", end)]
-        inputs = [f"{end}.sigmoid" if end in undone else end for end in self.ends]
+        nodes = [node for end in undone for node in _logit(f"{end}{AFTER_SIGMOID}", end)]
+        inputs = [f"{end}{AFTER_SIGMOID}" if end in undone else end for end in self.ends]
         constants = {"logit.least": 1e-6, "logit.one": 1.0} if undone else {}
         extra = [
             numpy_helper.from_array(np.array(value, np.float32), name) for name, value in constants.items()

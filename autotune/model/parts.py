@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,6 +11,7 @@ import onnx
 from onnx import NodeProto, numpy_helper
 
 from autotune.errors import AutotuneError
+from autotune.model.cuts import cut_at
 from autotune.model.graph import Graph, ancestors, label, reads
 from autotune.model.runtime import Runner, Tensors
 
@@ -33,11 +34,7 @@ class Step:
     inputs: list[str]
     outputs: list[str]
     on_chip: bool
-
-    @property
-    def repeats(self) -> int:
-        """How often it runs for each frame. The chip takes a batch one slice at a time."""
-        return self.graph.shapes[self.inputs[0]][0] if self.on_chip else 1
+    repeats: int = 1  # for each frame, since the chip takes a batch one slice at a time
 
     def shape(self, tensor: str) -> tuple[int, ...]:
         """Return the tensor's shape in one repeat."""
@@ -86,6 +83,26 @@ class Step:
                 )
 
 
+@dataclass(frozen=True)
+class Division:
+    """What runs on the chip: the nodes between the start and end nodes, or else several parts."""
+
+    start_nodes: list[str]
+    end_nodes: list[str]
+    parts: list[Part]
+
+    def steps(self, graph: Graph) -> list[Step]:
+        if self.parts:
+            return steps_of(graph, self.parts)
+        cut = cut_at(graph, self.end_nodes, self.start_nodes)
+        steps = [Step(graph, cut.body_nodes, cut.starts, cut.ends, on_chip=True)]
+        if front := ancestors(graph.nodes, cut.starts, graph.inputs):
+            steps.insert(0, Step(graph, front, graph.inputs, cut.starts, on_chip=False))
+        if cut.tail_nodes:
+            steps.append(Step(graph, cut.tail_nodes, cut.ends, graph.outputs, on_chip=False))
+        return steps
+
+
 def joined(slices: Sequence[Tensors]) -> Tensors:
     return {name: np.concatenate([each[name] for each in slices]) for name in slices[0]}
 
@@ -118,7 +135,8 @@ def steps_of(graph: Graph, parts: Sequence[Part]) -> list[Step]:
             raise AutotuneError(
                 f"The part that ends at {owner.end_nodes} changes the size of the batch. Correct `parts`."
             )
-        steps.insert(0, Step(graph, nodes, inputs, outputs, on_chip=owner is not None))
+        repeats = graph.shapes[inputs[0]][0] if owner else 1
+        steps.insert(0, Step(graph, nodes, inputs, outputs, owner is not None, repeats))
         needed.update(inputs)
     constant = [name for name in graph.outputs if name in graph.constants]
     return steps + [Step(graph, [], [], constant, on_chip=False)] * bool(constant)
@@ -129,11 +147,9 @@ def _outputs_of(graph: Graph, names: Sequence[str]) -> list[str]:
     return [name for node in nodes for name in node.output if name in graph.shapes]
 
 
-def run_steps(
-    steps: Sequence[Step], sample: Tensors, chip: Callable[[Step, Tensors], Tensors] | None = None
-) -> Tensors:
-    """Run one frame, and return every tensor that passes between steps. Without `chip`, all is in float."""
+def run_steps(steps: Sequence[Step], sample: Tensors) -> Tensors:
+    """Run one frame in float, and return every tensor that passes between steps."""
     tensors = dict(sample)
     for step in steps:
-        tensors |= chip(step, tensors) if chip and step.on_chip else step.in_float(tensors)
+        tensors |= step.in_float(tensors)
     return tensors

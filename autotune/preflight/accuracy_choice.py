@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from autotune.config.schema import ACCURACY_MINIMUMS, DEFAULT_MINIMUM, Goal, SearchFile
 from autotune.data.dataset import Dataset
 from autotune.errors import AutotuneError
-from autotune.evaluation.accuracy import AccuracySpec, measure_with_labels
-from autotune.evaluation.evaluator import OWN_SCORE
+from autotune.evaluation.accuracy import measure_with_labels
+from autotune.evaluation.score import OWN_SCORE, AccuracySpec
 from autotune.findings import Finding
 from autotune.metrics.labelled import MeanAveragePrecision
 from autotune.metrics.measures import estimate_for

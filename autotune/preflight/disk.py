@@ -13,6 +13,7 @@ from autotune.compilers.registry import COMPILERS
 from autotune.findings import Finding
 from autotune.preflight.resolve import Resolved
 from autotune.recipe import knobs
+from autotune.study.recipes import bias_correction_samples
 from autotune.study.state import RunSettings
 
 _USUAL_TRIALS = 45
@@ -55,7 +56,7 @@ def _bytes_of_stages(resolved: Resolved, settings: RunSettings, model: int) -> f
     )
     # A running trial's files cannot be evicted. It optimizes first, and then emulates in float and quantized.
     passing = max(
-        spec.bias_correction_samples * values * _CACHE_PER_VALUE * ("1" in levels),
+        bias_correction_samples(spec) * values * _CACHE_PER_VALUE * ("1" in levels),
         8 * resolved.output_values * spec.held_out_count,
     )
     running = max(shares) * (sample * (max(counts) + spec.held_out_count) + passing)

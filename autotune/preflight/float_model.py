@@ -9,7 +9,7 @@ from pathlib import Path
 
 from autotune.alls import conversions, nms, settings
 from autotune.alls.syntax import Script, parse
-from autotune.builder.spec import SCRIPT_RULES, BuildSpec, Source
+from autotune.builder.spec import BuildSpec, Source
 from autotune.config.loader import Origin
 from autotune.config.schema import SearchFile
 from autotune.data.collection import collect
@@ -18,7 +18,7 @@ from autotune.data.fingerprint import fingerprint
 from autotune.data.labels.category_ids import possible_ids
 from autotune.data.sources import splits, validation_split
 from autotune.errors import AutotuneError
-from autotune.evaluation.evaluator import DATA
+from autotune.evaluation.samples import DATA
 from autotune.evaluation.score_command import score_files
 from autotune.files import file_hash
 from autotune.findings import Finding
@@ -104,7 +104,6 @@ def examine(
         name=search.model.stem,
         compiler="",
         compiler_version="",
-        script_rules=SCRIPT_RULES,
         score_files=score_files(search.goal.score_command, origin.score_folder),
         goal=search.goal,
         score_folder=str(origin.score_folder),

@@ -14,13 +14,13 @@ from autotune.data.dataset import Dataset
 from autotune.data.labels import category_ids
 from autotune.errors import AutotuneError
 from autotune.evaluation.accuracy import measure_with_labels
-from autotune.evaluation.pipeline import Pipeline, Step, preprocessed
+from autotune.evaluation.samples import StreamedModel, decoded, preprocessed
+from autotune.metrics.base import Measure
 from autotune.metrics.labelled import TopClass
-from autotune.metrics.measures import Measure
 from autotune.model.inputs import InputSpec
 from autotune.preflight.preprocessing import written
 from autotune.tasks.base import Labels, Prediction, TaskSpec
-from autotune.tasks.registry import class_count, detects, task_for, task_name
+from autotune.tasks.registry import class_count, detects, task_name
 
 FULL_MAP = (0.01, 0.6)  # the least score and the IoU of a model's full mAP
 _FEW, _MANY = 16, 96  # photos, to drop what is clearly wrong and to choose among the rest
@@ -56,7 +56,11 @@ class Reading:
 
 class LabelledModel:
     def __init__(
-        self, model: Step, dataset: Dataset, find_task: Callable[[InputSpec], TaskSpec], ids: category_ids.Ids
+        self,
+        model: StreamedModel,
+        dataset: Dataset,
+        find_task: Callable[[InputSpec], TaskSpec],
+        ids: category_ids.Ids,
     ) -> None:
         """With the classes' category `ids`, each reading also tries to number them by those."""
         self._model, self._dataset = model, dataset
@@ -74,7 +78,7 @@ class LabelledModel:
             return None
         first = self._dataset.held_out[:count]
         outputs = self._model(preprocessed(self._dataset, first, [spec]))
-        predictions = list(Pipeline([spec], [], task_for(task)).predictions(self._dataset, outputs, first))
+        predictions = list(decoded(task, outputs, self._dataset, spec, first))
 
         def reading(numbers: list[int] | None) -> Reading:
             labels = (self._labels[index] for index in first)
@@ -82,7 +86,7 @@ class LabelledModel:
                 labels = (replace(each, classes=np.take(numbers, each.classes)) for each in labels)
             tally = measure.tally(predictions, labels)
             value = float(np.nan_to_num(measure.value(tally)))
-            by_class = list(measure.details(tally).by_class.values()) if numbers else []
+            by_class = list(measure.by_class(tally).values()) if numbers else []
             if by_class and 2 * np.count_nonzero(by_class) <= len(by_class):  # one can fit by chance
                 value = 0
             return Reading(spec, task, measure, predictions, value, numbers)

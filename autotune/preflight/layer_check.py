@@ -7,16 +7,14 @@ from pathlib import Path
 
 from autotune.alls.references import references
 from autotune.alls.syntax import parse
-from autotune.builder.job import Job
+from autotune.builder.job import ChipPart
+from autotune.compilers.build import Builder
 from autotune.compilers.registry import DFC
 from autotune.config.schema import Limits
-from autotune.executors.local import LocalExecutor
 from autotune.findings import Finding
 from autotune.preflight.resolve import Resolved
-from autotune.stages.cache import StageCache
-from autotune.stages.chain import Chain
-from autotune.stages.runner import StageRunner
-from autotune.stages.stage import EnvironmentFault, StageFailed, StageProgress
+from autotune.stages.stage import EnvironmentFault, StageFailed
+from autotune.study.recipes import recipe_for
 
 
 def layer_findings(resolved: Resolved, limits: Limits, files: Path) -> Iterator[Finding]:
@@ -27,10 +25,9 @@ def layer_findings(resolved: Resolved, limits: Limits, files: Path) -> Iterator[
     if not dfc.python:
         yield Finding("note", "The script's layer names are not checked, since that needs the DFC.")
         return
-    runner = StageRunner(StageCache(files), LocalExecutor(1, limits, dfc.python, use_gpu=False), limits.disk)
-    job = Job(spec, Chain(runner, StageProgress()), spec.first_samples)
+    part = ChipPart(recipe=recipe_for(spec, spec.baseline), inputs=spec.chip_inputs)
     try:
-        written = job.chain.until_done(lambda: DFC.write_script(job, spec.recipe_for(spec.baseline)[0]))
+        written = Builder(spec, files, limits, dfc=dfc).run(lambda job: DFC.write_script(job, part))
     except StageFailed as failed:
         if failed.failure.stage == "script":
             yield Finding("error", failed.failure.summary)

@@ -11,6 +11,7 @@ from autotune.builder.compiler import Installation
 from autotune.compilers.registry import COMPILERS
 from autotune.config.schema import Device
 from autotune.data.fingerprint import fingerprint
+from autotune.device.chip_runner import find_python
 from autotune.device.faults import DeviceError
 from autotune.device.meter import Meter, connect
 from autotune.errors import AutotuneError
@@ -57,6 +58,11 @@ def device_for(
         if error.fault.blame != "passing" or (must_answer and error.fault.name != "device_busy"):
             raise
         return None, [Finding("warning", f"{error} Measuring starts when the device is back.")]
+    try:
+        find_python(meter, threading.Event())
+    except DeviceError as error:
+        if error.fault.name == "broken_python":  # no HEF could be checked, and so none could win
+            raise
     return meter, meter.findings()
 
 

@@ -16,9 +16,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from autotune.builder.build import Builder
 from autotune.builder.compiler import Installation
 from autotune.builder.result import BuildResult
+from autotune.compilers.build import Builder
 from autotune.compilers.dfc.installation import has_private_environment, works_without_private_environment
 from autotune.compilers.registry import DFC
 from autotune.config.loader import Origin
@@ -26,7 +26,6 @@ from autotune.config.schema import Limits, SearchFile
 from autotune.device.faults import DeviceError
 from autotune.device.meter import Meter
 from autotune.errors import AutotuneError
-from autotune.executors.local import LocalExecutor
 from autotune.files import write_text
 from autotune.findings import Finding, Severity
 from autotune.measurement.chip_check import check_build
@@ -37,9 +36,8 @@ from autotune.recipe import knobs
 from autotune.recipe.recipe import Recipe
 from autotune.render import on_chip
 from autotune.sandbox.process import CONSOLE_LOG
-from autotune.stages.cache import StageCache
-from autotune.stages.runner import StageRunner
 from autotune.stages.stage import EnvironmentFault, StageProgress
+from autotune.study.recipes import recipe_for
 from autotune.study.spec import StudySpec
 
 _QUESTION_SECONDS = 120  # no further question is started after this
@@ -132,12 +130,9 @@ def head_findings(dfc: Installation, arch: str, head: Head, *, isolate: bool) ->
 def _build(
     root: Path, dfc: Installation, limits: Limits, spec: StudySpec, change: dict[str, str]
 ) -> BuildResult:
-    runner = StageRunner(
-        StageCache(root), LocalExecutor(1, limits, dfc.python, use_gpu=dfc.has_gpu), limits.disk
-    )
-    recipe = spec.recipe_for({**spec.baseline, knobs.OPTIMIZATION_LEVEL: "0", **change})[0]
+    recipe = recipe_for(spec, {**spec.baseline, knobs.OPTIMIZATION_LEVEL: "0", **change})
     recipe = recipe.model_copy(update={"script": recipe.script + change.get(_LINE, "")})
-    return Builder(spec, DFC, runner).build(recipe, StageProgress())
+    return Builder(spec, root, limits, dfc=dfc).build(recipe, StageProgress())
 
 
 def _builds(
@@ -166,11 +161,11 @@ def _builds(
     yield Finding(
         "ok",
         f"Test build: parsed, optimized, emulated and compiled in {time.monotonic() - started:.0f} s. "
-        f"SNR {plain.snr_db} dB, {plain.contexts} context, an estimated {plain.estimated_fps} FPS.",
+        f"SNR {plain.score.snr_db} dB, {plain.contexts} context, an estimated {plain.estimated_fps} FPS.",
     )
     yield from (Finding("warning", f"Test build: {note}") for note in plain.notes)
     with_nms = build(spec.model_copy(update={"heads": {spec.base_graph[1]: tiny_head(YOLOV8)}}), {})
-    source = with_nms.snr_source or "nowhere"
+    source = with_nms.score.snr_source or "nowhere"
     yield Finding(
         "ok" if with_nms.status == "ok" else "error",
         f"Test build with NMS: {_built(with_nms)}. At level 0, SNR comes from {source}.",
@@ -181,7 +176,7 @@ def _builds(
         if note not in plain.notes
     )
     if meter:
-        recipe = spec.recipe_for(spec.baseline)[0]
+        recipe = recipe_for(spec, spec.baseline)
         yield from _on_chip("Test build", spec, root, limits, meter, recipe, plain)
         if with_nms.hef:
             yield from _on_chip("Test build with NMS", spec, root, limits, meter, recipe, with_nms)
@@ -200,7 +195,7 @@ def _on_chip(
         [fps] = meter.measure(root / str(result.hef), never, runs=1, extras=False).fps
     except DeviceError as error:
         return [Finding("warning", f"{title}: {error}")]
-    check = check_build(spec, root, limits, meter, recipe, result, never)
+    check = check_build(Builder(spec, root, limits), meter, recipe, result, never)
     severity: Severity = "error" if check.mismatches else "ok" if check.frames else "warning"
     return [Finding(severity, f"{title}: {fps:.1f} FPS measured. {on_chip.outcome(check)}")]
 

@@ -19,7 +19,7 @@ from autotune.config.schema import SearchFile
 from autotune.data.dataset import Dataset
 from autotune.data.labels.category_ids import Ids
 from autotune.errors import AutotuneError, suggestion
-from autotune.evaluation.pipeline import Pipeline, Step, host_step, preprocessed
+from autotune.evaluation.samples import StreamedModel, decoded, preprocessed, streamed
 from autotune.evaluation.score_command import check_score_command
 from autotune.findings import Finding
 from autotune.metrics.estimates import SURE_SCORE
@@ -30,7 +30,9 @@ from autotune.model.heads import Head, recognize_head
 from autotune.model.inputs import InputSpec
 from autotune.model.parts import Part, steps_of
 from autotune.model.resize import at_size, stride_of
-from autotune.model.rewrites import REWRITES, WRAPPER, Rewritten, can_avoid_deconv, deconv_warnings, rewrite
+from autotune.model.rewrites.deconv import can_avoid_deconv, deconv_warnings
+from autotune.model.rewrites.rewriting import Rewritten, rewrite
+from autotune.model.rewrites.table import REWRITES, WRAPPER
 from autotune.model.tflite import read_tflite
 from autotune.preflight import sizes
 from autotune.preflight.cut_choice import choose_cuts
@@ -40,7 +42,7 @@ from autotune.preflight.task_detection import NothingDetected, check_detections,
 from autotune.recipe import knobs
 from autotune.recipe.repairs import DECONV_AS_CONV
 from autotune.tasks.base import Layout, TaskSpec
-from autotune.tasks.registry import detects, task_for
+from autotune.tasks.registry import detects
 from autotune.tasks.similarity import Unknown, is_vector
 from autotune.values import NO_SIZE, Size
 
@@ -171,7 +173,7 @@ class OnnxSource:
     def detect_task(
         self, dataset: Dataset, inputs: list[InputSpec], least_score: float, iou: float
     ) -> TaskSpec:
-        model = host_step(self._graph.whole())
+        model = streamed(self._graph.whole())
         layout, findings = self._layout(model, dataset, inputs)
         task = TaskSpec(layout, least_score, iou)
         self.findings += [finding for finding in findings if finding not in self.findings]
@@ -183,24 +185,27 @@ class OnnxSource:
             self.findings.append(Finding("warning", str(error)))
         return task
 
-    def _layout(self, model: Step, dataset: Dataset, inputs: list[InputSpec]) -> tuple[Layout, list[Finding]]:
+    def _layout(
+        self, model: StreamedModel, dataset: Dataset, inputs: list[InputSpec]
+    ) -> tuple[Layout, list[Finding]]:
         """Several checks ask for it on the same samples, and each answer takes many runs of the model."""
         if (key := tuple(inputs)) not in self._layouts:
             self._layouts[key] = detect_layout(model, dataset, inputs, self.metadata, self._search.outputs)
         return self._layouts[key]
 
     def is_yolo(self, dataset: Dataset, inputs: list[InputSpec]) -> bool:
-        model = host_step(self._graph.whole())
+        model = streamed(self._graph.whole())
         return len(inputs) == 1 and self._layout(model, dataset, inputs)[0].kind in _YOLO_KINDS
 
     def has_sure_boxes(self, dataset: Dataset, inputs: list[InputSpec], task: TaskSpec) -> bool:
         """Whether the model is sure of enough boxes for them to take the place of labels."""
-        found = Pipeline(inputs, [host_step(self._graph.whole())], task_for(task)).predictions(dataset)
+        outputs = streamed(self._graph.whole())(preprocessed(dataset, dataset.held_out, inputs))
+        found = decoded(task, outputs, dataset, inputs[0])
         counts = accumulate(int((each.values[:, 4] > 1.1 * SURE_SCORE).sum()) for each in found)
         return any(count >= _ENOUGH_SURE_BOXES for count in counts)
 
     def with_labels(self, dataset: Dataset, ids: Ids = ()) -> LabelledModel:
-        model = host_step(self._graph.whole())
+        model = streamed(self._graph.whole())
         return LabelledModel(
             model, dataset, lambda spec: TaskSpec(self._layout(model, dataset, [spec])[0], *FULL_MAP), ids
         )

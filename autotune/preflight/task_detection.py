@@ -11,7 +11,7 @@ import numpy as np
 from autotune.config.schema import Outputs
 from autotune.data.dataset import Dataset
 from autotune.errors import AutotuneError
-from autotune.evaluation.pipeline import Pipeline, Step, preprocessed
+from autotune.evaluation.samples import StreamedModel, decoded, preprocessed
 from autotune.findings import Finding
 from autotune.model import onnx_file
 from autotune.model.graph import Graph
@@ -23,7 +23,7 @@ from autotune.tasks.box_layouts import box_layouts, lacks_anchors, with_metadata
 from autotune.tasks.confirmation import Views, evidence_for, shift_of
 from autotune.tasks.detection import CONFIDENT, Detection, confident
 from autotune.tasks.grids import YOLOV5_RAW
-from autotune.tasks.registry import recognize_layout, task_for, task_name
+from autotune.tasks.registry import recognize_layout, task_name
 from autotune.tasks.similarity import Dense, Embedding, Semantic, Unknown, Vector
 from autotune.tasks.tables import TABLE_KINDS, TOP_K
 from autotune.values import Size
@@ -41,7 +41,11 @@ _WITHOUT_BOXES = (Vector.name, Embedding.name, Semantic.name, Dense.name, Unknow
 
 
 def detect_layout(
-    model: Step, dataset: Dataset, inputs: list[InputSpec], metadata: Mapping[str, str], section: Outputs
+    model: StreamedModel,
+    dataset: Dataset,
+    inputs: list[InputSpec],
+    metadata: Mapping[str, str],
+    section: Outputs,
 ) -> tuple[Layout, list[Finding]]:
     """Choose how to read the outputs: as stated, or else by their structure, confirmed on the photos."""
     # A model with its own NMS may give only zeros.
@@ -127,7 +131,7 @@ def _filled(outputs: Tensors) -> int:
 
 
 def _views(
-    model: Step, dataset: Dataset, inputs: list[InputSpec], readings: list[Layout], size: Size
+    model: StreamedModel, dataset: Dataset, inputs: list[InputSpec], readings: list[Layout], size: Size
 ) -> Iterator[Views]:
     """Run the first photos in which some reading sees an object again, shifted and mirrored."""
     spec, left = inputs[0], _PHOTOS
@@ -199,9 +203,11 @@ def _misfit(key: str, outputs: Tensors, fix: str) -> AutotuneError:
     )
 
 
-def check_detections(model: Step, dataset: Dataset, inputs: list[InputSpec], task: TaskSpec) -> list[Finding]:
+def check_detections(
+    model: StreamedModel, dataset: Dataset, inputs: list[InputSpec], task: TaskSpec
+) -> list[Finding]:
     boxes = 0
-    for found in Pipeline(inputs, [model], task_for(task)).predictions(dataset):
+    for found in decoded(task, model(preprocessed(dataset, dataset.held_out, inputs)), dataset, inputs[0]):
         boxes += len(confident(found.values))
         if boxes >= _ENOUGH_BOXES:
             return []

@@ -32,15 +32,15 @@ class Precision(Stored):
     correct_bias: bool = False
 
 
-def precision_of(recipe: Recipe, script: Script, script_rules: int) -> tuple[Precision, list[str]]:
+def precision_of(recipe: Recipe, script: Script) -> tuple[Precision, list[str]]:
     """Read the precision, with a note on the script lines that cannot be followed."""
     named = {"a16_w16": [*recipe.layers_16bit], "a8_w4": [*recipe.layers_4bit], "a8_w8": []}
     clipped, outputs = [*recipe.layers_clipped], set(recipe.end_nodes * (WIDE_OUTPUTS in recipe.repairs))
     ends = {f"output_layer{number}": node for number, node in enumerate(recipe.end_nodes, 1)}
-    follows, skipped = script_rules > 1, []  # older studies keep their scores
-    if follows and script.setting(settings.CONFIG, "output_16bit", "globals") == "enabled":
+    skipped = []
+    if script.setting(settings.CONFIG, "output_16bit", "globals") == "enabled":
         outputs.update(recipe.end_nodes)
-    for line in script.find("quantization_param") if follows else ():
+    for line in script.find("quantization_param"):
         mode = line.word("precision_mode")
         for name in _names(line.positional[0]) if mode and line.positional else ():
             is_glob = name.startswith("{")
@@ -53,7 +53,7 @@ def precision_of(recipe: Recipe, script: Script, script_rules: int) -> tuple[Pre
                 for names in named.values():  # the later line wins
                     names[:] = [old for old in names if not (old[0] == "{" and _covers(name, old[1:]))]
                 named[mode].append(name)
-    for line in script.find(_BEFORE, "activation_clipping") if follows else ():
+    for line in script.find(_BEFORE, "activation_clipping"):
         for name in _names(line.get("layers")):
             (clipped if name.startswith("{") and _clips_as_usual(line) else skipped).append(name)
     level = settings.number(settings.level_in(script)) or 0
@@ -65,8 +65,8 @@ def precision_of(recipe: Recipe, script: Script, script_rules: int) -> tuple[Pre
         share_4bit=0 if recipe.layers_4bit else int(settings.compression_in(script) or 0) / 5,
         layers_clipped=tuple(sorted(set(clipped))),
         outputs_16bit=tuple(sorted(outputs)),
-        equalize=follows and equalization != "disabled" and (level >= 0 or equalization == "enabled"),
-        correct_bias=follows and correction != "disabled" and (level >= 1 or correction == "enabled"),
+        equalize=equalization != "disabled" and (level >= 0 or equalization == "enabled"),
+        correct_bias=correction != "disabled" and (level >= 1 or correction == "enabled"),
     )
     ignored = ", ".join(list(dict.fromkeys(skipped))[:5])
     note = (

@@ -11,8 +11,7 @@ from pathlib import Path
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from autotune.evaluation.evaluator import HostRequest
-from autotune.evaluation.pipeline import preprocessed
+from autotune.evaluation.samples import HostRequest, preprocessed
 from autotune.model import onnx_file
 from autotune.model.cuts import LAYOUT_OPS, Cut, head_nodes
 from autotune.model.graph import WEIGHTED_OPS, Graph, ancestors
@@ -35,24 +34,22 @@ class Statistics:
     @classmethod
     def read(cls) -> Statistics:
         paths = (Path(name) for name in (_RANGES, _CHANNELS))
-        return cls(*(json.loads(path.read_text()) for path in paths if path.exists()))
+        return cls(*(json.loads(path.read_text()) for path in paths))
 
 
 class Ranges(HostRequest):
     stage = "ranges"
     end_nodes: list[str]
     count: int = CALIBRATION_SAMPLES
-    by_channel: bool = False
     layers_clipped: tuple[str, ...] = ()
 
     def run(self) -> Stored:
         graph, indices = self.graph, self.dataset.calibration[: self.count]
         ends = [output for name in self.end_nodes for output in graph.node(name).output]
         samples = preprocessed(self.dataset, indices, self.inputs)
-        found = measure(graph, ends, samples, len(indices), self.by_channel, self.layers_clipped)
+        found = measure(graph, ends, samples, len(indices), self.layers_clipped)
         Path(_RANGES).write_text(json.dumps(found.ranges))
-        if self.by_channel:
-            Path(_CHANNELS).write_text(json.dumps(found.channels))
+        Path(_CHANNELS).write_text(json.dumps(found.channels))
         return Stored()
 
 
@@ -61,11 +58,10 @@ def measure(
     cut_ends: Iterable[str],
     samples: Iterable[Tensors],
     count: int,
-    by_channel: bool = True,
     layers_clipped: Sequence[str] = (),
 ) -> Statistics:
     """Measure `count` samples. One pass serves every cut and every choice of bits."""
-    stored, axes = _stored_tensors(graph, cut_ends), _channel_axes(graph) if by_channel else {}
+    stored, axes = _stored_tensors(graph, cut_ends), _channel_axes(graph)
     tails = {
         name: _Tails(math.prod(graph.shapes[name]) * count)
         for name in _clipped(graph, layers_clipped, stored)

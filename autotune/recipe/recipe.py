@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from autotune.alls.retarget import Layer
-from autotune.model.parts import Part
+from autotune.model.parts import Division, Part
 
 
 class Recipe(BaseModel):
@@ -35,6 +35,13 @@ class Recipe(BaseModel):
     script_end_nodes: list[str] | None = None  # the names are those of this cut, at the native resolution
     parts: list[Part] = []  # none for one ordinary HEF
     on_host: list[str] = []  # nodes that the compiler refused; the build then plans the parts around them
+
+    calibration_samples: int | None = None  # that the compiler gets, if not those that the script uses
+    notes: list[str] = []  # on the user's lines that it leaves out
+
+    @property
+    def division(self) -> Division:
+        return Division(self.start_nodes, self.end_nodes, self.parts)
 
     @property
     def is_split(self) -> bool:

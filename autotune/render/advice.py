@@ -92,7 +92,7 @@ def closest(ranking: Ranking) -> RankedTrial | None:
     """Of the trials that built, the one that comes nearest to the goal. A slow one beats a wrong one."""
 
     def distance(row: RankedTrial) -> tuple[bool, int, float]:
-        nearness = row.result.main_accuracy if row.accuracy_misses else row.fps
+        nearness = row.score.main_accuracy if row.accuracy_misses else row.fps
         return bool(row.accuracy_misses), len(row.misses), -(nearness or 0)
 
     return min(ranking.built, key=distance, default=None)
@@ -155,8 +155,8 @@ def _step_from_a_miss(study: Study, ranking: Ranking, nearest: RankedTrial) -> l
     if lacks_value and any(row is nearest for row in ranking.unmeasured_rivals):
         return ["Next step: measure on a device, which gives the value that the goal needs."]
     if (
-        nearest.result.agreement is not None
-        and nearest.result.agreement < _BROKEN
+        nearest.score.agreement is not None
+        and nearest.score.agreement < _BROKEN
         and not (goal.score_command or suspects(study))
     ):
         return _step_from_no_agreement(study, nearest)
@@ -177,7 +177,7 @@ def _step_from_a_miss(study: Study, ranking: Ranking, nearest: RankedTrial) -> l
 
 def _step_from_no_agreement(study: Study, nearest: RankedTrial) -> list[str]:
     """SNR compares the quantized network with the same network in float, so a wrong input leaves it high."""
-    snr_db = nearest.result.snr_db
+    snr_db = nearest.score.snr_db
     return [
         "Next step: so little agreement has two usual causes, and the SNR tells them apart. Here it is "
         f"{'unknown' if snr_db is None else f'{snr_db:.1f} dB'}.",
@@ -198,9 +198,9 @@ def _lowered_to(goal: Goal, row: RankedTrial) -> Goal:
         return minimum if value >= minimum else math.floor(value * steps) / steps
 
     minimums = {
-        "min_accuracy_kept": lowered(goal.min_accuracy_kept, row.result.accuracy_kept, 1000),
-        "min_agreement": lowered(goal.min_agreement, row.result.agreement, 1000),
-        "min_snr_db": lowered(goal.min_snr_db, row.result.snr_db, 10),
+        "min_accuracy_kept": lowered(goal.min_accuracy_kept, row.score.accuracy_kept, 1000),
+        "min_agreement": lowered(goal.min_agreement, row.score.agreement, 1000),
+        "min_snr_db": lowered(goal.min_snr_db, row.score.snr_db, 10),
         "min_fps": lowered(goal.min_fps, row.fps, 10),
     }
     return goal.model_copy(update=minimums)
@@ -244,7 +244,7 @@ def _step_from_failure(study: Study, ranking: Ranking, found: list[Cause]) -> li
     if found:
         flags = []
         for metric, minimum in goal_minimums(ranking.goal).items():
-            best = max((getattr(row.result, metric) or 0 for row in ranking.rows), default=0)
+            best = max((row.score.value(metric) or 0 for row in ranking.rows), default=0)
             flags.append(f"--min-{metric.replace('_', '-')}={min(minimum, math.floor(best * 100) / 100):g}")
         lower = commands.resume(study, *flags)
         return [

@@ -36,14 +36,14 @@ def metric(comparison: Comparison) -> str | None:
 
 
 def _is_scaled(comparison: Comparison) -> bool:
-    scores = (row.trial.result.accuracy for row in comparison.built)
+    scores = (row.trial.result.score.accuracy for row in comparison.built)
     return bool(metric(comparison)) and any(each and each.samples != comparison.samples for each in scores)
 
 
 def columns(comparison: Comparison, ranked: Ranked) -> Columns:
     rows = [row for _, row in ranked]
     results, name = [row.trial.result for row in rows], metric(comparison)
-    scores = [result.accuracy for result in results]
+    scores = [result.score.accuracy for result in results]
     found = [
         ("#", [str(place) for place, _ in ranked]),
         ("model", [row.model.name for row in rows]),
@@ -57,15 +57,15 @@ def columns(comparison: Comparison, ranked: Ranked) -> Columns:
         own = [next(iter(each.metrics.values()))[0] if each and each.metrics else None for each in scores]
         found.append((name or "own metric", [number(value, 3) for value in own]))
     if _is_scaled(comparison):
-        scaled = [comparison.value(row.model, row.trial.result.accuracy) for row in rows]
+        scaled = [comparison.value(row.model, row.trial.result.score.accuracy) for row in rows]
         found.append(("samples", [number(each.samples if each else None, 0) for each in scores]))
         found.append(("scaled", [number(value, 3) for value in scaled]))
     if name:
         found.append(("float", [number(comparison.in_float(row.model), 3) for row in rows]))
     if any(scores):
-        found.append(("kept", [share(result.accuracy_kept) for result in results]))
+        found.append(("kept", [share(result.score.accuracy_kept) for result in results]))
     if not all(scores):
-        found.append(("agree", [share(result.agreement) for result in results]))
+        found.append(("agree", [share(result.score.agreement) for result in results]))
     return found
 
 
@@ -116,15 +116,15 @@ def answer_lines(comparison: Comparison) -> list[str]:
 def _described(comparison: Comparison, row: Row) -> str:
     result = row.trial.result
     accuracy = wording.accuracy(row.trial)
-    if metric(comparison) and result.accuracy and result.accuracy.metrics:
-        name, (value, _) = next(iter(result.accuracy.metrics.items()))
-        accuracy = f"{name} {value:.3f} on {result.accuracy.samples} samples"
+    if metric(comparison) and result.score.accuracy and result.score.accuracy.metrics:
+        name, (value, _) = next(iter(result.score.accuracy.metrics.items()))
+        accuracy = f"{name} {value:.3f} on {result.score.accuracy.samples} samples"
     name = f"{row.model.name} at {result.resolution}, trial {result.trial}"
     return f"{name}: {wording.speed(row.trial)}, {accuracy}"
 
 
 def _overlap(comparison: Comparison, better: Row, worse: Row) -> bool:
-    high, low = (comparison.interval(row.model, row.trial.result.accuracy) for row in (better, worse))
+    high, low = (comparison.interval(row.model, row.trial.result.score.accuracy) for row in (better, worse))
     return bool(high and low and high[0] <= low[1])
 
 
@@ -162,14 +162,14 @@ def _of_accuracy(comparison: Comparison) -> Iterator[str]:
             "on one that it lacks."
         )
     if (winner := comparison.winner) and comparison.maximize == "accuracy":
-        best = comparison.value(winner.model, winner.trial.result.accuracy) or 0
+        best = comparison.value(winner.model, winner.trial.result.score.accuracy) or 0
         for model in models:
             in_float, trials = comparison.in_float(model) or 0, model.ranking.built
             if model is not winner.model and in_float > best and trials and trials[0].meets_goal:
                 yield f"{model.name} has {in_float:.3f} in float, so more trials may let it win."
     if freed := [model for model in models if _lost_its_default(model)]:
         yield NO_DEFAULT_MINIMUM
-        kept = comparison.winner.trial.result.accuracy_kept if comparison.winner else None
+        kept = comparison.winner.trial.result.score.accuracy_kept if comparison.winner else None
         if kept is not None and kept < DEFAULT_MINIMUM:
             yield (
                 f"The best trial keeps only {share(kept)} of its float model's accuracy. "

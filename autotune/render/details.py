@@ -77,7 +77,7 @@ def _hef_lines(facts: dict[str, Any]) -> list[str]:
 
 
 def _model_lines(facts: dict[str, Any]) -> list[str]:
-    from autotune.model.rewrites import REWRITES  # a HEF is inspected without onnx
+    from autotune.model.rewrites.table import REWRITES
 
     lines = _stream_lines(facts)
     if facts.get("size"):

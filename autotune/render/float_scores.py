@@ -5,19 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from autotune.builder.result import FloatScore, Quantized
 from autotune.builder.spec import BuildSpec
+from autotune.evaluation.score import Score
 from autotune.render.table import accuracy_values
 from autotune.render.terminal_table import Columns, table_lines
 from autotune.study.goal import rounded_down
 
-Scores = Mapping[str, FloatScore | Quantized]  # by resolution. The second kind comes from the chip
+Scores = Mapping[str, Score]  # by resolution
 
 
 def json_rows(spec: BuildSpec, scores: Scores) -> list[dict[str, Any]]:
     return [
-        {"resolution": resolution, **accuracy_values(spec, score.accuracy), "agreement": score.agreement}
-        | ({"accuracy_source": "device"} if isinstance(score, Quantized) else {})
+        {"resolution": resolution, **accuracy_values(spec, score), "agreement": score.agreement}
         for resolution, score in scores.items()
     ]
 
@@ -40,5 +39,5 @@ def score_lines(spec: BuildSpec, scores: Scores, width: int) -> list[str]:
     floats = accuracies[0].metrics
     columns += [(name, [f"{each.metrics[name][0]:.3f}" for each in accuracies]) for name in floats]
     native = ", ".join(f"{name} {value:.3f}" for name, (_, value) in floats.items())
-    whose = "The float model at" if accuracies[0].source == "device" else "At"
+    whose = "The float model at" if any(each.source == "device" for each in scores.values()) else "At"
     return [*table_lines(columns, width), *([f"{whose} {spec.native}: {native}."] if floats else [])]

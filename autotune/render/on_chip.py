@@ -16,14 +16,16 @@ def outcome(check: ChipCheck) -> str:
         return check.summary
     if not check.frames:
         return f"Its answers were not checked on the chip: {check.obstacle}."
-    each = f" of each of its {len(check.hef_hashes)} HEFs" if check.later_hefs else ""
+    each = f" of each of its {len(check.hef_hashes)} HEFs" if len(check.hef_hashes) > 1 else ""
     frames = f"{check.frames} frames{each}"
-    passed = f"The chip's answers are right: on {check.host}, {frames} match the emulator."
+    passed = f"The chip's answers are right: on {check.host}, {frames} give what they should."
     if check.score is None:
         return f"{passed} Its accuracy is the emulator's{f': {check.obstacle}' if check.obstacle else ''}."
     accuracy, agreement = check.score.accuracy, rounded_down(check.score.agreement or 0, 3)
-    value = wording.kept(accuracy) if accuracy else f"agreement {agreement}"
-    return f"{passed} On the chip, {check.stops[-1]} samples give {value}."
+    value = (
+        wording.kept(accuracy) if accuracy else f"agreement {agreement} on {check.score.stops[-1]} samples"
+    )
+    return f"{passed} On the chip: {value}."
 
 
 def checked(row: Verdict) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from autotune.builder.result import on_same_samples
+from autotune.evaluation.score import on_same_samples
 from autotune.quantization.sensitivity import Suspect
 from autotune.recipe.knobs import OPTIMIZATION_LEVEL
 from autotune.render import wording
@@ -66,10 +66,10 @@ def change(before: RankedTrial, after: RankedTrial) -> str:
 
 
 def gain(before: RankedTrial, after: RankedTrial) -> str:
-    old, new = on_same_samples(before.result, after.result)
+    old, new = on_same_samples(before.result.score, after.result.score)
     if old is None or new is None:
         return f"no score ({after.failure.kind})" if after.failure else "no score"
-    name = "agreement" if not after.result.accuracy else after.result.accuracy.name
+    name = "agreement" if not after.score.accuracy else after.score.accuracy.name
     return f"{name} {rounded_down(old, 3)} -> {rounded_down(new, 3)}"
 
 
@@ -95,9 +95,11 @@ def remedy_lines(study: Study, ranking: Ranking) -> list[str]:
 
 def left_to_try(study: Study, ranking: Ranking) -> str | None:
     """What could still win accuracy back, for a search whose remedies did not reach the minimum."""
-    scored = [row.result for row in ranking.rows if shortfall(ranking.goal, row.result) is not None]
+    scored = [row.result for row in ranking.rows if shortfall(ranking.goal, row.score) is not None]
     best = min(
-        scored, key=lambda result: (result.role == "screen", shortfall(ranking.goal, result)), default=None
+        scored,
+        key=lambda result: (result.role == "screen", shortfall(ranking.goal, result.score)),
+        default=None,
     )
     if best is None or not study.spec.remedies:
         return None

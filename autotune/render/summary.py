@@ -10,7 +10,7 @@ from autotune.alls.syntax import parse
 from autotune.compilers.registry import COMPILERS
 from autotune.config.schema import Goal
 from autotune.device.hailortcli import SMALLER_CHIP
-from autotune.evaluation.accuracy import Accuracy
+from autotune.evaluation.score import Accuracy
 from autotune.recipe import knobs
 from autotune.render import commands, on_chip, wording
 from autotune.render.advice import no_winner_lines
@@ -112,12 +112,12 @@ def caveats(study: Study, ranking: Ranking) -> list[str]:
 
 
 def _certainty(study: Study, goal: Goal, winner: TrialResult) -> list[str]:
-    accuracy, lines = winner.accuracy, []
+    accuracy, lines = winner.score.accuracy, []
     if accuracy is None or accuracy.interval is None:
         return []
-    more_on_chip = winner.stops != study.trials[winner.trial].stops
+    more_on_chip = winner.score.stops != study.trials[winner.trial].score.stops
     if (winner.is_confirmed or more_on_chip) and accuracy.kept_in_last_round is not None:
-        fresh = winner.stops[-1] - winner.stops[-2]
+        fresh = winner.score.stops[-1] - winner.score.stops[-2]
         kept = f"{accuracy.name} is {share(accuracy.kept_in_last_round)}"
         lines.append(f"On {fresh} samples that did not choose it, its {kept}.")
     elif accuracy.samples < study.spec.held_out_count:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from autotune.builder.spec import BuildSpec
-from autotune.evaluation.accuracy import Accuracy
+from autotune.evaluation.score import Score
 from autotune.recipe import knobs
 from autotune.render import wording
 from autotune.study.comparison import Comparison
@@ -93,32 +93,32 @@ def json_values(spec: BuildSpec, row: Verdict) -> dict[str, Any]:
         "fps": row.fps,
         "fps_source": row.fps_source,
         "fps_note": wording.fps_note(row),
-        "snr_db": result.snr_db,
-        "agreement": result.agreement,
+        "snr_db": result.score.snr_db,
+        "agreement": result.score.agreement,
         "contexts": result.contexts,
         "seconds": round(result.seconds, 3),
         "failure": row.failure.model_dump(include={"stage", "kind", "summary"}) if row.failure else None,
         "fps_spread": row.speed.spread if row.speed else None,
         "latency_ms": row.latency_ms,
-        "map_50_95": result.metric(MAP_50_95),
-        "snr_source": result.snr_source,
+        "map_50_95": result.score.metrics.get(MAP_50_95),
+        "snr_source": result.score.snr_source,
         "measured_on": row.speed.latest.host if row.speed else None,
         "batch_size": row.speed.latest.batch_size if row.speed else None,
         "disturbed": "; ".join(wording.disturbances(row)) or None,
-        **accuracy_values(spec, result.accuracy),
-        **({"accuracy_source": "device"} if row.chip and row.chip.score else {}),  # also of agreement alone
+        **accuracy_values(spec, row.score),
         "chip_check": row.chip_check,
     }
 
 
-def accuracy_values(spec: BuildSpec, accuracy: Accuracy | None) -> dict[str, Any]:
+def accuracy_values(spec: BuildSpec, score: Score) -> dict[str, Any]:
+    accuracy = score.accuracy
     metrics = accuracy.metrics if accuracy else {}
     metric, (value, of_float) = next(iter(metrics.items()), (None, (None, None)))
     return {
         "accuracy_kept": accuracy.kept if accuracy else None,
         "accuracy_interval": list(accuracy.interval) if accuracy and accuracy.interval else None,
         "accuracy_basis": spec.accuracy.basis if spec.accuracy and accuracy else None,
-        "accuracy_source": accuracy.source if accuracy else None,
+        "accuracy_source": score.source if accuracy or score.source == "device" else None,
         "metric": metric,
         "metric_value": value,
         "metric_float": of_float,

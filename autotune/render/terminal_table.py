@@ -112,15 +112,15 @@ def _value_columns(ranking: Ranking, rows: Sequence[RankedTrial]) -> Columns:
         ("", [_marks(row, baseline) for row in rows]),
         ("FPS", [number(row.fps, fps_digits) for row in rows]),
         ("from", [SOURCE_MARKS[wording.fps_basis(row)] for row in rows]),
-        ("SNR", [number(row.result.snr_db, 1) for row in rows]),
+        ("SNR", [number(row.score.snr_db, 1) for row in rows]),
     ]
-    if any(row.result.accuracy for row in rows):
-        columns.append(("kept", [share(row.result.accuracy_kept) for row in rows]))
-    counts = [row.result.accuracy.samples if row.result.accuracy else None for row in rows]
+    if any(row.score.accuracy for row in rows):
+        columns.append(("kept", [share(row.score.accuracy_kept) for row in rows]))
+    counts = [row.score.accuracy.samples if row.score.accuracy else None for row in rows]
     if len(set(counts) - {None}) > 1:
         columns.append(("samples", [number(count, 0) for count in counts]))
-    if ranking.goal.min_agreement is not None or not any(row.result.accuracy for row in rows):
-        columns.append(("agree", [share(row.result.agreement) for row in rows]))
+    if ranking.goal.min_agreement is not None or not any(row.score.accuracy for row in rows):
+        columns.append(("agree", [share(row.score.agreement) for row in rows]))
     if any(row.result.contexts for row in rows):
         columns.append(("ctx", [number(row.result.contexts, 0) for row in rows]))
     return columns

@@ -45,9 +45,9 @@ def trial_lines(study: Study, ranking: Ranking, trial: int) -> list[str]:
     if row and row.failure:
         lines += section("Advice", advice_for(row.failure))
         lines += section("Decisive log lines", row.failure.lines, verbatim=True)
-    if result.accuracy and study.spec.accuracy:
+    if result.score.accuracy and study.spec.accuracy:
         title = f"{study.spec.accuracy.metric} by class, and the float model's; the largest loss first"
-        by_class = wording.by_class(study.spec, result.accuracy)
+        by_class = wording.by_class(study.spec, result.score.accuracy)
         rows = [
             f"{ours:.3f}  {theirs:.3f}  {samples or '':7}  {name}" for name, ours, theirs, samples in by_class
         ]
@@ -81,17 +81,16 @@ def _speed(row: RankedTrial) -> Iterator[str]:
 
 
 def _accuracy(study: Study, result: TrialResult) -> Iterator[str]:
-    if accuracy := result.accuracy:
-        yield f"{wording.kept(accuracy).capitalize()} ({accuracy.source})"
+    if accuracy := result.score.accuracy:
+        yield f"{wording.kept(accuracy).capitalize()} ({result.score.source})"
         yield wording.accuracy_measure(study.spec)
         yield from (
             f"{name}: {ours:.3f} (float: {theirs:.3f})" for name, (ours, theirs) in accuracy.metrics.items()
         )
-    for metric in result.metrics:
-        meaning = wording.metric_meaning(study.spec, metric.name)
-        yield f"{metric.name}: {share(metric.value)} ({meaning}; {metric.source})"
-    for output, decibels in result.snr_by_output.items():
-        yield f"SNR of {output}: {decibels:.1f} dB ({result.snr_source})"
+    for name, value in result.score.metrics.items():
+        yield f"{name}: {share(value)} ({wording.metric_meaning(study.spec, name)}; {result.score.source})"
+    for output, decibels in result.score.snr_by_output.items():
+        yield f"SNR of {output}: {decibels:.1f} dB ({result.score.snr_source})"
 
 
 def _build(study: Study, result: TrialResult) -> Iterator[str]:

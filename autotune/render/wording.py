@@ -8,8 +8,7 @@ from autotune.builder.result import BuildResult
 from autotune.builder.spec import BuildSpec
 from autotune.config.schema import Goal
 from autotune.diagnosis.explanation import LOW_SNR_DB
-from autotune.evaluation.accuracy import Accuracy
-from autotune.evaluation.evaluator import OWN_SCORE
+from autotune.evaluation.score import OWN_SCORE, Accuracy
 from autotune.recipe import knobs
 from autotune.recipe.knobs import Params
 from autotune.study.goal import Verdict, rounded_down
@@ -155,7 +154,11 @@ def disturbances(row: Verdict) -> list[str]:
 
 def notes(result: BuildResult) -> list[str]:
     low = f"An output's SNR is under {LOW_SNR_DB:g} dB, the least that Hailo advises."
-    is_low = result.snr_source != "preview" and result.snr_db is not None and result.snr_db < LOW_SNR_DB
+    is_low = (
+        result.score.snr_source != "preview"
+        and result.score.snr_db is not None
+        and result.score.snr_db < LOW_SNR_DB
+    )
     return list(dict.fromkeys([*result.notes, *[low] * is_low]))
 
 
@@ -190,14 +193,15 @@ def kept(accuracy: Accuracy) -> str:
 
 
 def accuracy(row: Verdict) -> str:
-    result, snr = row.result, "unknown" if row.result.snr_db is None else f"{row.result.snr_db:.1f} dB"
-    agreement = "unknown" if result.agreement is None else rounded_down(result.agreement, 3)
-    if result.accuracy is None:
+    result, snr = row.result, "unknown" if row.score.snr_db is None else f"{row.score.snr_db:.1f} dB"
+    agreement = "unknown" if result.score.agreement is None else rounded_down(result.score.agreement, 3)
+    if result.score.accuracy is None:
         return f"agreement {agreement}, SNR {snr}"
     main = [
-        f"{name} {ours:.3f} (float {theirs:.3f})" for name, (ours, theirs) in result.accuracy.metrics.items()
+        f"{name} {ours:.3f} (float {theirs:.3f})"
+        for name, (ours, theirs) in result.score.accuracy.metrics.items()
     ][:1]
-    return ", ".join([kept(result.accuracy), *main, f"agreement {agreement}", f"SNR {snr}"])
+    return ", ".join([kept(result.score.accuracy), *main, f"agreement {agreement}", f"SNR {snr}"])
 
 
 def by_class(spec: BuildSpec, accuracy: Accuracy) -> list[tuple[str, float, float, int | None]]:

@@ -47,7 +47,9 @@ def _chart(comparison: Comparison) -> charts.Figure | None:
     metric = words.metric(comparison)
 
     def place(row: Row) -> Any:
-        return comparison.value(row.model, row.trial.result.accuracy) if metric else _text(row.model.name)
+        return (
+            comparison.value(row.model, row.trial.result.score.accuracy) if metric else _text(row.model.name)
+        )
 
     placed = [
         (row.model, (x, row.trial))

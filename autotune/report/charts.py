@@ -46,7 +46,7 @@ def trade_off(
     study: Study, ranking: Ranking, metric: str, title: str, minimum: float | None
 ) -> Figure | None:
     """FPS against one accuracy metric. Measurements are filled, and estimates hollow."""
-    rows = [row for row in ranking.built if row.fps and getattr(row.result, metric) is not None]
+    rows = [row for row in ranking.built if row.fps and row.score.value(metric) is not None]
     if not rows:
         return None
     traces = [
@@ -54,7 +54,7 @@ def trade_off(
             "type": "scatter",
             "mode": "markers",
             "name": name,
-            "x": [getattr(row.result, metric) for row in some],
+            "x": [row.score.value(metric) for row in some],
             "y": [row.fps for row in some],
             "text": [hover_text(study, row) for row in some],
             "hoverinfo": "text",
@@ -73,10 +73,10 @@ def trade_off(
     x_axis = axis(title)
     if metric != "snr_db" and minimum is not None:
         ends = [
-            row.result.accuracy.interval if metric == "accuracy_kept" and row.result.accuracy else None
+            row.score.accuracy.interval if metric == "accuracy_kept" and row.score.accuracy else None
             for row in rows
         ]
-        x_axis = _accuracy_axis(title, minimum, [getattr(row.result, metric) for row in rows], ends)
+        x_axis = _accuracy_axis(title, minimum, [row.score.value(metric) or 0 for row in rows], ends)
     marks = {"shapes": minimums, "annotations": [minimum_label(line) for line in minimums]}
     return {"data": traces, "layout": {**LAYOUT, "xaxis": x_axis, "yaxis": axis("FPS"), **marks}}
 
@@ -85,9 +85,7 @@ def _intervals(rows: list[RankedTrial], style: dict[str, Any]) -> dict[str, Any]
     """Error bars for the trials' own points, and not for the rings around them."""
     if style["size"] > _POINT_SIZE:
         return {}
-    ends = [
-        (each.kept, *(each.interval or (each.kept,) * 2)) for row in rows if (each := row.result.accuracy)
-    ]
+    ends = [(each.kept, *(each.interval or (each.kept,) * 2)) for row in rows if (each := row.score.accuracy)]
     reach = {
         "array": [high - kept for kept, _, high in ends],
         "arrayminus": [kept - low for kept, low, _ in ends],

@@ -60,7 +60,7 @@ def _effects_of(spec: StudySpec, knob: str, rows: list[RankedTrial]) -> Iterator
 
 
 def _accuracy_change(row: RankedTrial, other: RankedTrial) -> float | None:
-    ours, theirs = row.result.main_accuracy, other.result.main_accuracy
+    ours, theirs = row.score.main_accuracy, other.result.score.main_accuracy
     return None if ours is None or theirs is None else ours - theirs
 
 

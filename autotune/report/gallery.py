@@ -10,9 +10,8 @@ from typing import Any
 
 from autotune.data.dataset import Dataset
 from autotune.errors import AutotuneError
-from autotune.evaluation.evaluator import PREDICTIONS
+from autotune.evaluation.scoring import PREDICTIONS
 from autotune.evaluation.storage import Predictions
-from autotune.stages.kinds import PREDICTING
 from autotune.study.reader import Study
 from autotune.study.trial import TrialResult
 from autotune.tasks.detection import confident
@@ -32,14 +31,13 @@ class Comparison:
 
 def comparisons(study: Study, result: TrialResult) -> list[Comparison]:
     """The photos with the most boxes, and the one on which the two differ most."""
-    scored = next((run for run in result.stages if run.name in PREDICTING), None)  # the first round
     native = study.float_scores.get(study.spec.native)
-    if not (detects(study.spec.task) and scored and native):
+    if not (detects(study.spec.task) and result.score.folder and native):
         return []
     try:
         original, variant = (
             [confident(found.values) for found in Predictions(study.files / folder / PREDICTIONS)]
-            for folder in (native.folder, scored.folder)
+            for folder in (native.folder, result.score.folder)
         )
         dataset = Dataset(study.files / "inputs" / study.spec.data.name)
     except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile, AutotuneError):  # lost or damaged

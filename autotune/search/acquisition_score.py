@@ -55,7 +55,7 @@ def _log_fps_to_beat(history: History, forecast: Forecast, forecasts: Array) -> 
 
 def _accuracy_gain(history: History, forecast: Forecast, pool: Points) -> Array:
     leader, metric = history.leader, "accuracy_kept" if history.spec.accuracy else "agreement"
-    best, best_snr = (leader.result.main_accuracy, leader.result.snr_db) if leader else (0.0, None)
+    best, best_snr = (leader.score.main_accuracy, leader.score.snr_db) if leader else (0.0, None)
     gain = (
         np.zeros(len(pool))
         if best is None

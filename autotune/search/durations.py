@@ -11,7 +11,7 @@ from autotune.recipe import knobs
 from autotune.samplers.gaussian_process import Array, Mask
 from autotune.samplers.space import Points
 from autotune.search.history import History, is_exhaustive
-from autotune.stages.kinds import PREDICTING
+from autotune.study.recipes import bias_correction_samples, states_level_1
 from autotune.study.remedy import SLOW
 from autotune.study.trial import OWN_TUNING, TrialResult
 
@@ -24,7 +24,7 @@ _STAGES = {
     ),
     "compile": (knobs.COMPILER_EFFORT, {"0": 300, "1": 700, "2": 4000, "max": 4000}, 0.3),
 }
-_SCORING = {"emulate", *PREDICTING}
+_SCORING = {"emulate", "score", "preview"}
 _RECENT = 100
 _PAST_A_TIMEOUT = 1.5
 _WORTH_A_GAMBLE = 600  # seconds; losing less to a timeout is cheaper than trusting a forecast
@@ -41,8 +41,8 @@ class Durations:
                     seconds / history.pixel_shares[result.graph[0]] ** exponent
                 )
         self._typical = {stage: dict[str, float](typical) for stage, (_, typical, _) in _STAGES.items()}
-        if history.spec.states_level_1:  # bias correction takes its time for each sample
-            self._typical["optimize"]["1"] *= max(1, history.spec.bias_correction_samples / 64)
+        if states_level_1(history.spec):  # bias correction takes its time for each sample
+            self._typical["optimize"]["1"] *= max(1, bias_correction_samples(history.spec) / 64)
         self._seconds = {stage: _filled_in(seen[stage], typical) for stage, typical in self._typical.items()}
 
     def _times_in(self, result: TrialResult) -> dict[str, float]:
@@ -54,7 +54,7 @@ class Durations:
             result.remedies
         ):  # which take their own time
             if runs.keys() & _SCORING:
-                times["optimize"] = sum(runs.get(name, 0) for name in ("optimize", "feed", *_SCORING))
+                times["optimize"] = sum(runs.get(name, 0) for name in ("optimize", *_SCORING))
             elif (
                 timed_out == "optimize"
                 and "optimize" in runs

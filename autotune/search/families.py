@@ -25,7 +25,9 @@ class Family:
 
     @cached_property
     def shortfalls(self) -> dict[int, float]:
-        known = ((each.trial, shortfall(self.aim, each)) for each in self.trials if each.status != "failed")
+        known = (
+            (each.trial, shortfall(self.aim, each.score)) for each in self.trials if each.status != "failed"
+        )
         return {trial: value for trial, value in known if value is not None}
 
     @cached_property

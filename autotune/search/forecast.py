@@ -204,7 +204,7 @@ class Forecast:
         rows = pool.rows_in(
             pool.space.coded(result.params for result in scored), self._history.quantization_knobs
         )
-        return np.array([*(getattr(result, metric) for result in scored), None], float)[rows]
+        return np.array([*(result.score.value(metric) for result in scored), None], float)[rows]
 
     def accuracy(self, pool: Points, metric: str, minimum: float) -> tuple[Array, Array, Array]:
         """The metric's mean and deviation, and its chance of reaching `minimum`."""
@@ -234,7 +234,9 @@ class Forecast:
 
     def snr(self, pool: Points) -> tuple[Array, Array]:
         observed = [
-            (result.params, result.snr_db) for result in self._history.scored if result.snr_db is not None
+            (result.params, result.score.snr_db)
+            for result in self._history.scored
+            if result.score.snr_db is not None
         ]
         (mean, std), known = self._predict(self._snr, pool, observed), self._known(pool, "snr_db")
         return np.where(np.isnan(known), mean, known), np.isnan(known) * std
@@ -244,7 +246,7 @@ class Forecast:
         chance = np.ones(len(pool))
         for metric, minimum in minimums(goal).items():
             chance = chance * self.accuracy(pool, metric, minimum)[2]
-        if goal.min_snr_db is not None and any(result.snr_db is not None for result in scored):
+        if goal.min_snr_db is not None and any(result.score.snr_db is not None for result in scored):
             chance = chance * chance_above(*self.snr(pool), goal.min_snr_db)
         return np.asarray(chance)
 

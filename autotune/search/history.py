@@ -60,7 +60,7 @@ class History:
         if limit and self.study.settings.limits.value(limit[0]) > limit[1] * 1.001:
             return "raised_limit"
         skipped = row.failure and row.failure.kind == "below_floor" and result.role != "screen"
-        if skipped and not accuracy_misses(self.goal, result):
+        if skipped and not accuracy_misses(self.goal, result.score):
             return LOWER_GOAL
         return None
 
@@ -259,7 +259,7 @@ class History:
                 continue
             is_usual = set(result.remedies) == set(self.inherited_remedies(result.params))
             if (
-                (result.agreement is not None or result.snr_by_output)
+                (result.score.agreement is not None or result.score.snr_by_output)
                 and self.is_current(result)
                 and is_usual
             ):

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from autotune.builder.build import Builder
-from autotune.builder.result import on_same_samples
+from autotune.compilers.build import Builder
 from autotune.compilers.registry import COMPILERS
+from autotune.evaluation.score import on_same_samples
 from autotune.recipe.knobs import COMPRESSION_LEVEL, END_NODES, OPTIMIZATION_LEVEL, Params
 from autotune.recipe.repairs import LONGER_TUNING, MORE_CALIBRATION, TRANSFORMER_LINES, WIDE_OUTPUTS
 from autotune.search.families import Family
@@ -17,6 +17,7 @@ from autotune.search.history import History
 from autotune.search.state import MARGIN, SearchState
 from autotune.stages.stage import StageFailed, StageProgress
 from autotune.study.goal import shortfall
+from autotune.study.recipes import recipe_for
 from autotune.study.remedy import (
     COST_SPEED,
     LAYERS_4BIT,
@@ -55,7 +56,7 @@ class Analysis:
     params: Params
 
     def run(self, builder: Builder, spec: StudySpec, progress: StageProgress) -> LayerRanking:
-        recipe, ranking = spec.recipe_for(self.params)[0], self.ranking
+        recipe, ranking = recipe_for(spec, self.params), self.ranking
         if ranking.kind == "compiler":
             return ranking.model_copy(update={"snr_db": builder.ask_compiler(recipe, progress)})
         try:
@@ -139,15 +140,15 @@ def _with_accuracy_to_gain(history: History, leader: TrialResult) -> list[Family
         return math.exp(fastest) >= (history.goal.min_fps or 0)
 
     def promise(family: Family) -> tuple[float, float]:
-        return history.float_accuracy(family.best.resolution), family.best.main_accuracy or 0
+        return history.float_accuracy(family.best.resolution), family.best.score.main_accuracy or 0
 
     lossy = (each for each in history.families.scored if not each.accurate and may_be_fast_enough(each))
-    better = (each for each in lossy if promise(each)[0] > (leader.main_accuracy or 0))
+    better = (each for each in lossy if promise(each)[0] > (leader.score.main_accuracy or 0))
     return sorted(better, key=promise, reverse=True)
 
 
 def _lost_accuracy(history: History, result: TrialResult) -> bool:
-    before, after = on_same_samples(history.study.trials[result.parent or 0], result)
+    before, after = on_same_samples(history.study.trials[result.parent or 0].score, result.score)
     return (after or 0) <= (before or 0)
 
 

@@ -153,11 +153,13 @@ def _after_weak_output(history: History, row: RankedTrial) -> _Change | None:
     result, leader = row.result, history.leader
     if not result.weakest_layer:
         return None
-    weak = result.snr_db is not None and result.snr_db < max(LOW_SNR_DB, history.goal.min_snr_db or 0)
+    weak = result.score.snr_db is not None and result.score.snr_db < max(
+        LOW_SNR_DB, history.goal.min_snr_db or 0
+    )
     contends = (
         leader is None or leader is row or (result.estimated_fps or 0) > (leader.result.estimated_fps or 0)
     )
-    is_remedied = history.spec.remedies and (shortfall(history.goal, result) or 0) > 0
+    is_remedied = history.spec.remedies and (shortfall(history.goal, result.score) or 0) > 0
     if weak and contends and not is_remedied:
         return _Change(repairs.SIXTEEN_BITS, layer=result.weakest_layer)
     return None

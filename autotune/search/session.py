@@ -3,40 +3,39 @@
 from __future__ import annotations
 
 import importlib.util
+import math
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 from optuna.samplers import BaseSampler, RandomSampler, TPESampler
 
-from autotune.builder.build import Builder
+from autotune.compilers.build import Builder
 from autotune.compilers.registry import COMPILERS
-from autotune.device.faults import DeviceError
 from autotune.device.meter import Meter
 from autotune.errors import AutotuneError
 from autotune.executors.local import LocalExecutor
 from autotune.findings import Finding, Notify
-from autotune.measurement.scheduler import MeasurementScheduler
+from autotune.measurement.scheduler import DeviceAgenda
 from autotune.recipe import knobs
 from autotune.render import wording
+from autotune.search.agenda import BuildAgenda, Room
 from autotune.search.budget import MOST_JOBS
-from autotune.search.history import History
-from autotune.search.loop import LAYERS, SearchLoop
+from autotune.search.loop import SearchLoop
 from autotune.search.proposer import Proposer
-from autotune.search.repairs import repairs_to_try
+from autotune.search.screening import UnreachableGoal
 from autotune.search.turns import Turn
 from autotune.stages.cache import StageCache
-from autotune.stages.runner import StageRunner
-from autotune.stages.stage import EnvironmentFault, Executor, StageProgress
-from autotune.study.outdated import lacks_chip_sample
+from autotune.stages.stage import EnvironmentFault, Executor
 from autotune.study.progress import Activity, Progress
 from autotune.study.ranking import check_trial, rank
 from autotune.study.state import RunSettings, StopReason
 from autotune.study.store import Store
 from autotune.study.trial import TrialResult
+from autotune.study.work import Work
 
 STOPPED = StopReason(code="interrupted", message="Stopped on request.")
 SAMPLERS: dict[str, Callable[..., BaseSampler] | None] = {
@@ -44,8 +43,7 @@ SAMPLERS: dict[str, Callable[..., BaseSampler] | None] = {
     "tpe": TPESampler,
     "random": RandomSampler,
 }
-DEVICE_PATIENCE = 30.0  # seconds for which a finished search waits for its device
-_SAVE_CLOCK_EVERY = 10.0
+_SHOW_EVERY, _SAVE_CLOCK_EVERY = 0.4, 10.0  # seconds
 _MOST_KEPT_FOR_MEASURING = 0.1  # of the time
 
 
@@ -93,21 +91,22 @@ class Session:
         self._turn, self._seconds = turn, min(turn.limit, settings.seconds_left())
         self._compiler, self._sampler = COMPILERS[self._study.spec.compiler], sampler
         measures = settings.device.host and self._compiler.makes_hef
-        self._scheduler = MeasurementScheduler(store, listener.notify, meter) if measures else None
+        self._device = DeviceAgenda(store, listener.notify, meter) if measures else None
         self._noted: set[str] = set()
-        self._has_lost_device = False
+        self._saved = self._shown = -math.inf  # when the clock and the progress last were
         self._has_warned = False  # of a trial without a score
         self._best: str | None = None
-        self._ranked_at: object = None  # the results, measurements and checks that `_best` knows
+        self._ranked_at = -1  # the change of the study that `_best` knows
 
     def run(self) -> StopReason:
         cache = StageCache(self._study.files.absolute())
         cache.discard_unfinished()
         self._store.save_stop_reason(None)
         try:
-            stop_reason = self._search(cache)
+            stop_reason = self._search()
         except AutotuneError as error:
-            stop_reason = StopReason(code="fault", message=str(error))
+            flags = [error.flag] if isinstance(error, UnreachableGoal) else []
+            stop_reason = StopReason(code="fault", message=str(error), flags_needed=flags)
         finally:
             cache.discard_unfinished()
             self._save_clock()
@@ -118,90 +117,42 @@ class Session:
             self._store.save_stop_reason(stop_reason)
         return stop_reason
 
-    def _search(self, cache: StageCache) -> StopReason:
-        settings = self._study.settings
-        search_ended, over = threading.Event(), threading.Event()
+    def _search(self) -> StopReason:
+        study, settings, stop = self._study, self._study.settings, self._listener.stop
         with ExitStack() as stack:
             executor = self._executor(stack)
-            local = executor if isinstance(executor, LocalExecutor) else None
-            overlaps = local is not None and local.has_cores_to_overlap()
-            runner = StageRunner(cache, executor, settings.limits.disk)
-            loop = SearchLoop(
+            builds = BuildAgenda(
                 Proposer(self._store, self._sampler or self._named_sampler(), self._listener.notify),
-                Builder(self._study.spec, self._compiler, runner, settings.device.batch_size),
+                Builder(
+                    study.spec, study.files, settings.limits, executor, batch_size=settings.device.batch_size
+                ),
+                self._room(executor),
+                stop=stop,
                 seconds_left=self._seconds_to_build,
-                stop=self._listener.stop,
-                capacity=executor.capacity,
-                may_overlap=local.may_overlap if local else lambda: False,
-                on_result=self._announce,
                 seconds_to_plan=lambda: self._turn.seconds_to_plan(time.monotonic() - self._started),
+                on_result=self._announce,
             )
-            has_spare_slot = not (settings.jobs or settings.scheduler) and self._compiler.makes_hef
-            lanes = settings.jobs or (MOST_JOBS if settings.scheduler else 1 + (has_spare_slot and overlaps))
-            helpers = stack.enter_context(ThreadPoolExecutor(2))
-            stack.callback(over.set)
-            heartbeat = helpers.submit(self._keep_time, loop, over)
-            mended = set[int]()
-            while True:
-                failed = self._mismatches()
-                search_ended.clear()
-                measuring = helpers.submit(self._measure, over, search_ended)
-                stop_reason = loop.run(lanes, screens_while_compiling=has_spare_slot and lanes == 1)
-                search_ended.set()
-                measuring.result()
-                if not self._scheduler or stop_reason.code == "fault":
-                    break
-                self._settle(loop, over, search_ended)
-                may_go_on = stop_reason.code == "space" and self._mismatches() - failed
-                if not (self._mend(mended) or (may_go_on and any(repairs_to_try(History(self._study))))):
-                    break
-            if self._scheduler and stop_reason.code != "fault" and not self._has_lost_device:
-                # Also when the time is up: a winner that was never checked may be wrong.
-                self._measure(self._listener.stop, search_ended, only_check=True)
-        heartbeat.result()
-        return stop_reason
+            SearchLoop(
+                builds,
+                self._device,
+                stop=stop,
+                is_out_of_time=lambda: self._seconds_left() <= 0,
+                on_tick=self._tick,
+            ).run()
+        if self._device and self._device.fault:
+            self._listener.notify(Finding("warning", str(self._device.fault)))
+        return builds.stop_reason()
 
-    def _mismatches(self) -> set[int]:
-        return {trial for trial, check in self._study.chip_checks.items() if check.mismatches}
-
-    def _mend(self, mended: set[int]) -> bool:
-        """Have the emulator's lost outputs made again, once for each trial. Returns whether any were lost."""
-        study = self._study
-        checks = (check for check in study.chip_checks.values() if check.could_not_run)
-        lost = {each.trial for each in checks if lacks_chip_sample(study, study.trials[each.trial])} - mended
-        for trial in lost:
-            self._store.revise(study.trials[trial].model_copy(update={"outdated": True}))
-        mended |= lost
-        return bool(lost)
-
-    def _settle(self, loop: SearchLoop, over: threading.Event, search_ended: threading.Event) -> None:
-        """The device may have named another winner, and more samples may then name a third."""
-        while True:
-            before = rank(self._study).winner
-            loop.settle()
-            after = rank(self._study).winner
-            if after is None or (before and before.result.trial == after.result.trial):
-                return
-            self._measure(over, search_ended)
+    def _room(self, executor: Executor) -> Room:
+        jobs = self._study.settings.jobs
+        if isinstance(executor, LocalExecutor) and not jobs and self._compiler.makes_hef:
+            return Room(may_overlap=executor.may_overlap, screens_while_compiling=True)
+        return Room(capacity=lambda: min(executor.capacity(), jobs or MOST_JOBS))
 
     def _named_sampler(self) -> BaseSampler | None:
         # With the seed of the run before, it would propose the same variants again.
         kind, seed = SAMPLERS[self._study.settings.sampler], self._study.spec.seed + self._store.trial_count()
         return kind and kind(seed=seed % 2**32)
-
-    def _measure(
-        self, over: threading.Event, search_ended: threading.Event, *, only_check: bool = False
-    ) -> None:
-        """A device's fault ends no search: `autotune measure` can make up for it."""
-        if self._scheduler is None:
-            return
-        try:
-            fault = self._scheduler.follow(over, search_ended, DEVICE_PATIENCE, only_check=only_check)
-        except AutotuneError as error:
-            fault = error
-        self._has_lost_device = isinstance(fault, DeviceError)
-        if fault:
-            self._listener.notify(Finding("warning", str(fault)))
 
     def _executor(self, stack: ExitStack) -> Executor:
         settings, spec = self._study.settings, self._study.spec
@@ -218,9 +169,9 @@ class Session:
         return min(left, until - time.time()) if until else left
 
     def _seconds_to_build(self) -> float:
-        if not self._scheduler:
+        if not self._device:
             return self._seconds_left()
-        for_measuring = min(self._scheduler.seconds_to_finish(), _MOST_KEPT_FOR_MEASURING * self._seconds)
+        for_measuring = min(self._device.seconds_to_finish(), _MOST_KEPT_FOR_MEASURING * self._seconds)
         return self._seconds_left() - max(0, for_measuring)
 
     def _described(self, trial: int) -> str:
@@ -234,7 +185,7 @@ class Session:
         spec, name = self._study.spec, f"Trial {result.trial}"
         outcome = wording.outcome(check_trial(spec, spec.goal, result))
         self._listener.notify(Finding("note", f"{name} ({self._described(result.trial)}): {outcome}"))
-        if result.status == "ok" and result.agreement is None and not self._has_warned:
+        if result.status == "ok" and result.score.agreement is None and not self._has_warned:
             self._has_warned = True
             unverified = (
                 "got no score, so it cannot win. The search goes on, and lists such HEFs as unverified."
@@ -250,48 +201,36 @@ class Session:
         with suppress(EnvironmentFault):  # a full disk is reported by the stage that needs it
             self._store.save_settings()
 
-    def _keep_time(self, loop: SearchLoop, over: threading.Event) -> None:
-        saved = time.monotonic()
-        while True:
-            progress = self._progress(loop)
+    def _tick(self, running: list[Work[Any]]) -> None:
+        now = time.monotonic()
+        if now - self._shown >= _SHOW_EVERY:
+            self._shown, progress = now, self._progress(running)
             progress.save(self._study.path)
             self._listener.show(progress)
-            if time.monotonic() - saved > _SAVE_CLOCK_EVERY:
-                saved = time.monotonic()
-                self._save_clock()
-            if over.wait(0.5):
-                return
-            if self._listener.stop.is_set() or self._seconds_left() <= 0:
-                over.set()
+        if now - self._saved > _SAVE_CLOCK_EVERY:
+            self._saved = now
+            self._save_clock()
 
-    def _progress(self, loop: SearchLoop) -> Progress:
+    def _progress(self, running: list[Work[Any]]) -> Progress:
         study = self._study
-        with self._store.lock:
-            activities = [self._activity(key, running) for key, running in list(loop.running.items())]
-            ended = [
-                result for result in study.trials.values() if result.status not in ("waiting", "running")
-            ]
-            scored = [(result.stops, result.outdated) for result in ended]
-            news = (scored, len(study.measurements), list(study.chip_checks.values()))
-            if news != self._ranked_at:
-                self._ranked_at, self._best = news, wording.best_so_far(rank(study))
-        if self._scheduler and (current := self._scheduler.current):
-            trial, since = current
-            activities.append(
-                self._activity(trial, StageProgress(stage="measure", since=since, last_life=since))
+        if self._ranked_at != self._store.changes:
+            self._ranked_at, self._best = (
+                self._store.changes,
+                wording.best_so_far(rank(study, marks_front=False)),
             )
+        ended = (result for result in study.trials.values() if result.status not in ("waiting", "running"))
         return Progress(
             name=study.spec.name,
             deadline=time.time() + self._seconds_left(),
             done=sum(result.counted for result in ended),
             trials=study.settings.budget.trials,
             best=self._best,
-            activities=activities,
+            activities=[self._activity(work) for work in running if work.kind != "connect"],
         )
 
-    def _activity(self, key: int | str, running: StageProgress) -> Activity:
-        trial = key if isinstance(key, int) else None
-        about = "ranking the layers" if key == LAYERS else f"resolution {key}"
+    def _activity(self, work: Work[Any]) -> Activity:
+        trial, running = work.about if isinstance(work.about, int) else None, work.progress
+        about = "ranking the layers" if work.kind == "rank_layers" else f"resolution {work.about}"
         return Activity(
             trial=trial,
             variant=about if trial is None else self._described(trial),

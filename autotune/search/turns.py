@@ -11,14 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autotune.search.budget import seconds_of_batch, shares
-from autotune.search.prospects import Prospect, prospect
 from autotune.study.comparability import rival_groups
-from autotune.study.comparison import compare
 from autotune.study.reader import Study
 from autotune.study.state import StopReason
 
 _LEAST_WORTH_A_TURN = 1.0  # seconds
-_TURNS_EACH = 3  # of rivals that all stay in the race; each switch costs a look at the study's winner
+_TURNS_EACH = 3  # of rivals; each switch costs a look at the study's winner
 
 
 @dataclass
@@ -26,7 +24,6 @@ class Turn:
     study: Study
     share: float  # the seconds that it may plan with
     limit: float  # the seconds after which even a running stage is stopped
-    rivals: list[Study]  # with the study itself
     length: float = math.inf  # the seconds after which it starts no further trial
     is_for_first_result: bool = False
     is_over: bool = False
@@ -34,24 +31,12 @@ class Turn:
 
     def seconds_to_plan(self, elapsed: float) -> float:
         """The time that the next trial must fit in. A turn ends only between trials, when this is 0."""
-        if len(self.rivals) > 1 and not self.is_over:
-            self.is_over = (
-                elapsed >= self.length
-                or (self.is_for_first_result and _has_result(self.study))
-                or bool(_prospects(self.rivals)[self.study.path].why_it_cannot_win)
-            )
+        self.is_over |= elapsed >= self.length or (self.is_for_first_result and _has_result(self.study))
         return 0 if self.is_over else self.share - elapsed
 
 
 def _has_result(study: Study) -> bool:
-    return any(result.status == "ok" for result in list(study.trials.values()))
-
-
-def _prospects(rivals: list[Study]) -> dict[Path, Prospect]:
-    if len(rivals) == 1:
-        return {rivals[0].path: Prospect()}
-    [comparison] = compare(rivals)
-    return {model.study.path: prospect(comparison, model) for model in comparison.models}
+    return any(result.status == "ok" for result in study.trials.values())
 
 
 def _had_finished(study: Study) -> bool:
@@ -67,26 +52,22 @@ class Turns:
         self._groups = list(rival_groups(self._studies))
         self._started, self._ended = set[Path](), set[Path]()
         self._stalled = set[Path]()  # no further trial fits in their shares
-        self.paused: dict[Path, str] = {}  # with the reason
 
     def __iter__(self) -> Iterator[Turn]:
         before = list[Path]()
         while True:
             left = seconds_of_batch([study.settings for study in self._studies])
-            prospects = {path: each for group in self._groups for path, each in _prospects(group).items()}
-            unfinished = [study for study in self._studies if study.path not in self._ended]
-            self.paused = {s.path: why for s in unfinished if (why := prospects[s.path].why_it_cannot_win)}
-            running = [study for study in unfinished if study.path not in self.paused]
+            running = [study for study in self._studies if study.path not in self._ended]
             if left < _LEAST_WORTH_A_TURN:
                 running = [study for study in running if study.path not in self._started]
             if not running:
                 return
             if before != (before := [study.path for study in running]):  # the others' shares have changed
                 self._stalled.clear()
-            yield (turn := self._next(running, left, prospects))
+            yield (turn := self._next(running, left))
             self._record(turn, left)
 
-    def _next(self, running: list[Study], left: float, prospects: dict[Path, Prospect]) -> Turn:
+    def _next(self, running: list[Study], left: float) -> Turn:
         total = left + sum(study.settings.spent for study in self._studies)
         length = max(total / len(self._studies) / _TURNS_EACH, _LEAST_WORTH_A_TURN)
         rivals = {study.path: group for group in self._groups for study in group}
@@ -94,7 +75,7 @@ class Turns:
         def urgency(study: Study) -> tuple[float, ...]:
             waits = len(rivals[study.path]) > 1 and _has_result(study)
             rounds = study.settings.spent // length
-            return study.path in self._stalled, rounds, waits, -prospects[study.path].at_most
+            return study.path in self._stalled, rounds, waits
 
         study, planned = min(running, key=urgency), self._shares(running, left)
         # What is left of all the shares may still hold one trial.
@@ -102,8 +83,8 @@ class Turns:
         unstarted = (each for each in running if each is not study and each.path not in self._started)
         # A stage may run over its share, but a hung one must not take the others' chance of a result.
         limit = max(share, left - sum(planned[each.path] for each in unstarted) / 2)
-        turn = Turn(study, share, limit, rivals[study.path])
-        if any(each is not study and each.path in planned for each in turn.rivals):
+        turn = Turn(study, share, limit)
+        if any(each is not study and each.path in planned for each in rivals[study.path]):
             turn.length, turn.is_for_first_result = length, not _has_result(study)
         return turn
 

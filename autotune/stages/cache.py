@@ -51,21 +51,22 @@ class StageCache:
     def is_whole(self, outcome: Outcome) -> bool:
         return all(self.has(outcome.file(name)) for name in outcome.files)
 
-    def knows(self, key: str) -> bool:
-        return (self._stages / key / _OUTCOME).exists()
+    def record(self, key: str) -> Outcome | None:
+        """What a finished stage stored about itself, unless that is lost or damaged."""
+        try:
+            stored = dict(json.loads((self._stages / key / _OUTCOME).read_bytes()))
+            if stored.pop("checksum", None) not in (None, value_hash(stored)):  # format 1 has none
+                return None
+            return Outcome.model_validate(stored)
+        except (OSError, ValueError, TypeError):
+            return None
 
     def find(self, key: str) -> Outcome | None:
         """Only a product that a later stage could ask for, and so bring back, may be missing."""
-        try:
-            stored = dict(json.loads((self._stages / key / _OUTCOME).read_bytes()))
-            if stored.pop("checksum", None) not in (None, value_hash(stored)):  # earlier releases wrote none
-                return None
-            outcome = Outcome.model_validate(stored)
-        except (OSError, ValueError, TypeError):
-            return None
-        kind = STAGE_KINDS.get(key.partition("-")[0])
-        for pattern in kind.lasting if kind else ():
-            if not all(self.has(outcome.file(name)) for name in fnmatch.filter(outcome.files, pattern)):
+        outcome, kind = self.record(key), STAGE_KINDS.get(key.partition("-")[0])
+        if outcome and kind:
+            lasting = (name for pattern in kind.lasting for name in fnmatch.filter(outcome.files, pattern))
+            if not all(self.has(outcome.file(name)) for name in lasting):
                 return None
         return outcome
 
@@ -187,9 +188,9 @@ class StageCache:
                 f"{needed >> 20} MB. Free some space."
             )
 
-    def adopt(self, other: Path, kinds: Iterable[str] = ("*",)) -> int:
+    def adopt(self, other: Path, patterns: Iterable[str] = ("*",)) -> int:
         """Share another study's finished stages. Keys are by content, so only what still applies is found."""
-        keys = [each.parent.name for kind in kinds for each in other.glob(f"stages/{kind}-*/{_OUTCOME}")]
+        keys = [each.parent.name for name in patterns for each in other.glob(f"stages/{name}/{_OUTCOME}")]
         keys = [key for key in keys if not key.startswith(_ATTEMPT) and not (self._stages / key).exists()]
         for key in keys:
             partial = self._work / f"adopted-{uuid.uuid4().hex[:8]}"

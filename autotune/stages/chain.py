@@ -69,7 +69,13 @@ class Chain:
     ) -> Finished[ReplyT]:
         """Run a stage or find it in the cache. Raises StageFailed if it fails."""
         stage = Stage(
-            request.stage, request.settings(), inputs, dict(texts or {}), identity, compiler_version
+            request.stage,
+            request.settings(),
+            inputs,
+            dict(texts or {}),
+            identity,
+            compiler_version,
+            request.is_heavy,
         )
         if stage.key not in self._outcomes:
             started, again = time.time(), stage.key in self._evicted
@@ -77,7 +83,7 @@ class Chain:
             self._evicted.discard(stage.key)
             self._outcomes[stage.key] = outcome
             self.runs[stage.key] = StageRun(
-                name=stage.name,
+                name=request.label,
                 folder=outcome.folder,
                 started=started,
                 seconds=outcome.seconds,

@@ -19,7 +19,6 @@ class StageKind:
         "optimize"  # which, like most stages, grows with the data
     )
     uses_gpu: bool = False
-    runs_on_workers: bool = True  # of a cluster
     is_slow: bool = False  # too slow to be tried again at once after a crash
     is_optional: bool = False  # a build goes on without it
 
@@ -28,72 +27,24 @@ class StageKind:
         return self.request is None
 
 
+_NPY, _HAR = ("*.npy",), ("*.har",)
 _TABLE = (
     StageKind(
-        "prepare",
-        "autotune.builder.prepare:Prepare",
-        "prepare",
-        products=("model.onnx", "*.npz"),
-        evictable=("control.npz", "model.onnx"),
+        "prepare", "autotune.builder.prepare:Prepare", "prepare", ("*.onnx",), ("*.onnx",), eviction_rank=2
+    ),
+    StageKind("split", "autotune.builder.prepare:ExtractParts", "prepare", ("part.*.onnx",)),
+    StageKind("data", "autotune.builder.data:Data", "prepare", _NPY, _NPY, eviction_rank=1),
+    StageKind("parse", None, "parse", _HAR, _HAR, eviction_rank=4, limit="parse"),
+    StageKind("optimize", None, "optimize", _HAR, _HAR, eviction_rank=3, uses_gpu=True, is_slow=True),
+    StageKind("emulate", None, "score", _NPY, _NPY, uses_gpu=True, is_optional=True),
+    StageKind(
+        "score",
+        "autotune.evaluation.scoring:Scoring",
+        "score",
+        ("*.npz",),
+        evictable=("control.npz",),
+        lasting=("chip_sample.npz",),
         eviction_rank=2,
-        runs_on_workers=False,
-    ),
-    StageKind("float", "autotune.builder.prepare:ScoreInFloat", "prepare", ("*.npz",), runs_on_workers=False),
-    StageKind(
-        "data",
-        "autotune.builder.data:Data",
-        "prepare",
-        ("*.npy",),
-        ("*.npy",),
-        eviction_rank=1,
-        runs_on_workers=False,
-    ),
-    StageKind(
-        "split",
-        "autotune.builder.part_stages:ExtractParts",
-        "prepare",
-        ("part.*.onnx",),
-        runs_on_workers=False,
-    ),
-    StageKind(
-        "activations",
-        "autotune.builder.part_stages:PartData",
-        "prepare",
-        ("*.npy",),
-        ("*.npy",),
-        eviction_rank=1,
-        runs_on_workers=False,
-    ),
-    StageKind("parse", None, "parse", ("*.har",), ("*.har",), eviction_rank=4, limit="parse"),
-    StageKind(
-        "optimize", None, "optimize", ("*.har",), ("*.har",), eviction_rank=3, uses_gpu=True, is_slow=True
-    ),
-    StageKind("emulate", None, "score", ("*.npy",), ("*.npy",), uses_gpu=True, is_optional=True),
-    StageKind(
-        "score",
-        "autotune.compilers.dfc.scoring:Score",
-        "score",
-        ("*.npz",),
-        lasting=("chip_sample*",),
-        runs_on_workers=False,
-        is_optional=True,
-    ),
-    StageKind(
-        "feed",
-        "autotune.compilers.dfc.part_scoring:Feed",
-        "score",
-        ("*.npy",),
-        ("*.npy",),
-        runs_on_workers=False,
-        is_optional=True,
-    ),
-    StageKind(
-        "score_parts",
-        "autotune.compilers.dfc.part_scoring:ScoreParts",
-        "score",
-        ("*.npz",),
-        lasting=("chip_sample*",),
-        runs_on_workers=False,
         is_optional=True,
     ),
     StageKind("analyze", None, "score", (), uses_gpu=True, is_slow=True, is_optional=True),
@@ -106,32 +57,8 @@ _TABLE = (
         limit="compile",
         is_slow=True,
     ),
-    StageKind("compare", "autotune.compilers.dfc.on_chip:Compare", "score", (), runs_on_workers=False),
-    StageKind(
-        "chip", "autotune.compilers.dfc.on_chip:ScoreOnChip", "score", ("*tally.npz",), runs_on_workers=False
-    ),
-    StageKind(
-        "chip_parts",
-        "autotune.compilers.dfc.parts_on_chip:ScorePartsOnChip",
-        "score",
-        ("*tally.npz",),
-        runs_on_workers=False,
-    ),
-    StageKind(
-        "ranges",
-        "autotune.quantization.ranges:Ranges",
-        "optimize",
-        ("ranges.json", "channels.json"),
-        runs_on_workers=False,
-    ),
-    StageKind("preview", "autotune.compilers.preview.stages:Preview", "optimize", ("*.npz",)),
-    StageKind(
-        "preview_parts", "autotune.compilers.preview.part_scoring:PreviewParts", "optimize", ("*.npz",)
-    ),
-    StageKind(
-        "sensitivity", "autotune.builder.sensitivity:RankLayers", "optimize", (), runs_on_workers=False
-    ),
+    StageKind("compare", "autotune.measurement.on_device:Compare", "score", ()),
+    StageKind("ranges", "autotune.quantization.ranges:Ranges", "optimize", ("ranges.json", "channels.json")),
+    StageKind("sensitivity", "autotune.builder.sensitivity:RankLayers", "optimize", ()),
 )
-PREDICTING = ("score", "preview", "score_parts", "preview_parts")  # these keep a variant's predictions
-FOR_ANY_CHIP = tuple(kind.name for kind in _TABLE if not kind.needs_dfc and kind.step != "score")
 STAGE_KINDS = {kind.name: kind for kind in _TABLE}

@@ -75,6 +75,16 @@ class Request(Stored):
 
     stage: ClassVar[str]
 
+    @property
+    def label(self) -> str:
+        """What users see it as."""
+        return self.stage
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether it is worth sending to a cluster."""
+        return STAGE_KINDS[self.stage].needs_dfc
+
     def settings(self) -> dict[str, Any]:
         """As JSON. A field at its default is left out, so that adding one changes no stored key."""
         fields = type(self).model_fields
@@ -97,6 +107,7 @@ class Stage:
     texts: dict[str, str] = field(default_factory=dict)  # small files to write there
     identity: tuple[Any, ...] = ()  # what else decides the result, such as the script without its comments
     compiler_version: str | None = None  # the worker refuses to run with another
+    is_heavy: bool = False
 
     @property
     def kind(self) -> StageKind:

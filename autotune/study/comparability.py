@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 
-from autotune.builder.result import FloatScore, Quantized
 from autotune.config.schema import Goal
 from autotune.files import value_hash
 from autotune.study.reader import Study
@@ -70,9 +69,9 @@ def _held_out_hash(archive: Path, sha256: str, count: int) -> str:
 
 def float_values(study: Study) -> dict[int, float]:
     """The float model's metric at its native resolution, by the number of samples."""
-    scored: tuple[FloatScore | Quantized, ...] = (*study.float_scores.values(), *study.trials.values())
-    on_chip = (check.score for check in study.chip_checks.values() if check.score)
-    found = (each.accuracy for each in (*scored, *on_chip))
+    scores = [*study.float_scores.values(), *(each.score for each in study.trials.values())]
+    scores += [check.score for check in study.chip_checks.values() if check.score]
+    found = (score.accuracy for score in scores)
     return {each.samples: next(iter(each.metrics.values()))[1] for each in found if each and each.metrics}
 
 

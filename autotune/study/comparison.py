@@ -15,7 +15,7 @@ from typing import NamedTuple
 from autotune import values
 from autotune.config.flags import NO_FLAGS, Flags
 from autotune.errors import AutotuneError
-from autotune.evaluation.accuracy import Accuracy
+from autotune.evaluation.score import Accuracy
 from autotune.study.comparability import (
     float_values,
     have_same_accuracy,
@@ -100,7 +100,7 @@ class Comparison:
     def _place(self, row: Row) -> tuple[float, ...]:
         trial = row.trial
         tier = trial.meets_goal, trial.is_verified, trial.is_measured, trial.fps_source != "preview"
-        fps, value = trial.fps, self.value(row.model, trial.result.accuracy)
+        fps, value = trial.fps, self.value(row.model, trial.result.score.accuracy)
         figures = (fps, value) if self.maximize == "fps" else (value, fps)
         return tuple(math.inf if each is None else -each for each in (*tier, *figures))
 

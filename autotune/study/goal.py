@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from autotune.builder.result import BuildResult, FloatScore, Quantized
+from autotune.builder.result import BuildResult
 from autotune.builder.spec import BuildSpec
 from autotune.compilers.registry import COMPILERS
 from autotune.config.flags import Flags
@@ -14,6 +14,7 @@ from autotune.config.loader import override
 from autotune.config.schema import ACCURACY_MINIMUMS, DEFAULT_MINIMUM, Goal
 from autotune.diagnosis.explanation import LOW_SNR_DB
 from autotune.errors import AutotuneError
+from autotune.evaluation.score import Score
 from autotune.stages.stage import Failure
 from autotune.study.spec import StudySpec
 from autotune.study.speed import Speed
@@ -37,6 +38,11 @@ class Verdict:
     chip: ChipCheck | None = None
 
     @property
+    def score(self) -> Score:
+        """The chip's own where it has scored this build, but always with the emulator's SNR."""
+        return self.result.score
+
+    @property
     def chip_check(self) -> str | None:
         if self.chip is None or not self.chip.frames:
             return None
@@ -53,7 +59,7 @@ class Verdict:
 
     @property
     def is_verified(self) -> bool:
-        return self.result.agreement is not None
+        return self.result.score.agreement is not None
 
     @property
     def is_measured(self) -> bool:
@@ -84,9 +90,8 @@ def check_goal(
     if chip and chip.score_files != spec.score_files:
         chip = chip.model_copy(update={"score": None})
     if chip and chip.score:
-        result = result.model_copy(
-            update={"metrics": chip.score.metrics, "accuracy": chip.score.accuracy, "stops": chip.stops}
-        )
+        on_chip = {key: getattr(chip.score, key) for key in ("source", "stops", "metrics", "accuracy")}
+        result = result.model_copy(update={"score": result.score.model_copy(update=on_chip)})
     verdict, compiler = Verdict(result, result.status, result.failure, chip=chip), COMPILERS[spec.compiler]
     if result.status != "ok":
         return verdict
@@ -94,7 +99,7 @@ def check_goal(
         verdict.fps, verdict.fps_source, verdict.speed = speed.fps, "device", speed
     elif result.estimated_fps is not None:
         verdict.fps, verdict.fps_source = result.estimated_fps, compiler.fps_source
-    verdict.accuracy_misses = accuracy_misses(goal, result)
+    verdict.accuracy_misses = accuracy_misses(goal, result.score)
     verdict.misses = [*verdict.accuracy_misses, *_miss("FPS", verdict.fps, goal.min_fps, is_minimum=True)]
     if compiler.makes_hef:
         verdict.misses += _miss("latency", verdict.latency_ms, goal.max_latency_ms, is_minimum=False)
@@ -137,16 +142,18 @@ def minimums(goal: Goal) -> dict[str, float]:
     return {metric: minimum for metric, key in _METRICS if (minimum := getattr(goal, key)) is not None}
 
 
-def metric_name(metric: str, result: Quantized | FloatScore) -> str:
-    return result.accuracy.name if result.accuracy and metric == "accuracy_kept" else metric.replace("_", " ")
+def metric_name(metric: str, score: Score) -> str:
+    return score.accuracy.name if score.accuracy and metric == "accuracy_kept" else metric.replace("_", " ")
 
 
-def shortfall(goal: Goal, result: Quantized | FloatScore) -> float | None:
+def shortfall(goal: Goal, score: Score) -> float | None:
     """How far the accuracy is under its minimums, as a share of them. It is 0 or less if it meets them."""
-    pairs = [(minimum, getattr(result, metric)) for metric, minimum in minimums(goal).items()]
-    if not pairs or any(value is None for _, value in pairs):
-        return None
-    return float(max((minimum - value) / (abs(minimum) or 1) for minimum, value in pairs))
+    shares = []
+    for metric, minimum in minimums(goal).items():
+        if (value := score.value(metric)) is None:
+            return None
+        shares.append((minimum - value) / (abs(minimum) or 1))
+    return max(shares, default=None)
 
 
 def goal_with(spec: StudySpec, flags: Flags) -> tuple[Goal, str | None]:
@@ -168,13 +175,13 @@ def goal_with(spec: StudySpec, flags: Flags) -> tuple[Goal, str | None]:
     return goal, None if stated else default
 
 
-def accuracy_misses(goal: Goal, result: Quantized) -> list[str]:
+def accuracy_misses(goal: Goal, score: Score) -> list[str]:
     """The misses that are known before compiling. An unknown value never meets a minimum."""
-    misses, agreement, snr_db = [], result.agreement, result.snr_db
+    misses, agreement, snr_db = [], score.agreement, score.snr_db
     for metric, minimum in minimums(goal).items():
-        if (value := getattr(result, metric)) is not None and value >= minimum:
+        if (value := score.value(metric)) is not None and value >= minimum:
             continue
-        name = metric_name(metric, result)
+        name = metric_name(metric, score)
         if value is None:
             misses.append("score_command gave no score" if goal.score_command else f"{name} is unknown")
         else:

@@ -73,7 +73,7 @@ def read_enqueued(spec: StudySpec, trial: FrozenTrial) -> dict[str, str]:
 
 def values(row: Verdict) -> list[float] | None:
     """The objectives of a trial that built. An unknown one counts as the worst."""
-    known = (row.fps, row.result.snr_db, row.result.main_accuracy)
+    known = (row.fps, row.score.snr_db, row.score.main_accuracy)
     return [-math.inf if value is None else value for value in known] if row.result.status == "ok" else None
 
 

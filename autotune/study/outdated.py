@@ -7,7 +7,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from autotune.alls.syntax import parse
+from autotune.builder.reference import has_float_answers
+from autotune.compilers.dfc.emulator import chip_sample
 from autotune.compilers.registry import COMPILERS
+from autotune.evaluation.score import Score
 from autotune.evaluation.score_command import score_files
 from autotune.findings import Finding
 from autotune.study.reader import Study
@@ -28,13 +32,13 @@ def mark_outdated(study: Study, earlier_batch_size: int) -> list[Finding]:
             Finding("note", "score_command's files have changed, so every trial is scored again.")
         ] * (spec.score_files is not None)
     for number, result in study.trials.items():
-        changes: dict[str, Any] = {"metrics": [], "accuracy": None} if rescore else {}
+        changes: dict[str, Any] = {"score": Score(stops=result.score.stops)} if rescore else {}
         changes |= {"estimated_fps": None} if reestimate else {}
         if result.hef and not result.has_intact_hef(study.files):
             findings.append(
                 Finding("warning", f"The HEF of trial {number} is lost or damaged, and is built again.")
             )
-            changes |= {"status": "interrupted", "hef": None}
+            changes |= {"status": "interrupted", "compiled": []}
         if result.failure and result.failure.is_from_outside and result.role != "screen":
             changes |= {
                 "status": "interrupted",
@@ -42,14 +46,15 @@ def mark_outdated(study: Study, earlier_batch_size: int) -> list[Finding]:
                 "counted": False,
             }  # the machine may be fixed
         elif result.status == "ok" or (result.status == "pruned" and result.stages):
-            is_in_doubt = changes or result.agreement is None or lacks_chip_sample(study, result)
+            is_in_doubt = changes or result.score.agreement is None or _lacks_chip_sample(study, result)
             changes["outdated"] = bool(is_in_doubt or result.outdated)
         study.trials[number] = result.model_copy(update=changes)
     return findings
 
 
-def lacks_chip_sample(study: Study, result: TrialResult) -> bool:
-    """Whether a check on the chip may need the emulator's outputs, and they are lost."""
+def _lacks_chip_sample(study: Study, result: TrialResult) -> bool:
+    """Whether the check on the chip needs the emulator's outputs, and they are lost."""
     check = study.chip_checks.get(result.trial)
-    may_need = result.hef and result.stops and study.settings.device.host and not (check and check.frames)
-    return bool(may_need) and not result.has_intact_scores(study.files)
+    if not (result.hef and study.settings.device.host) or (check and check.frames):
+        return False
+    return not (has_float_answers(study.spec, parse(result.script)) or chip_sample(study.files, result.score))

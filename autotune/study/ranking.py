@@ -65,8 +65,8 @@ class Ranking:
             row for row in unmeasured if not (row.accuracy_misses or context_misses(self.goal, row.result))
         ]
         if self.goal.maximize == "accuracy" and self.winner:
-            least = (self.winner.result.main_accuracy or 0) - _SAME_ACCURACY
-            return [row for row in rivals if (row.result.main_accuracy or 0) >= least]
+            least = (self.winner.score.main_accuracy or 0) - _SAME_ACCURACY
+            return [row for row in rivals if (row.score.main_accuracy or 0) >= least]
         return rivals
 
     def row(self, trial: int) -> RankedTrial | None:
@@ -130,8 +130,8 @@ def _in_order(rows: list[RankedTrial], goal: Goal) -> list[RankedTrial]:
 
 def _by_accuracy(rows: list[RankedTrial]) -> list[RankedTrial]:
     """Scores compare only on the same samples. So each round reorders its rows among their own places."""
-    rows = _by_value([(row.result.main_accuracy, row) for row in rows])
-    known = {row.result.trial: row.result.accuracy.kept_by_samples for row in rows if row.result.accuracy}
+    rows = _by_value([(row.score.main_accuracy, row) for row in rows])
+    known = {row.result.trial: row.score.accuracy.kept_by_samples for row in rows if row.score.accuracy}
     for count in sorted({count for each in known.values() for count in each}):
         places = [at for at, row in enumerate(rows) if count in known.get(row.result.trial, ())]
         scored = [(known[rows[at].result.trial][count], rows[at]) for at in places]
@@ -150,7 +150,7 @@ def _by_value(scored: Sequence[tuple[float | None, RankedTrial]]) -> list[Ranked
     ordered = []
     for _, group in groups:
         by_graph: dict[tuple[str, str], list[RankedTrial]] = {}
-        for row in sorted(group, key=lambda row: -_known(row.result.snr_db)):
+        for row in sorted(group, key=lambda row: -_known(row.score.snr_db)):
             by_graph.setdefault(row.result.graph, []).append(row)
         ordered += [by_graph[row.result.graph].pop(0) for row in group]
     return ordered
@@ -164,7 +164,7 @@ def _equally_accurate(ours: float | None, theirs: float | None) -> bool:
 
 def _mark_front(rows: list[RankedTrial]) -> None:
     """Among rows of one FPS source. A row is beaten only by one that has every value that it has."""
-    points = np.array([[row.fps, row.result.snr_db, row.result.main_accuracy] for row in rows], float)
+    points = np.array([[row.fps, row.score.snr_db, row.score.main_accuracy] for row in rows], float)
     for row, point in zip(rows, points, strict=True):
         known = ~np.isnan(point)
         others, own = points[:, known], point[known]

@@ -12,11 +12,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from autotune.builder.result import FloatScore
 from autotune.errors import AutotuneError
+from autotune.evaluation.score import Score
 from autotune.files import require_file
-from autotune.study.format_1 import upgrade
 from autotune.study.lock import holder
+from autotune.study.migrations import upgrade
 from autotune.study.paths import files_of, studies_in, study_path
 from autotune.study.spec import StudySpec
 from autotune.study.state import FORMAT, ChipCheck, LayerRanking, Measurement, RunSettings, StopReason
@@ -47,7 +47,7 @@ class Study:
     spec: StudySpec
     settings: RunSettings
     trials: dict[int, TrialResult] = field(default_factory=dict)
-    float_scores: dict[str, FloatScore] = field(default_factory=dict)
+    float_scores: dict[str, Score] = field(default_factory=dict)
     layer_rankings: dict[str, LayerRanking] = field(default_factory=dict)  # by its key
     measurements: list[Measurement] = field(default_factory=list)
     stop_reason: StopReason | None = None
@@ -89,9 +89,8 @@ def read_study(given: str | os.PathLike[str]) -> Study:
             f"{FORMAT}. Upgrade autotune. The study is untouched."
         )
     try:
-        if attributes["format"] == 1:
-            upgrade(attributes, results)
         results |= {value["trial"]: value for key, value in attributes.items() if key.startswith("result.")}
+        upgrade(attributes, results, files_of(path))
         stopped, scores = attributes.get("stop_reason"), attributes.get("float_scores", {})
         measured = (value for key, value in attributes.items() if key.startswith("measurement."))
         checks = (value for key, value in attributes.items() if key.startswith("chip_check."))
@@ -103,7 +102,7 @@ def read_study(given: str | os.PathLike[str]) -> Study:
                 number: TrialResult.model_validate({**each, "trial": number})
                 for number, each in results.items()
             },
-            {resolution: FloatScore.model_validate(score) for resolution, score in scores.items()},
+            {resolution: Score.model_validate(score) for resolution, score in scores.items()},
             {
                 key: LayerRanking.model_validate(each)
                 for key, each in attributes.get("layer_rankings", {}).items()

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from autotune import values
-from autotune.builder.result import FloatScore
 from autotune.config.schema import Goal
+from autotune.evaluation.score import Score
 from autotune.study.goal import metric_name, minimums, rounded_down
 from autotune.study.reader import Study
 from autotune.study.trial import TrialResult
@@ -22,7 +22,7 @@ def why_screened_out(study: Study, resolution: str) -> str | None:
     if score.failure:
         return score.failure.summary
     for metric, minimum in minimums(study.spec.goal).items() if resolution != study.spec.native else ():
-        if (value := getattr(score, metric)) is not None and value < minimum:
+        if (value := score.value(metric)) is not None and value < minimum:
             name = metric_name(metric, score)
             return f"{name} is {rounded_down(value, 3)} before quantization, under {minimum:g}."
     return None
@@ -30,7 +30,7 @@ def why_screened_out(study: Study, resolution: str) -> str | None:
 
 def quantization_loss(study: Study, result: TrialResult, metric: str) -> float | None:
     """How far a trial is under the float model at its own resolution."""
-    value = getattr(result, metric)
+    value = result.score.value(metric)
     return (
         None
         if value is None
@@ -39,7 +39,7 @@ def quantization_loss(study: Study, result: TrialResult, metric: str) -> float |
 
 
 def in_float(study: Study, resolution: str, metric: str) -> float:
-    value = getattr(study.float_scores.get(resolution), metric, None)
+    value = study.float_scores.get(resolution, Score()).value(metric)
     return 1.0 if value is None else float(value)
 
 
@@ -59,10 +59,10 @@ def fits_in(inner: str, outer: str) -> bool:
     return all(side <= other for side, other in zip(ours, theirs, strict=True))
 
 
-def _clearly_misses(goal: Goal, score: FloatScore) -> bool:
+def _clearly_misses(goal: Goal, score: Score) -> bool:
     for metric, minimum in minimums(goal).items():
         interval = score.accuracy.interval if score.accuracy and metric == "accuracy_kept" else None
-        value = getattr(score, metric)
+        value = score.value(metric)
         if value is not None and (interval[1] if interval else value + _CLEAR_MISS * abs(minimum)) < minimum:
             return True
     return False

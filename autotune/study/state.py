@@ -7,12 +7,12 @@ import time
 from typing import Literal
 
 from autotune.builder.compiler import Installation
-from autotune.builder.result import Quantized
 from autotune.config.schema import Budget, Device, Limits
+from autotune.evaluation.score import Score
 from autotune.quantization.sensitivity import Sensitivity
 from autotune.stages.stage import Stored
 
-FORMAT = 2
+FORMAT = 3
 
 Purpose = Literal["first", "reference", "final", "replaced"]
 StopCode = Literal["space", "trials", "time", "interrupted", "fault"]
@@ -80,22 +80,16 @@ class ChipCheck(Stored):
     """What one build answered on the chip."""
 
     trial: int
-    hef_sha256: str | None
-    later_hefs: list[str | None] = []  # the hashes of a split model's other parts
+    hef_hashes: list[str]
     host: str
     setup: tuple[str, str]  # the device, and its HailoRT
     frames: int = 0  # that were compared with the emulator
     mismatches: list[str] = []  # one for each output that differs
     is_unsteady: bool = False  # one frame gave two answers
-    score: Quantized | None = None  # on all the validation data
-    stops: list[int] = []
+    score: Score | None = None  # on all the validation data
     score_files: dict[str, str] | None = None  # as in the spec, when it was scored
     obstacle: str | None = None  # why it could not be compared, or else why it could not be scored
     could_not_run: bool = False  # the obstacle is a mishap, and not a case that is never checked
-
-    @property
-    def hef_hashes(self) -> list[str | None]:
-        return [self.hef_sha256, *self.later_hefs]
 
     @property
     def summary(self) -> str:

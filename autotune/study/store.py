@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import optuna
@@ -17,6 +16,7 @@ from autotune.study import database, optuna_trials
 from autotune.study.optuna_trials import RESULT
 from autotune.study.ranking import check_trial
 from autotune.study.reader import Study
+from autotune.study.recipes import recipe_for
 from autotune.study.state import ChipCheck, LayerRanking, Measurement, StopReason
 from autotune.study.trial import Proposal, TrialResult
 
@@ -44,11 +44,10 @@ def opened(study: Study) -> Iterator[Store]:
 
 
 class Store:
-    """Keeps `study` and Optuna's in step. Threads that read `study` hold `lock`."""
+    """Keeps `study` and Optuna's in step. Only one thread uses it."""
 
     def __init__(self, study: Study, optuna_study: optuna.Study) -> None:
         self.study, self._optuna = study, optuna_study
-        self.lock = threading.RLock()
         self._knobs = optuna_trials.knob_distributions(study.spec)
         self.changes = 0  # so that a reader knows whether what it derived from `study` still holds
         self._open: dict[int, optuna.Trial] = {}
@@ -61,10 +60,8 @@ class Store:
         optuna_study.enqueue_trial(fixed, {RESULT: baseline.model_dump(mode="json")})
         return cls(study, optuna_study)
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        with self.lock, database.writing(self.study.path):
-            yield
+    def _writing(self) -> AbstractContextManager[None]:
+        return database.writing(self.study.path)
 
     def _set(self, key: str, value: Any) -> None:
         with self._writing():
@@ -90,14 +87,12 @@ class Store:
         self._set("stop_reason", stop_reason and stop_reason.model_dump())
 
     def add_measurement(self, measurement: Measurement) -> None:
-        with self.lock:
-            self._set(f"measurement.{measurement.number}", measurement.model_dump())
-            self.study.measurements.append(measurement)
+        self._set(f"measurement.{measurement.number}", measurement.model_dump())
+        self.study.measurements.append(measurement)
 
     def add_chip_check(self, check: ChipCheck) -> None:
-        with self.lock:
-            self._set(f"chip_check.{check.trial}", check.model_dump(mode="json"))
-            self.study.chip_checks[check.trial] = check
+        self._set(f"chip_check.{check.trial}", check.model_dump(mode="json"))
+        self.study.chip_checks[check.trial] = check
 
     def trial_count(self) -> int:
         """It includes the proposals that were refused, which have no result."""
@@ -145,6 +140,9 @@ class Store:
 
     def start(self, trial: optuna.Trial, proposal: Proposal, now: float) -> TrialResult:
         result = TrialResult(**dict(proposal), trial=trial.number, status="running", started=now)
+        # A second try keeps the first one's recipe, and with it the stages that had finished.
+        tried = (each.recipe for each in self.study.trials.values() if each.params == proposal.params)
+        result.recipe = next(filter(None, tried), None) or recipe_for(self.study.spec, proposal.params)
         with self._writing():
             for name, place in optuna_trials.parameters(self.study.spec, proposal.params)[0].items():
                 if name not in self._knobs:
@@ -168,14 +166,13 @@ class Store:
 
     def revise(self, result: TrialResult) -> None:
         """Replace a finished trial's result. It is kept beside the trial until the file is written again."""
-        with self.lock:
-            if result.hef_hashes != self.study.trials[result.trial].hef_hashes:
-                for each in self.study.measurements:  # which were those of another HEF
-                    if each.trial == result.trial:
-                        each.fps, each.purpose = [], "replaced"
-                        self._set(f"measurement.{each.number}", each.model_dump())
-            self._set(f"{RESULT}.{result.trial}", result.model_dump(mode="json"))
-            self._keep(result)
+        if result.hef_hashes != self.study.trials[result.trial].hef_hashes:
+            for each in self.study.measurements:  # which were those of another HEF
+                if each.trial == result.trial:
+                    each.fps, each.purpose = [], "replaced"
+                    self._set(f"measurement.{each.number}", each.model_dump())
+        self._set(f"{RESULT}.{result.trial}", result.model_dump(mode="json"))
+        self._keep(result)
 
     def add_finished(self, result: TrialResult) -> TrialResult:
         """Store a trial that a rule ended before it could be proposed."""

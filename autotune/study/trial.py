@@ -7,6 +7,7 @@ from typing import Literal
 
 from autotune.builder.result import BuildResult
 from autotune.recipe.knobs import END_NODES, RESOLUTION, Params
+from autotune.recipe.recipe import Recipe
 from autotune.stages.stage import Stored
 from autotune.study.remedy import remedies_of
 
@@ -72,6 +73,7 @@ class Proposal(Stored):
 
 class TrialResult(Proposal, BuildResult):
     trial: int
+    recipe: Recipe | None = None  # from its start on. A row that only screens a resolution has none
     counted: bool = True  # towards --trials
     started: float = 0
     is_confirmed: bool = False  # its last round had only samples that did not choose it

@@ -17,13 +17,6 @@ AGREEMENT = "agreement"
 
 
 @dataclass(frozen=True)
-class Metric:
-    name: str
-    value: float
-    source: str  # what ran the model: float, preview or emulator
-
-
-@dataclass(frozen=True)
 class Prediction:
     """A model's answer for one sample. Places are in fractions of the photo's width and height."""
 

@@ -44,3 +44,10 @@ def are_rare(scores: Array) -> bool:
         return False
     typical = np.median(scores[:: 1 + len(scores) // 2000], axis=0).max()
     return bool(typical < (0.2 if are_chances(scores) else -1.4))
+
+
+def activated(values: Array, activation: str, axis: int = -1) -> Array:
+    if activation == "softmax":
+        weights = np.exp(values - values.max(axis, keepdims=True))
+        return np.asarray(weights / weights.sum(axis, keepdims=True))
+    return sigmoid(values) if activation == "sigmoid" else values

@@ -10,6 +10,7 @@ from autotune.compilers.dfc.noise import suspects
 from autotune.model.heads import Branch, Head
 from autotune.preflight.self_test import head_findings, self_test
 from autotune.recipe.script import nms_text, write_script
+from autotune.study.recipes import bias_correction_samples, recipe_for
 from tests.standins.dfc import StandinDfc
 from tests.studies import make_spec
 
@@ -71,9 +72,9 @@ def test_a_private_environment_that_stops_the_compile_is_dropped_by_the_self_tes
 )
 def test_level_1_keeps_few_samples_unless_the_script_asks_for_that_level(script, remedy, samples):
     spec = make_spec(script=script, calibration_count=2000, script_rules=3)
-    recipe = spec.recipe_for({**spec.baseline, "optimization_level": "1", **remedy})[0]
+    recipe = recipe_for(spec, {**spec.baseline, "optimization_level": "1", **remedy})
     assert f"calibset_size={samples})" in write_script(recipe, 2000).script.text
-    assert spec.bias_correction_samples == samples
+    assert bias_correction_samples(spec) == samples
 
 
 def test_no_suspect_lies_before_attention():

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from autotune.builder.build import Builder
+from autotune.compilers.build import Builder
 from autotune.compilers.registry import COMPILERS
 from autotune.config.loader import load_search
 from autotune.device.hef import read_hef
@@ -15,6 +15,7 @@ from autotune.recipe.recipe import Recipe
 from autotune.stages.cache import StageCache
 from autotune.stages.runner import StageRunner
 from autotune.stages.stage import StageProgress
+from autotune.study.recipes import recipe_for
 from autotune.tasks.registry import task_for
 from tests.runs.support import small_project
 
@@ -36,7 +37,7 @@ def built(request, tmp_path_factory):
         runner = StageRunner(StageCache(files), executor, search.limits.disk)
         return Builder(spec, compiler, runner).build(recipe, progress or StageProgress())
 
-    recipe = spec.recipe_for(spec.baseline)[0]
+    recipe = recipe_for(spec, spec.baseline)
     return SimpleNamespace(
         compiler=compiler, files=files, spec=spec, recipe=recipe, build=build, result=build(recipe)
     )

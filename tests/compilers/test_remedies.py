@@ -10,7 +10,7 @@ import yaml
 
 from autotune.alls.retarget import Layer
 from autotune.alls.syntax import parse
-from autotune.builder.build import Builder
+from autotune.compilers.build import Builder
 from autotune.compilers.dfc.noise import suspects
 from autotune.compilers.registry import DFC
 from autotune.config.loader import load_search
@@ -20,6 +20,7 @@ from autotune.recipe import repairs
 from autotune.stages.cache import StageCache
 from autotune.stages.runner import StageRunner
 from autotune.stages.stage import StageProgress
+from autotune.study.recipes import recipe_for
 from tests import graphs
 from tests.runs.support import small_project
 
@@ -40,7 +41,7 @@ def opened(folder, model):
     builder = Builder(spec, DFC, StageRunner(StageCache(files), executor, search.limits.disk))
 
     def recipe(**changes):
-        return spec.recipe_for(spec.baseline)[0].model_copy(update=changes)
+        return recipe_for(spec, spec.baseline).model_copy(update=changes)
 
     return SimpleNamespace(
         project=project,

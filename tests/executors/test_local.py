@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from autotune.api.batch import Batch
-from autotune.api.options import RunOptions
+from autotune.config.options import Options
 from autotune.config.schema import Limits
 from autotune.executors import local
 from autotune.executors.monitor import StageLost
@@ -145,7 +145,7 @@ def test_by_default_sizes_are_scored_and_the_next_trial_is_optimized_during_a_co
     project = small_project(tmp_path, resolution=["native", "24x24"])
     project.dfc.configure(faults=[{"stage": "compile", "kind": "hang"}])
     listener = Listener()
-    options = RunOptions(study=project.study, dfc_python=str(project.dfc.python))
+    options = Options(study=project.study, dfc_python=str(project.dfc.python))
 
     with ThreadPoolExecutor(1) as pool:
         search = pool.submit(Batch(listener).start, [tmp_path / "search.yaml"], options)

@@ -3,6 +3,7 @@ import pytest
 from autotune.exporter.build import Build
 from autotune.exporter.deployment import host_steps, input_formats
 from autotune.study.ranking import rank
+from autotune.study.recipes import recipe_for
 from tests.studies import built, make_study
 
 IMAGE = {"name": "images", "shape": [640, 640, 3], "channels_first": True, "mean": [0] * 3, "std": [255] * 3}
@@ -10,7 +11,7 @@ IMAGE = {"name": "images", "shape": [640, 640, 3], "channels_first": True, "mean
 
 def build_of(study):
     spec, row = study.spec, rank(study).row(0)
-    return Build("Trial 0", spec, study.files, spec.recipe_for(row.result.params)[0], spec.goal, row, {})
+    return Build("Trial 0", spec, study.files, recipe_for(spec, row.result.params), spec.goal, row, {})
 
 
 @pytest.mark.parametrize(

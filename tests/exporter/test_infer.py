@@ -15,19 +15,21 @@ import yaml
 from pycocotools import mask as coco_mask
 
 import autotune
+from autotune.config.options import Options
 from autotune.data.dataset import Dataset
 from autotune.errors import AutotuneError
-from autotune.evaluation.evaluator import FIRST_PREDICTIONS, PREDICTIONS
+from autotune.evaluation.scoring import PREDICTIONS
 from autotune.evaluation.storage import Predictions
 from autotune.exporter import programs
 from autotune.exporter.build import Build
-from autotune.exporter.folder import ExportOptions, write_export
+from autotune.exporter.folder import write_export
 from autotune.inference import answers
 from autotune.inference.frames import sample_of
 from autotune.model.cuts import propose_cuts
 from autotune.model.graph import fold
 from autotune.study.ranking import rank
 from autotune.study.reader import read_study
+from autotune.study.recipes import recipe_for
 from autotune.tasks.base import Prediction
 from autotune.values import Size
 from tests import graphs
@@ -333,7 +335,7 @@ def test_nothing_is_written_for_a_program_that_cannot_run_it(detector, tmp_path,
 )
 def test_each_obstacle_is_named_with_its_fix(detector, tmp_path, step, copies, spec, arch, said):
     study, row = detector[0].study, rank(detector[0].study).row(0)
-    recipe = study.spec.recipe_for(row.result.params)[0].model_copy(update={"arch": arch})
+    recipe = recipe_for(study.spec, row.result.params).model_copy(update={"arch": arch})
     changed = study.spec.model_copy(update={"inputs": [replace(study.spec.inputs[0], **spec)]})
     build = Build("", changed, study.files, recipe, study.spec.goal, row, {})
     with pytest.raises(autotune.AutotuneError, match=said):
@@ -342,7 +344,7 @@ def test_each_obstacle_is_named_with_its_fix(detector, tmp_path, step, copies, s
 
 def build_of(exported, **changes):
     study, row = exported.study, rank(exported.study).row(0)
-    recipe = study.spec.recipe_for(row.result.params)[0]
+    recipe = recipe_for(study.spec, row.result.params)
     return Build("", study.spec.model_copy(update=changes), study.files, recipe, study.spec.goal, row, {})
 
 
@@ -363,6 +365,6 @@ def test_a_programs_limits_on_classes(detector, program, names, said):
     ("names", "is_cleared"), [(["face", "cat", "cup"], True), (["face", "person", "cup"], False)]
 )
 def test_frigate_tracks_a_face_that_has_no_person_around_it(detector, tmp_path, names, is_cleared):
-    write_export(build_of(detector[0], class_names=names), tmp_path / "out", ExportOptions(program="frigate"))
+    write_export(build_of(detector[0], class_names=names), tmp_path / "out", Options(program="frigate"))
     model = yaml.safe_load((tmp_path / "out" / "frigate" / "config.yml").read_text())["model"]
     assert (model.get("attributes_map") == {}) == is_cleared

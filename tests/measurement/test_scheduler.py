@@ -46,9 +46,9 @@ class Bench:
         store = SimpleNamespace(
             study=self.study, lock=threading.RLock(), add_measurement=self.study.measurements.append
         )
-        return scheduler.MeasurementScheduler(
-            store, lambda finding: self.messages.append(finding.message)
-        ).follow(stop or threading.Event(), ended, patience)
+        return scheduler.DeviceAgenda(store, lambda finding: self.messages.append(finding.message)).follow(
+            stop or threading.Event(), ended, patience
+        )
 
     def taken(self, purpose):
         return [m.trial for m in self.study.measurements if m.purpose == purpose]

@@ -8,6 +8,7 @@ from autotune.preflight.model_kinds import allocator_knobs, has_one_to_one_head
 from autotune.recipe import knobs
 from autotune.recipe.knobs import PARTIAL_ROW_BUFFERS, WIDTH_SPLITTER_DEFUSE
 from autotune.recipe.script import write_script
+from autotune.study.recipes import recipe_for
 from tests import graphs
 
 SCALE = "scale = normalization([0, 0, 0], [255, 255, 255])\n"
@@ -39,7 +40,7 @@ def test_a_yolo_searches_the_zoos_line_and_its_baseline_leaves_it_out(draft):
     spec, _ = draft("space: {resolution: native, optimization_level: 0}")
 
     def script(**changes):
-        return write_script(spec.recipe_for(spec.baseline | changes)[0], 32).script.text
+        return write_script(recipe_for(spec, spec.baseline | changes), 32).script.text
 
     assert spec.space[WIDTH_SPLITTER_DEFUSE] == ["default", "disabled"]
     assert PARTIAL_ROW_BUFFERS not in spec.space | spec.baseline
@@ -70,7 +71,7 @@ def test_a_listed_knob_is_searched_on_any_model_from_the_scripts_own_choice(draf
     spec, _ = draft(listed, script=SCALE + "allocator_param(enable_partial_row_buffers=disabled)")
 
     assert spec.baseline[PARTIAL_ROW_BUFFERS] == "disabled"
-    other = spec.recipe_for(spec.baseline | {PARTIAL_ROW_BUFFERS: "default"})[0]
+    other = recipe_for(spec, spec.baseline | {PARTIAL_ROW_BUFFERS: "default"})
     assert "allocator_param" not in write_script(other, 32).script.text
 
 

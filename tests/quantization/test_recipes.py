@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from autotune.alls.syntax import parse
-from autotune.builder.build import Builder
+from autotune.compilers.build import Builder
 from autotune.compilers.registry import PREVIEW
 from autotune.config.loader import load_search
 from autotune.executors.local import LocalExecutor
@@ -18,6 +18,7 @@ from autotune.recipe.repairs import WIDE_OUTPUTS
 from autotune.stages.cache import StageCache
 from autotune.stages.runner import StageRunner
 from autotune.stages.stage import StageFailed, StageProgress
+from autotune.study.recipes import recipe_for
 from tests.runs.support import small_project
 
 WIDE = "quantization_param({}, precision_mode=a16_w16)\n".format
@@ -78,7 +79,7 @@ def project(tmp_path_factory):
     spec = resolve(search, origin, files / "inputs", PREVIEW, lambda: PREVIEW.find(search.arch, None)).spec
     runner = StageRunner(StageCache(files), LocalExecutor(1, search.limits, None), search.limits.disk)
     return SimpleNamespace(
-        builder=Builder(spec, PREVIEW, runner), recipe=spec.recipe_for(spec.baseline)[0], files=files
+        builder=Builder(spec, PREVIEW, runner), recipe=recipe_for(spec, spec.baseline), files=files
     )
 
 

@@ -5,7 +5,6 @@ import pytest
 from autotune.alls.checks import check_script
 from autotune.alls.retarget import Layer
 from autotune.alls.syntax import parse
-from autotune.builder.spec import SCRIPT_RULES
 from autotune.errors import AutotuneError
 from autotune.model.heads import Branch, Head
 from autotune.recipe import repairs
@@ -18,6 +17,7 @@ from autotune.recipe.knobs import (
 )
 from autotune.recipe.layer_names import in_layers
 from autotune.recipe.script import write_script
+from autotune.study.recipes import recipe_for
 from tests.simulation.compiler import simulated_study
 
 OWN = """\
@@ -167,7 +167,7 @@ def test_output_activations_stay_only_on_layers_that_are_still_outputs():
 
 def pinned():
     spec = simulated_study(script=OWN).spec
-    return in_layers(spec.recipe_for(spec.baseline | {"repair": "16_bits:conv1"})[0], HOME, None)[0]
+    return in_layers(recipe_for(spec, spec.baseline | {"repair": "16_bits:conv1"}), HOME, None)[0]
 
 
 def test_a_recipe_with_its_layers_follows_another_numbering():

@@ -218,7 +218,7 @@ class _Victim:
                 return
 
     def _was_past_compile(self, faults):
-        return all(stage in ("compare", "chip") for stage, _ in self.hits[len(self.hits) - len(faults) :])
+        return all(stage in ("compare",) for stage, _ in self.hits[len(self.hits) - len(faults) :])
 
     def disturb_export(self, process):
         """Strike at some instant after the new files have begun to appear."""
@@ -226,13 +226,13 @@ class _Victim:
         pattern = "release.earlier*" if is_late else ".autotune-*/files/export/model.hef"
         known = set(self.disk.glob(pattern))
         while self.pending and process.is_alive():
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
                 if set(self.disk.glob(pattern)) - known:
                     time.sleep(self.dice.uniform(0, 0.004 if is_late else 0.15))
                     self.hits.append(self.pending.pop())
                     if (fault := self.hits[-1][1]) == FULL_DISK:
                         _mount(self.disk, f"remount,size={shutil.disk_usage(self.disk).used}")
-                    else:
+                    elif process.is_alive():
                         os.kill(process.pid, SIGNALS[fault])
                     break
         process.join()

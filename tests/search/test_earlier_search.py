@@ -8,6 +8,7 @@ import pytest
 from autotune.preflight.earlier_search import Reused, seeded
 from autotune.recipe.knobs import COMPRESSION_LEVEL, MAX_UTILIZATION, RESOLUTION
 from autotune.study.ranking import rank
+from autotune.study.recipes import recipe_for
 from autotune.study.remedy import LAYERS_16BIT, remedy_for, with_remedies
 from autotune.study.trial import with_repairs
 from tests import graphs
@@ -81,7 +82,7 @@ def test_a_recipe_gives_back_its_choices_as_far_as_the_search_and_the_model_have
     params = with_remedies(
         spec.baseline | chosen | {RESOLUTION: "416x416"}, [remedy_for(LAYERS_16BIT, [node])]
     )
-    recipe = spec.recipe_for(params)[0]
+    recipe = recipe_for(spec, params)
 
     seed(search, Reused(recipe=recipe), inputs)
     assert search.study.spec.earlier_winner == params
@@ -108,7 +109,7 @@ def test_of_two_widths_of_one_network_the_same_width_steers(inputs, tmp_path):
 
 
 def test_a_recipe_loses_its_repairs_of_numbered_layers_and_gains_the_lines_that_are_fixed(inputs):
-    recipe = search_of().study.spec.recipe_for(search_of().study.spec.baseline)[0]
+    recipe = recipe_for(search_of().study.spec, search_of().study.spec.baseline)
     recipe = recipe.model_copy(update={"repairs": ["16_bits:conv99", "forced_contexts"]})
     search = search_of(varying=SPACE | {"extra.seed": ["allocator_param(seed=1)"]})
     spec = search.study.spec

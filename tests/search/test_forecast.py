@@ -14,8 +14,8 @@ from autotune.search.history import History
 from autotune.search.state import SearchState
 from autotune.stages.stage import Failure, StageProgress
 from autotune.study.ranking import rank
+from autotune.study.recipes import recipe_for
 from autotune.study.trial import TrialResult
-from autotune.tasks.base import Metric
 from tests.search.test_rules import EASY, search_of
 from tests.simulation.compiler import HOUR, SPACE
 from tests.simulation.table import TableModel, table_search
@@ -93,7 +93,7 @@ def test_a_miss_rules_out_lower_levels_unless_a_higher_level_is_seen_to_hurt(los
     baseline, miss = search.study.spec.baseline, Failure(stage="score", kind="below_floor", summary="")
     for compression, ending in (("0", {}), ("1", {"status": "pruned", "failure": miss})):
         params = baseline | {OPTIMIZATION_LEVEL: "2", COMPRESSION_LEVEL: compression}
-        built = search.builder().build(search.study.spec.recipe_for(params)[0], StageProgress())
+        built = search.builder().build(recipe_for(search.study.spec, params), StageProgress())
         ending |= {"metrics": [Metric("agreement", 0.9, "emulator")]} if ending and is_banned else {}
         search.store.add_finished(TrialResult(**dict(built) | ending, params=params, trial=0))
 

@@ -51,8 +51,9 @@ class SimulatedExecutor:
         params, limits, started = _params(stage, folder), self.study.settings.limits, self.now
         self.ran.append((stage.name, params))
         monitor = StageMonitor(stage, folder, limits, progress, lambda: self.now)
-        seconds, kind, reply, products = getattr(self, f"_{stage.name}")(params)
-        kind = next((k for name, k, when in self.faults if name == stage.name and when(params)), kind)
+        played = "float" if stage.name == "score" and not stage.request.get("division") else stage.name
+        seconds, kind, reply, products = getattr(self, f"_{played}")(params)
+        kind = next((k for name, k, when in self.faults if name == played and when(params)), kind)
         seconds = float("inf") if kind == "timeout" else seconds
         limit = limits.value(stage.kind.limit)
         end, ending = started + min(seconds, limit), "timeout" if seconds > limit else "exited"
@@ -81,11 +82,14 @@ class SimulatedExecutor:
         return True
 
     def _prepare(self, params):
+        return 0, None, {}, ["model.onnx"]
+
+    def _float(self, params):
         metrics = {"agreement": self.model.float_agreement(params[knobs.RESOLUTION])}
-        return SCREEN, None, {"metrics": metrics}, ["model.onnx", "answers.npz", "control.npz"]
+        return SCREEN, None, {"metrics": metrics}, ["answers.npz", "control.npz"]
 
     def _data(self, params):
-        return 0, None, {}, ["calibration.0.npy", "held_out.0.npy"]
+        return 0, None, {}, ["calibration.0.npy" if params["calibrates"] else "held_out.0.npy"]
 
     def _parse(self, params):
         kind = None if self.model.parses(params) else "parse_unsupported_op"
@@ -113,13 +117,18 @@ class SimulatedExecutor:
 def _params(stage, folder):
     """What a real compiler would know: only its input files, its request and its script."""
     params = {}
-    for name in ("model.onnx", "parsed.har", "optimized.har", "quantized.0.npy"):
+    for name in ("model.onnx", "parsed.har", "optimized.har", "1.quantized.0.npy"):
         params |= json.loads((folder / name).read_text()) if name in stage.inputs else {}
     if stage.name in ("prepare", "data"):
         params[knobs.RESOLUTION] = "{}x{}".format(*stage.request["inputs"][0]["shape"])
+    if stage.name == "data":
+        params["calibrates"] = "calibration" in stage.request
     if stage.name == "parse":
         params[knobs.END_NODES] = stage.request["end_nodes"][0]
     if script := stage.texts.get("model.alls"):
         repairs = "+".join(name for name, sign in _SIGNS_OF_REPAIRS.items() if sign in script)
         params |= {**knobs.read_settings(parse(script)), "script": script, "repair": repairs}
+        caps = knobs.utilization_of(params[knobs.MAX_UTILIZATION])
+        if "all" in caps:  # the simulated compiler has one cap
+            params[knobs.MAX_UTILIZATION] = str(caps["all"])
     return params

@@ -4,14 +4,14 @@ import tempfile
 import threading
 from pathlib import Path
 
-from autotune.builder.build import Builder
-from autotune.compilers.registry import DFC
+from autotune.compilers.build import Builder
+from autotune.config.schema import Limits
+from autotune.search.agenda import BuildAgenda, Room
 from autotune.search.history import History
 from autotune.search.loop import SearchLoop
 from autotune.search.proposer import Proposer
 from autotune.search.state import SearchState
 from autotune.stages.cache import StageCache
-from autotune.stages.runner import StageRunner
 from autotune.study.database import new_optuna_study
 from autotune.study.store import Store
 from tests.simulation.compiler import HOUR
@@ -33,19 +33,21 @@ class Search:
         (self.cache.root / "inputs" / study.spec.model.name).touch()
 
     def builder(self):
-        return Builder(self.study.spec, DFC, StageRunner(self.cache, self.executor, 1 << 40))
+        return Builder(self.study.spec, self.cache.root, Limits(), self.executor)
 
     def run(self, hours=8, until=lambda result: False):
         stop, end = threading.Event(), self.executor.now + hours * HOUR
-        loop = SearchLoop(
+        agenda = BuildAgenda(
             self.proposer,
             self.builder(),
+            Room(),
             seconds_left=lambda: end - self.executor.now,
             stop=stop,
             on_result=lambda result: until(result) and stop.set(),
             clock=lambda: self.executor.now,
         )
-        return loop.run(lanes=1)
+        SearchLoop(agenda, None, stop=stop).run()
+        return agenda.stop_reason()
 
     def start_one(self):
         """Start the next trial and leave it running, as a parallel search does."""

@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from autotune.cli import options, printing
-from autotune.config.flags import Flags
+from autotune.config.options import Options
 from autotune.values import ARCHS
 
 
@@ -38,21 +38,10 @@ def build(
     trust: options.Trust = False,
 ) -> None:
     """Build an exported recipe on a retrained model, with no search."""
-    from autotune.api.single_build import BuildOptions, build_recipe
+    from autotune.api.single_build import build_recipe
     from autotune.cli.live import plain_listener
 
-    flags = Flags(
-        calib=calib,
-        val=val,
-        arch=options.chips(arch),
-        device=device,
-        device_python=device_python,
-        batch_size=batch_size,
-        limits=options.limits(limit),
-    )
-    chosen = BuildOptions(
-        flags=flags, dfc_python=dfc_python, preview=preview, force=force, with_data=with_data, trust=trust
-    )
+    chosen = Options.of(locals())
     printing.say(
         build_recipe(recipe.expanduser(), model.expanduser(), output.expanduser(), chosen, plain_listener())
     )

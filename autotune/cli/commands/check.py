@@ -29,16 +29,7 @@ def check(
     isolate: options.Isolate = None,
 ) -> None:
     """Find mistakes before a long search."""
-    flags = Flags(
-        calib=calib,
-        val=val,
-        arch=options.chips(arch),
-        script=script,
-        resolution=resolution,
-        device=device,
-        device_python=device_python,
-        isolate=isolate,
-    )
+    flags = Flags.of(locals())
     paths, faulty = [path.expanduser() for path in files or ()], False
     for path in paths:
         require_file(path, "file")

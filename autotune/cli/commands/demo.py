@@ -4,9 +4,9 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from autotune.api.options import RunOptions
 from autotune.cli import options, printing
 from autotune.config.flags import Flags
+from autotune.config.options import Options
 
 
 def demo(
@@ -34,7 +34,7 @@ def demo(
     printing.say([f"Fetching {MODEL}, and writing the demo's inputs to {folder}"])
     arch = "hailo10h" if dfc and dfc.release >= (5,) else "hailo8l"
     file = write_demo(folder, arch, trials=6 if dfc else 18)
-    chosen = RunOptions(
+    chosen = Options(
         flags=Flags(trials=trials), dfc_python=dfc_python, study=study or folder, preview=not dfc
     )
     code = search(lambda batch: batch.start([file], chosen))

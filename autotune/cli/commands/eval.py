@@ -29,9 +29,7 @@ def eval(
     from autotune.cli.live import plain_listener
     from autotune.render.float_scores import json_rows, score_lines
 
-    flags = Flags(
-        val=val, calib=calib, resolution=resolution or None, device=device, device_python=device_python
-    )
+    flags = Flags.of(locals())
     spec, scores = score_resolutions(model.expanduser(), flags, plain_listener(sys.stderr), trust=trust)
     if as_json:
         printing.say_json(json_rows(spec, scores))

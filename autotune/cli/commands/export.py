@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Option
 
 from autotune.cli import options, printing
-from autotune.config.flags import Flags
+from autotune.config.options import Options
 from autotune.values import ARCHS
 
 
@@ -40,16 +40,5 @@ def export(
 ) -> None:
     """Write the winner: its HEF, script, model, recipe and infer.py. Goal flags choose another winner."""
     from autotune.exporter.choice import export_from
-    from autotune.exporter.folder import ExportOptions
 
-    flags = Flags(
-        arch=options.chips(arch),
-        maximize=maximize,
-        min_fps=min_fps,
-        min_snr=min_snr,
-        min_agreement=min_agreement,
-        min_accuracy_kept=min_accuracy_kept,
-    )
-    source, folder = study.expanduser(), output.expanduser()
-    chosen = ExportOptions(force=force, program=program, with_data=with_data)
-    printing.say(export_from(source, flags, folder, trial, chosen))
+    printing.say(export_from(study.expanduser(), output.expanduser(), Options.of(locals())))

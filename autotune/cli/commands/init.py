@@ -27,9 +27,7 @@ def init(
     from autotune.preflight.init import write_search_file
     from autotune.render import commands
 
-    flags = Flags(
-        calib=calib, val=val, arch=options.chips(arch), script=script, resolution=resolution, device=device
-    )
+    flags = Flags.of(locals())
     to_do = write_search_file(model, output.expanduser(), flags, force=force, zoo=zoo and zoo.expanduser())
     then = [commands.line(name, output) for name in ("check", "run")]
     printing.say([f"Wrote {output}.", *to_do, "Then:", *then])

@@ -19,7 +19,7 @@ def measure(
     from autotune.study.comparison import is_batch
     from autotune.study.ranking import rank
 
-    flags = Flags(device=device, device_python=device_python, batch_size=batch_size)
+    flags = Flags.of(locals())
     if is_batch(study):
         with following() as listener:
             comparisons, is_complete = measuring.measure_batch(

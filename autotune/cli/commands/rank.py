@@ -52,14 +52,7 @@ def rank(
         raise AutotuneError("Choose one of --json and --csv.")
     comparisons = read_comparisons(
         study,
-        Flags(
-            arch=options.chips(arch),
-            maximize=maximize,
-            min_fps=min_fps,
-            min_snr=min_snr,
-            min_agreement=min_agreement,
-            min_accuracy_kept=min_accuracy_kept,
-        ),
+        Flags.of(locals()),
     )
     if as_json:
         printing.say_json(table.json_rows(comparisons))

@@ -31,13 +31,7 @@ def report(
     from autotune.study.comparison import is_batch, read_comparisons
     from autotune.study.reader import read_study
 
-    goal = Flags(
-        maximize=maximize,
-        min_fps=min_fps,
-        min_snr=min_snr,
-        min_agreement=min_agreement,
-        min_accuracy_kept=min_accuracy_kept,
-    )
+    goal = Flags.of(locals())
     comparisons, path = read_comparisons(study, goal), output and output.expanduser()
     models = [model for comparison in comparisons for model in comparison.models]
     if is_batch(study):

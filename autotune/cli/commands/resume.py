@@ -3,9 +3,8 @@ from typing import Annotated
 
 from typer import Argument, Exit
 
-from autotune.api.options import ResumeOptions
 from autotune.cli import options
-from autotune.config.flags import Flags
+from autotune.config.options import Options
 
 
 def resume(
@@ -34,22 +33,5 @@ def resume(
     """Continue a search after a stop or a crash. Earlier flags are remembered."""
     from autotune.cli.closing import search
 
-    flags = Flags(
-        device=device,
-        device_python=device_python,
-        batch_size=batch_size,
-        trials=trials,
-        hours=hours,
-        until=until,
-        limits=options.limits(limit),
-        isolate=isolate,
-        maximize=maximize,
-        min_fps=min_fps,
-        min_snr=min_snr,
-        min_agreement=min_agreement,
-        min_accuracy_kept=min_accuracy_kept,
-    )
-    chosen = ResumeOptions(
-        flags=flags, dfc_python=dfc_python, jobs=jobs, scheduler=scheduler, sampler=sampler, trust=trust
-    )
+    chosen = Options.of(locals())
     raise Exit(search(lambda batch: batch.resume(studies, chosen)))

@@ -3,9 +3,8 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from autotune.api.options import RunOptions
 from autotune.cli import options
-from autotune.config.flags import Flags
+from autotune.config.options import Options
 
 
 def run(
@@ -54,34 +53,5 @@ def run(
     """
     from autotune.cli.closing import search
 
-    chosen = RunOptions(
-        flags=Flags(
-            calib=calib,
-            val=val,
-            arch=options.chips(arch),
-            script=script,
-            resolution=resolution,
-            device=device,
-            device_python=device_python,
-            batch_size=batch_size,
-            trials=trials,
-            hours=hours,
-            until=until,
-            limits=options.limits(limit),
-            isolate=isolate,
-            maximize=maximize,
-            min_fps=min_fps,
-            min_snr=min_snr,
-            min_agreement=min_agreement,
-            min_accuracy_kept=min_accuracy_kept,
-        ),
-        dfc_python=dfc_python,
-        jobs=jobs,
-        scheduler=scheduler,
-        sampler=sampler,
-        study=study,
-        reuse=reuse,
-        preview=preview,
-        seed=seed,
-    )
+    chosen = Options.of(locals())
     raise Exit(search(lambda batch: batch.start(searches, chosen)))

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from autotune.model.parts import joined
 from autotune.model.runtime import Array, Tensors
-from autotune.tasks.scores import logits_of, sigmoid
+from autotune.tasks.scores import activated
 
 FAITHFUL_ERROR = 0.05
 
@@ -28,12 +27,12 @@ class Match:
     activation: str
     error: float  # relative, between the DFC's float model and the ONNX
 
+    @staticmethod
+    def as_it_is(index: int, shape: tuple[int, ...]) -> Match:
+        return Match(index, tuple(range(sum(side != 1 for side in shape))), shape, "none", 0)
+
     def arranged(self, emulated: Array) -> Array:
         return np.squeeze(emulated).transpose(self.axes).reshape(self.shape)
-
-    def before_activation(self, emulated: Array) -> Array:
-        values = self.arranged(emulated)
-        return values if self.activation == "none" else logits_of(values, self.activation)
 
     @property
     def chip_axes(self) -> list[int] | None:
@@ -44,20 +43,6 @@ class Match:
             return None
         ordered = [long[at] for at in np.argsort(self.axes)]
         return ordered + [axis for axis in range(len(sides)) if axis not in long]
-
-
-def activated(values: Array, activation: str, axis: int = -1) -> Array:
-    if activation == "softmax":
-        weights = np.exp(values - values.max(axis, keepdims=True))
-        return np.asarray(weights / weights.sum(axis, keepdims=True))
-    return sigmoid(values) if activation == "sigmoid" else values
-
-
-def joined_repeats(matches: Mapping[str, Match], repeats: Iterable[Sequence[Array]]) -> Tensors:
-    """Return a part's ONNX tensors for one frame, from the outputs of each of its repeats."""
-    return joined(
-        [{name: match.arranged(each[match.index]) for name, match in matches.items()} for each in repeats]
-    )
 
 
 def match_outputs(emulated: Sequence[Array], expected: Tensors) -> dict[str, Match] | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from autotune.alls.retarget import Layer
+from autotune.builder.result import ParsedModel
 from autotune.stages.stage import Request, Stored
 
 
@@ -30,24 +30,8 @@ class Parse(Request):
     end_nodes: list[str]
 
 
-class Parsed(DfcReply):
-    layers: dict[str, Layer]
-    outputs: list[str]  # the layers that feed the outputs
-    scope: str | None = None  # the network's name
-
-    def input_layers(self, tensors: list[str]) -> list[str]:
-        """The layer of each of the chip's inputs: the one made from it, or else the next in order."""
-        inputs = sorted(name for name, layer in self.layers.items() if layer.type == "input_layer")
-        in_order = [*inputs, *(f"input_layer{number}" for number in range(len(inputs) + 1, len(tensors) + 1))]
-        return [
-            next((name for name in inputs if tensor in self.layers[name].nodes), default)
-            for tensor, default in zip(tensors, in_order, strict=False)
-        ]
-
-    def input_shapes(self, tensors: list[str]) -> list[list[int] | None]:
-        return [
-            self.layers[name].shape if name in self.layers else None for name in self.input_layers(tensors)
-        ]
+class Parsed(DfcReply, ParsedModel):
+    pass
 
 
 class Emulate(Request):

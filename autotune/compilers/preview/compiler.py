@@ -1,25 +1,37 @@
-"""The preview as a compiler."""
+"""The preview as a compiler: autotune's own quantizer, and a rough FPS."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import partial
+
+import numpy as np
 
 from autotune.builder.compiler import Installation
-from autotune.builder.job import Job, Round
-from autotune.builder.parts import PartJob, Scripted, built_part, share_4bit
-from autotune.builder.result import BuiltPart, Compiled, Quantized
+from autotune.builder.job import ChipPart, Job
+from autotune.builder.parts import share_4bit
+from autotune.builder.result import BuildResult, Compiled
 from autotune.builder.sensitivity import ranges_for, samples_for
 from autotune.compilers.preview.fps import rough_fps
-from autotune.compilers.preview.part_scoring import PreviewedParts, PreviewParts
-from autotune.compilers.preview.stages import Preview, Previewed
+from autotune.evaluation.samples import HostRequest
+from autotune.evaluation.score import Score
+from autotune.evaluation.scoring import Backend
+from autotune.evaluation.snr import SnrMeter
 from autotune.findings import Finding
-from autotune.model.split import SPLIT, end_nodes_of
-from autotune.quantization.precision import precision_of
+from autotune.model.cuts import Cut
+from autotune.model.graph import label
+from autotune.model.parts import Step
+from autotune.model.runtime import Runner
+from autotune.model.split import end_nodes_of
+from autotune.quantization.layers import Network
+from autotune.quantization.precision import Precision, precision_of
+from autotune.quantization.quantizer import Quantizer
+from autotune.quantization.ranges import Statistics
 from autotune.recipe import knobs
 from autotune.recipe.recipe import Recipe
 from autotune.recipe.script import ModelScript, write_script
-from autotune.stages.chain import Finished, Inputs
+from autotune.tasks.base import Array, Tensors
 
 
 class PreviewCompiler:
@@ -35,60 +47,89 @@ class PreviewCompiler:
         note = "This is a preview: no HEF is built or measured, and FPS is a rough estimate."
         return Installation("preview", findings=[Finding("note", note)])
 
-    def write_script(self, job: Job, recipe: Recipe) -> ModelScript:
-        written = write_script(recipe, job.spec.calibration_count)
-        notes = precision_of(recipe, written.script, job.spec.script_rules)[1]
+    def write_script(self, job: Job, part: ChipPart) -> ModelScript:
+        recipe = part.recipe
+        written = write_script(recipe, job.spec.calibration_count * part.repeats)
+        notes = precision_of(recipe, written.script)[1]
         if job.spec.script_file and recipe.script_end_nodes not in (None, recipe.end_nodes):
-            note = "A preview knows no layer names, so those in the script still mean the first end nodes."
-            notes.append(note)
+            notes.append(
+                "A preview knows no layer names, so those in the script still mean the first end nodes."
+            )
         return replace(written, notes=[*written.notes, *notes])
 
-    def quantize(self, job: Job, recipe: Recipe, script: ModelScript) -> Quantized:
-        reply = _preview(job, recipe, script)
-        return Quantized.scored(reply, "preview").model_copy(update={"share_4bit": reply.share_4bit})
+    def quantize(self, job: Job, recipe: Recipe, parts: list[ChipPart], result: BuildResult) -> None:
+        recipe = recipe.model_copy(update={"end_nodes": end_nodes_of(recipe.parts) or recipe.end_nodes})
+        script = write_script(recipe, job.spec.calibration_count).script
+        precision = precision_of(recipe, script)[0]
+        ranges = ranges_for(job, recipe, precision, samples_for(script))
+        result.score = job.score(
+            recipe.resolution, lambda _: (Preview(precision=precision), ranges), recipe.division
+        )
+        result.share_4bit = share_4bit(parts, [facts["share_4bit"] for facts in result.score.facts])
 
-    def noisy_layers(self, job: Job, recipe: Recipe, script: ModelScript) -> dict[str, float]:
+    def compile(self, job: Job, part: ChipPart, result: BuildResult) -> Compiled:
+        facts = result.score.facts[part.number - 1]
+        speeds = [
+            rough_fps(
+                part.recipe.arch, facts[size], facts["operations"], facts["input_values"], job.batch_size
+            )
+            for size in ("parameters", "weight_bytes")
+        ]
+        # The fit jumps where a model needs several contexts. Fewer bytes must never look slower.
+        return Compiled(
+            estimated_fps=min(speeds) if facts["weight_bytes"] > facts["parameters"] else max(speeds)
+        )
+
+    def noisy_layers(self, job: Job, part: ChipPart) -> dict[str, float]:
         return {}
 
-    def compile(self, job: Job, recipe: Recipe, script: ModelScript) -> Compiled:
-        cost = _preview(job, recipe, script).cost
-        fps = partial(rough_fps, recipe.arch, input_values=cost.input_values, batch_size=job.batch_size)
-        extra = cost.extra_bytes if job.spec.script_rules > 1 else max(cost.extra_bytes, 0)
-        operations = cost.operations + cost.extra_operations
-        # The fit jumps where a model needs several contexts. Fewer bytes must never look slower.
-        choose = min if extra > 0 else max
-        return Compiled(estimated_fps=choose(fps(cost.parameters + each, operations) for each in (0, extra)))
 
-    def quantize_parts(self, job: Job, recipe: Recipe, parts: Scripted) -> Quantized:
-        recipe = recipe.model_copy(update={"end_nodes": end_nodes_of(recipe.parts)})
-        script = write_script(recipe, job.spec.calibration_count).script
-        precision = precision_of(recipe, script, job.spec.script_rules)[0]
-        spec = job.spec.model_copy(update={"cuts": {SPLIT: recipe.end_nodes}})
-        ranges = ranges_for(replace(job, spec=spec), recipe, precision, samples_for(job, script))
+class Preview(Backend):
+    source = "preview"
+    is_heavy = True
+    precision: Precision
 
-        def score(samples: Round, earlier: Inputs) -> Finished[PreviewedParts]:
-            scoring, inputs = job.scoring(recipe, samples)
-            request = PreviewParts(**dict(scoring), parts=recipe.parts, precision=precision)
-            return job.on_host(request, PreviewedParts, inputs | ranges | earlier)
+    def run(
+        self, stage: HostRequest, number: int, step: Step | None, frames: Iterable[Tensors], score: Score
+    ) -> Iterator[Tensors]:
+        assert step, "a preview reads no TFLite model"
+        graph, meter = step.graph, SnrMeter()
+        quantizer = Quantizer(
+            Network(Cut(graph, step.inputs, step.outputs)), Statistics.read(), self.precision
+        )
+        score.facts.append(_cost(quantizer, step))
+        ranges, rounded = quantizer.statistics.ranges, Runner(quantizer.body(), optimize=False)
+        computed = [name for name in step.inputs if name in ranges and name not in graph.inputs]
 
-        reply = job.with_accuracy(job.in_rounds(score))
-        share = share_4bit(parts, reply.shares_4bit)
-        return Quantized.scored(reply, "preview").model_copy(update={"share_4bit": share})
+        def frame(tensors: Tensors) -> Tensors:
+            exact = step.in_float(tensors)
+            outputs = rounded(tensors | {name: _in_8_bits(tensors[name], *ranges[name]) for name in computed})
+            for name, values in outputs.items():
+                meter.add(label(graph.producers[name]), exact[name], values)
+            score.snr_by_output |= meter.decibels()
+            return tensors | outputs
 
-    def compile_part(self, job: PartJob, script: ModelScript) -> BuiltPart:
-        part = job.extracted
-        fps = rough_fps(job.recipe.arch, part.parameters, part.operations, part.input_values, job.batch_size)
-        return built_part(job, script, Compiled(estimated_fps=fps))
+        return map(frame, frames)
 
 
-def _preview(job: Job, recipe: Recipe, script: ModelScript) -> Previewed:
-    precision = precision_of(recipe, script.script, job.spec.script_rules)[0]
-    ranges = ranges_for(job, recipe, precision, samples_for(job, script.script))
-    rest = precision.model_copy(update={"share_4bit": 0.0})
+def _cost(quantizer: Quantizer, step: Step) -> dict[str, float]:
+    """For one repeat, with what 16 bits add and 4 bits save."""
+    network, precision = quantizer.network, quantizer.precision
+    parameters, operations = step.graph.cost(step.nodes)
+    wide = network.named(precision.layers_16bit)
+    operations += round(network.extra_operations(wide, network.wide_tensors(wide, precision.outputs_16bit)))
+    extra_bits = sum(count * (quantizer.bits[name] - 8) for name, count in network.weight_counts.items())
+    return {
+        "share_4bit": quantizer.share_4bit,
+        "parameters": parameters,
+        "weight_bytes": parameters + extra_bits // 8,
+        "operations": operations // step.repeats,
+        "input_values": sum(math.prod(step.shape(name)) for name in step.inputs),
+    }
 
-    def score(samples: Round, earlier: Inputs) -> Finished[Previewed]:
-        scoring, inputs = job.scoring(recipe, samples)
-        request = Preview(**dict(scoring), share_4bit=precision.share_4bit, precision=rest)
-        return job.on_host(request, Previewed, inputs | ranges | earlier)
 
-    return job.with_accuracy(job.in_rounds(score))
+def _in_8_bits(values: Array, low: float, high: float) -> Array:
+    """Round what the host sends to the chip."""
+    low, high = min(low, 0), max(high, 0)
+    step = (high - low) / 255 or 1
+    return np.asarray(np.round(values.clip(low, high) / step) * step)

@@ -28,7 +28,7 @@ def fitted_arch(arch: str) -> str:
     return arch if arch in _FITS else "hailo8" if arch == "hailo8r" else "hailo10h"
 
 
-def rough_fps(arch: str, parameters: int, operations: int, input_values: int, batch_size: int) -> float:
+def rough_fps(arch: str, parameters: float, operations: float, input_values: float, batch_size: int) -> float:
     fit = _FITS[fitted_arch(arch)]
     fits_once = parameters / 1e6 <= fit.most_in_one_context
     per_operation, per_input, fixed = fit.single if fits_once else fit.several
