@@ -188,3 +188,8 @@ def format_seconds(total: float) -> str:
     if hour:
         return f"{hour}h {minute:02}m"
     return f"{minute}m {second:02}s" if minute else f"{second}s"
+
+
+def rounded_down(value: float, digits: int) -> str:
+    """Format a value so that one just under its minimum is not shown as equal to it."""
+    return f"{math.floor(round(value * 10**digits, 6)) / 10**digits:.{digits}f}"

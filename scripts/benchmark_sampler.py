@@ -18,7 +18,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, IntD
 from optuna.trial import TrialState, create_trial
 
 from autotune.samplers.candidate import CandidateSampler
-from autotune.samplers.gaussian_process import Array
+from autotune.samplers.gaussian_process import Floats
 
 BUDGETS = (10, 20, 40)
 TPE_STARTUP_TRIALS = 10
@@ -116,7 +116,7 @@ def print_line(label: str, cells: list[str]) -> None:
     print(f"{label:<26}" + "".join(f"{cell:>24}" for cell in cells), flush=True)
 
 
-def print_shares(label: str, by_strategy: Array) -> None:
+def print_shares(label: str, by_strategy: Floats) -> None:
     print_line(label, [" / ".join(f"{share:.3f}" for share in shares) for shares in by_strategy])
 
 

@@ -9,7 +9,7 @@ from autotune.alls.syntax import Script, Statement, Value
 
 
 @dataclass(frozen=True)
-class Command:
+class CommandRule:
     stage: str  # optimize, compile, or placement: a compile command bound to one exact graph
     keywords: str = ""
     features: dict[str, str] = field(default_factory=dict)  # first argument -> its further keywords
@@ -37,20 +37,20 @@ _PLACEMENT = {
     "output_layer": "offdevice_layer",
 }
 
-COMMANDS: dict[str, Command] = {
-    "normalization": Command("optimize", assigned=True),
-    "input_conversion": Command("optimize", "emulator_support", assigned=True),
-    "resize": Command("optimize", "resize_shapes", assigned=True),
-    "logits_layer": Command("optimize", assigned=True),
-    "change_output_activation": Command("optimize"),
-    "nms_postprocess": Command(
+COMMANDS: dict[str, CommandRule] = {
+    "normalization": CommandRule("optimize", assigned=True),
+    "input_conversion": CommandRule("optimize", "emulator_support", assigned=True),
+    "resize": CommandRule("optimize", "resize_shapes", assigned=True),
+    "logits_layer": CommandRule("optimize", assigned=True),
+    "change_output_activation": CommandRule("optimize"),
+    "nms_postprocess": CommandRule(
         "optimize", "config_path meta_arch engine bbox_decoding_only " + " ".join(COMMAND_KEYS)
     ),
-    "transpose": Command("optimize"),
-    "set_input_mask_to_softmax": Command("optimize"),
-    "set_seed": Command("optimize", "seed"),
-    "model_optimization_flavor": Command("optimize", "optimization_level compression_level batch_size"),
-    "model_optimization_config": Command(
+    "transpose": CommandRule("optimize"),
+    "set_input_mask_to_softmax": CommandRule("optimize"),
+    "set_seed": CommandRule("optimize", "seed"),
+    "model_optimization_flavor": CommandRule("optimize", "optimization_level compression_level batch_size"),
+    "model_optimization_config": CommandRule(
         "optimize",
         features={
             "calibration": "batch_size calibset_size",
@@ -60,12 +60,12 @@ COMMANDS: dict[str, Command] = {
             "negative_exponent": "layers rank",
         },
     ),
-    "quantization_param": Command(
+    "quantization_param": CommandRule(
         "optimize",
         "precision_mode bias_mode force_range_in force_range_out force_range_index weight_group_size "
         "max_elementwise_feed_repeat activation_fit",
     ),
-    "pre_quantization_optimization": Command(
+    "pre_quantization_optimization": CommandRule(
         "optimize",
         "policy layers",
         {
@@ -83,7 +83,7 @@ COMMANDS: dict[str, Command] = {
             "se_optimization": "method mode count tile_height",
         },
     ),
-    "post_quantization_optimization": Command(
+    "post_quantization_optimization": CommandRule(
         "optimize",
         "policy",
         {
@@ -94,16 +94,16 @@ COMMANDS: dict[str, Command] = {
             "mix_precision_search": "",
         },
     ),
-    "performance_param": Command(
+    "performance_param": CommandRule(
         "compile", "compiler_optimization_level optimization_level fps optimize_for_batch optimize_for_power"
     ),
-    "resources_param": Command("compile", "strategy " + _CAPS),
-    "context_switch_param": Command(
+    "resources_param": CommandRule("compile", "strategy " + _CAPS),
+    "context_switch_param": CommandRule(
         "compile",
         "mode toposort_mode slotter_chances allow_auto_merge_in_multicontext auto_partition_to_buckets "
         "share_buckets_partition berkitizer_min_size berkitizer_bucket_size " + _CAPS,
     ),
-    "allocator_param": Command(
+    "allocator_param": CommandRule(
         "compile",
         "timeout cluster_timeout splitter_timeout automatic_ddr enable_partial_row_buffers "
         "width_splitter_defuse automatic_reshapes enable_auto_spatial_reshapes enable_muxer enable_fixer "
@@ -118,22 +118,22 @@ COMMANDS: dict[str, Command] = {
         "enable_automatic_features_chunks enable_hw_padding merge_max_layer_utilization "
         "merge_max_memory_utilization strategy enable_automatic_join run_format_fixer",
     ),
-    "platform_param": Command("compile", "targets hints hef_version"),
-    "hef_param": Command(
+    "platform_param": CommandRule("compile", "targets hints hef_version"),
+    "hef_param": CommandRule(
         "compile",
         "should_use_sequencer params_load_time_compression share_config cfg_channel_count dma_engine_count "
         "enable_self_reset_optimization enable_csm_crc enable_ko enable_lcu_from_sequencer "
         "strict_runtime_versioning",
     ),
-    "compilation_param": Command(
+    "compilation_param": CommandRule(
         "compile",
         "mixed_mem number_of_subclusters resources_allocation_strategy no_contexts use_16x4_sc "
         "layer_output_buffers_format number_of_input_aligners number_of_apus balance_output_multisplit "
         "buffer_in_l4 compress_l3_weights defuse_num_layers defuse_spatial_w enable_ew_add_optimization "
         "parallel_activation resize_bilinear_streaming hw_layer_type_list enable_nested_defuse",
     ),
-    "spatial_reshape_flow_params": Command("compile", "buffer_size_factor"),
-    **{name: Command("placement", keywords) for name, keywords in _PLACEMENT.items()},
+    "spatial_reshape_flow_params": CommandRule("compile", "buffer_size_factor"),
+    **{name: CommandRule("placement", keywords) for name, keywords in _PLACEMENT.items()},
 }
 
 # Things that people write and the DFC does not have, as (command, word); no word means the command itself.

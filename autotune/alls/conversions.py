@@ -2,22 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from autotune.alls.syntax import Script
+from autotune.data.pixel_formats import FROM_YUV, PACKED
 from autotune.errors import AutotuneError
-
-if TYPE_CHECKING:
-    from autotune.alls.syntax import Script
-
-FROM_YUV = {"yuv_to_rgb", "nv12_to_rgb", "yuy2_to_rgb"}
-# The conversions whose input is not three full channels, and that input's format.
-PACKED = {
-    "nv12_to_rgb": "nv12",
-    "nv12_to_hailo_yuv": "nv12",
-    "yuy2_to_rgb": "yuy2",
-    "yuy2_to_hailo_yuv": "yuy2",
-    "tf_rgbx_to_hailo_rgb": "rgbx",
-}
 
 
 def conversions_in(script: Script) -> list[str]:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from autotune.alls import editing, nms
-from autotune.alls.references import Reference, bare, references
+from autotune.alls.references import LayerMention, bare, references
 from autotune.alls.retarget import Layers
 from autotune.alls.syntax import Script
 
@@ -28,14 +28,14 @@ def with_own_heads(
     if all(old == new for old, new in names.items()):
         return script, config, []
     decoders = [
-        decoder | {key: _renamed(str(decoder[key]), names) for key in nms.LAYER_KEYS if decoder.get(key)}
+        decoder | {key: _by_role(str(decoder[key]), names) for key in nms.LAYER_KEYS if decoder.get(key)}
         for decoder in config["bbox_decoders"]
     ]
     moved = ", ".join(f"{old} is {new}" for old, new in names.items() if old != new)
     notes = [f"The NMS file's head layers are not this model's. By stride and channel count, {moved}."]
     named = list(references(script, None))
     if not _is_corrected(named, decoders):
-        edits = [(each.offset, each.offset + len(each.name), _renamed(each.name, names)) for each in named]
+        edits = [(each.offset, each.offset + len(each.name), _by_role(each.name, names)) for each in named]
         script = editing.apply(script, edits)
         others = dict.fromkeys(name for each in named if (name := bare(each.name)) not in names)
         if doubtful := [name for name in others if name in layers and "put_layer" not in name]:
@@ -87,7 +87,7 @@ def _channels(settings: nms.NmsConfig, decoder: Mapping[str, Any], key: str) -> 
     }[key]
 
 
-def _is_corrected(named: list[Reference], decoders: list[dict[str, Any]]) -> bool:
+def _is_corrected(named: list[LayerMention], decoders: list[dict[str, Any]]) -> bool:
     """Whether the user has already put this model's names into the script, and left only the file."""
     scores = {bare(decoder[key]) for decoder in decoders for key in _WITH_SCORES if decoder.get(key)}
     activated = (
@@ -96,6 +96,6 @@ def _is_corrected(named: list[Reference], decoders: list[dict[str, Any]]) -> boo
     return bool(scores) and scores == {bare(each.name) for each in activated}
 
 
-def _renamed(written: str, names: Mapping[str, str]) -> str:
+def _by_role(written: str, names: Mapping[str, str]) -> str:
     scope, slash, name = written.rpartition("/")
     return scope + slash + names.get(name, name)

@@ -27,34 +27,34 @@ _TYPO_LIKENESS = 0.75
 
 
 @dataclass(frozen=True)
-class Reference:
+class LayerMention:
     name: str  # as written
     statement: Statement | None = None  # None in the NMS file
     offset: int = 0
 
 
-def references(script: Script, config: nms.NmsConfig | None) -> Iterator[Reference]:
+def references(script: Script, config: nms.NmsConfig | None) -> Iterator[LayerMention]:
     """Each single layer that is named. Globs, placement lines and unknown commands are left to the DFC."""
     for statement in script.statements:
         if statement.command in COMMANDS and stage_of(statement) != "placement":
             words = (leaf for value in _layer_values(statement) for leaf in value.leaves())
             yield from (
-                Reference(word.text, statement, word.start)
+                LayerMention(word.text, statement, word.start)
                 for word in words
                 if word.kind == "word" and "*" not in word.text
             )
     if any(map(nms.path_argument, script.find("nms_postprocess"))):
-        yield from map(Reference, nms.layer_names(config or {}))
+        yield from map(LayerMention, nms.layer_names(config or {}))
 
 
-def unknown_layers(script: Script, config: nms.NmsConfig | None, layers: Layers) -> list[Reference]:
+def unknown_layers(script: Script, config: nms.NmsConfig | None, layers: Layers) -> list[LayerMention]:
     known = {*layers, *(bare(target.text) for each in script.statements for target in each.targets)}
     nodes = {node for layer in layers.values() for node in layer.nodes}
     # NMS on the chip adds outputs.
     adds_outputs = any(each.word("engine") != "cpu" for each in script.find("nms_postprocess"))
     kinds = [kind for kind in _ONLY_FROM_PARSER if kind != "output_layer" or not adds_outputs]
 
-    def may_come_later(reference: Reference) -> bool:
+    def may_come_later(reference: LayerMention) -> bool:
         if not reference.statement or reference.statement.command in _MODIFYING or reference.name in nodes:
             return False
         name = bare(reference.name)
@@ -71,7 +71,7 @@ def unknown_layers(script: Script, config: nms.NmsConfig | None, layers: Layers)
     return [each for each in named if bare(each.name) not in known and not may_come_later(each)]
 
 
-def inner_layers(script: Script, config: nms.NmsConfig | None, layers: Layers) -> list[Reference]:
+def inner_layers(script: Script, config: nms.NmsConfig | None, layers: Layers) -> list[LayerMention]:
     """The layers that are named as outputs, but lie inside the network."""
     ends = last_layers(layers)
     inner = {name for name, layer in layers.items() if layer.type != "output_layer"} - set(ends)

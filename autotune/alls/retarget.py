@@ -19,14 +19,14 @@ from autotune.alls.syntax import Script, Statement, Value
 
 
 @dataclass(frozen=True)
-class Layer:
+class ParsedLayer:
     type: str | None
     nodes: list[str] = field(default_factory=list)  # of the ONNX graph
     inputs: list[str] = field(default_factory=list)  # layers
     shape: list[int] | None = field(default=None, compare=False)  # of its first input, without the batch
 
 
-Layers = Mapping[str, Layer]  # by name, without the network's
+Layers = Mapping[str, ParsedLayer]  # by name, without the network's
 
 _LAYER_KEYWORDS = (None, "layers", "loss_layer_names")
 _PARALLEL_TO_LOSS_LAYERS = ("loss_types", "loss_factors")
@@ -61,7 +61,7 @@ class Renaming:
             return prefix + name if not layer.nodes and self.new.get(name) == layer else None
         return prefix + (name if name in twins else Counter(twins).most_common(1)[0][0])
 
-    def _output(self, layer: Layer, prefix: str) -> str | None:
+    def _output(self, layer: ParsedLayer, prefix: str) -> str | None:
         feeders = [self(feeder) for feeder in layer.inputs]
         outputs = (n for n, new in self.new.items() if new.type == "output_layer" and new.inputs == feeders)
         return next((prefix + name for name in outputs), None)

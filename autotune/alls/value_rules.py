@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from autotune.alls.commands import COMMANDS
-from autotune.alls.conversions import FROM_YUV, PACKED
 from autotune.alls.settings import number
 from autotune.alls.syntax import Statement, Value
+from autotune.data.pixel_formats import FROM_YUV, PACKED
 
 FORCED_RANGES = ("force_range_in", "force_range_out")
 _ONE_FOR_EACH_LOSS = ("loss_layer_names", "loss_types", "loss_factors")

@@ -38,7 +38,6 @@ from autotune.model.resize import at_size
 from autotune.preflight.float_model import examine, nms_thresholds
 from autotune.preflight.source_model import OnnxSource
 from autotune.recipe.recipe import Recipe
-from autotune.render.wording import accuracy_measure
 from autotune.search.session import Listener
 from autotune.stages.stage import Input, Interrupted
 
@@ -66,7 +65,7 @@ def score_export(
         examined = examine(search, origin, source, files / "inputs", own_script(recipe, origin))
         spec = _with_own_nms(examined.spec, script, recipe)
         scoring = Finding(
-            "note", f"Scoring {spec.held_out_count} samples on the chip. {accuracy_measure(spec)}"
+            "note", f"Scoring {spec.held_out_count} samples on the chip. {spec.accuracy_measure}"
         )
         for finding in (
             *(each for each in examined.findings if each.severity == "warning"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from autotune.builder.job import ChipPart, Job
+from autotune.builder.job import BuildContext, ChipPart
 from autotune.builder.result import BuildResult, Compiled
 from autotune.findings import Finding
 from autotune.recipe.knobs import Knob
@@ -22,7 +22,7 @@ class Installation:
 
 
 class Compiler(Protocol):
-    """Each step runs its stages through the job's chain, and raises StageFailed if one fails."""
+    """Each step runs its stages through the context's chain, and raises StageFailed if one fails."""
 
     name: str
     makes_hef: bool
@@ -34,14 +34,16 @@ class Compiler(Protocol):
 
     def find(self, arch: str, python: str | None) -> Installation: ...
 
-    def write_script(self, job: Job, part: ChipPart) -> ModelScript: ...
+    def write_script(self, context: BuildContext, part: ChipPart) -> ModelScript: ...
 
-    def quantize(self, job: Job, recipe: Recipe, parts: list[ChipPart], result: BuildResult) -> None:
-        """Quantize each part, score the whole pipeline with `job.score`, and fill in the result."""
+    def quantize(
+        self, context: BuildContext, recipe: Recipe, parts: list[ChipPart], result: BuildResult
+    ) -> None:
+        """Quantize each part, score the whole pipeline with `context.score`, and fill in the result."""
 
-    def compile(self, job: Job, part: ChipPart, result: BuildResult) -> Compiled: ...
+    def compile(self, context: BuildContext, part: ChipPart, result: BuildResult) -> Compiled: ...
 
-    def noisy_layers(self, job: Job, part: ChipPart) -> dict[str, float]:
+    def noisy_layers(self, context: BuildContext, part: ChipPart) -> dict[str, float]:
         """Return the SNR in dB of the ONNX nodes that its own analysis suspects, worst first.
 
         No build needs this step. A compiler without such an analysis returns nothing.

@@ -14,9 +14,9 @@ from autotune.evaluation.score import Score
 from autotune.evaluation.scoring import ChosenBackend, Unreadable, through
 from autotune.inference.steps import RAW
 from autotune.model.parts import Part, steps_of
-from autotune.model.runtime import Array, Runner
+from autotune.model.runtime import Runner
 from autotune.stages.stage import Stored
-from autotune.tasks.base import Tensors
+from autotune.tasks.base import Array, Tensors
 
 Shapes = list[list[int] | None]
 

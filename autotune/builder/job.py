@@ -9,14 +9,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from autotune.alls import settings
-from autotune.alls.conversions import PACKED, conversions_in
+from autotune.alls.conversions import conversions_in
 from autotune.alls.syntax import parse
 from autotune.builder.data import Data, Shapes, Written
 from autotune.builder.prepare import SOURCE, Prepare
 from autotune.builder.spec import BuildSpec
-from autotune.demo.inputs import MODEL
+from autotune.data.pixel_formats import PACKED
 from autotune.evaluation.accuracy import EARLIER, TALLIES, view_file, views_for
-from autotune.evaluation.samples import DATA, HostRequest
+from autotune.evaluation.samples import DATA, MODEL, HostRequest
 from autotune.evaluation.score import OWN_SCORE, Accuracy, Score, Stops
 from autotune.evaluation.score_command import score_files
 from autotune.evaluation.scoring import (
@@ -66,7 +66,7 @@ class ChipPart:
 
 
 @dataclass(frozen=True)
-class Job:
+class BuildContext:
     spec: BuildSpec
     chain: Chain
     stops: Stops

@@ -9,7 +9,7 @@ from autotune.alls import editing, settings
 from autotune.alls.commands import placements
 from autotune.alls.retarget import names_in
 from autotune.alls.syntax import Script, parse
-from autotune.builder.job import ChipPart, Job
+from autotune.builder.job import BuildContext, ChipPart
 from autotune.builder.prepare import Extracted, Extraction, ExtractParts
 from autotune.model.inputs import normalization_lines
 from autotune.recipe.recipe import Recipe
@@ -28,19 +28,19 @@ _FOR_WHOLE_MODEL = (
 _ONE_LAYER = re.compile(r".*/.*|[a-z_]+\d+")
 
 
-def chip_parts(job: Job, recipe: Recipe) -> tuple[list[ChipPart], Extraction]:
+def chip_parts(context: BuildContext, recipe: Recipe) -> tuple[list[ChipPart], Extraction]:
     if not recipe.is_split:
-        return [ChipPart(recipe=recipe, inputs=job.spec.chip_inputs)], Extraction()
+        return [ChipPart(recipe=recipe, inputs=context.spec.chip_inputs)], Extraction()
     request = ExtractParts(
-        inputs=job.spec.inputs_at(recipe.resolution), parts=recipe.parts, on_host=recipe.on_host
+        inputs=context.spec.inputs_at(recipe.resolution), parts=recipe.parts, on_host=recipe.on_host
     )
-    done = job.on_host(request, Extraction, job.model(recipe.resolution, recipe.repairs))
+    done = context.on_host(request, Extraction, context.model(recipe.resolution, recipe.repairs))
     extraction, parts = done.reply, []
     if not extraction.parts:
         summary = f"No split around {recipe.on_host[-1]} leaves enough work for the chip."
         raise StageFailed(Failure(stage="parse", kind="parse_unsupported_op", summary=summary))
     for number, part in enumerate(extraction.parts, 1):
-        script, notes = _own_lines(job, recipe, part)
+        script, notes = _own_lines(context, recipe, part)
         extraction.notes += notes
         own = Recipe(
             arch=recipe.arch,
@@ -74,9 +74,9 @@ def share_4bit(parts: Sequence[ChipPart], shares: Sequence[float | None]) -> flo
     return sum(known) / (sum(part.parameters for part in parts) or 1) if len(known) == len(parts) else None
 
 
-def _own_lines(job: Job, recipe: Recipe, part: Extracted) -> tuple[Script, list[str]]:
+def _own_lines(context: BuildContext, recipe: Recipe, part: Extracted) -> tuple[Script, list[str]]:
     """Return the recipe's script as it applies to one part, and notes on the lines that it loses."""
-    script, specs = parse(recipe.script), {spec.name: spec for spec in job.spec.inputs}
+    script, specs = parse(recipe.script), {spec.name: spec for spec in context.spec.inputs}
     script = editing.without(script, [*script.find("normalization"), *placements(script)])
     lost = [
         line

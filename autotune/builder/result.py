@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from autotune.alls.retarget import Layer
+from autotune.alls.retarget import ParsedLayer
 from autotune.evaluation.score import Score
 from autotune.model.parts import Part
 from autotune.stages.cache import StageCache
 from autotune.stages.stage import Failure, Input, StageRun, Stored
+from autotune.values import rounded_down
 
 Status = Literal["waiting", "running", "ok", "failed", "pruned", "interrupted"]
 
@@ -18,7 +19,7 @@ Status = Literal["waiting", "running", "ok", "failed", "pruned", "interrupted"]
 class ParsedModel(Stored):
     """A parsed model, in the DFC's names."""
 
-    layers: dict[str, Layer]
+    layers: dict[str, ParsedLayer]
     outputs: list[str]  # the layers that feed the outputs
     scope: str | None = None  # the network's name
 
@@ -109,3 +110,38 @@ class BuildResult(Stored):
 
     def stage(self, name: str) -> StageRun | None:
         return next((run for run in reversed(self.stages) if run.name == name), None)
+
+
+class ChipCheck(Stored):
+    """What one build answered on the chip."""
+
+    trial: int
+    hef_hashes: list[str]
+    host: str
+    setup: tuple[str, str]  # the device, and its HailoRT
+    frames: int = 0  # that were compared with the emulator
+    mismatches: list[str] = []  # one for each output that differs
+    is_unsteady: bool = False  # one frame gave two answers
+    score: Score | None = None  # on all the validation data
+    score_files: dict[str, str] | None = None  # as in the spec, when it was scored
+    obstacle: str | None = None  # why it could not be compared, or else why it could not be scored
+    could_not_run: bool = False  # the obstacle is a mishap, and not a case that is never checked
+
+    @property
+    def summary(self) -> str:
+        return f"On {self.host}, the output {'; the output '.join(self.mismatches)}."
+
+    @property
+    def outcome(self) -> str:
+        if self.mismatches:
+            return self.summary
+        if not self.frames:
+            return f"Its answers were not checked on the chip: {self.obstacle}."
+        each = f" of each of its {len(self.hef_hashes)} HEFs" if len(self.hef_hashes) > 1 else ""
+        frames = f"{self.frames} frames{each}"
+        passed = f"The chip's answers are right: on {self.host}, {frames} give what they should."
+        if self.score is None:
+            return f"{passed} Its accuracy is the emulator's{f': {self.obstacle}' if self.obstacle else ''}."
+        accuracy, agreement = self.score.accuracy, rounded_down(self.score.agreement or 0, 3)
+        value = str(accuracy) if accuracy else f"agreement {agreement} on {self.score.stops[-1]} samples"
+        return f"{passed} On the chip: {value}."

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Literal
 
 from autotune.alls import settings
 from autotune.alls.syntax import Script
-from autotune.builder.job import Job
+from autotune.builder.job import BuildContext
+from autotune.builder.precision import precision_of
 from autotune.errors import AutotuneError
 from autotune.evaluation.samples import HostRequest, preprocessed
 from autotune.model.cuts import cut_at
 from autotune.quantization.layers import Network
-from autotune.quantization.precision import Precision, precision_of
-from autotune.quantization.probe import Probe
+from autotune.quantization.precision import Precision
+from autotune.quantization.probe import ErrorProbe
 from autotune.quantization.quantizer import Quantizer
-from autotune.quantization.ranges import CALIBRATION_SAMPLES, Ranges, Statistics
+from autotune.quantization.ranges import CALIBRATION_SAMPLES, Statistics, measure
 from autotune.quantization.ranking import rank_for_4_bits, rank_for_16_bits
 from autotune.quantization.sensitivity import Sensitivity
 from autotune.recipe.recipe import Recipe
@@ -23,8 +25,22 @@ from autotune.stages.chain import Inputs
 from autotune.stages.stage import Failure, StageFailed, Stored
 from autotune.tasks.base import TaskSpec
 
-Kind = Literal["activations", "4bit"]
+RankingKind = Literal["activations", "4bit"]
 _SAMPLES_FOR_RANGES, _SAMPLES_TO_CHOOSE_FROM = 32, 8
+
+
+class Ranges(HostRequest):
+    stage = "ranges"
+    end_nodes: list[str]
+    count: int = CALIBRATION_SAMPLES
+    layers_clipped: tuple[str, ...] = ()
+
+    def run(self) -> Stored:
+        graph, indices = self.graph, self.dataset.calibration[: self.count]
+        ends = [output for name in self.end_nodes for output in graph.node(name).output]
+        samples = preprocessed(self.dataset, indices, self.inputs)
+        measure(graph, ends, samples, len(indices), self.layers_clipped).write()
+        return Stored()
 
 
 class Ranked(Stored):
@@ -35,7 +51,7 @@ class Ranked(Stored):
 class RankLayers(HostRequest):
     stage = "sensitivity"
     task: TaskSpec
-    kind: Kind
+    kind: RankingKind
     start_nodes: list[str]
     end_nodes: list[str]
     precision: Precision
@@ -51,22 +67,22 @@ class RankLayers(HostRequest):
         network = Network(cut_at(self.graph, self.end_nodes, self.start_nodes))
         quantizer = Quantizer(network, Statistics.read(), self.precision)
         samples = preprocessed(self.dataset, self.dataset.calibration[:_SAMPLES_TO_CHOOSE_FROM], self.inputs)
-        probe = Probe(quantizer, self.task, self.inputs[0].size, list(samples))
+        probe = ErrorProbe(quantizer, self.task, self.inputs[0].size, list(samples))
         if self.kind == "4bit":
             return rank_for_4_bits(quantizer, probe)
         return rank_for_16_bits(quantizer, probe, self.has_nms)
 
 
-def rank_layers(job: Job, recipe: Recipe, kind: Kind) -> Sensitivity:
+def rank_layers(context: BuildContext, recipe: Recipe, kind: RankingKind) -> Sensitivity:
     """Rank on top of the recipe's own 16-bit layers and clipping, but without its 4-bit weights."""
-    spec = job.spec
+    spec = context.spec
     if spec.is_tflite:
         raise _failure("The model is not an ONNX file. Export it to ONNX.")
     if recipe.is_split:
         raise _failure("The model is split into parts. Name layers under layers_16bit in its recipe.")
     script = write_script(recipe, spec.calibration_count).script
     precision = precision_of(recipe, script)[0]
-    precision = precision.model_copy(update={"layers_4bit": (), "share_4bit": 0.0})
+    precision = replace(precision, layers_4bit=(), share_4bit=0.0)
     request = RankLayers(
         inputs=spec.inputs_at(recipe.resolution),
         task=spec.task,
@@ -76,8 +92,8 @@ def rank_layers(job: Job, recipe: Recipe, kind: Kind) -> Sensitivity:
         precision=precision,
         has_nms=kind == "activations" and (recipe.add_nms or settings.has_nms(script)),
     )
-    ranges = ranges_for(job, recipe, precision, min(samples_for(script), _SAMPLES_FOR_RANGES))
-    reply = job.on_host(request, Ranked, job.model(recipe.resolution) | ranges).reply
+    ranges = ranges_for(context, recipe, precision, min(samples_for(script), _SAMPLES_FOR_RANGES))
+    reply = context.on_host(request, Ranked, context.model(recipe.resolution) | ranges).reply
     if reply.problem:
         raise _failure(reply.problem)
     return reply.sensitivity
@@ -95,12 +111,12 @@ def samples_for(script: Script) -> int:
     return max(int(stated), 1) if stated else CALIBRATION_SAMPLES
 
 
-def ranges_for(job: Job, recipe: Recipe, precision: Precision, samples: int) -> Inputs:
-    spec = job.spec
+def ranges_for(context: BuildContext, recipe: Recipe, precision: Precision, samples: int) -> Inputs:
+    spec = context.spec
     request = Ranges(
         inputs=spec.inputs_at(recipe.resolution),
         end_nodes=sorted(set(recipe.end_nodes).union(*spec.cuts.values())),  # one pass serves every cut
         count=samples,
         layers_clipped=precision.layers_clipped,
     )
-    return job.on_host(request, Stored, job.model(recipe.resolution)).files
+    return context.on_host(request, Stored, context.model(recipe.resolution)).files

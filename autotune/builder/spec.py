@@ -10,12 +10,13 @@ from pydantic import BaseModel, ConfigDict
 
 from autotune import values
 from autotune.config.schema import Goal
-from autotune.evaluation.score import AccuracySpec, Score, Stops
+from autotune.evaluation.score import OWN_SCORE, AccuracySpec, Score, Stops
 from autotune.model.heads import Head
 from autotune.model.inputs import InputSpec
 from autotune.model.parts import Part
 from autotune.stages.stage import Input
-from autotune.tasks.base import TaskSpec
+from autotune.tasks.base import AGREEMENT, TaskSpec
+from autotune.tasks.registry import detects, task_for
 
 _FIRST_SAMPLES = 128
 
@@ -96,3 +97,21 @@ class BuildSpec(BaseModel):
 
     def inputs_at(self, resolution: str) -> list[InputSpec]:
         return self.inputs if resolution == self.native else [self.inputs[0].at(values.size(resolution))]
+
+    def metric_meaning(self, name: str) -> str:
+        return "your score_command" if name == OWN_SCORE else task_for(self.task).metrics.get(name, name)
+
+    @property
+    def agreement_measure(self) -> str:
+        return self.metric_meaning(OWN_SCORE if self.goal.score_command else AGREEMENT)
+
+    @property
+    def accuracy_measure(self) -> str:
+        """A sentence on how accuracy is scored."""
+        if self.accuracy is None or self.accuracy.basis == "score_command":
+            return f"Agreement is {self.agreement_measure}."
+        how = f"the share of the float model's {self.accuracy.metric} against the labels"
+        if self.accuracy.basis == "estimate":
+            how = "an estimate, from the float model's own answers. With labels (--val) it is measured"
+        cut = f" Boxes count from a score of {self.task.least_score:g}, after NMS at IoU {self.task.iou:g}."
+        return f"Accuracy kept is {how}.{cut if detects(self.task) else ''}"

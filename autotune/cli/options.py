@@ -42,11 +42,11 @@ Archs = Annotated[
         autocompletion=lambda: list(ARCHS),
     ),
 ]
-Script = Annotated[Path | None, Option(metavar="FILE", help="Your own .alls script, as the baseline.")]
+ScriptOption = Annotated[Path | None, Option(metavar="FILE", help="Your own .alls script, as the baseline.")]
 Resolution = Annotated[
     list[str] | None, Option(metavar="HxW,...", help="Resolutions to try, as height x width, or native.")
 ]
-Preview = Annotated[
+PreviewOption = Annotated[
     bool,
     Option(
         "--preview",
@@ -56,7 +56,7 @@ Preview = Annotated[
 DfcPython = Annotated[
     str | None, Option(metavar="PATH", help="The Python of the Dataflow Compiler's environment.")
 ]
-Device = Annotated[
+DeviceOption = Annotated[
     str | None,
     Option(
         metavar="HOST",

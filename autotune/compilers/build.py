@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from autotune.builder.compiler import Installation
-from autotune.builder.job import ChipPart, Job, in_float
+from autotune.builder.job import BuildContext, ChipPart, in_float
 from autotune.builder.parts import chip_parts
 from autotune.builder.result import BuildResult
-from autotune.builder.sensitivity import Kind, rank_layers
+from autotune.builder.sensitivity import RankingKind, rank_layers
 from autotune.builder.spec import BuildSpec
 from autotune.compilers.registry import COMPILERS
 from autotune.config.schema import Limits
@@ -49,11 +49,14 @@ class Builder:
         )
 
     def run(
-        self, steps: Callable[[Job], T], progress: StageProgress | None = None, stops: Stops | None = None
+        self,
+        steps: Callable[[BuildContext], T],
+        progress: StageProgress | None = None,
+        stops: Stops | None = None,
     ) -> T:
         """Call `steps`, and again if a file that they need has to be made anew. Raises StageFailed."""
-        job = self._job(progress or StageProgress(), stops)
-        return job.chain.until_done(lambda: steps(job))
+        context = self._job(progress or StageProgress(), stops)
+        return context.chain.until_done(lambda: steps(context))
 
     def build(
         self,
@@ -63,47 +66,47 @@ class Builder:
         stops: Stops | None = None,
     ) -> BuildResult:
         """A build that fails or is interrupted still returns what its earlier steps gave."""
-        job, started, compiler = self._job(progress, stops), time.monotonic(), self.compiler
+        context, started, compiler = self._job(progress, stops), time.monotonic(), self.compiler
         result = BuildResult(status="ok", compiler_version=self.spec.compiler_version, notes=recipe.notes)
 
         def steps() -> None:
-            parts = self._with_scripts(job, recipe, result)
-            compiler.quantize(job, recipe.model_copy(update={"parts": result.parts}), parts, result)
+            parts = self._with_scripts(context, recipe, result)
+            compiler.quantize(context, recipe.model_copy(update={"parts": result.parts}), parts, result)
             if compiler.makes_hef and (reason := reason_to_skip_compile(result.score)):
                 result.status, result.failure = "pruned", reason
             else:
-                self._compile(job, parts, result)
+                self._compile(context, parts, result)
 
         try:
-            job.chain.until_done(steps)
+            context.chain.until_done(steps)
         except StageFailed as failed:
             result.status, result.failure = "failed", failed.failure
         except Interrupted:
             result.status = "interrupted"
         result.notes, result.score.stops = (
             list(dict.fromkeys([*result.notes, *result.score.notes])),
-            job.stops,
+            context.stops,
         )
-        result.seconds, result.stages = time.monotonic() - started, list(job.chain.runs.values())
+        result.seconds, result.stages = time.monotonic() - started, list(context.chain.runs.values())
         return result
 
-    def _with_scripts(self, job: Job, recipe: Recipe, result: BuildResult) -> list[ChipPart]:
-        unwritten, extraction = chip_parts(job, recipe)
+    def _with_scripts(self, context: BuildContext, recipe: Recipe, result: BuildResult) -> list[ChipPart]:
+        unwritten, extraction = chip_parts(context, recipe)
         parts = []
         for part in unwritten:
             with part.blamed():
-                parts.append(replace(part, script=self.compiler.write_script(job, part)))
+                parts.append(replace(part, script=self.compiler.write_script(context, part)))
             result.notes += parts[-1].script.notes
         result.script, result.nms_config = parts[0].script.script.text, parts[0].script.nms_config
         result.parts, result.host_seconds = [each.part for each in extraction.parts], extraction.host_seconds
         result.notes += extraction.notes
         return parts
 
-    def _compile(self, job: Job, parts: list[ChipPart], result: BuildResult) -> None:
+    def _compile(self, context: BuildContext, parts: list[ChipPart], result: BuildResult) -> None:
         compiled = []
         for part in parts:
             with part.blamed():
-                own = self.compiler.compile(job, part, result)
+                own = self.compiler.compile(context, part, result)
             own.net_name, own.repeats, own.script = (
                 part.recipe.net_name,
                 part.repeats,
@@ -122,27 +125,27 @@ class Builder:
         if self.spec.is_tflite:
             return Score()
         try:
-            return self.run(lambda job: job.score(resolution, in_float), progress, stops)
+            return self.run(lambda context: context.score(resolution, in_float), progress, stops)
         except StageFailed as failed:
             return Score(failure=failed.failure.model_copy(update={"stage": "prepare"}))
 
-    def rank_layers(self, recipe: Recipe, progress: StageProgress, kind: Kind) -> Sensitivity:
+    def rank_layers(self, recipe: Recipe, progress: StageProgress, kind: RankingKind) -> Sensitivity:
         """Rank the layers for 16 bits or for 4-bit weights. Raises StageFailed if that fails."""
-        return self.run(lambda job: rank_layers(job, recipe, kind), progress)
+        return self.run(lambda context: rank_layers(context, recipe, kind), progress)
 
     def ask_compiler(self, recipe: Recipe, progress: StageProgress) -> dict[str, float]:
         """Return the compiler's own suspects, as `Compiler.noisy_layers` does, or none if a stage fails."""
 
-        def steps(job: Job) -> dict[str, float]:
-            [part] = self._with_scripts(job, recipe, BuildResult(status="ok"))
-            return self.compiler.noisy_layers(job, part)
+        def steps(context: BuildContext) -> dict[str, float]:
+            [part] = self._with_scripts(context, recipe, BuildResult(status="ok"))
+            return self.compiler.noisy_layers(context, part)
 
         try:
             return {} if recipe.is_split else self.run(steps, progress)
         except StageFailed:
             return {}
 
-    def _job(self, progress: StageProgress, stops: Stops | None) -> Job:
-        return Job(
+    def _job(self, progress: StageProgress, stops: Stops | None) -> BuildContext:
+        return BuildContext(
             self.spec, Chain(self._runner, progress), stops or self.spec.first_samples, self._batch_size
         )

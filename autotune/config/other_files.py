@@ -8,8 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from autotune.config.yaml_reader import read_yaml
-from autotune.config.zoo import is_network
 from autotune.errors import AutotuneError
+
+_ZOO_SECTIONS = {"base", "network", "parser", "paths", "preprocessing", "postprocessing", "hn_editor"}
 
 
 def refuse_other_file(path: Path) -> None:
@@ -36,3 +37,7 @@ def refuse_other_file(path: Path) -> None:
             f"{path} is an Ultralytics data set. Name the model, and pass the data with --calib: "
             f"`autotune run MODEL.onnx --calib {name} --arch ARCH`."
         )
+
+
+def is_network(raw: object) -> bool:
+    return isinstance(raw, dict) and "model" not in raw and bool(_ZOO_SECTIONS & raw.keys())

@@ -13,10 +13,10 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, AliasPath, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from autotune import values
+from autotune.config.other_files import is_network
 from autotune.config.yaml_reader import read_yaml
 from autotune.errors import AutotuneError
 
-_SECTIONS = {"base", "network", "parser", "paths", "preprocessing", "postprocessing", "hn_editor"}
 _MOST_BASES = 30  # in one chain
 _FOLDERS_UP = 4
 _SCRIPT_FOLDERS = {"hailo10h": "hailo15h"}
@@ -33,7 +33,7 @@ def _at(path: str, default: Any = None) -> Any:
     return Field(default, validation_alias=AliasPath(first, *(int(p) if p.isdigit() else p for p in rest)))
 
 
-class Network(BaseModel):
+class ZooNetwork(BaseModel):
     """The keys that autotune takes over, or must say that it cannot."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
@@ -69,11 +69,7 @@ class Network(BaseModel):
     integrated_postprocessing: bool = _at("hn_editor.output_scheme.integrated_postprocessing.enabled", False)
 
 
-def is_network(raw: object) -> bool:
-    return isinstance(raw, dict) and "model" not in raw and bool(_SECTIONS & raw.keys())
-
-
-def read_network(path: Path) -> Network:
+def read_network(path: Path) -> ZooNetwork:
     """Read a network YAML. A value of its own wins over its bases', and a later base over an earlier one."""
     merged = _with_bases(path, (), {})
     if not is_network(merged):
@@ -83,7 +79,7 @@ def read_network(path: Path) -> Network:
     if not isinstance(nodes, list) or len(nodes) not in (0, 2):
         raise AutotuneError(f"{path}: parser.nodes must be [start, end]. Each is null, a name or a list.")
     try:
-        return Network.model_validate(settings)
+        return ZooNetwork.model_validate(settings)
     except ValidationError as error:
         fault = error.errors()[0]
         key = ".".join(part for part in fault["loc"] if isinstance(part, str))

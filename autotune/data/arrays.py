@@ -18,7 +18,7 @@ import psutil
 
 from autotune.errors import AutotuneError, suggestion
 from autotune.model.inputs import InputSpec
-from autotune.model.runtime import Array
+from autotune.tasks.base import Array
 
 _RAW_FROM = 16  # raw pixels reach well above this, and normalized ones stay well below
 _USUAL = ((0, 255), (127.5, 127.5))  # mean and std

@@ -14,15 +14,14 @@ import joblib
 import numpy as np
 
 from autotune.data import arrays, dataset, photos, sources
-from autotune.data.copies import Identity, Seen
+from autotune.data.copies import PhotoIdentity, Seen
 from autotune.data.labels.uniform import made_uniform
 from autotune.data.split import NO_RANDOM, BadLabel, Split
 from autotune.errors import AutotuneError
 from autotune.files import file_hash, replacing, require_file
 from autotune.findings import Finding
 from autotune.model.inputs import InputSpec
-from autotune.model.runtime import Array
-from autotune.tasks.base import Labels
+from autotune.tasks.base import Array, Labels
 from autotune.values import Size
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
@@ -112,7 +111,10 @@ class _Collector:
         return [*dict.fromkeys(self._warnings), *skipped[:5], *more]
 
     def add(
-        self, split: Split, most: int, admits: Callable[[Path, int, Identity], bool] = lambda *sample: True
+        self,
+        split: Split,
+        most: int,
+        admits: Callable[[Path, int, PhotoIdentity], bool] = lambda *sample: True,
     ) -> int:
         """Add different samples, and return how many. `admits` gets each one's file, bytes and identity."""
         self._warnings += split.warnings
@@ -173,7 +175,7 @@ class _Collector:
         def hashes(length: int) -> set[str]:
             return {file_hash(photo) for photo in by_bytes[length] if os.access(photo, os.R_OK)}
 
-        def admits(file: Path, length: int, identity: Identity) -> bool:
+        def admits(file: Path, length: int, identity: PhotoIdentity) -> bool:
             if file in both:
                 shared.append(file)
             elif identity in self._validating or identity.digest in hashes(length):
@@ -194,7 +196,7 @@ class _Collector:
             )
         return count
 
-    def _photos(self, split: Split) -> Iterator[tuple[Path, bytes, Size, Identity]]:
+    def _photos(self, split: Split) -> Iterator[tuple[Path, bytes, Size, PhotoIdentity]]:
         """Yield each usable photo once, with its bytes and size."""
         seen = Seen()
         with joblib.Parallel(n_jobs=-1, prefer="threads") as parallel:
@@ -251,7 +253,7 @@ def _listed_as_both(calibration: Split, held_out: Split) -> set[Path]:
     return {file for file, (mine, theirs) in common.items() if mine not in theirs.parents}
 
 
-def _examine(file: Path) -> tuple[bytes, Size, Identity] | str:
+def _examine(file: Path) -> tuple[bytes, Size, PhotoIdentity] | str:
     try:
         if not file.is_file() or file.stat().st_size > photos.MOST_FILE_BYTES:
             return "it is not a regular file, or is over 512 MB"
@@ -259,14 +261,14 @@ def _examine(file: Path) -> tuple[bytes, Size, Identity] | str:
         if data.startswith(_LFS_POINTER):
             return "it is a Git LFS pointer, not the photo itself. Run `git lfs pull` in its repository"
         image, size = photos.decode(data, at_least=128)
-        return data, size, Identity.of(data, image, size)
+        return data, size, PhotoIdentity.of(data, image, size)
     except (OSError, ValueError) as error:
         return str(error)
 
 
 def _array_samples(
     files: list[Path], inputs: Sequence[InputSpec]
-) -> Iterator[tuple[Path, str, list[Array], Identity]]:
+) -> Iterator[tuple[Path, str, list[Array], PhotoIdentity]]:
     """Yield each sample once, with its file and name."""
     seen = Seen()
     for file in files:
@@ -279,7 +281,7 @@ def _array_samples(
                 _stored(arrays.read_sample(array, index) * scale + offset, spec, file)
                 for array, (scale, offset), spec in zip(found, conversions, inputs, strict=True)
             ]
-            if (identity := Identity.of(b"".join(array.tobytes() for array in sample))) not in seen:
+            if (identity := PhotoIdentity.of(b"".join(array.tobytes() for array in sample))) not in seen:
                 seen.add(identity)
                 yield file, f"{file.name}[{index}]", sample, identity
 

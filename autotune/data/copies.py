@@ -15,14 +15,14 @@ _NOISE = 7  # by which a lossy format moves a value of the thumbnail
 
 
 @dataclass(frozen=True)
-class Identity:
+class PhotoIdentity:
     digest: str
     size: Size | None = None
     signature: bytes = b""  # the file's first bytes, which tell its format
     thumbnail: bytes = b""
 
     @classmethod
-    def of(cls, data: bytes, image: Image.Image | None = None, size: Size | None = None) -> Identity:
+    def of(cls, data: bytes, image: Image.Image | None = None, size: Size | None = None) -> PhotoIdentity:
         digest = hashlib.sha256(data).hexdigest()
         if image is None:
             return cls(digest)
@@ -41,12 +41,12 @@ class Seen:
     def __len__(self) -> int:
         return len(self._digests)
 
-    def add(self, sample: Identity) -> None:
+    def add(self, sample: PhotoIdentity) -> None:
         self._digests.add(sample.digest)
         by_format = self._thumbnails.setdefault(sample.size, {})
         by_format.setdefault(sample.signature, bytearray()).extend(sample.thumbnail)
 
-    def __contains__(self, sample: Identity) -> bool:
+    def __contains__(self, sample: PhotoIdentity) -> bool:
         for signature, joined in self._thumbnails.get(sample.size, {}).items():
             if signature != sample.signature:
                 mine = np.frombuffer(sample.thumbnail, np.uint8).astype(np.int16)

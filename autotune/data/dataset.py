@@ -19,10 +19,8 @@ from autotune.data.labels.names import numbers_by_name
 from autotune.data.stored_labels import StoredLabels, class_map_member, labels_member
 from autotune.errors import AutotuneError
 from autotune.findings import Finding
-from autotune.metrics.base import View
 from autotune.model.inputs import InputSpec
-from autotune.model.runtime import Array
-from autotune.tasks.base import Labels, Placement
+from autotune.tasks.base import Array, Labels, Placement, View
 from autotune.values import Size
 
 MOST_HELD_OUT = 128

@@ -6,18 +6,14 @@ import io
 import os
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from autotune.errors import AutotuneError
 from autotune.model.inputs import InputSpec
-from autotune.tasks.base import Array
+from autotune.tasks.base import Array, View
 from autotune.values import Size
-
-if TYPE_CHECKING:
-    from autotune.metrics.base import View
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif"),

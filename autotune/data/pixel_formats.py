@@ -4,10 +4,18 @@ from __future__ import annotations
 
 import numpy as np
 
-from autotune.alls.conversions import FROM_YUV, PACKED
 from autotune.errors import AutotuneError
 from autotune.tasks.base import Array
 
+FROM_YUV = {"yuv_to_rgb", "nv12_to_rgb", "yuy2_to_rgb"}
+# The conversions whose input is not three full channels, and that input's format.
+PACKED = {
+    "nv12_to_rgb": "nv12",
+    "nv12_to_hailo_yuv": "nv12",
+    "yuy2_to_rgb": "yuy2",
+    "yuy2_to_hailo_yuv": "yuy2",
+    "tf_rgbx_to_hailo_rgb": "rgbx",
+}
 # BT.601 with limited range: Y runs from 16 to 235, and U and V from 16 to 240.
 _LUMA = np.array([0.299, 0.587, 0.114])
 _RGB_TO_YUV = (

@@ -17,9 +17,9 @@ from autotune.exporter.runnable import SCRIPT
 from autotune.exporter.trial import export_trial
 from autotune.render import commands, remedies, wording
 from autotune.render.lines import Command
-from autotune.study.goal import rounded_down
 from autotune.study.ranking import RankedTrial, Ranking
 from autotune.study.reader import Study
+from autotune.values import rounded_down
 
 _CLASSES_SHOWN = 3
 

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from autotune.model.runtime import Array
+from autotune.tasks.base import Array
 
 _STRIDED_BLOCKS = ("blocks.0.0", "blocks.1.0", "blocks.2.0", "blocks.4.0")
 _RELU_STAGES = ("blocks.0.", "blocks.1.")

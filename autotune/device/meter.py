@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Protocol
 
-from autotune.config.schema import Device
 from autotune.device import hailortcli
 from autotune.device.faults import FAULTS, DeviceError, fault_in
 from autotune.device.transport import run_session
@@ -41,9 +41,16 @@ class Reading:
     disturbances: list[str]
 
 
+class DeviceSettings(Protocol):
+    host: str | None
+    batch_size: int
+    seconds: int
+    python: str | None
+
+
 @dataclass(frozen=True)
 class Meter:
-    settings: Device
+    settings: DeviceSettings
     host: str
     version: hailortcli.Version
     arch: str
@@ -105,7 +112,9 @@ def _first_error(output: str) -> str:
     return next((line for line in lines if "[error]" in line), next(reversed(lines), ""))[:200]
 
 
-def connect(settings: Device, arch: str | None, dfc_version: str | None, stop: threading.Event) -> Meter:
+def connect(
+    settings: DeviceSettings, arch: str | None, dfc_version: str | None, stop: threading.Event
+) -> Meter:
     """Check that the device answers, has the chip `arch`, and can load what that DFC builds."""
     host = settings.host or "local"
     session = run_session(host, [["--version"], ["fw-control", "identify"]], b"", 30, stop)

@@ -53,7 +53,7 @@ echo "@@exit $code"; return $code; }};
 
 
 @dataclass(frozen=True)
-class Session:
+class Transcript:
     machine: str  # the same for every host name of one machine
     steps: list[tuple[str, int]]  # each command's output and exit status
 
@@ -76,7 +76,7 @@ def run_session(
     chip: str = "chip",
     program: Sequence[str] = ("hailortcli",),
     local_folder: Path | None = None,
-) -> Session:
+) -> Transcript:
     """Run `program` with each of `commands`, and stop at the first that fails.
 
     The last `optional` commands may fail or never finish. Sessions with a HEF use a `chip` one at a time.
@@ -108,7 +108,7 @@ def run_session(
     steps = [(text, int(code)) for text, code in _STEP.findall(output)]
     machine = re.search(r"@@host (.*)", output)
     if machine and (len(steps) >= required or any(code for _, code in steps)):
-        return Session(machine[1].strip(), steps)
+        return Transcript(machine[1].strip(), steps)
     if "@@noroom" in output:
         raise DeviceError(FAULTS["no_scratch"], host)
     if "@@damaged" in output:

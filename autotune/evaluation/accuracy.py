@@ -8,11 +8,11 @@ from pathlib import Path
 from autotune.data.dataset import Dataset
 from autotune.evaluation.score import Accuracy, AccuracySpec
 from autotune.evaluation.storage import Predictions
-from autotune.metrics.base import LabelledMeasure, Measure, View
+from autotune.metrics.base import LabelledMeasure, Measure
 from autotune.metrics.kept import accuracy_kept
 from autotune.metrics.measures import estimate_for, labelled_measure
 from autotune.metrics.tally import Tally
-from autotune.tasks.base import Labels, Prediction
+from autotune.tasks.base import Labels, Prediction, View
 
 TALLIES = ("tally.npz", "float_tally.npz")  # of all the samples so far, for the next round to add to
 EARLIER = "earlier."  # starts the names under which that round gets them

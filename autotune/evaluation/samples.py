@@ -10,13 +10,12 @@ import onnx
 
 from autotune.data.dataset import Dataset
 from autotune.inference.steps import entering
-from autotune.metrics.base import View
 from autotune.model import onnx_file
 from autotune.model.graph import Graph, fold
 from autotune.model.inputs import InputSpec
 from autotune.model.runtime import Runner
 from autotune.stages.stage import Request, Stored
-from autotune.tasks.base import Prediction, TaskSpec, Tensors
+from autotune.tasks.base import Prediction, TaskSpec, Tensors, View
 from autotune.tasks.registry import task_for
 
 DATA, MODEL = "data.zip", "model.onnx"

@@ -6,6 +6,7 @@ from typing import Literal
 
 from autotune.stages.stage import Failure, Stored
 from autotune.tasks.base import AGREEMENT
+from autotune.values import rounded_down
 
 Stops = list[int]  # where each round of held-out samples ends
 Pair = tuple[float, float]  # the variant's value, and the float model's
@@ -41,6 +42,11 @@ class Accuracy(Stored):
     def is_open_at(self, minimum: float | None) -> bool:
         """Whether more samples could put it on the other side of the minimum."""
         return bool(minimum and self.interval and self.interval[0] < minimum <= self.interval[1])
+
+    def __str__(self) -> str:
+        """The share kept, with its interval. Trials may differ in their number of samples."""
+        interval = " ({:.3f} to {:.3f})".format(*self.interval) if self.interval else ""
+        return f"{self.name} {rounded_down(self.kept, 3)}{interval} on {self.samples} samples"
 
 
 class Score(Stored):

@@ -15,18 +15,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from autotune.demo.inputs import MODEL
 from autotune.errors import AutotuneError
 from autotune.evaluation.accuracy import score_accuracy, view_file, views_for
-from autotune.evaluation.samples import HostRequest, decoded
+from autotune.evaluation.samples import MODEL, HostRequest, decoded
 from autotune.evaluation.score import OWN_SCORE, AccuracySpec, Score
 from autotune.evaluation.score_command import run_score_command
 from autotune.evaluation.storage import Predictions, stacking
 from autotune.inference.steps import RAW
-from autotune.metrics.base import View
 from autotune.model.parts import Division, Step
 from autotune.stages.stage import Stored
-from autotune.tasks.base import Layout, Prediction, TaskSpec, Tensors
+from autotune.tasks.base import Layout, Prediction, TaskSpec, Tensors, View
 from autotune.tasks.detection import NMS_OUTPUT, confident
 from autotune.tasks.registry import detects, recognize_layout, task_for
 from autotune.tasks.scores import are_chances, softmax

@@ -7,7 +7,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from autotune.model.runtime import Array
+from autotune.tasks.base import Array
 
 _EXTREME_DB = 120.0  # keeps identical or ruined outputs finite, which JSON and Optuna need
 

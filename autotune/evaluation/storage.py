@@ -13,8 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from autotune.model.runtime import Array
-from autotune.tasks.base import Prediction
+from autotune.tasks.base import Array, Prediction
 
 
 class Predictions(Sequence[Prediction]):

@@ -17,7 +17,7 @@ from autotune.executors.monitor import StageLost
 from autotune.executors.process import run_stage
 from autotune.sandbox.process import memory_bytes
 from autotune.stages.cache import empty_workspace
-from autotune.stages.stage import EnvironmentFault, Interrupted, Outcome, Stage, StageProgress
+from autotune.stages.stage import EnvironmentFault, Interrupted, Stage, StageProgress, StageResult
 
 _UNKNOWN_PEAK = 1 << 30
 _TRIES = 3
@@ -60,7 +60,7 @@ class LocalExecutor:
         room = min(memory_bytes(self._limits.memory), psutil.virtual_memory().available)
         return optimizing + compiling <= room
 
-    def execute(self, stage: Stage, folder: Path, progress: StageProgress) -> Outcome:
+    def execute(self, stage: Stage, folder: Path, progress: StageProgress) -> StageResult:
         outcome, had_company = self._run(stage, folder, progress, alone=False)
         if had_company and outcome.failure and outcome.failure.kind == "killed_silently":
             outcome, _ = self._run(stage, folder, progress, alone=True)
@@ -74,7 +74,7 @@ class LocalExecutor:
 
     def _run(
         self, stage: Stage, folder: Path, progress: StageProgress, *, alone: bool
-    ) -> tuple[Outcome, bool]:
+    ) -> tuple[StageResult, bool]:
         """The outcome, and whether another stage ran beside it."""
         for _ in range(_TRIES):
             empty_workspace(stage, folder)

@@ -13,7 +13,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from autotune.compilers.dfc.stages import LogFacts
 from autotune.compilers.dfc.worker import EXIT_BUG, EXIT_NO_SPACE
 from autotune.config.schema import Limits
 from autotune.device.faults import FAULTS, DeviceError
@@ -30,9 +29,10 @@ from autotune.stages.stage import (
     EnvironmentFault,
     Failure,
     Interrupted,
-    Outcome,
+    LogFacts,
     Stage,
     StageProgress,
+    StageResult,
 )
 from autotune.values import format_seconds
 
@@ -84,12 +84,12 @@ class StageMonitor:
         self._is_overdue = is_late and now - watchdog.last_growth > _LONGEST_SILENCE
         return not (self._stall or self._is_overdue or self._progress.should_stop())
 
-    def outcome(self, ended: Exit) -> Outcome:
+    def outcome(self, ended: Exit) -> StageResult:
         reply = _reply(self._folder)
         logs = self._watchdog.explanations(self._clock(), failed=reply is None)
         for scratch in self._folder.glob("*.scratch"):
             scratch.unlink()
-        outcome = Outcome(seconds=ended.seconds, peak_bytes=ended.peak_bytes)
+        outcome = StageResult(seconds=ended.seconds, peak_bytes=ended.peak_bytes)
         if reply is not None:
             if "refusal" in reply:
                 raise EnvironmentFault(reply["refusal"])

@@ -18,9 +18,9 @@ from autotune.sandbox.process import CONSOLE_LOG, Exit, memory_bytes, run_sandbo
 from autotune.stages.cache import empty_workspace
 from autotune.stages.stage import (
     REPLY,
-    Outcome,
     Stage,
     StageProgress,
+    StageResult,
 )
 
 _PACKAGE_PARENT = str(Path(__file__).parents[2])
@@ -41,7 +41,7 @@ def run_stage(
     python: str | None,
     gpu: str,
     unset: Collection[str] = (),
-) -> Outcome:
+) -> StageResult:
     """`unset` names the variables that the stage must not inherit."""
 
     def run(*, is_private: bool) -> tuple[StageMonitor, Exit]:

@@ -8,7 +8,7 @@ from autotune.config.options import Options
 from autotune.errors import AutotuneError, NoWinner
 from autotune.exporter.trial import export_trial
 from autotune.render import comparison as words
-from autotune.study.comparison import Comparison, Model, is_batch, read_comparisons
+from autotune.study.comparison import Comparison, Contestant, is_batch, read_comparisons
 
 
 def export_from(source: Path, folder: Path, options: Options) -> list[str]:
@@ -22,7 +22,7 @@ def export_from(source: Path, folder: Path, options: Options) -> list[str]:
     return [*(line for line in lines if line not in own), *own]
 
 
-def _best(batch: Path, comparisons: list[Comparison], trial: int | None) -> Model:
+def _best(batch: Path, comparisons: list[Comparison], trial: int | None) -> Contestant:
     studies = ", ".join(str(model.study.path.parent) for each in comparisons for model in each.models)
     if trial is not None:
         raise AutotuneError(

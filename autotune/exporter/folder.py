@@ -12,7 +12,8 @@ from autotune.config.schema import Limits
 from autotune.errors import AutotuneError
 from autotune.exporter import manifest, programs, runnable
 from autotune.exporter.build import Build
-from autotune.exporter.recipe_file import RECIPE_FILE, write_recipe_file
+from autotune.exporter.recipe_file import RECIPE_FILE
+from autotune.exporter.recipe_writer import write_recipe_file
 from autotune.exporter.steps import write_steps
 from autotune.exporter.target import beside, hashes_in, record_in, require_room, swap_in, write_record
 from autotune.files import scratch_folder

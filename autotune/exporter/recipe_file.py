@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import json
-import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
-import yaml
-from jinja2 import Environment, PackageLoader
 from pydantic import BeforeValidator, Field, create_model
 
 from autotune import values
 from autotune.alls import nms
-from autotune.alls.retarget import Layer
+from autotune.alls.retarget import ParsedLayer
 from autotune.alls.syntax import without_invisibles
 from autotune.config.flags import Flags
 from autotune.config.loader import Origin, is_model, validate
@@ -22,14 +17,12 @@ from autotune.config.other_files import refuse_other_file
 from autotune.config.schema import Goal, Names, Outputs, Preprocessing, Section, UserPath
 from autotune.config.yaml_reader import read_yaml
 from autotune.errors import AutotuneError
-from autotune.exporter.build import Build
 from autotune.recipe import knobs
 from autotune.recipe.recipe import Recipe
 from autotune.recipe.repairs import parse_repair
-from autotune.study.goal import minimums
 
 RECIPE_FILE = "recipe.yaml"
-_FORMAT = 1
+RECIPE_FORMAT = 1
 _CHOICES: dict[str, Any] = {
     name: (Annotated[str | None, BeforeValidator(knob.parse)], None)
     for name, knob in knobs.SCRIPT_KNOBS.items()
@@ -82,7 +75,7 @@ class RecipeFile(Section):
             raise AutotuneError(
                 f"{origin.of(('layers_4bit',))}{both[0]!r} is also in layers_16bit. Keep it in one list."
             )
-        layers = {each.name: Layer(each.type, each.nodes, each.inputs) for each in self.layers or ()}
+        layers = {each.name: ParsedLayer(each.type, each.nodes, each.inputs) for each in self.layers or ()}
         settings, named = self.settings.model_dump(exclude_none=True), None if self.layers is None else layers
         parts = [part.model_dump() for part in self.parts]
         return Recipe.model_validate(
@@ -102,49 +95,11 @@ def read_recipe_file(given: Path, flags: Flags) -> tuple[RecipeFile, Origin]:
     raw, lines = read_yaml(path, "recipe")
     if not isinstance(raw, dict) or "recipe_format" not in raw:
         raise AutotuneError(f"{path} is not a recipe. Name a folder that `autotune export` wrote.")
-    if raw["recipe_format"] != str(_FORMAT):
+    if raw["recipe_format"] != str(RECIPE_FORMAT):
         raise AutotuneError(
-            f"{path} has recipe_format '{raw['recipe_format']}', and this autotune reads only {_FORMAT}. "
-            "If a newer autotune wrote it, upgrade autotune."
+            f"{path} has recipe_format '{raw['recipe_format']}', and this autotune reads only "
+            f"{RECIPE_FORMAT}. If a newer autotune wrote it, upgrade autotune."
         )
     origin = Origin(path, lines, {("arch",): "--arch"} if flags.arch else {})
     raw |= {"arch": flags.arch} if flags.arch else {}
     return validate(RecipeFile, raw, origin, (), path.absolute().parent), origin
-
-
-def write_recipe_file(build: Build, path: Path, final_folder: Path) -> None:
-    recipe, settings = build.portable_recipe(), {}
-    for name, choice in recipe.settings.items():
-        written = knobs.as_written({name: choice})[name]
-        with suppress(ValueError):  # a choice that only a script can state is in the script
-            settings[name] = (knobs.KNOBS[name].parse(written), written)[1]
-    first = next((spec for spec in build.spec.inputs if spec.mean), build.spec.inputs[0])
-    environment = Environment(
-        loader=PackageLoader(__package__, "."), trim_blocks=True, keep_trailing_newline=True
-    )
-    text = environment.get_template("recipe.yaml.j2").render(
-        format=_FORMAT,
-        title=" ".join(build.title.split()),
-        recipe=recipe,
-        native=build.spec.native,
-        first=first,
-        settings=settings,
-        knobs=knobs.KNOBS,
-        nms_config=recipe.nms_config and json.dumps(recipe.nms_config, indent=2),
-        goal=build.goal,
-        has_minimum=bool(minimums(build.goal)),
-        outputs=build.spec.outputs,
-        score_folder=os.path.relpath(Path(build.spec.score_folder).resolve(), final_folder.resolve()),
-        flow=lambda value: yaml.safe_dump([value], default_flow_style=True, width=1e9, allow_unicode=True)[
-            1:-2
-        ],
-        quoted=lambda text: yaml.safe_dump(text, default_style='"', width=1e9, allow_unicode=True).strip(),
-        block=_block,
-    )
-    path.write_bytes(text.encode(errors="replace"))
-
-
-def _block(text: str) -> str:
-    """The text as a YAML block. PyYAML writes one only if no line ends in a space."""
-    lines = "".join(f"{line.rstrip()}\n" for line in text.expandtabs(4).splitlines())
-    return yaml.safe_dump(lines, default_style="|", allow_unicode=True).removesuffix("...\n").rstrip("\n")

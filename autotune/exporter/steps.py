@@ -12,7 +12,7 @@ import onnx
 from autotune.alls import nms
 from autotune.alls.settings import outer_size
 from autotune.alls.syntax import HEADER, parse
-from autotune.builder.job import ChipPart, Job
+from autotune.builder.job import BuildContext, ChipPart
 from autotune.builder.parts import chip_parts
 from autotune.builder.pipeline import numbered, pipeline_of
 from autotune.builder.reference import FloatAnswers, has_float_answers
@@ -52,7 +52,7 @@ def write_steps(build: Build, builder: Builder, folder: Path, *, with_data: bool
             "study's .db file, or run `autotune resume`, which builds it again."
         )
 
-    def steps(job: Job) -> WrittenSteps:
+    def steps(job: BuildContext) -> WrittenSteps:
         _copy(job, job.model(recipe.resolution, recipe.repairs)[spec.model.name], folder / spec.model.name)
         graph = None if spec.is_tflite else fold(onnx_file.read_onnx(folder / spec.model.name))
         written = WrittenSteps(pipeline_of(spec, recipe, result, graph))
@@ -78,12 +78,12 @@ def write_steps(build: Build, builder: Builder, folder: Path, *, with_data: bool
     return written
 
 
-def _copy(job: Job, file: Input, target: Path) -> None:
+def _copy(job: BuildContext, file: Input, target: Path) -> None:
     job.chain.cache.require(file)
     shutil.copyfile(job.chain.files / file.path, target)
 
 
-def _write_part(build: Build, job: Job, part: ChipPart, folder: Path) -> Entry:
+def _write_part(build: Build, job: BuildContext, part: ChipPart, folder: Path) -> Entry:
     recipe, result = part.recipe, build.verdict.result
     number, compiled = numbered(part.number, len(result.compiled)), result.compiled[part.number - 1]
     model = f"model.{part.number}.onnx" if part.file else build.spec.model.name
@@ -118,7 +118,7 @@ def _write_part(build: Build, job: Job, part: ChipPart, folder: Path) -> Entry:
     }
 
 
-def _write_data(build: Build, job: Job, part: ChipPart, folder: Path) -> str:
+def _write_data(build: Build, job: BuildContext, part: ChipPart, folder: Path) -> str:
     compiled = build.verdict.result.compiled
     network = compiled[part.number - 1].network
     files = job.calibration(part, network.input_shapes(part.inputs) if network else [])

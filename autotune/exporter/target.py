@@ -15,14 +15,14 @@ from autotune.errors import AutotuneError
 from autotune.files import file_hash, link_or_copy, sync, unused, write_text
 from autotune.inference.model import MANIFEST
 
-Record = dict[str, str | None]  # each file's hash, by its path in the folder
+FileHashes = dict[str, str | None]  # each file's hash, by its path in the folder
 
 
 class FolderTaken(AutotuneError):
     """Writing there would replace something that must stay."""
 
 
-def record_in(folder: Path) -> Record:
+def record_in(folder: Path) -> FileHashes:
     """The files that autotune wrote to this folder, and that are still there."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
@@ -119,7 +119,7 @@ def swap_in(staging: Path, folder: Path, *, force: bool) -> list[str]:
     return [f"{name} {why}. It is kept as {backup / name}." for name, why in kept.items()]
 
 
-def _move(source: Path, folder: Path, new: Record, old: Record) -> None:
+def _move(source: Path, folder: Path, new: FileHashes, old: FileHashes) -> None:
     with suppress(OSError):  # on a full disk, the files can still be moved
         write_record(folder, dict.fromkeys([*old, *new]), note="This export was cut short. Write it again.")
     for name in sorted(new, key=lambda name: name == MANIFEST):

@@ -21,13 +21,13 @@ from autotune.values import Size
 Frame = Any  # a path, a Pillow image, RGB pixels as (height, width, 3) uint8, or arrays by input name
 
 
-class Sample(NamedTuple):
+class PreparedFrame(NamedTuple):
     arrays: Tensors  # by input, before any normalization and with an image's channels last
     photo: Size
     placement: Placement
 
 
-def sample_of(frame: Frame, inputs: Sequence[InputSpec]) -> Sample:
+def sample_of(frame: Frame, inputs: Sequence[InputSpec]) -> PreparedFrame:
     if isinstance(frame, (str, Path)):
         return _from_file(Path(frame), inputs)
     if isinstance(frame, Mapping):
@@ -54,7 +54,7 @@ def _takes_photos(inputs: Sequence[InputSpec]) -> bool:
     return len(inputs) == 1 and bool(inputs[0].size and inputs[0].mean)
 
 
-def _from_file(path: Path, inputs: Sequence[InputSpec]) -> Sample:
+def _from_file(path: Path, inputs: Sequence[InputSpec]) -> PreparedFrame:
     if (mimetypes.guess_type(path)[0] or "").startswith("video/"):
         raise AutotuneError(f"{path} is a video. Name photos, or pass its frames to Model.answers in Python.")
     try:
@@ -69,15 +69,15 @@ def _from_file(path: Path, inputs: Sequence[InputSpec]) -> Sample:
         raise AutotuneError(f"Cannot use {path}: {str(error).rstrip('.')}. Name another file.") from None
 
 
-def _from_image(image: Image.Image, photo: Size, inputs: Sequence[InputSpec]) -> Sample:
+def _from_image(image: Image.Image, photo: Size, inputs: Sequence[InputSpec]) -> PreparedFrame:
     spec = inputs[0]
     if not (spec.size and _takes_photos(inputs)):
         raise _mismatch(inputs)
     pixels = photos.as_input(image, photo, spec)
-    return Sample({spec.name: pixels}, photo, photos.placement(photo, spec.size, spec.fit))
+    return PreparedFrame({spec.name: pixels}, photo, photos.placement(photo, spec.size, spec.fit))
 
 
-def _from_arrays(given: Mapping[str, Any], inputs: Sequence[InputSpec]) -> Sample:
+def _from_arrays(given: Mapping[str, Any], inputs: Sequence[InputSpec]) -> PreparedFrame:
     arrays = {spec.name: np.asarray(given.get(spec.name)) for spec in inputs}
     for spec in inputs:
         array = arrays[spec.name]
@@ -87,7 +87,7 @@ def _from_arrays(given: Mapping[str, Any], inputs: Sequence[InputSpec]) -> Sampl
             raise AutotuneError(f"{spec.name} takes raw pixels from 0 to 255. Do not normalize them.")
         arrays[spec.name] = array.reshape(spec.shape)
     size = inputs[0].size or Size(1, 1)
-    return Sample(arrays, size, (0, 0, size.width, size.height))
+    return PreparedFrame(arrays, size, (0, 0, size.width, size.height))
 
 
 def _mismatch(inputs: Sequence[InputSpec]) -> AutotuneError:

@@ -11,7 +11,7 @@ from typing import Any
 
 from autotune.errors import AutotuneError
 from autotune.inference import answers
-from autotune.inference.frames import Frame, Sample, sample_of
+from autotune.inference.frames import Frame, PreparedFrame, sample_of
 from autotune.inference.steps import chip_steps, entering, host_step
 from autotune.model.inputs import InputSpec
 from autotune.tasks.base import Layout, Prediction, Task, TaskSpec, Tensors
@@ -93,14 +93,14 @@ class ExportedModel:
         assert self._layout, "a TFLite model's layout is known after its first frame"
         return task_for(TaskSpec(self._layout, self.least_score, self._decoding["iou"]))
 
-    def decode(self, sample: Sample, outputs: Tensors) -> Prediction:
+    def decode(self, sample: PreparedFrame, outputs: Tensors) -> Prediction:
         return self.task.decode(outputs, self.inputs[0].size, sample.placement)
 
-    def run(self, samples: Iterable[Sample]) -> Iterator[tuple[Sample, Tensors]]:
+    def run(self, samples: Iterable[PreparedFrame]) -> Iterator[tuple[PreparedFrame, Tensors]]:
         """Pass the samples through every step, and yield each one with the model's outputs."""
-        waiting: deque[Sample] = deque()
+        waiting: deque[PreparedFrame] = deque()
 
-        def enter(sample: Sample) -> Tensors:
+        def enter(sample: PreparedFrame) -> Tensors:
             waiting.append(sample)
             return entering(self.inputs, sample.arrays, self._normalized)
 

@@ -8,15 +8,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from autotune.alls.conversions import PACKED, conversions_in
+from autotune.alls.conversions import conversions_in
 from autotune.alls.settings import has_nms, outer_size
 from autotune.alls.syntax import Script, parse
-from autotune.builder.job import Job
+from autotune.builder.job import BuildContext
 from autotune.builder.pipeline import pipeline_of, preprocessing_of
 from autotune.builder.reference import has_float_answers
-from autotune.builder.result import BuildResult
+from autotune.builder.result import BuildResult, ChipCheck
 from autotune.compilers.build import Builder
 from autotune.compilers.dfc.emulator import CHIP_SAMPLE, chip_sample
+from autotune.data.pixel_formats import PACKED
 from autotune.device.chip_runner import find_python
 from autotune.device.faults import FAULTS, DeviceError
 from autotune.device.meter import Meter
@@ -27,7 +28,6 @@ from autotune.measurement.on_device import Compare, Compared, OnChip
 from autotune.recipe.recipe import Recipe
 from autotune.stages.chain import Inputs
 from autotune.stages.stage import EnvironmentFault, Interrupted, StageFailed, StageProgress
-from autotune.study.state import ChipCheck
 
 T = TypeVar("T")
 TRIES = 3  # of a check that meets a mishap
@@ -65,7 +65,7 @@ class ChipChecker:
         """Compare each HEF with the emulator on a few frames. Raises DeviceError if a fault may pass."""
         spec, check = self.builder.spec, new_check(self.meter, result, trial)
 
-        def steps(job: Job) -> Compared:
+        def steps(job: BuildContext) -> Compared:
             chip, inputs = self._of_build(job, recipe, result)
             if sample := chip_sample(self.builder.files, result.score):
                 inputs[CHIP_SAMPLE] = sample
@@ -100,12 +100,16 @@ class ChipChecker:
         return check.model_copy(update={**update, "obstacle": None, "could_not_run": False})
 
     def score(
-        self, recipe: Recipe, script: Script, chip: Callable[[Job], tuple[OnChip, Inputs]], stops: Stops
+        self,
+        recipe: Recipe,
+        script: Script,
+        chip: Callable[[BuildContext], tuple[OnChip, Inputs]],
+        stops: Stops,
     ) -> Score:
         if not has_float_answers(self.builder.spec, script):
             raise NeverChecked("only the DFC can compute this model's float answers")
 
-        def steps(job: Job) -> Score:
+        def steps(job: BuildContext) -> Score:
             backend = chip(job)
             return job.score(recipe.resolution, lambda _: backend, recipe.division, has_nms=has_nms(script))
 
@@ -127,12 +131,12 @@ class ChipChecker:
             time=time.time(),
         )
 
-    def _of_build(self, job: Job, recipe: Recipe, result: BuildResult) -> tuple[OnChip, Inputs]:
+    def _of_build(self, job: BuildContext, recipe: Recipe, result: BuildResult) -> tuple[OnChip, Inputs]:
         pipeline = pipeline_of(job.spec, recipe, result, job.graph(recipe.resolution))
         chip = self.backend(pipeline, recipe.resolution, parse(result.script))
         return chip, {step["hef"]: file for step, file in zip(chip.steps, result.hef_files, strict=True)}
 
-    def _guarded(self, steps: Callable[[Job], T], stops: Stops) -> T:
+    def _guarded(self, steps: Callable[[BuildContext], T], stops: Stops) -> T:
         try:
             return self.builder.run(steps, StageProgress(self.stop.is_set), stops)
         except StageFailed as failed:

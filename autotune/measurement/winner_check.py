@@ -6,17 +6,16 @@ import threading
 from collections import Counter
 from concurrent.futures import Future
 
+from autotune.builder.result import ChipCheck
 from autotune.compilers.build import Builder
 from autotune.device.chip_runner import find_python
 from autotune.device.faults import DeviceError
 from autotune.device.meter import Meter
 from autotune.findings import Finding, Notify, Severity
 from autotune.measurement.chip_check import TRIES, ChipChecker, new_check, with_obstacle
-from autotune.render import on_chip
 from autotune.stages.stage import StageProgress
 from autotune.study.goal import UNCHECKED
 from autotune.study.ranking import RankedTrial, rank
-from autotune.study.state import ChipCheck
 from autotune.study.store import Store
 from autotune.study.trial import TrialResult
 from autotune.study.work import Work
@@ -69,7 +68,7 @@ class WinnerCheck:
                 check = done.result()
                 if not (check.could_not_run and check == earlier):
                     severity: Severity = "warning" if check.mismatches or check.obstacle else "note"
-                    self._notify(Finding(severity, f"Trial {number}: {on_chip.outcome(check)}"))
+                    self._notify(Finding(severity, f"Trial {number}: {check.outcome}"))
             except DeviceError as error:
                 if error.fault.name not in ("no_binding", "broken_python"):
                     raise

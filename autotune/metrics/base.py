@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 from autotune.metrics.tally import Tally
-from autotune.tasks.base import Array, Labels, Placement, Prediction
+from autotune.tasks.base import Array, Labels, Prediction, View
 from autotune.values import Size
 
 
@@ -30,23 +29,6 @@ class LabelledMeasure(Measure, Protocol):
         """Its own value, for each class that the labels hold."""
 
     def samples_by_class(self, tally: Tally) -> dict[int, int]: ...
-
-
-@dataclass(frozen=True)
-class View:
-    """Another place for the photo in the input: scaled about its centre, then shifted."""
-
-    scale: float = 1.0
-    right: float = 0.0  # in fractions of the photo's width
-    down: float = 0.0  # and of its height
-
-    def placed(self, usual: Placement) -> Placement:
-        """Return the photo's place in this view. It may extend outside the input."""
-        left, top, width, height = usual
-        new_width, new_height = (max(1, round(side * self.scale)) for side in (width, height))
-        left += round((width - new_width) / 2 + self.right * width)
-        top += round((height - new_height) / 2 + self.down * height)
-        return left, top, new_width, new_height
 
 
 class Estimate(Measure, Protocol):

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autotune.metrics.base import View
 from autotune.metrics.labelled import MeanAveragePrecision, MeanIoU, TopClass, mean
 from autotune.metrics.precision import curves_of
 from autotune.metrics.shapes import run_lengths
 from autotune.metrics.tally import Tally
-from autotune.tasks.base import Array, Labels, Prediction
+from autotune.tasks.base import Array, Labels, Prediction, View
 from autotune.tasks.boxes import IOU_STEPS, overlaps
 from autotune.values import Size
 

@@ -17,7 +17,7 @@ _MOST_POSES = 20
 _BODY_SHARE = 0.53  # of its box, where the labels state no area; as in Ultralytics
 
 Overlaps = Callable[[Array, Array], Array]  # of the detections and the objects at these indices
-Comparison = tuple[Overlaps, Array, Array]  # and which objects are crowds, and which others are ignored
+Matchable = tuple[Overlaps, Array, Array]  # and which objects are crowds, and which others are ignored
 
 
 def match(kind: str, prediction: Prediction, labels: Labels) -> tuple[Array, Array]:
@@ -77,7 +77,7 @@ def _in_pixels(boxes: Array | None, labels: Labels) -> Array:
     return np.column_stack([corners[:, :2], (corners[:, 2:] - corners[:, :2]).clip(0)])
 
 
-def _boxes(prediction: Prediction, labels: Labels, crowd: Array) -> Comparison:
+def _boxes(prediction: Prediction, labels: Labels, crowd: Array) -> Matchable:
     from pycocotools import mask as coco
 
     mine, true = (
@@ -86,7 +86,7 @@ def _boxes(prediction: Prediction, labels: Labels, crowd: Array) -> Comparison:
     return (lambda found, wanted: coco.iou(mine[found], true[wanted], crowd[wanted].tolist())), crowd, crowd
 
 
-def _masks(prediction: Prediction, labels: Labels, crowd: Array) -> Comparison:
+def _masks(prediction: Prediction, labels: Labels, crowd: Array) -> Matchable:
     from pycocotools import mask as coco
 
     true = [shapes.labelled_mask(each, labels.size) for each in labels.masks or [None] * len(crowd)]
@@ -104,7 +104,7 @@ def _masks(prediction: Prediction, labels: Labels, crowd: Array) -> Comparison:
     return overlaps, crowd, crowd
 
 
-def _keypoints(prediction: Prediction, labels: Labels, crowd: Array) -> Comparison:
+def _keypoints(prediction: Prediction, labels: Labels, crowd: Array) -> Matchable:
     boxes, scale = _in_pixels(labels.boxes, labels), [*labels.size[::-1], 1]
     areas = boxes[:, 2] * boxes[:, 3] * _BODY_SHARE if labels.areas is None else labels.areas
     marked = (
@@ -134,7 +134,7 @@ def _keypoints(prediction: Prediction, labels: Labels, crowd: Array) -> Comparis
     return overlaps, crowd, ~np.asarray(marked)
 
 
-def _oriented(prediction: Prediction, labels: Labels, crowd: Array) -> Comparison:
+def _oriented(prediction: Prediction, labels: Labels, crowd: Array) -> Matchable:
     true = labels.corners
     if true is None:
         left, top, right, bottom = np.reshape([] if labels.boxes is None else labels.boxes, (-1, 4)).T

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from autotune.tasks.base import Array
+from autotune.tasks.rotated import exact_overlaps
 from autotune.values import Size
 
 
@@ -48,37 +49,6 @@ def polygon_overlaps(found: Array, truth: Array, crowd: Array) -> Array:
     overlaps = np.zeros((len(found), len(truth)))
     lows = np.maximum(found.min(axis=1)[:, None], truth.min(axis=1))
     highs = np.minimum(found.max(axis=1)[:, None], truth.max(axis=1))
-    for row, column in np.argwhere((highs > lows).all(axis=-1)):
-        box, wanted = ([complex(*point) for point in each] for each in (found[row], truth[column]))
-        if area := _area(box):
-            common = abs(_area(_clipped(wanted, box if area > 0 else box[::-1])))
-            overlaps[row, column] = common / (
-                abs(area) + (0 if crowd[column] else abs(_area(wanted)) - common)
-            )
+    rows, columns = np.nonzero((highs > lows).all(axis=-1))
+    overlaps[rows, columns] = exact_overlaps(found[rows], truth[columns], crowd[columns])
     return overlaps
-
-
-def _sides(points: list[complex]) -> list[tuple[complex, complex]]:
-    return list(zip(points, points[1:] + points[:1], strict=True))
-
-
-def _cross(first: complex, second: complex) -> float:
-    return (first.conjugate() * second).imag
-
-
-def _area(points: list[complex]) -> float:
-    return sum(_cross(*side) for side in _sides(points)) / 2
-
-
-def _clipped(points: list[complex], window: list[complex]) -> list[complex]:
-    """Cut a polygon to a convex window of positive area (Sutherland-Hodgman)."""
-    for start, end in _sides(window):
-        inside = []
-        for here, following in _sides(points):
-            depth, next_depth = (_cross(end - start, point - start) for point in (here, following))
-            if depth >= 0:
-                inside.append(here)
-            if depth * next_depth < 0:
-                inside.append(here + (following - here) * depth / (depth - next_depth))
-        points = inside
-    return points

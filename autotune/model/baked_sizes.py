@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from autotune.model.graph import Shape
-from autotune.model.runtime import Array
+from autotune.tasks.base import Array
 
 Grid = tuple[int, ...]  # a feature map's height and width
 _WIDEST_WINDOW = 24  # an axis up to this long may be an attention window, which keeps its size

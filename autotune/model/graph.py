@@ -15,7 +15,8 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from autotune.errors import AutotuneError, suggestion
 from autotune.model import onnx_file
-from autotune.model.runtime import Array, Runner
+from autotune.model.runtime import Runner
+from autotune.tasks.base import Array
 from autotune.values import Size
 
 Shape = tuple[int, ...]

@@ -14,10 +14,10 @@ import numpy as np
 
 from autotune.model.cuts import Cut
 from autotune.model.graph import label
-from autotune.model.runtime import Array, Runner, Tensors
-from autotune.tasks.base import Layout
+from autotune.model.runtime import Runner
+from autotune.tasks.base import Array, Layout, Tensors
 from autotune.tasks.detection import Detection, read
-from autotune.tasks.grids import CELL_KINDS, YOLOV5_RAW, Reading, grid_of
+from autotune.tasks.grids import CELL_KINDS, YOLOV5_RAW, Proposals, grid_of
 from autotune.tasks.scores import sigmoid
 from autotune.tasks.tables import TABLE_KINDS
 
@@ -84,7 +84,7 @@ def recognize_head(cut: Cut, layout: Layout | None = None) -> Head | None:
 
 
 def _like_decoder(
-    cut: Cut, levels: dict[int, list[str]], noise: Tensors, layout: Layout, expected: Reading
+    cut: Cut, levels: dict[int, list[str]], noise: Tensors, layout: Layout, expected: Proposals
 ) -> Head | None:
     """Try each role for each layer, until the DFC's decoding gives the expected boxes and scores."""
     size, classes, count = cut.graph.size, expected.scores.shape[1], len(next(iter(levels.values())))

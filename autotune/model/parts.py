@@ -13,7 +13,8 @@ from onnx import NodeProto, numpy_helper
 from autotune.errors import AutotuneError
 from autotune.model.cuts import cut_at
 from autotune.model.graph import Graph, ancestors, label, reads
-from autotune.model.runtime import Runner, Tensors
+from autotune.model.runtime import Runner
+from autotune.tasks.base import Tensors
 
 _SHAPE_INPUT = {"Reshape": 1, "Expand": 1, "Resize": 3}  # the input that states the output's shape
 _TOLERANCE = 1e-3

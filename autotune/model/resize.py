@@ -23,8 +23,9 @@ from autotune.model.graph import (
     is_resizable_as_exported,
     label,
 )
-from autotune.model.runtime import Array, Runner
+from autotune.model.runtime import Runner
 from autotune.model.size_hazards import WINDOW_OPS, SizeChange
+from autotune.tasks.base import Array
 from autotune.values import Size
 
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Clip", "Where", "Sum")

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import onnx
 import onnxruntime
-from numpy.typing import NDArray
 
 from autotune.errors import AutotuneError
-
-Array = NDArray[Any]
-Tensors = dict[str, Array]
+from autotune.tasks.base import Array, Tensors
 
 onnxruntime.set_default_logger_severity(4)
 

@@ -12,7 +12,7 @@ from onnx import NodeProto
 
 from autotune.model.baked_sizes import Grid, Unsure
 from autotune.model.graph import Graph, Shape, attribute, reads
-from autotune.model.runtime import Array
+from autotune.tasks.base import Array
 
 WINDOW_OPS = ("Conv", "ConvTranspose", "AveragePool", "MaxPool", "LpPool")
 _INDEXING_OPS = ("Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND")

@@ -27,7 +27,7 @@ IMAGES_OF_LEVEL = {"3": 256, "4": 1024}
 _IMAGES_TO_TUNE = 1024
 _LARGE_MODEL = 20_000_000  # parameters; the DFC compresses larger ones by default
 
-Choices = dict[str, list[str]]
+SpaceLists = dict[str, list[str]]
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class SpaceContext:
 
 def script_knobs(
     search: SearchFile, script: Script, known: SpaceContext
-) -> tuple[Choices, dict[str, str], list[Finding]]:
+) -> tuple[SpaceLists, dict[str, str], list[Finding]]:
     """The choices, the baseline and findings. A knob with a single choice has it in the baseline too."""
     baseline, findings = _own_settings(script, known)
     of_extras = list(_check_extras(search))
@@ -142,7 +142,7 @@ def _fault_of_extra(lines: str, found: list[Finding], searched: list[str]) -> st
     return None
 
 
-def _nearest_legal(params: dict[str, str], space: Choices) -> dict[str, str]:
+def _nearest_legal(params: dict[str, str], space: SpaceLists) -> dict[str, str]:
     legal = knobs.legal_combinations({knob: [params[knob], *labels] for knob, labels in space.items()})[1]
     if not legal:
         message = f"No variant is legal: {knobs.conflict(params)} Change one of them."
@@ -150,7 +150,7 @@ def _nearest_legal(params: dict[str, str], space: Choices) -> dict[str, str]:
     return params | legal[0]
 
 
-def _script_warnings(script: Script, space: Choices, images: int) -> list[Finding]:
+def _script_warnings(script: Script, space: SpaceLists, images: int) -> list[Finding]:
     warnings = []
     if "2" in space[OPTIMIZATION_LEVEL] and images < _IMAGES_TO_TUNE:
         warnings.append(
@@ -181,7 +181,7 @@ def _sets_every_precision(script: Script) -> bool:
     return by_wildcard or script.setting(settings.CONFIG, "auto_16bit_weights_ratio") in ("1", "1.0")
 
 
-def describe(space: Choices) -> str:
+def describe(space: SpaceLists) -> str:
     searched = {knob: labels for knob, labels in space.items() if len(labels) > 1}
     return "; ".join(
         f"{knob} {len(labels) if knob.startswith(knobs.EXTRA) else ' '.join(labels)}"

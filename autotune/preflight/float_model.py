@@ -32,7 +32,6 @@ from autotune.preflight.own_script import OwnScript, fit_to_head, read_own_scrip
 from autotune.preflight.source_model import OnnxSource, SourceModel, asked_sizes, can_resize
 from autotune.recipe import knobs
 from autotune.recipe.script import NMS_IOU, NMS_SCORE
-from autotune.render.wording import accuracy_measure
 from autotune.tasks.base import TaskSpec
 from autotune.tasks.registry import detects, task_for
 
@@ -43,7 +42,7 @@ _GAPS_TO_YOLO_VAL = {
     "segmentation": ", and compares masks on a coarser grid. Its value can be a few hundredths higher",
     "oriented_boxes": ", and uses ProbIoU in place of the exact overlap. Its mAP50-95 can be far higher",
 }
-_TO_BE_TRIED = preprocessing.Family("the usual values", "stretch")
+_TO_BE_TRIED = preprocessing.ModelFamily("the usual values", "stretch")
 
 
 @dataclass(frozen=True)
@@ -148,7 +147,7 @@ def _inputs_and_data(
     search: SearchFile,
     model: SourceModel,
     own: OwnScript | None,
-    family: preprocessing.Family | None,
+    family: preprocessing.ModelFamily | None,
     target: Path,
 ) -> tuple[list[InputSpec], Dataset, str, list[Finding]]:
     """Collect the data, and settle the preprocessing. Labels settle it where the user did not."""
@@ -160,7 +159,7 @@ def _inputs_and_data(
         held_out = splits(path, validation)[1] if model.for_chip else validation_split(validation or path)
         may_try = bool(held_out and held_out.read_labels)
 
-    def infer(family: preprocessing.Family | None) -> tuple[list[InputSpec], str]:
+    def infer(family: preprocessing.ModelFamily | None) -> tuple[list[InputSpec], str]:
         return preprocessing.infer_inputs(
             model.inputs, stated, script, family, starts_inside=model.starts_inside, has_labels=may_try
         )
@@ -222,7 +221,7 @@ def nms_thresholds(config: nms.NmsConfig, *, has_nms: bool) -> tuple[float, floa
 def _data_findings(spec: BuildSpec, script: Script) -> Iterator[Finding]:
     counts = f"{spec.held_out_count} held out"
     counts = f"{spec.calibration_count} to calibrate, {counts}" if spec.calibration_count else counts
-    yield Finding("note", f"Samples: {counts}. {accuracy_measure(spec)}")
+    yield Finding("note", f"Samples: {counts}. {spec.accuracy_measure}")
     if spec.accuracy and spec.accuracy.basis == "labels" and detects(spec.task):
         gap = _GAPS_TO_YOLO_VAL.get(spec.accuracy.task, "")
         yield Finding("note", f"`yolo val` gives another mAP: it counts boxes from a score of 0.001{gap}.")

@@ -11,6 +11,8 @@ from autotune.config.other_files import refuse_other_file
 from autotune.device.hef import MAGIC, read_hef
 from autotune.errors import AutotuneError
 from autotune.files import require_file
+from autotune.model.rewrites.deconv import deconv_warnings
+from autotune.model.rewrites.rewriting import rewrite
 from autotune.values import Size
 
 _STAND_IN_SIZE = Size(640, 640)
@@ -48,7 +50,7 @@ def _tflite(path: Path) -> dict[str, Any]:
 
 
 def _onnx(path: Path, size: Size | None) -> dict[str, Any]:
-    from autotune.model import onnx_file, rewrites, support
+    from autotune.model import onnx_file, support
     from autotune.model.graph import is_resizable_as_exported
     from autotune.model.resize import stride_of
     from autotune.model.split import describe, propose
@@ -62,12 +64,12 @@ def _onnx(path: Path, size: Size | None) -> dict[str, Any]:
             f"The input's size is dynamic. The figures are for {size}; choose a size with --resolution."
         )
     original, discarded = folded(model, size), list[str]()
-    rewritten = rewrites.rewrite(model, original, was_half=was_half)
+    rewritten = rewrite(model, original, was_half=was_half)
     while name := rewritten.first_differing():
         discarded.append(name)
-        rewritten = rewrites.rewrite(model, original, was_half=was_half, discarded=discarded)
+        rewritten = rewrite(model, original, was_half=was_half, discarded=discarded)
     graph = resized(rewritten.graph, size) if size else rewritten.graph
-    warnings += [*rewritten.left_out, *rewrites.deconv_warnings(graph, graph.nodes)]
+    warnings += [*rewritten.left_out, *deconv_warnings(graph, graph.nodes)]
     (cuts, splits), (parameters, operations) = propose(graph), graph.cost(graph.nodes)
     warnings += [line for parts in splits.values() for line in describe(graph, parts) if line]
     best = splits.get(next(iter(cuts), ""))

@@ -43,7 +43,7 @@ _USUAL = (  # mean and std for RGB
 
 
 @dataclass(frozen=True)
-class Reading:
+class FloatAnswers:
     """The float model's answers for the first labelled photos, with one preprocessing."""
 
     spec: InputSpec
@@ -68,7 +68,7 @@ class LabelledModel:
         self._find_task, self.read = cache(find_task), cache(self._read)
         self._ids = ids
 
-    def _read(self, spec: InputSpec, count: int) -> Reading | None:
+    def _read(self, spec: InputSpec, count: int) -> FloatAnswers | None:
         """None if the labels cannot score what the outputs then look like."""
         try:
             task = self._find_task(spec)
@@ -80,7 +80,7 @@ class LabelledModel:
         outputs = self._model(preprocessed(self._dataset, first, [spec]))
         predictions = list(decoded(task, outputs, self._dataset, spec, first))
 
-        def reading(numbers: list[int] | None) -> Reading:
+        def reading(numbers: list[int] | None) -> FloatAnswers:
             labels = (self._labels[index] for index in first)
             if numbers:
                 labels = (replace(each, classes=np.take(numbers, each.classes)) for each in labels)
@@ -89,7 +89,7 @@ class LabelledModel:
             by_class = list(measure.by_class(tally).values()) if numbers else []
             if by_class and 2 * np.count_nonzero(by_class) <= len(by_class):  # one can fit by chance
                 value = 0
-            return Reading(spec, task, measure, predictions, value, numbers)
+            return FloatAnswers(spec, task, measure, predictions, value, numbers)
 
         plain = reading(None)
         by_id = max(map(reading, self._numberings(task)), key=lambda each: each.value, default=plain)
@@ -126,7 +126,7 @@ class LabelledModel:
             "labels as the model does, or give a data.yaml with their class names."
         )
 
-    def best_preprocessing(self, first: InputSpec, stated: Preprocessing) -> Reading | None:
+    def best_preprocessing(self, first: InputSpec, stated: Preprocessing) -> FloatAnswers | None:
         """Try the usual few for each unstated part. `first` wins unless another is clearly better."""
         best = self._best(list(_normalizations(first)))
         if best and not stated.channels and first.shape[2] == 3:
@@ -137,7 +137,7 @@ class LabelledModel:
             best = self._best([replace(best.spec, fit=fit) for fit in dict.fromkeys([usual, *fits])])
         return best
 
-    def _best(self, specs: list[InputSpec]) -> Reading | None:
+    def _best(self, specs: list[InputSpec]) -> FloatAnswers | None:
         if not (readings := [each for spec in specs if (each := self.read(spec, _FEW))]):
             return None
         top = max(each.value for each in readings)
@@ -159,11 +159,11 @@ class LabelledModel:
             f"{len(reading.predictions)} labelled photos. {self._likely_cause(reading)}"
         )
 
-    def _is_near_zero(self, reading: Reading) -> bool:
+    def _is_near_zero(self, reading: FloatAnswers) -> bool:
         guessing = 1 / (class_count(reading.task) or 1) if isinstance(reading.measure, TopClass) else 0
         return reading.value < max(_NEAR_ZERO, min(1.2 * guessing, 0.4))
 
-    def _likely_cause(self, reading: Reading) -> str:
+    def _likely_cause(self, reading: FloatAnswers) -> str:
         order = (
             "The likely cause is the class order: the labels number the classes differently from the model. "
             "List the classes in the model's order, or give photos without labels to get an estimate."
@@ -191,7 +191,7 @@ class LabelledModel:
             "If the labels are for another model, give a folder that holds only the photos."
         )
 
-    def _without_classes(self, reading: Reading) -> float:
+    def _without_classes(self, reading: FloatAnswers) -> float:
         def predictions() -> Iterator[Prediction]:
             for each in reading.predictions:
                 yield replace(each, values=each.values * [1, 1, 1, 1, 1, 0])

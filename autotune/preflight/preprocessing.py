@@ -28,10 +28,10 @@ calibration:
   channels: rgb     # or bgr, as models from OpenCV and Caffe take
   fit: stretch      # or letterbox, crop"""
 
-Statistics = tuple[list[float], list[float]]
+MeanAndStd = tuple[list[float], list[float]]
 
 
-class Family(NamedTuple):
+class ModelFamily(NamedTuple):
     """A kind of model that takes RGB in 0-1."""
 
     evidence: str
@@ -39,7 +39,7 @@ class Family(NamedTuple):
     is_certain: bool = False
 
 
-YOLO = Family("its YOLO head", "letterbox")
+YOLO = ModelFamily("its YOLO head", "letterbox")
 
 
 class UnknownPreprocessing(AutotuneError):
@@ -61,10 +61,10 @@ def takes_photos(spec: InputSpec) -> bool:
     return spec.size is not None and spec.shape[2] in (1, 3)
 
 
-def family_of(metadata: Mapping[str, str], *, has_yolo_head: bool) -> Family | None:
+def family_of(metadata: Mapping[str, str], *, has_yolo_head: bool) -> ModelFamily | None:
     if {"stride", "names"} <= set(metadata) or "ultralytics" in metadata.get("author", "").lower():
         fit = "crop" if metadata.get("task") == "classify" else "letterbox"
-        return Family("its Ultralytics metadata", fit, is_certain=True)
+        return ModelFamily("its Ultralytics metadata", fit, is_certain=True)
     return YOLO if has_yolo_head else None
 
 
@@ -72,7 +72,7 @@ def infer_inputs(
     inputs: list[InputSpec],
     calibration: Calibration,
     script: Script | None,
-    family: Family | None,
+    family: ModelFamily | None,
     *,
     starts_inside: bool,
     has_labels: bool = False,
@@ -151,7 +151,7 @@ def written(values: tuple[float, ...] | None) -> str:
     return f"[{', '.join(f'{value:.10g}' for value in values or ())}]"
 
 
-def _scripted(script: Script | None, index: int) -> Statistics | None:
+def _scripted(script: Script | None, index: int) -> MeanAndStd | None:
     for mean, std, layer in settings.normalizations(script) if script else ():
         number = re.search(r"input_layer(\d+)$", layer or "")
         if number is None or int(number[1]) == index + 1:
@@ -160,8 +160,8 @@ def _scripted(script: Script | None, index: int) -> Statistics | None:
 
 
 def _stated(
-    calibration: Calibration, known: Statistics | None, scripted: Statistics | None, spec: InputSpec
-) -> Statistics:
+    calibration: Calibration, known: MeanAndStd | None, scripted: MeanAndStd | None, spec: InputSpec
+) -> MeanAndStd:
     mean, std = calibration.mean or (known and known[0]), calibration.std or (known and known[1])
     if not mean or not std:
         raise AutotuneError(

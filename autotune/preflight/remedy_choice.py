@@ -5,13 +5,13 @@ from __future__ import annotations
 from autotune.alls import settings
 from autotune.alls.syntax import Script, parse
 from autotune.config.schema import SearchFile
-from autotune.preflight.default_space import IMAGES_OF_LEVEL, Choices, SpaceContext
+from autotune.preflight.default_space import IMAGES_OF_LEVEL, SpaceContext, SpaceLists
 from autotune.recipe import knobs, repairs
 from autotune.recipe.remedies import can_apply, has_attention
 from autotune.study.remedy import LAYERS_4BIT, LAYERS_16BIT, LAYERS_CLIPPED, LEVELS
 
 
-def allowed_remedies(search: SearchFile, script: Script, space: Choices, known: SpaceContext) -> list[str]:
+def allowed_remedies(search: SearchFile, script: Script, space: SpaceLists, known: SpaceContext) -> list[str]:
     if search.remedies == "off":
         return []
     # The user's own choices may set the same things as the script.

@@ -34,7 +34,6 @@ from autotune.preflight.resolve import resolve
 from autotune.preflight.tiny_model import SIDE, YOLOV8, tiny_head, tiny_model
 from autotune.recipe import knobs
 from autotune.recipe.recipe import Recipe
-from autotune.render import on_chip
 from autotune.sandbox.process import CONSOLE_LOG
 from autotune.stages.stage import EnvironmentFault, StageProgress
 from autotune.study.recipes import recipe_for
@@ -197,7 +196,7 @@ def _on_chip(
         return [Finding("warning", f"{title}: {error}")]
     check = check_build(Builder(spec, root, limits), meter, recipe, result, never)
     severity: Severity = "error" if check.mismatches else "ok" if check.frames else "warning"
-    return [Finding(severity, f"{title}: {fps:.1f} FPS measured. {on_chip.outcome(check)}")]
+    return [Finding(severity, f"{title}: {fps:.1f} FPS measured. {check.outcome}")]
 
 
 def _tiny_plan(root: Path, arch: str, dfc: Installation, like: Head) -> StudySpec:

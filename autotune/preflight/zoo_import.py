@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autotune.alls import settings
-from autotune.alls.conversions import FROM_YUV, PACKED, conversions_in, require_emulated
+from autotune.alls.conversions import conversions_in, require_emulated
 from autotune.alls.syntax import Script, parse
 from autotune.config.loader import Origin
 from autotune.config.schema import Outputs, SearchFile
-from autotune.config.zoo import Network, find_script, read_network
+from autotune.config.zoo import ZooNetwork, find_script, read_network
+from autotune.data.pixel_formats import FROM_YUV, PACKED
 from autotune.errors import AutotuneError
 from autotune.model import onnx_file
 from autotune.model.runtime import Runner
@@ -58,7 +59,7 @@ def import_network(path: Path, search: SearchFile, origin: Origin) -> Imported:
 
 
 def _with_script(
-    search: SearchFile, network: Network, path: Path, notes: list[str]
+    search: SearchFile, network: ZooNetwork, path: Path, notes: list[str]
 ) -> tuple[SearchFile, Script | None]:
     """A script from --script wins. The Zoo's is left out if `check` would refuse it."""
     if search.script or not network.script:
@@ -82,7 +83,7 @@ def _with_script(
 
 
 def _with_nodes(
-    search: SearchFile, origin: Origin, network: Network, notes: list[str]
+    search: SearchFile, origin: Origin, network: ZooNetwork, notes: list[str]
 ) -> tuple[SearchFile, SourceModel]:
     is_onnx = search.model.suffix.lower() != ".tflite"
     if is_onnx:
@@ -114,7 +115,7 @@ def _with_nodes(
 
 
 def _preprocessing(
-    network: Network, script: Script | None, source: SourceModel, notes: list[str]
+    network: ZooNetwork, script: Script | None, source: SourceModel, notes: list[str]
 ) -> dict[str, Any]:
     # The Zoo feeds RGB photos, so a swap on the chip means that the model takes BGR.
     swaps = network.bgr2rgb or (script is not None and "bgr_to_rgb" in conversions_in(script))
@@ -145,7 +146,7 @@ def _preprocessing(
     return stated
 
 
-def _outputs(network: Network, source: OnnxSource, notes: list[str]) -> Outputs:
+def _outputs(network: ZooNetwork, source: OnnxSource, notes: list[str]) -> Outputs:
     """State anchors only if the graph lacks them, and the classes only if the outputs leave them open."""
     size, random = source.inputs[0].size, np.random.default_rng(0)
     if not size or len(source.inputs) > 1:
@@ -179,7 +180,7 @@ def _outputs(network: Network, source: OnnxSource, notes: list[str]) -> Outputs:
     return section.model_copy(update={"classes": network.classes if is_open else None})
 
 
-def _graph_edits(network: Network, script: Script) -> Iterator[str]:
+def _graph_edits(network: ZooNetwork, script: Script) -> Iterator[str]:
     """Name the edits that the Zoo's own code makes, unless the script makes them too."""
     conversions = set(conversions_in(script))
     in_script = {

@@ -7,8 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from autotune.model.runtime import Array, Tensors
-from autotune.tasks.base import Prediction, TaskSpec
+from autotune.tasks.base import Array, Prediction, TaskSpec, Tensors
 from autotune.tasks.registry import detects, task_for
 from autotune.tasks.similarity import Unknown
 from autotune.values import Size

@@ -9,9 +9,9 @@ import numpy as np
 from onnx import NodeProto, numpy_helper
 
 from autotune.model.graph import attribute
-from autotune.model.runtime import Array
 from autotune.quantization.layers import Layer, Network
 from autotune.quantization.ranges import Statistics
+from autotune.tasks.base import Array
 
 _SCALABLE = ("Conv", "BatchNormalization", "Relu", "LeakyRelu", "PRelu")
 _MOST_GAIN = 16  # a channel that is quiet in calibration may be louder later

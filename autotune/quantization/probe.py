@@ -6,17 +6,17 @@ from collections import ChainMap
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from autotune.model.runtime import Runner, Tensors
+from autotune.model.runtime import Runner
 from autotune.quantization.answers import Answers
 from autotune.quantization.layers import Layer
 from autotune.quantization.quantizer import Bits, Quantizer
-from autotune.tasks.base import TaskSpec
+from autotune.tasks.base import TaskSpec, Tensors
 from autotune.values import Size
 
 _SAMPLES = 4
 
 
-class Probe:
+class ErrorProbe:
     """Each layer is a session of its own, so only the layers behind a rounded one run again."""
 
     def __init__(

@@ -14,11 +14,11 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper, version_converter
 
 from autotune.model import onnx_file
 from autotune.model.graph import attribute
-from autotune.model.runtime import Array
 from autotune.quantization.equalization import along_inputs, channel_gains
 from autotune.quantization.layers import Layer, Network
 from autotune.quantization.precision import Precision
 from autotune.quantization.ranges import Statistics
+from autotune.tasks.base import Array
 
 _FIRST_OPSET_WITH_QUANTIZE, _FIRST_OPSET_WITH_ROUND = 10, 11
 

@@ -11,14 +11,13 @@ from pathlib import Path
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from autotune.evaluation.samples import HostRequest, preprocessed
 from autotune.model import onnx_file
 from autotune.model.cuts import LAYOUT_OPS, Cut, head_nodes
 from autotune.model.graph import WEIGHTED_OPS, Graph, ancestors
-from autotune.model.runtime import Array, Runner, Tensors
+from autotune.model.runtime import Runner
 from autotune.quantization.layers import Network
 from autotune.quantization.precision import PERCENTILES
-from autotune.stages.stage import Stored
+from autotune.tasks.base import Array, Tensors
 
 CALIBRATION_SAMPLES = 64  # as many as the DFC's statistics use by default
 _RANGES, _CHANNELS = "ranges.json", "channels.json"
@@ -36,21 +35,9 @@ class Statistics:
         paths = (Path(name) for name in (_RANGES, _CHANNELS))
         return cls(*(json.loads(path.read_text()) for path in paths))
 
-
-class Ranges(HostRequest):
-    stage = "ranges"
-    end_nodes: list[str]
-    count: int = CALIBRATION_SAMPLES
-    layers_clipped: tuple[str, ...] = ()
-
-    def run(self) -> Stored:
-        graph, indices = self.graph, self.dataset.calibration[: self.count]
-        ends = [output for name in self.end_nodes for output in graph.node(name).output]
-        samples = preprocessed(self.dataset, indices, self.inputs)
-        found = measure(graph, ends, samples, len(indices), self.layers_clipped)
-        Path(_RANGES).write_text(json.dumps(found.ranges))
-        Path(_CHANNELS).write_text(json.dumps(found.channels))
-        return Stored()
+    def write(self) -> None:
+        Path(_RANGES).write_text(json.dumps(self.ranges))
+        Path(_CHANNELS).write_text(json.dumps(self.channels))
 
 
 def measure(

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from autotune.quantization.groups import at_fault, group_of
 from autotune.quantization.layers import Layer
-from autotune.quantization.probe import Probe, rounded_in
+from autotune.quantization.probe import ErrorProbe, rounded_in
 from autotune.quantization.quantizer import Bits, Quantizer, bits_for
 from autotune.quantization.sensitivity import Sensitivity, Suspect
 
@@ -15,7 +17,7 @@ _LEAST_SHARE = 0.01  # of the error that the worst layer leaves
 _COST_OF_ANY_GROUP = 0.25  # so that a harmless layer does not come first only because it is cheap
 
 
-def rank_for_4_bits(quantizer: Quantizer, probe: Probe) -> Sensitivity:
+def rank_for_4_bits(quantizer: Quantizer, probe: ErrorProbe) -> Sensitivity:
     """Rank the convs by their error for each weight, least first."""
     counts = quantizer.network.weight_counts
     convs = {
@@ -34,7 +36,7 @@ def rank_for_4_bits(quantizer: Quantizer, probe: Probe) -> Sensitivity:
     return Sensitivity(layers=layers, total_weights=sum(counts.values()))
 
 
-def rank_for_16_bits(quantizer: Quantizer, probe: Probe, has_nms: bool) -> Sensitivity:
+def rank_for_16_bits(quantizer: Quantizer, probe: ErrorProbe, has_nms: bool) -> Sensitivity:
     """Rank the layers that 8 bits hurt, by the error that their groups remove for their cost."""
     network, precision = quantizer.network, quantizer.precision
     errors, alone = _errors(quantizer, probe)
@@ -72,7 +74,7 @@ def rank_for_16_bits(quantizer: Quantizer, probe: Probe, has_nms: bool) -> Sensi
             )
         )
         names = (*precision.layers_16bit, *(layer.name for layer in raised))
-        bits = bits_for(network, quantizer.statistics, precision.model_copy(update={"layers_16bit": names}))
+        bits = bits_for(network, quantizer.statistics, replace(precision, layers_16bit=names))
         found.error_left.append(min(probe.error(bits) / before, 1.0))
     return found
 
@@ -81,7 +83,7 @@ def _narrow(layer: Layer, bits: Bits) -> Bits:
     return {name: bits[name] for name in rounded_in(layer) if bits.get(name, 16) < 16}
 
 
-def _errors(quantizer: Quantizer, probe: Probe) -> tuple[dict[Layer, float], list[Layer]]:
+def _errors(quantizer: Quantizer, probe: ErrorProbe) -> tuple[dict[Layer, float], list[Layer]]:
     """Estimate each layer's error, and list the layers that were measured alone.
 
     Runs of layers are rounded together, and the worst run is halved until the rest hardly matters.

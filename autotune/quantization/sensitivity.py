@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from autotune.stages.stage import Stored
+from dataclasses import dataclass, field
 
 
-class Suspect(Stored):
+@dataclass(frozen=True)
+class Suspect:
     node: str
     group: list[str]  # all nodes that must change with it, and itself
     error: float  # its share of the error of the task's answers
@@ -13,9 +14,12 @@ class Suspect(Stored):
     weights: int
 
 
-class Sensitivity(Stored):
-    layers: list[Suspect] = []
-    error_left: list[float] = []  # the share that remains with the first 1, 2, ... groups in 16 bits
+@dataclass(frozen=True)
+class Sensitivity:
+    layers: list[Suspect] = field(default_factory=list)
+    error_left: list[float] = field(
+        default_factory=list
+    )  # the share that remains with the first 1, 2, ... groups in 16 bits
     total_weights: int = 0
 
     def least_sensitive(self, share: float) -> list[str]:

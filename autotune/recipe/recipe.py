@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from autotune.alls.retarget import Layer
+from autotune.alls.retarget import ParsedLayer
 from autotune.model.parts import Division, Part
 
 
@@ -31,7 +31,7 @@ class Recipe(BaseModel):
     layers_4bit: list[str] = []  # in place of the DFC's own choice
     layers_clipped: list[str] = []
     # The DFC numbers layers as it parses, so `conv42` needs one of these two to keep its meaning.
-    layers: dict[str, Layer] | None = None  # the ONNX nodes of each layer that is named
+    layers: dict[str, ParsedLayer] | None = None  # the ONNX nodes of each layer that is named
     script_end_nodes: list[str] | None = None  # the names are those of this cut, at the native resolution
     parts: list[Part] = []  # none for one ordinary HEF
     on_host: list[str] = []  # nodes that the compiler refused; the build then plans the parts around them

@@ -28,7 +28,7 @@ _LAST_RESORT = Fix(
 
 
 @dataclass(frozen=True)
-class Cause:
+class FailureGroup:
     kind: str
     cases: dict[int, Failure]  # by trial; those that really ran come first
 
@@ -78,13 +78,13 @@ def raised_limit(failure: Failure) -> str:
     )
 
 
-def causes(ranking: Ranking) -> list[Cause]:
+def causes(ranking: Ranking) -> list[FailureGroup]:
     """Real failures before rules, and the commonest first."""
     by_kind: dict[str, dict[int, Failure]] = defaultdict(dict)
     for row in sorted(ranking.rows, key=lambda row: (row.status != "failed", row.result.trial)):
         if row.failure:
             by_kind[row.failure.kind][row.result.trial] = row.failure
-    found = [Cause(kind, cases) for kind, cases in by_kind.items()]
+    found = [FailureGroup(kind, cases) for kind, cases in by_kind.items()]
     return sorted(found, key=lambda cause: (cause.kind == "below_floor", -len(cause.cases)))
 
 
@@ -206,7 +206,7 @@ def _lowered_to(goal: Goal, row: RankedTrial) -> Goal:
     return goal.model_copy(update=minimums)
 
 
-def _untried_fix(study: Study, cause: Cause) -> Fix:
+def _untried_fix(study: Study, cause: FailureGroup) -> Fix:
     """The first fix that the failed trials have not already tried."""
     tried = [study.trials[trial].params for trial in cause.cases]
     caps = [cap for params in tried for cap in knobs.utilization_of(params[knobs.MAX_UTILIZATION]).values()]
@@ -220,7 +220,7 @@ def _untried_fix(study: Study, cause: Cause) -> Fix:
     return next((fix for fix in cause.failure.meaning.fixes if not was_tried.get(fix.change)), _LAST_RESORT)
 
 
-def _step_from_failure(study: Study, ranking: Ranking, found: list[Cause]) -> list[str]:
+def _step_from_failure(study: Study, ranking: Ranking, found: list[FailureGroup]) -> list[str]:
     if study.stop_reason and study.stop_reason.code == "fault":
         return []  # the fault's own message holds the fix
     if _rejected(ranking):

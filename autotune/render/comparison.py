@@ -12,11 +12,11 @@ from autotune.render import commands, on_chip, summary, terminal_table, wording
 from autotune.render.table import number, share
 from autotune.render.terminal_table import Columns
 from autotune.study.comparability import differences
-from autotune.study.comparison import Comparison, Model, Row
+from autotune.study.comparison import Comparison, Contestant, Row
 from autotune.study.goal import minimums
 from autotune.tasks.registry import class_count
 
-Ranked = Sequence[tuple[int | None, Row]]
+RankedRows = Sequence[tuple[int | None, Row]]
 NO_DEFAULT_MINIMUM = (
     "The default minimum on the accuracy kept does not apply: the metric's own value decides."
 )
@@ -40,7 +40,7 @@ def _is_scaled(comparison: Comparison) -> bool:
     return bool(metric(comparison)) and any(each and each.samples != comparison.samples for each in scores)
 
 
-def columns(comparison: Comparison, ranked: Ranked) -> Columns:
+def columns(comparison: Comparison, ranked: RankedRows) -> Columns:
     rows = [row for _, row in ranked]
     results, name = [row.trial.result for row in rows], metric(comparison)
     scores = [result.score.accuracy for result in results]
@@ -182,11 +182,11 @@ def _of_accuracy(comparison: Comparison) -> Iterator[str]:
             )
 
 
-def _lost_its_default(model: Model) -> bool:
+def _lost_its_default(model: Contestant) -> bool:
     return bool(model.study.spec.default_minimum) and not minimums(model.ranking.goal)
 
 
-def _searched_with_default(model: Model) -> bool:
+def _searched_with_default(model: Contestant) -> bool:
     has_skipped = any(row.failure and row.failure.kind == "below_floor" for row in model.ranking.rows)
     return has_skipped and model.study.spec.goal.min_accuracy_kept is not None
 

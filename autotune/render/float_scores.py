@@ -9,7 +9,7 @@ from autotune.builder.spec import BuildSpec
 from autotune.evaluation.score import Score
 from autotune.render.table import accuracy_values
 from autotune.render.terminal_table import Columns, table_lines
-from autotune.study.goal import rounded_down
+from autotune.values import rounded_down
 
 Scores = Mapping[str, Score]  # by resolution
 

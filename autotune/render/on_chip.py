@@ -3,33 +3,15 @@
 from __future__ import annotations
 
 from autotune.render import commands, wording
-from autotune.study.goal import UNCHECKED, Verdict, rounded_down
+from autotune.study.goal import UNCHECKED, Verdict
 from autotune.study.ranking import RankedTrial, Ranking
 from autotune.study.reader import Study
-from autotune.study.state import ChipCheck
 
 EMULATED = "Accuracy was emulated, not checked on the chip."
 
 
-def outcome(check: ChipCheck) -> str:
-    if check.mismatches:
-        return check.summary
-    if not check.frames:
-        return f"Its answers were not checked on the chip: {check.obstacle}."
-    each = f" of each of its {len(check.hef_hashes)} HEFs" if len(check.hef_hashes) > 1 else ""
-    frames = f"{check.frames} frames{each}"
-    passed = f"The chip's answers are right: on {check.host}, {frames} give what they should."
-    if check.score is None:
-        return f"{passed} Its accuracy is the emulator's{f': {check.obstacle}' if check.obstacle else ''}."
-    accuracy, agreement = check.score.accuracy, rounded_down(check.score.agreement or 0, 3)
-    value = (
-        wording.kept(accuracy) if accuracy else f"agreement {agreement} on {check.score.stops[-1]} samples"
-    )
-    return f"{passed} On the chip: {value}."
-
-
 def checked(row: Verdict) -> str:
-    return outcome(row.chip) if row.chip else EMULATED
+    return row.chip.outcome if row.chip else EMULATED
 
 
 def mismatched(ranking: Ranking) -> list[RankedTrial]:
@@ -78,7 +60,7 @@ def caveats(study: Study, ranking: Ranking) -> list[str]:
     ]
     lines += untried_repair(study, ranking)
     if check := ranking.winner.chip:
-        lines.append(f"Trial {check.trial}: {outcome(check)}")
+        lines.append(f"Trial {check.trial}: {check.outcome}")
     elif is_winner_in_doubt(study, ranking):
         lines += [
             "The winner was not checked on the chip, and may be wrong there too. To check it:",

@@ -8,10 +8,11 @@ from autotune.evaluation.score import on_same_samples
 from autotune.quantization.sensitivity import Suspect
 from autotune.recipe.knobs import OPTIMIZATION_LEVEL
 from autotune.render import wording
-from autotune.study.goal import rounded_down, shortfall
+from autotune.study.goal import shortfall
 from autotune.study.ranking import RankedTrial, Ranking
 from autotune.study.reader import Study
 from autotune.study.remedy import LAYERS_16BIT, SLOW, name_of, nodes_of, nodes_with, remedy_for
+from autotune.values import rounded_down
 
 _MOST_NAMED, _MOST_STEPS = 4, 8
 _WORTH_NAMING = 0.02  # of the error

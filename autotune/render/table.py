@@ -11,10 +11,11 @@ from autotune.evaluation.score import Score
 from autotune.recipe import knobs
 from autotune.render import wording
 from autotune.study.comparison import Comparison
-from autotune.study.goal import Verdict, rounded_down
+from autotune.study.goal import Verdict
 from autotune.study.ranking import RankedTrial
 from autotune.study.reader import Study
 from autotune.tasks.detection import MAP_50_95
+from autotune.values import rounded_down
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -82,13 +82,13 @@ def _speed(row: RankedTrial) -> Iterator[str]:
 
 def _accuracy(study: Study, result: TrialResult) -> Iterator[str]:
     if accuracy := result.score.accuracy:
-        yield f"{wording.kept(accuracy).capitalize()} ({result.score.source})"
-        yield wording.accuracy_measure(study.spec)
+        yield f"{str(accuracy).capitalize()} ({result.score.source})"
+        yield study.spec.accuracy_measure
         yield from (
             f"{name}: {ours:.3f} (float: {theirs:.3f})" for name, (ours, theirs) in accuracy.metrics.items()
         )
     for name, value in result.score.metrics.items():
-        yield f"{name}: {share(value)} ({wording.metric_meaning(study.spec, name)}; {result.score.source})"
+        yield f"{name}: {share(value)} ({study.spec.metric_meaning(name)}; {result.score.source})"
     for output, decibels in result.score.snr_by_output.items():
         yield f"SNR of {output}: {decibels:.1f} dB ({result.score.snr_source})"
 

@@ -8,16 +8,15 @@ from autotune.builder.result import BuildResult
 from autotune.builder.spec import BuildSpec
 from autotune.config.schema import Goal
 from autotune.diagnosis.explanation import LOW_SNR_DB
-from autotune.evaluation.score import OWN_SCORE, Accuracy
+from autotune.evaluation.score import Accuracy
 from autotune.recipe import knobs
 from autotune.recipe.knobs import Params
-from autotune.study.goal import Verdict, rounded_down
+from autotune.study.goal import Verdict
 from autotune.study.ranking import RankedTrial, Ranking
 from autotune.study.remedy import REMEDY, name_of, nodes_with, remedies_of
 from autotune.study.spec import StudySpec
 from autotune.study.trial import REPAIR
-from autotune.tasks.base import AGREEMENT
-from autotune.tasks.registry import detects, task_for
+from autotune.values import rounded_down
 
 SOURCES = {  # by `fps_basis`
     "device": "measured",
@@ -140,14 +139,6 @@ def goal(wanted: Goal) -> str:
     return f"{aim} with {', '.join(bounds)}" if bounds else aim
 
 
-def metric_meaning(spec: BuildSpec, name: str) -> str:
-    return "your score_command" if name == OWN_SCORE else task_for(spec.task).metrics.get(name, name)
-
-
-def agreement_measure(spec: BuildSpec) -> str:
-    return metric_meaning(spec, OWN_SCORE if spec.goal.score_command else AGREEMENT)
-
-
 def disturbances(row: Verdict) -> list[str]:
     return [DISTURBANCES[code] for code in row.speed.disturbances] if row.speed else []
 
@@ -185,13 +176,6 @@ def speed(row: Verdict) -> str:
     return f"{row.fps:.1f} FPS ({SOURCES[basis]}{host})"
 
 
-def kept(accuracy: Accuracy) -> str:
-    """The share kept, with its interval. Trials may differ in their number of samples."""
-    interval = " ({:.3f} to {:.3f})".format(*accuracy.interval) if accuracy.interval else ""
-    samples = f" on {accuracy.samples} samples"
-    return f"{accuracy.name} {rounded_down(accuracy.kept, 3)}{interval}{samples}"
-
-
 def accuracy(row: Verdict) -> str:
     result, snr = row.result, "unknown" if row.score.snr_db is None else f"{row.score.snr_db:.1f} dB"
     agreement = "unknown" if result.score.agreement is None else rounded_down(result.score.agreement, 3)
@@ -201,7 +185,7 @@ def accuracy(row: Verdict) -> str:
         f"{name} {ours:.3f} (float {theirs:.3f})"
         for name, (ours, theirs) in result.score.accuracy.metrics.items()
     ][:1]
-    return ", ".join([kept(result.score.accuracy), *main, f"agreement {agreement}", f"SNR {snr}"])
+    return ", ".join([str(result.score.accuracy), *main, f"agreement {agreement}", f"SNR {snr}"])
 
 
 def by_class(spec: BuildSpec, accuracy: Accuracy) -> list[tuple[str, float, float, int | None]]:
@@ -211,17 +195,6 @@ def by_class(spec: BuildSpec, accuracy: Accuracy) -> list[tuple[str, float, floa
         for number, pair in accuracy.by_class.items()
     ]
     return sorted(rows, key=lambda row: row[1] - row[2])
-
-
-def accuracy_measure(spec: BuildSpec) -> str:
-    """A sentence on how accuracy is scored."""
-    if spec.accuracy is None or spec.accuracy.basis == "score_command":
-        return f"Agreement is {agreement_measure(spec)}."
-    how = f"the share of the float model's {spec.accuracy.metric} against the labels"
-    if spec.accuracy.basis == "estimate":
-        how = "an estimate, from the float model's own answers. With labels (--val) it is measured"
-    cut = f" Boxes count from a score of {spec.task.least_score:g}, after NMS at IoU {spec.task.iou:g}."
-    return f"Accuracy kept is {how}.{cut if detects(spec.task) else ''}"
 
 
 def outcome(row: Verdict) -> str:

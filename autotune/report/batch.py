@@ -16,7 +16,7 @@ from autotune.render import comparison as words
 from autotune.render import wording
 from autotune.report import charts
 from autotune.report.html import REPORT_FILE, own_name, report_path, template, write_page
-from autotune.study.comparison import Comparison, Model, Row
+from autotune.study.comparison import Comparison, Contestant, Row
 from autotune.study.ranking import RankedTrial
 
 _Point = tuple[Any, RankedTrial]  # its place on the x axis, and the trial
@@ -26,7 +26,7 @@ def write_batch_report(folder: Path, comparisons: list[Comparison], path: Path |
     path = path or own_name(folder / REPORT_FILE)
     figures = {each.arch: figure for each in comparisons if (figure := _chart(each))}
 
-    def link(model: Model) -> str | None:
+    def link(model: Contestant) -> str | None:
         own = report_path(model.study)
         relative = os.path.relpath(os.path.realpath(own), os.path.realpath(path.absolute().parent))
         return quote(os.fsencode(relative)) if own.exists() else None
@@ -73,7 +73,9 @@ def _chart(comparison: Comparison) -> charts.Figure | None:
     return {"data": traces, "layout": {**charts.LAYOUT, "xaxis": x_axis, "yaxis": y_axis, **marks}}
 
 
-def _series(model: Model, points: list[_Point], colour: str, *, with_front: bool) -> Iterator[dict[str, Any]]:
+def _series(
+    model: Contestant, points: list[_Point], colour: str, *, with_front: bool
+) -> Iterator[dict[str, Any]]:
     """A front never joins a measurement to an estimate."""
     for source, name in wording.SOURCES.items():
         if not (own := [point for point in points if wording.fps_basis(point[1]) == source]):

@@ -22,14 +22,14 @@ _LONGEST_SIDE = 520
 
 
 @dataclass(frozen=True)
-class Comparison:
+class PhotoPair:
     name: str
     jpeg: str  # base64
     original: list[Any]  # x1, y1, x2, y2 in fractions, score, class
     variant: list[Any]
 
 
-def comparisons(study: Study, result: TrialResult) -> list[Comparison]:
+def comparisons(study: Study, result: TrialResult) -> list[PhotoPair]:
     """The photos with the most boxes, and the one on which the two differ most."""
     native = study.float_scores.get(study.spec.native)
     if not (detects(study.spec.task) and result.score.folder and native):
@@ -50,7 +50,7 @@ def comparisons(study: Study, result: TrialResult) -> list[Comparison]:
         picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
         picture.save(buffer, "JPEG", quality=80)
         found.append(
-            Comparison(
+            PhotoPair(
                 dataset.names[index],
                 base64.b64encode(buffer.getvalue()).decode(),
                 original[index].tolist(),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from autotune.samplers.gaussian_process import Array, Indices, Mask, fitted_posterior
+from autotune.samplers.gaussian_process import Floats, Indices, Mask, fitted_posterior
 
 _SMALLEST_STD = 1e-12
 
@@ -31,24 +31,24 @@ _MOST_RUNNING = 24
 _MOST_BOXES = 128
 
 
-def expected_improvement(mean: Array, std: Array, best: float | Array) -> Array:
+def expected_improvement(mean: Floats, std: Floats, best: float | Floats) -> Floats:
     """Return the expected excess over `best`. It stays positive and ordered however far below the mean is."""
     std = np.maximum(std, _SMALLEST_STD)
     lead = (mean - best) / std
     near = np.maximum(lead, -_TAIL)
     density = np.exp(-0.5 * np.square(np.minimum(near, _TAIL))) / np.sqrt(2 * np.pi)
-    improvement: Array = std * (near * ndtr(near) + density) * _tail_decay(lead)
+    improvement: Floats = std * (near * ndtr(near) + density) * _tail_decay(lead)
     return improvement
 
 
-def chance_above(mean: Array, std: Array, floor: float | Array) -> Array:
+def chance_above(mean: Floats, std: Floats, floor: float | Floats) -> Floats:
     """Return the probability of exceeding `floor`. It too stays positive and ordered."""
     lead = (mean - floor) / np.maximum(std, _SMALLEST_STD)
-    chance: Array = ndtr(np.maximum(lead, -_TAIL)) * _tail_decay(lead)
+    chance: Floats = ndtr(np.maximum(lead, -_TAIL)) * _tail_decay(lead)
     return chance
 
 
-def marked_down(chance: Array) -> Array:
+def marked_down(chance: Floats) -> Floats:
     """Return a chance of building, lowered steeply where it is small.
 
     The objective's trend often points deep into the failures, and promises enough to outweigh a small chance.
@@ -56,7 +56,7 @@ def marked_down(chance: Array) -> Array:
     return np.asarray(chance * np.minimum(chance / _DOUBTFUL_CHANCE, 1) ** 4)
 
 
-def expected_hypervolume_gain(means: Array, stds: Array, results: Array, reference: Array) -> Array:
+def expected_hypervolume_gain(means: Floats, stds: Floats, results: Floats, reference: Floats) -> Floats:
     """Return the volume above `reference` that each prediction should add to what `results` dominate.
 
     Each column is an independent objective. With one, this is the expected improvement.
@@ -67,7 +67,7 @@ def expected_hypervolume_gain(means: Array, stds: Array, results: Array, referen
         edges, positions = np.unique(np.append(low, high), return_inverse=True)
         excess = expected_improvement(mean, std, edges[:, None])
         volumes *= np.maximum(excess[positions[: len(low)]] - excess[positions[len(low) :]], 0)
-    gain: Array = volumes.sum(axis=0)
+    gain: Floats = volumes.sum(axis=0)
     return gain
 
 
@@ -75,17 +75,17 @@ def expected_hypervolume_gain(means: Array, stds: Array, results: Array, referen
 class Observations:
     """What the trials so far have shown: one row each, oldest first, with NaN for what is unknown."""
 
-    features: Array
+    features: Floats
     ordered: Mask
     """The features that are positions, not labels."""
     hints: Mask
     """The features that may bear on a result, but not on whether it builds."""
     finished: Mask
-    gains: Array
+    gains: Floats
     """One column for each objective, larger being better. A finished trial that has none did not build."""
-    violations: Array
+    violations: Floats
     """One column for each constraint, which is met at zero or less."""
-    seconds: Array
+    seconds: Floats
 
     @property
     def built(self) -> Mask:
@@ -109,7 +109,7 @@ class Observations:
         per_trial = ("features", "finished", "gains", "violations", "seconds")
         return replace(self, **{name: getattr(self, name)[np.sort(kept)] for name in per_trial})
 
-    def acquisition_score(self, pool: Array, rng: np.random.Generator) -> Array:
+    def acquisition_score(self, pool: Floats, rng: np.random.Generator) -> Floats:
         """Return how much each row of `pool` is worth trying next. Only the order has a meaning."""
         if len(self.features) < _OPENING_TRIALS or self.built.sum() < 2:
             return self._opening_score(pool, rng)
@@ -120,22 +120,22 @@ class Observations:
             chance *= self._chance_of_meeting(violation, with_running, rng)
         promising = len(pool) + np.flatnonzero(chance[len(pool) :] > 0.5)
         score = chance * self._improvement(with_running, promising, rng)
-        per_second: Array = score[: len(pool)] / self._expected_seconds(pool, rng)
+        per_second: Floats = score[: len(pool)] / self._expected_seconds(pool, rng)
         return per_second
 
-    def _opening_score(self, pool: Array, rng: np.random.Generator) -> Array:
+    def _opening_score(self, pool: Floats, rng: np.random.Generator) -> Floats:
         """Spread out, while there is too little to model."""
         if len(self.features) == 0:
             return np.ones(len(pool))
         gaps = np.minimum(np.abs(pool[:, None, ~self.hints] - self.features[:, ~self.hints]), 1)
-        distance: Array = np.sqrt(np.square(gaps).sum(axis=2).min(axis=1))
+        distance: Floats = np.sqrt(np.square(gaps).sum(axis=2).min(axis=1))
         if not self.built.any():
             return distance
         # The farthest rows are all corners, which are seldom typical of the space.
         distance = np.minimum(distance, np.median(distance))
         return distance * np.square(self._chance_of(self.built, self.finished, pool, rng))
 
-    def _improvement(self, pool: Array, promising: Indices, rng: np.random.Generator) -> Array:
+    def _improvement(self, pool: Floats, promising: Indices, rng: np.random.Generator) -> Floats:
         """Return the expected gain if the `promising` rows, now running, turn out as predicted."""
         built = self.built
         gains = np.column_stack([_evened(gain) for gain in self.gains[built].T])
@@ -149,7 +149,7 @@ class Observations:
         stds = stds * min(1 + _WIDENING_PER_RESULT * _stalled(self.gains[built][feasible]), _MOST_WIDENING)
         return expected_hypervolume_gain(means, stds, results, gains.min(axis=0) - _REFERENCE_MARGIN)
 
-    def _chance_of(self, happened: Mask, known: Mask, pool: Array, rng: np.random.Generator) -> Array:
+    def _chance_of(self, happened: Mask, known: Mask, pool: Floats, rng: np.random.Generator) -> Floats:
         if happened[known].all():
             return np.ones(len(pool))
         used = ~self.hints
@@ -159,14 +159,14 @@ class Observations:
         )
         return chance_above(mean, std, 0.0)
 
-    def _chance_of_meeting(self, violation: Array, pool: Array, rng: np.random.Generator) -> Array:
+    def _chance_of_meeting(self, violation: Floats, pool: Floats, rng: np.random.Generator) -> Floats:
         known = ~np.isnan(violation)
         if not (violation < 0).any() and ((violation == 0).any() or not known.any()):
             # A constraint that reads zero whenever it is met says nothing of the margin.
             return self._chance_of(violation == 0, known, pool, rng)
         return chance_above(*self._predict(known, -_tamed(violation[known]), pool, rng), 0.0)
 
-    def _expected_seconds(self, pool: Array, rng: np.random.Generator) -> Array:
+    def _expected_seconds(self, pool: Floats, rng: np.random.Generator) -> Floats:
         known = ~np.isnan(self.seconds)
         if len(np.unique(self.seconds[known])) < 2:
             return np.ones(len(pool))
@@ -175,13 +175,13 @@ class Observations:
         return np.exp(self._predict(known, np.log(seconds), pool, rng)[0])
 
     def _predict(
-        self, known: Mask, y: Array, pool: Array, rng: np.random.Generator, *, explored: Mask | None = None
-    ) -> tuple[Array, Array]:
+        self, known: Mask, y: Floats, pool: Floats, rng: np.random.Generator, *, explored: Mask | None = None
+    ) -> tuple[Floats, Floats]:
         seen = self.features[:0] if explored is None else self.features[explored]
         return fitted_posterior(self.features[known], y, pool, ordered=self.ordered, explored=seen, rng=rng)
 
 
-def _stalled(gains: Array) -> int:
+def _stalled(gains: Floats) -> int:
     """Return how many results have followed the last one that no earlier result nearly dominates."""
     sizes = np.column_stack([_tamed(gain) for gain in gains.T])
     margin = _LEAST_PROGRESS * (sizes.max(axis=0) - np.median(sizes, axis=0))
@@ -189,7 +189,7 @@ def _stalled(gains: Array) -> int:
     return int(matched[::-1].argmin())
 
 
-def _evened(gains: Array) -> Array:
+def _evened(gains: Floats) -> Floats:
     """Blend ratios with ranks, so that a few terrible results do not hide the differences among good ones."""
     finite = gains[np.isfinite(gains)]
     if len(finite) and ((finite > 0).all() or (finite < 0).all()):
@@ -201,7 +201,7 @@ def _evened(gains: Array) -> Array:
     return _standardized(_standardized(sizes) + _standardized(ndtri(ranks / (2 * len(gains)))))
 
 
-def _tamed(values: Array) -> Array:
+def _tamed(values: Floats) -> Floats:
     """Shrink outliers and infinities, keeping signs and order."""
     sizes = np.abs(values[np.isfinite(values) & (values != 0)])
     typical = np.quantile(sizes, 0.5, method="lower") if len(sizes) else 1.0
@@ -209,13 +209,13 @@ def _tamed(values: Array) -> Array:
         return np.asarray(np.arcsinh(np.clip(values / typical, -100, 100)))
 
 
-def _standardized(values: Array) -> Array:
+def _standardized(values: Floats) -> Floats:
     if np.ptp(values) == 0:
         return np.zeros(len(values))
     return np.asarray((values - values.mean()) / values.std())
 
 
-def _undominated_boxes(results: Array, reference: Array) -> tuple[Array, Array]:
+def _undominated_boxes(results: Floats, reference: Floats) -> tuple[Floats, Floats]:
     """Return the lower and upper corners of disjoint boxes that fill the space which no result dominates."""
     lower, upper = reference[None], np.full((1, len(reference)), np.inf)
     for result in results[np.argsort(-results.sum(axis=1))]:
@@ -237,5 +237,5 @@ def _undominated_boxes(results: Array, reference: Array) -> tuple[Array, Array]:
     return lower, upper
 
 
-def _tail_decay(lead: Array) -> Array:
+def _tail_decay(lead: Floats) -> Floats:
     return np.square(_TAIL / np.clip(-lead, _TAIL, 1e30))

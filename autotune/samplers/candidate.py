@@ -14,8 +14,8 @@ from optuna.study import Study, StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from autotune.samplers.acquisition import Observations
-from autotune.samplers.candidates import Value, distinct_rows, other_than, shortlist
-from autotune.samplers.gaussian_process import Array
+from autotune.samplers.candidates import ParamValue, distinct_rows, other_than, shortlist
+from autotune.samplers.gaussian_process import Floats
 from autotune.samplers.space import Column, Points, plain
 
 # The whole row is written to the trial at its first suggestion, so that other trials can avoid it at once.
@@ -98,7 +98,7 @@ class CandidateSampler(optuna.samplers.BaseSampler):
         if not other_than(self._candidates, points[located]).any():
             _stop_optimizing(study)
 
-    def _claim_row(self, study: Study, trial: FrozenTrial) -> dict[str, Value]:
+    def _claim_row(self, study: Study, trial: FrozenTrial) -> dict[str, ParamValue]:
         with _CLAIM_LOCK:
             claim = self._candidates.params(self._choose_row(study, trial))
             study._storage.set_trial_system_attr(trial._trial_id, _CLAIM, claim)
@@ -151,7 +151,7 @@ class CandidateSampler(optuna.samplers.BaseSampler):
 class ScoredSampler(CandidateSampler):
     """The same sampler, given the points that may start and a function that scores them."""
 
-    def __init__(self, candidates: Points, score: Callable[[Points], Array]) -> None:
+    def __init__(self, candidates: Points, score: Callable[[Points], Floats]) -> None:
         self._candidates, self._score = candidates, score
 
     # The caller has left out what was tried, and decides when the search ends.
@@ -182,7 +182,7 @@ def _setting(trial: FrozenTrial) -> Mapping[str, Any]:
     return {**attributes.get(_CLAIM, {}), **attributes.get(_ENQUEUED, {}), **trial.params}
 
 
-def _choices_by_value(column: Column, distribution: BaseDistribution) -> dict[Value, Any]:
+def _choices_by_value(column: Column, distribution: BaseDistribution) -> dict[ParamValue, Any]:
     if not isinstance(distribution, CategoricalDistribution):
         raise ValueError(f"Parameter {column.name!r} must be suggested as a categorical, not {distribution}.")
     choices = {plain(choice): choice for choice in distribution.choices}
@@ -192,22 +192,22 @@ def _choices_by_value(column: Column, distribution: BaseDistribution) -> dict[Va
     return choices
 
 
-def _gains(trials: list[FrozenTrial], directions: list[StudyDirection]) -> Array:
+def _gains(trials: list[FrozenTrial], directions: list[StudyDirection]) -> Floats:
     signs = [1.0 if direction == StudyDirection.MAXIMIZE else -1.0 for direction in directions]
     unknown = [math.nan] * len(signs)
     values = [trial.values if trial.state == TrialState.COMPLETE else unknown for trial in trials]
-    gains: Array = np.array(values, dtype=float).reshape(len(trials), len(signs)) * np.array(signs)
+    gains: Floats = np.array(values, dtype=float).reshape(len(trials), len(signs)) * np.array(signs)
     return gains
 
 
-def _violations(trials: list[FrozenTrial]) -> Array:
+def _violations(trials: list[FrozenTrial]) -> Floats:
     constraints = [trial.constraints if trial.state.is_finished() else {} for trial in trials]
     names = sorted({name for by_name in constraints for name in by_name})
     violations = [[by_name.get(name, math.nan) for name in names] for by_name in constraints]
     return np.array(violations, dtype=float).reshape(len(trials), len(names))
 
 
-def _seconds(trials: list[FrozenTrial]) -> Array:
+def _seconds(trials: list[FrozenTrial]) -> Floats:
     """Return what each trial cost, or NaN where that is unknown."""
     stated = np.array([_stated_seconds(trial) for trial in trials])
     # A trial that was added, not run, has a duration of zero.

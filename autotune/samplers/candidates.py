@@ -7,9 +7,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from autotune.samplers.gaussian_process import Indices, Mask
-from autotune.samplers.space import Column, Points, Space, plain
+from autotune.samplers.space import CodedSpace, Column, Points, plain
 
-Value = bool | int | float | str | None
+ParamValue = bool | int | float | str | None
 
 _RANDOM_ROWS = 500
 _ROWS_ONE_CHANGE_AWAY = 100
@@ -19,7 +19,7 @@ _ROWS_TWO_CHANGES_AWAY = 30
 def distinct_rows(frame: pd.DataFrame) -> Points:
     _check_frame(frame)
     columns, codes = zip(*(_code_column(name, frame[name]) for name in frame.columns), strict=True)
-    rows = Points(Space(columns), np.stack(codes).T)
+    rows = Points(CodedSpace(columns), np.stack(codes).T)
     return Points(rows.space, np.asfortranarray(rows.codes[~rows.hashes.duplicated()]))  # read by column
 
 
@@ -67,7 +67,7 @@ def _code_column(name: str, cells: "pd.Series[Any]") -> tuple[Column, NDArray[np
         raise ValueError(f"{unsuitable} ({error}).") from None
     values = [plain(value) for value in distinct]
     for value in values:
-        if not isinstance(value, Value):
+        if not isinstance(value, ParamValue):
             raise ValueError(f"{unsuitable}, not {value!r}.")
     column = Column(name, values, may_be_ordered=not isinstance(cells.dtype, pd.CategoricalDtype))
     return column, codes.astype(np.min_scalar_type(-len(values)))

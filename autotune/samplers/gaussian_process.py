@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Array = NDArray[np.float64]
+Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 _Floats = NDArray[np.floating[Any]]
@@ -37,15 +37,15 @@ _MOST_POINTS_FITTED = 48
 class Term(NamedTuple):
     """One input of a regression with given scales. Its values span 0 to 1, or are whole-number labels."""
 
-    values: Array
+    values: Floats
     distance: float = 0  # between its ends, or any two labels, in the part that the terms share
     main_effect: float = 0  # the standard deviation of what it does alone
     slope: float = 0  # and that of a straight line through 0.5
 
 
 def posterior(
-    terms: Sequence[Term], y: Array, *, level: float, amplitude: float, noise: float
-) -> tuple[Array, Array]:
+    terms: Sequence[Term], y: Floats, *, level: float, amplitude: float, noise: float
+) -> tuple[Floats, Floats]:
     """Return the mean and standard deviation at the later points, given the values `y` at the first ones.
 
     The prior has mean zero. `level` is the standard deviation of a constant, and `amplitude` that of the
@@ -62,8 +62,8 @@ def posterior(
 
 
 def fitted_posterior(
-    x: Array, y: Array, pool: Array, *, ordered: Mask, explored: Array, rng: np.random.Generator
-) -> tuple[Array, Array]:
+    x: Floats, y: Floats, pool: Floats, *, ordered: Mask, explored: Floats, rng: np.random.Generator
+) -> tuple[Floats, Floats]:
     """Like `posterior`, but averaged over hyperparameters that suit the data, which needs at least one row.
 
     Columns marked `ordered` span 0 to 1; the others hold whole-number labels. The rows of `explored` have no
@@ -78,8 +78,8 @@ def fitted_posterior(
 
 
 def _predict(
-    kernels: "_Kernels", variances: Array, x: Array, y: Array, pool: Array, explored: Array
-) -> tuple[Array, Array]:
+    kernels: "_Kernels", variances: Floats, x: Floats, y: Floats, pool: Floats, explored: Floats
+) -> tuple[Floats, Floats]:
     """Return the mean and standard deviation, averaged over the kernels. Each has its overall variance."""
     seen = np.vstack([x, explored])
     factors = np.linalg.cholesky(kernels.of_observations(_Pairs(seen, seen)))
@@ -96,7 +96,7 @@ def _predict(
 class _Pairs:
     """What every kernel needs to know of each pair of a row of `a` and a row of `b`, one column at a time."""
 
-    def __init__(self, a: Array, b: Array) -> None:
+    def __init__(self, a: Floats, b: Floats) -> None:
         self.a, self.b = (np.ascontiguousarray(rows.T, dtype=np.float32) - 0.5 for rows in (a, b))
         squared = np.square(self.a[:, :, None] - self.b[:, None, :]).reshape(len(self.a), -1)
         # The cap puts all unequal labels at the same distance.
@@ -123,7 +123,7 @@ class _Kernels:
     SHARED_PARAMETERS = 4
 
     @classmethod
-    def from_draws(cls, draws: Array, ordered: Mask) -> "_Kernels":
+    def from_draws(cls, draws: Floats, ordered: Mask) -> "_Kernels":
         """Map standard normal draws, one for each column and then the shared ones, to hyperparameters."""
         columns = len(ordered)
         single = draws.astype(np.float32)
@@ -144,14 +144,14 @@ class _Kernels:
         covariances: _Floats = self.constant + trends + curves.reshape(trends.shape)
         return covariances
 
-    def of_observations(self, pairs: _Pairs) -> Array:
+    def of_observations(self, pairs: _Pairs) -> Floats:
         covariances = self.between(pairs).astype(float)
         diagonal = np.arange(covariances.shape[1])
         covariances[:, diagonal, diagonal] += self.noise
         return covariances
 
-    def variances(self, x: Array) -> Array:
-        variances: Array = (
+    def variances(self, x: Floats) -> Floats:
+        variances: Floats = (
             1
             + self.constant
             + self.main_effects.sum(axis=1, keepdims=True)
@@ -160,7 +160,7 @@ class _Kernels:
         return variances
 
 
-def _likely_draws(x: Array, y: Array, ordered: Mask, rng: np.random.Generator) -> tuple[Array, Array]:
+def _likely_draws(x: Floats, y: Floats, ordered: Mask, rng: np.random.Generator) -> tuple[Floats, Floats]:
     """Return a few hyperparameter draws from about their posterior, and the overall variance under each.
 
     With so few points, an average over likely draws is safer than the single likeliest one.
@@ -168,7 +168,7 @@ def _likely_draws(x: Array, y: Array, ordered: Mask, rng: np.random.Generator) -
     pairs = _Pairs(x, x)
     width = len(ordered) + _Kernels.SHARED_PARAMETERS
 
-    def assess(draws: Array) -> tuple[Array, Array]:
+    def assess(draws: Floats) -> tuple[Floats, Floats]:
         return _log_likelihoods(_Kernels.from_draws(draws, ordered).of_observations(pairs), y)
 
     # Taking the largest after adding Gumbel noise picks in proportion to the likelihood.
@@ -184,7 +184,7 @@ def _likely_draws(x: Array, y: Array, ordered: Mask, rng: np.random.Generator) -
     return draws, assess(draws)[1]
 
 
-def _log_likelihoods(covariances: Array, y: Array) -> tuple[Array, Array]:
+def _log_likelihoods(covariances: Floats, y: Floats) -> tuple[Floats, Floats]:
     """Return each covariance's log likelihood with its overall variance integrated out, and that variance."""
     count = len(y)
     # Bordering with `y` makes one batched factorization do the triangular solves too, in its last row.

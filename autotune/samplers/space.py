@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from autotune.samplers.gaussian_process import Array, Indices, Mask
+from autotune.samplers.gaussian_process import Floats, Indices, Mask
 
 
 def plain(value: Any) -> Any:
@@ -25,7 +25,7 @@ def plain(value: Any) -> Any:
 class Feature(NamedTuple):
     """A coordinate for each value of a column: a position from 0 to 1 if ordered, else an integer label."""
 
-    coordinates: Array
+    coordinates: Floats
     ordered: bool = True
     hint: bool = False
 
@@ -50,7 +50,7 @@ class Column:
         return self._codes.get(plain(value), -1) if code is None else code
 
 
-class Space:
+class CodedSpace:
     def __init__(self, columns: Iterable[Column]) -> None:
         self.columns = {column.name: column for column in columns}
         self.index = {name: index for index, name in enumerate(self.columns)}
@@ -75,7 +75,7 @@ class Space:
 
 @dataclass(frozen=True)
 class Points:
-    space: Space
+    space: CodedSpace
     codes: NDArray[np.signedinteger[Any]]  # a row for each point, and a column for each knob
 
     def __len__(self) -> int:
@@ -91,7 +91,7 @@ class Points:
     def of(self, name: str) -> NDArray[np.signedinteger[Any]]:
         return self.codes[:, self.space.index[name]]
 
-    def values(self, name: str, value_of: Callable[[Any], object]) -> Array:
+    def values(self, name: str, value_of: Callable[[Any], object]) -> Floats:
         by_code = np.array([value_of(value) for value in self.space.columns[name].values], float)
         return by_code.take(self.of(name))
 
@@ -109,7 +109,7 @@ class Points:
         copy[:, self.space.index[name]] = codes
         return Points(self.space, copy)
 
-    def features(self) -> Array:
+    def features(self) -> Floats:
         columns = zip(self.space.columns.values(), self.codes.T, strict=True)
         return np.column_stack([f.coordinates[codes] for column, codes in columns for f in column.features])
 
@@ -140,7 +140,7 @@ def number_features(values: list[Any]) -> list[Feature]:
     numbers = np.array(values, dtype=float)
     present = ~np.isnan(numbers)
 
-    def spread(known: Array) -> Array:
+    def spread(known: Floats) -> Floats:
         coordinates = np.full(len(numbers), 0.5)
         coordinates[present] = _unit_range(known)
         return coordinates
@@ -162,7 +162,7 @@ def number_features(values: list[Any]) -> list[Feature]:
     return [Feature(spread(position)), *features]
 
 
-def _unit_range(values: Array) -> Array:
+def _unit_range(values: Floats) -> Floats:
     return (
         np.asarray((values - values.min()) / np.ptp(values)) if np.ptp(values) else np.full(len(values), 0.5)
     )

@@ -8,18 +8,18 @@ import numpy as np
 
 from autotune.recipe import knobs
 from autotune.samplers.acquisition import chance_above, expected_improvement, marked_down
-from autotune.samplers.gaussian_process import Array
+from autotune.samplers.gaussian_process import Floats
 from autotune.samplers.space import Points
-from autotune.search.forecast import Forecast
+from autotune.search.forecast import Surrogate
 from autotune.search.history import History
 from autotune.search.state import SearchState
 
 _SLIM_CHANCE = 1e-9  # keeps hopeless variants in order among themselves
 
 
-def acquisition_score(state: SearchState, pool: Points) -> Array:
+def acquisition_score(state: SearchState, pool: Points) -> Floats:
     history, durations, goal = state.history, state.durations, state.history.goal
-    forecast, skips = Forecast(history), state.skips_compile(pool)
+    forecast, skips = Surrogate(history), state.skips_compile(pool)
     mean, std = forecast.log_fps(pool)
     usable, accurate = forecast.chance_usable(pool), forecast.chance_accurate(pool)
     seconds = durations.weights(pool, np.where(skips, accurate, 1), 1 - usable)
@@ -42,7 +42,7 @@ def acquisition_score(state: SearchState, pool: Points) -> Array:
     return np.asarray(value * usable)
 
 
-def _log_fps_to_beat(history: History, forecast: Forecast, forecasts: Array) -> float:
+def _log_fps_to_beat(history: History, forecast: Surrogate, forecasts: Floats) -> float:
     meeting = [row.result for row in history.built if row.meets_goal]
     if known := [
         history.known_log_fps[result.trial] for result in meeting if result.trial in history.known_log_fps
@@ -53,7 +53,7 @@ def _log_fps_to_beat(history: History, forecast: Forecast, forecasts: Array) -> 
     return float(forecasts.min())
 
 
-def _accuracy_gain(history: History, forecast: Forecast, pool: Points) -> Array:
+def _accuracy_gain(history: History, forecast: Surrogate, pool: Points) -> Floats:
     leader, metric = history.leader, "accuracy_kept" if history.spec.accuracy else "agreement"
     best, best_snr = (leader.score.main_accuracy, leader.score.snr_db) if leader else (0.0, None)
     gain = (

@@ -214,7 +214,10 @@ class BuildAgenda:
         return StopReason(
             code=code,
             message=_MESSAGES[code].format(trials=state.history.counted),
-            ruled_out=[*slow_stages(too_slow), *dict.fromkeys(ban.why for ban in state.bans)],
+            ruled_out=[
+                *slow_stages(too_slow),
+                *dict.fromkeys(exclusion.why for exclusion in state.exclusions),
+            ],
             limits_needed={
                 stage: math.ceil(_HEADROOM * seconds / 3600) for stage, seconds in too_slow.items()
             },

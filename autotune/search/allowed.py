@@ -25,10 +25,10 @@ def check_variants(state: SearchState, points: Points, reserved: float = 0) -> A
     reasons = ["It has been tried."] * bool(tried.any())
     points = points[~tried]
     banned = np.zeros(len(points), bool)
-    for ban in state.bans:
-        if (covered := ban.covers(points)).any():
+    for exclusion in state.exclusions:
+        if (covered := exclusion.covers(points)).any():
             banned |= covered
-            reasons.append(ban.why)
+            reasons.append(exclusion.why)
     points = points[~banned]
     over = state.durations.over_limits(points)
     too_slow = {stage: float(seconds.max()) for stage, seconds in over.items() if seconds.any()}

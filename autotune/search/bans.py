@@ -33,7 +33,7 @@ _CLEARLY_MORE = 1.5
 
 
 @dataclass(frozen=True)
-class Ban:
+class Exclusion:
     family: Mapping[str, Collection[str]]  # variants with one of these choices for each of these knobs
     why: str
 
@@ -56,13 +56,13 @@ def _graph_words(result: TrialResult) -> str:
     return "at resolution {} with end_nodes {}".format(*result.graph)
 
 
-def resolutions_that_miss_in_float(history: History) -> Iterator[Ban]:
+def resolutions_that_miss_in_float(history: History) -> Iterator[Exclusion]:
     for resolution in history.space.labels[RESOLUTION]:
         if why := why_screened_out(history.study, resolution):
-            yield Ban({RESOLUTION: (resolution,)}, f"Resolution {resolution}: {why}")
+            yield Exclusion({RESOLUTION: (resolution,)}, f"Resolution {resolution}: {why}")
 
 
-def families_of_failures(history: History) -> Iterator[Ban]:
+def families_of_failures(history: History) -> Iterator[Exclusion]:
     """Only a failure that must repeat, or that has kept repeating, rules out other variants."""
     strikes = Counter[tuple[object, ...]]()
     for result, failure in (
@@ -91,20 +91,22 @@ def families_of_failures(history: History) -> Iterator[Ban]:
             and meaning.repeats
             and all(cut != built for _, built in history.built_graphs)
         ):
-            yield Ban(_like(result, [END_NODES]), f"end_nodes {cut}: {why}")
+            yield Exclusion(_like(result, [END_NODES]), f"end_nodes {cut}: {why}")
         elif of_graph:
             lines = " and the same extra lines" * (len(family) > len(knobs.GRAPH))
-            yield Ban(family, f"Everything {_graph_words(result)}{lines}: {why}")
+            yield Exclusion(family, f"Everything {_graph_words(result)}{lines}: {why}")
         elif result.stage("compile"):
             if meaning.repeats:
                 same = _like(result, set(history.spec.space) - {OPTIMIZATION_LEVEL})
-                yield Ban(same, f"The same compile at other levels: {why}")
+                yield Exclusion(same, f"The same compile at other levels: {why}")
         elif OWN_TUNING not in result.params:
             level, compression = result.params[OPTIMIZATION_LEVEL], result.params[COMPRESSION_LEVEL]
-            yield Ban(family, f"Level {level} with compression {compression} {_graph_words(result)}: {why}")
+            yield Exclusion(
+                family, f"Level {level} with compression {compression} {_graph_words(result)}: {why}"
+            )
 
 
-def scripts_that_are_refused(history: History) -> Iterator[Ban]:
+def scripts_that_are_refused(history: History) -> Iterator[Exclusion]:
     """Refused twice, under different knobs, and never accepted: the fault is in the user's own lines."""
     extras = _extras(history)
     refused: dict[tuple[str, ...], list[TrialResult]] = {}
@@ -116,10 +118,10 @@ def scripts_that_are_refused(history: History) -> Iterator[Ban]:
     for first, *again in refused.values():
         if again:
             why = f"Every variant with the lines of trial {first.trial}: the compiler refuses one of them."
-            yield Ban({**_like(first, extras), END_NODES: history.space.labels[END_NODES]}, why)
+            yield Exclusion({**_like(first, extras), END_NODES: history.space.labels[END_NODES]}, why)
 
 
-def lines_with_wrong_names(history: History) -> Iterator[Ban]:
+def lines_with_wrong_names(history: History) -> Iterator[Exclusion]:
     """No other knob can correct a layer name, so every variant with that line is ruled out."""
     for row in history.failures:
         if row.failure and row.failure.cause in _WRONG_NAMES:
@@ -127,7 +129,7 @@ def lines_with_wrong_names(history: History) -> Iterator[Ban]:
             extras = [knob for knob in _extras(history) if name in names_in(parse(params[knob]).statements)]
             why = f"Every variant that names the layer {name}: it does not fit the parsed model."
             cuts = [params[END_NODES]] if row.failure.cause in _NO_OUTPUT else history.space.labels[END_NODES]
-            yield Ban({**_like(row.result, extras), END_NODES: cuts}, why)
+            yield Exclusion({**_like(row.result, extras), END_NODES: cuts}, why)
 
 
 def _higher_level_has_hurt(history: History) -> bool:
@@ -149,7 +151,7 @@ def _higher_level_has_hurt(history: History) -> bool:
     )
 
 
-def misses_beyond_repair(history: History) -> Iterator[Ban]:
+def misses_beyond_repair(history: History) -> Iterator[Exclusion]:
     """Levels are alternative methods, so a miss says nothing of the others once any of them has passed."""
     choices = history.space.choices
     missed = [row.result for row in history.failures if row.status == "pruned"]
@@ -170,15 +172,15 @@ def misses_beyond_repair(history: History) -> Iterator[Ban]:
             ],
         }
         why = f"{_graph_words(result)}: trial {result.trial} missed the goal at level {level}."
-        ban = Ban(wide, f"Compression {compression} and up {why}")
+        exclusion = Exclusion(wide, f"Compression {compression} and up {why}")
         yield (
-            Ban(exact, f"Level {level} with compression {compression} {why}")
-            if ban.covers(accurate).any()
-            else ban
+            Exclusion(exact, f"Level {level} with compression {compression} {why}")
+            if exclusion.covers(accurate).any()
+            else exclusion
         )
 
 
-def knobs_that_the_compiler_ignores(history: History) -> Iterator[Ban]:
+def knobs_that_the_compiler_ignores(history: History) -> Iterator[Exclusion]:
     choices, built = history.space.choices, [row.result for row in history.built]
     targets = set(choices[FPS_TARGET]) - {
         "none" if "none" in choices[FPS_TARGET] else history.space.usual(FPS_TARGET)
@@ -189,15 +191,17 @@ def knobs_that_the_compiler_ignores(history: History) -> Iterator[Ban]:
     }
     for result in several.values() if targets else ():
         why = f"FPS targets {_graph_words(result)}: the compiler ignores them on several contexts."
-        yield Ban({**_like(result, knobs.GRAPH), FPS_TARGET: targets}, why)
+        yield Exclusion({**_like(result, knobs.GRAPH), FPS_TARGET: targets}, why)
     if {result.share_4bit for result in history.scored if result.params[COMPRESSION_LEVEL] != "0"} - {
         None
     } == {0}:
         compressed = sorted(choices[COMPRESSION_LEVEL], key=int)[1:]
-        yield Ban({COMPRESSION_LEVEL: compressed}, "Compression: the compiler left every weight at 8 bits.")
+        yield Exclusion(
+            {COMPRESSION_LEVEL: compressed}, "Compression: the compiler left every weight at 8 bits."
+        )
 
 
-def find_bans(history: History) -> list[Ban]:
+def find_exclusions(history: History) -> list[Exclusion]:
     rules = (
         resolutions_that_miss_in_float,
         families_of_failures,
@@ -206,4 +210,4 @@ def find_bans(history: History) -> list[Ban]:
         misses_beyond_repair,
         knobs_that_the_compiler_ignores,
     )
-    return [ban for rule in rules for ban in rule(history)]
+    return [exclusion for rule in rules for exclusion in rule(history)]

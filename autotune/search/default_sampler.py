@@ -7,7 +7,7 @@ import numpy as np
 from autotune.alls import settings
 from autotune.recipe import knobs
 from autotune.recipe.knobs import COMPILER_EFFORT, OPTIMIZATION_LEVEL
-from autotune.samplers.gaussian_process import Array, Mask
+from autotune.samplers.gaussian_process import Floats, Mask
 from autotune.samplers.space import Points
 from autotune.search.acquisition_score import acquisition_score
 from autotune.search.state import SearchState
@@ -16,7 +16,7 @@ _ON_THE_LEADER = 2  # the last trials: its best level, and its exhaustive compil
 _JITTER = 0.05  # lets the seed choose among variants with nearly equal scores
 
 
-def default_score(state: SearchState, points: Points) -> Array:
+def default_score(state: SearchState, points: Points) -> Floats:
     return acquisition_score(state, points) * state.random().uniform(1 - _JITTER, 1, len(points))
 
 

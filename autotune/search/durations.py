@@ -8,7 +8,7 @@ from collections import defaultdict
 import numpy as np
 
 from autotune.recipe import knobs
-from autotune.samplers.gaussian_process import Array, Mask
+from autotune.samplers.gaussian_process import Floats, Mask
 from autotune.samplers.space import Points
 from autotune.search.history import History, is_exhaustive
 from autotune.study.recipes import bias_correction_samples, states_level_1
@@ -66,7 +66,7 @@ class Durations:
             times["compile"] = runs["compile"] * (1 if result.hef else _PAST_A_TIMEOUT)
         return times
 
-    def of_stage(self, stage: str, pool: Points) -> Array:
+    def of_stage(self, stage: str, pool: Points) -> Floats:
         """A stage never yet timed counts as instant: a guess must not keep a trial from starting."""
         return self._scaled(stage, pool, self._seconds[stage])
 
@@ -75,7 +75,7 @@ class Durations:
         pixels: float = self._history.pixel_shares[resolution] ** _STAGES["optimize"][2]
         return self._seconds["optimize"].get(level, 0) * pixels
 
-    def _scaled(self, stage: str, pool: Points, seconds: dict[str, float]) -> Array:
+    def _scaled(self, stage: str, pool: Points, seconds: dict[str, float]) -> Floats:
         knob, _, exponent = _STAGES[stage]
         shares = pool.values(knobs.RESOLUTION, self._history.pixel_shares.get)
         return pool.values(knob, lambda label: seconds.get(label, 0)) * shares**exponent
@@ -83,10 +83,10 @@ class Durations:
     def must_optimize(self, pool: Points) -> Mask:
         return ~pool.matches(self._history.optimized, self._history.quantization_knobs)
 
-    def of(self, pool: Points) -> Array:
+    def of(self, pool: Points) -> Floats:
         return self.of_stage("compile", pool) + self.of_stage("optimize", pool) * self.must_optimize(pool)
 
-    def over_limits(self, pool: Points) -> dict[str, Array]:
+    def over_limits(self, pool: Points) -> dict[str, Floats]:
         """By stage, each variant's seconds where it is expected to time out, and otherwise 0."""
         limits = self._history.study.settings.limits
         allowed = {"optimize": limits.optimize, "compile": limits.value("compile")}
@@ -102,7 +102,9 @@ class Durations:
             for stage, seconds in expected.items()
         }
 
-    def weights(self, pool: Points, chance_of_compiling: Array | float = 1, risk: Array | float = 0) -> Array:
+    def weights(
+        self, pool: Points, chance_of_compiling: Floats | float = 1, risk: Floats | float = 0
+    ) -> Floats:
         """For comparing variants, which needs ratios even before anything has been timed.
 
         `risk` is the chance that the compile fails, which may take far longer than one that works.

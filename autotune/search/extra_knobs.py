@@ -12,10 +12,10 @@ import numpy as np
 
 from autotune.recipe.knobs import EXTRA, Params
 from autotune.samplers.acquisition import Observations
-from autotune.samplers.gaussian_process import Array
+from autotune.samplers.gaussian_process import Floats
 from autotune.samplers.space import Points
 from autotune.search.features import features_of
-from autotune.search.forecast import Forecast
+from autotune.search.forecast import Surrogate
 from autotune.search.history import History
 from autotune.search.state import SearchState
 
@@ -54,7 +54,7 @@ def _speeds(history: History) -> list[tuple[Params, float, bool]]:
     ]
 
 
-def extras_score(state: SearchState, pool: Points) -> Array:
+def extras_score(state: SearchState, pool: Points) -> Floats:
     history, random, choices = state.history, state.random(), state.space.choices
     extras = {knob: labels for knob, labels in choices.items() if knob.startswith(EXTRA)}
     # The baseline has none of the lines, so it says nothing about their numbers.
@@ -66,7 +66,7 @@ def extras_score(state: SearchState, pool: Points) -> Array:
         for feature, _ in features_of(history, knob, extras.get(knob.name, state.space.labels[knob.name]))
     ]
 
-    def located(points: Points) -> Array:
+    def located(points: Points) -> Floats:
         return np.column_stack([feature.coordinates[points.of(knob)] for knob, feature in features])
 
     seen = Observations(
@@ -79,6 +79,6 @@ def extras_score(state: SearchState, pool: Points) -> Array:
         seconds=np.full(len(trials), math.nan),
     )
     faster = seen.abridged(seen.ranking(random)).acquisition_score(located(pool), random)
-    accurate = Forecast(history).chance_accurate(pool)
+    accurate = Surrogate(history).chance_accurate(pool)
     # Equal scores are common in the first trials, and the seed chooses among them.
     return np.asarray(faster * accurate / state.durations.weights(pool) * random.uniform(0.999, 1, len(pool)))

@@ -17,7 +17,7 @@ from autotune.study.trial import TrialResult
 LEAST_GAIN = 0.005  # of the minimum; a remedy that gains less did not help
 
 
-class Family:
+class QuantizationGroup:
     """Trials that are quantized alike, except for their level and their remedies."""
 
     def __init__(self, aim: Goal, trials: list[TrialResult]) -> None:
@@ -62,13 +62,13 @@ class Families:
         grouped = defaultdict(list)
         for result in trials:
             grouped[self._key(result.params)].append(result)
-        self._families = {key: Family(aim(own[0].resolution), own) for key, own in grouped.items()}
+        self._families = {key: QuantizationGroup(aim(own[0].resolution), own) for key, own in grouped.items()}
 
     @cached_property
-    def scored(self) -> list[Family]:
+    def scored(self) -> list[QuantizationGroup]:
         return [family for family in self._families.values() if family.shortfalls]
 
-    def of(self, result: TrialResult) -> Family:
+    def of(self, result: TrialResult) -> QuantizationGroup:
         return self._families[self._key(result.params)]
 
     def inherited(self, params: Params, teacher: TrialResult) -> list[str]:

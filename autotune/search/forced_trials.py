@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from autotune.recipe.knobs import COMPILER_EFFORT, KNOBS, OPTIMIZATION_LEVEL
 from autotune.search.allowed import why_forbidden
-from autotune.search.forecast import Forecast
+from autotune.search.forecast import Surrogate
 from autotune.search.history import LOWER_GOAL, History, is_exhaustive
 from autotune.search.ladder import next_remedy
 from autotune.search.repairs import repairs_to_try
@@ -51,7 +51,7 @@ def _unfinished(history: History) -> Iterator[Proposal]:
     leader = history.leader
     if reopened and (leader is None or history.goal.maximize == "fps"):
         to_beat = history.known_log_fps.get(leader.result.trial, -math.inf) if leader else -math.inf
-        expected = Forecast(history).log_fps(history.space.coded(each.params for each in reopened))[0]
+        expected = Surrogate(history).log_fps(history.space.coded(each.params for each in reopened))[0]
         yield from (reopened[index] for index in (-expected).argsort() if expected[index] > to_beat)
 
 

@@ -24,7 +24,7 @@ from autotune.recipe.knobs import (
     Params,
 )
 from autotune.samplers.acquisition import chance_above
-from autotune.samplers.gaussian_process import Array, Term, posterior
+from autotune.samplers.gaussian_process import Floats, Term, posterior
 from autotune.samplers.space import Points
 from autotune.search.features import features_of
 from autotune.search.history import History
@@ -51,7 +51,7 @@ Observed = Sequence[tuple[Params, float]]
 @dataclass(frozen=True, kw_only=True)
 class _Model:
     usual: float
-    effects: Callable[[Points], list[Array]]  # what the knobs usually add to that
+    effects: Callable[[Points], list[Floats]]  # what the knobs usually add to that
     distances: Mapping[str, float]
     # The rest are standard deviations: how far this study may be from the usual.
     level: float = 0
@@ -61,7 +61,7 @@ class _Model:
     noise: float
     of_extras: float = 1  # how much the user's own knobs matter, compared with the others
 
-    def expected(self, points: Points) -> Array:
+    def expected(self, points: Points) -> Floats:
         return np.asarray(self.usual + sum(self.effects(points)))
 
 
@@ -79,7 +79,7 @@ def _spread_by_extras(history: History) -> float:
     )
 
 
-class Forecast:
+class Surrogate:
     def __init__(self, history: History) -> None:
         self._history, self._spec, self._knobs = history, history.spec, history.space.knobs
         self._first_cut = self._spec.base_graph[1]
@@ -124,14 +124,14 @@ class Forecast:
     def _log_share(self, size: str) -> float:
         return math.log(self._history.pixel_shares[size])
 
-    def _effects_on_log_fps(self, pool: Points) -> list[Array]:
+    def _effects_on_log_fps(self, pool: Points) -> list[Floats]:
         return [
             pool.values(RESOLUTION, lambda size: -_FPS_EXPONENT * self._log_share(size)),
             pool.values(END_NODES, lambda cut: -0.03 * (cut != self._first_cut)),
             *(pool.values(knob.name, knob.fps_effect) for knob in self._knobs),
         ]
 
-    def _effects_on_log_loss(self, pool: Points) -> list[Array]:
+    def _effects_on_log_loss(self, pool: Points) -> list[Floats]:
         def of_cut(cut: str) -> float:
             # With a detector's decoding on the chip, pixels and scores share one 8-bit scale.
             return (
@@ -145,12 +145,12 @@ class Forecast:
             pool.values(END_NODES, of_cut),
         ]
 
-    def _effects_on_chance(self, pool: Points) -> list[Array]:
+    def _effects_on_chance(self, pool: Points) -> list[Floats]:
         return [pool.values(END_NODES, lambda cut: -0.25 * (cut != self._first_cut))]
 
     def _predict(
         self, model: _Model, pool: Points, observed: Observed, earlier: Observed = ()
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Floats, Floats]:
         """The most telling observations come first. Those of an `earlier` study count for less."""
         own = observed[:_MOST_OBSERVED]
         observed = [*own, *earlier[: _MOST_OBSERVED - len(own)]]
@@ -184,7 +184,7 @@ class Forecast:
             if model.doubt and effect.any():
                 yield Term(0.5 + effect, slope=model.doubt)
 
-    def log_fps(self, pool: Points) -> tuple[Array, Array]:
+    def log_fps(self, pool: Points) -> tuple[Floats, Floats]:
         records = self._history.study.trials
         observed = [(records[trial].params, value) for trial, value in self._history.known_log_fps.items()]
         earlier = [
@@ -198,7 +198,7 @@ class Forecast:
         known = np.array([*(value for _, value in observed), np.nan])[same_compile]
         return np.where(np.isnan(known), mean, known), np.isnan(known) * np.hypot(std, _FPS_SURPRISE)
 
-    def _known(self, pool: Points, metric: str) -> Array:
+    def _known(self, pool: Points, metric: str) -> Floats:
         """NaN where the quantization has not been scored."""
         scored = self._history.scored
         rows = pool.rows_in(
@@ -206,7 +206,7 @@ class Forecast:
         )
         return np.array([*(result.score.value(metric) for result in scored), None], float)[rows]
 
-    def accuracy(self, pool: Points, metric: str, minimum: float) -> tuple[Array, Array, Array]:
+    def accuracy(self, pool: Points, metric: str, minimum: float) -> tuple[Floats, Floats, Floats]:
         """The metric's mean and deviation, and its chance of reaching `minimum`."""
         study = self._history.study
         losses = (
@@ -232,7 +232,7 @@ class Forecast:
             np.where(unknown, chance, known >= minimum),
         )
 
-    def snr(self, pool: Points) -> tuple[Array, Array]:
+    def snr(self, pool: Points) -> tuple[Floats, Floats]:
         observed = [
             (result.params, result.score.snr_db)
             for result in self._history.scored
@@ -241,7 +241,7 @@ class Forecast:
         (mean, std), known = self._predict(self._snr, pool, observed), self._known(pool, "snr_db")
         return np.where(np.isnan(known), mean, known), np.isnan(known) * std
 
-    def chance_accurate(self, pool: Points) -> Array:
+    def chance_accurate(self, pool: Points) -> Floats:
         goal, scored = self._history.goal, self._history.scored
         chance = np.ones(len(pool))
         for metric, minimum in minimums(goal).items():
@@ -250,7 +250,7 @@ class Forecast:
             chance = chance * chance_above(*self.snr(pool), goal.min_snr_db)
         return np.asarray(chance)
 
-    def chance_usable(self, pool: Points) -> Array:
+    def chance_usable(self, pool: Points) -> Floats:
         """Of building, and of keeping to the goal's bounds on contexts and latency."""
         goal, failed = (
             self._history.goal,

@@ -19,12 +19,12 @@ from autotune.recipe.knobs import END_NODES, RESOLUTION, Params
 from autotune.recipe.repairs import NO_NOISE_ANALYSIS, NO_TUNING, host_nodes
 from autotune.samplers.gaussian_process import Mask
 from autotune.samplers.space import Points
-from autotune.search.families import Families, Family
+from autotune.search.families import Families, QuantizationGroup
 from autotune.search.space import SearchSpace
 from autotune.study.goal import accuracy_misses
 from autotune.study.ranking import RankedTrial, rank
 from autotune.study.reader import Study
-from autotune.study.trial import Graph, Proposal, TrialResult
+from autotune.study.trial import GraphKey, Proposal, TrialResult
 
 TIMEOUTS = ("mapping_timeout", "stalled", "timeout")
 LOWER_GOAL = "lower_goal"
@@ -155,11 +155,11 @@ class History:
         )
 
     @cached_property
-    def inherited_repairs(self) -> dict[Graph, list[str]]:
+    def inherited_repairs(self) -> dict[GraphKey, list[str]]:
         """The repairs that helped, which later variants inherit. Most apply only to their own graph."""
         helped = [row.result for row in self.ended if row.result.repairs and self.repair_helped(row)]
         everywhere = [NO_NOISE_ANALYSIS] if self._noise_analysis_is_to_blame(helped) else []
-        fixed: dict[Graph, list[str]] = defaultdict(everywhere.copy)
+        fixed: dict[GraphKey, list[str]] = defaultdict(everywhere.copy)
         for result in helped:
             left_out = (*fixed[result.graph], NO_TUNING, NO_NOISE_ANALYSIS)
             fixed[result.graph] += [repair for repair in result.repairs if repair not in left_out]
@@ -207,7 +207,7 @@ class History:
         return row.result if row else None
 
     @cached_property
-    def most_accurate(self) -> Family | None:
+    def most_accurate(self) -> QuantizationGroup | None:
         """Of the families with the least compression, the one that comes closest to the minimums."""
         return min(
             self.families.scored,
@@ -236,7 +236,7 @@ class History:
         ]
 
     @cached_property
-    def timeouts(self) -> Counter[Graph]:
+    def timeouts(self) -> Counter[GraphKey]:
         return Counter(
             row.result.graph for row in self.failures if row.failure and row.failure.kind in TIMEOUTS
         )

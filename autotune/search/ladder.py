@@ -12,7 +12,7 @@ from autotune.compilers.registry import COMPILERS
 from autotune.evaluation.score import on_same_samples
 from autotune.recipe.knobs import COMPRESSION_LEVEL, END_NODES, OPTIMIZATION_LEVEL, Params
 from autotune.recipe.repairs import LONGER_TUNING, MORE_CALIBRATION, TRANSFORMER_LINES, WIDE_OUTPUTS
-from autotune.search.families import Family
+from autotune.search.families import QuantizationGroup
 from autotune.search.history import History
 from autotune.search.state import MARGIN, SearchState
 from autotune.stages.stage import StageFailed, StageProgress
@@ -67,7 +67,7 @@ class Analysis:
             return ranking.model_copy(update={"problem": failed.failure.summary})
 
 
-Step = tuple[str, Params] | Analysis  # a reason and the parameters to try
+Attempt = tuple[str, Params] | Analysis  # a reason and the parameters to try
 
 
 def next_remedy(state: SearchState) -> Proposal | Analysis | None:
@@ -97,12 +97,12 @@ def next_remedy(state: SearchState) -> Proposal | Analysis | None:
     return None
 
 
-def _ladders(state: SearchState) -> Iterator[tuple[Family, TrialResult, Iterator[Step]]]:
+def _ladders(state: SearchState) -> Iterator[tuple[QuantizationGroup, TrialResult, Iterator[Attempt]]]:
     """Each family that is worth a step, with the trial to start from and the steps in their order."""
     history = state.history
     if (leader := history.fastest_accurate) is None:
         if (family := history.most_accurate) and not family.accurate:
-            yield family, family.best, _up(state, family)
+            yield family, family.best, _add_remedies(state, family)
         return
     family = history.families.of(leader)
     base = min(
@@ -111,9 +111,11 @@ def _ladders(state: SearchState) -> Iterator[tuple[Family, TrialResult, Iterator
         default=leader,
     )
     if history.goal.maximize == "fps":
-        yield family, base, _down(history, family, base)
+        yield family, base, _remove_remedies(history, family, base)
     elif history.leader and _has_budget_for_rescues(state):
-        yield from ((each, each.best, _up(state, each)) for each in _with_accuracy_to_gain(history, leader))
+        yield from (
+            (each, each.best, _add_remedies(state, each)) for each in _with_accuracy_to_gain(history, leader)
+        )
     is_wanted = len(history.space.choices[COMPRESSION_LEVEL]) > 1 or history.goal.maximize == "accuracy"
     if is_wanted and not any(
         _lost_accuracy(history, each) for each in history.attempts if each.reason == LAYERS_4BIT
@@ -128,18 +130,18 @@ def _ladders(state: SearchState) -> Iterator[tuple[Family, TrialResult, Iterator
             if each.shortfalls and not each.accurate and _could_win(history, each, leader)
         ]
         for family in sorted(rivals, key=lambda each: each.shortfalls[each.best.trial]):
-            yield family, family.best, _up(state, family)
+            yield family, family.best, _add_remedies(state, family)
 
 
-def _with_accuracy_to_gain(history: History, leader: TrialResult) -> list[Family]:
+def _with_accuracy_to_gain(history: History, leader: TrialResult) -> list[QuantizationGroup]:
     """The families whose float model beats the leader, and that may be fast enough. The best come first."""
 
-    def may_be_fast_enough(family: Family) -> bool:
+    def may_be_fast_enough(family: QuantizationGroup) -> bool:
         speeds = [history.known_log_fps.get(each.trial) for each in family.trials]
         fastest = max((each for each in speeds if each is not None), default=math.inf)
         return math.exp(fastest) >= (history.goal.min_fps or 0)
 
-    def promise(family: Family) -> tuple[float, float]:
+    def promise(family: QuantizationGroup) -> tuple[float, float]:
         return history.float_accuracy(family.best.resolution), family.best.score.main_accuracy or 0
 
     lossy = (each for each in history.families.scored if not each.accurate and may_be_fast_enough(each))
@@ -160,7 +162,7 @@ def _has_budget_for_rescues(state: SearchState) -> bool:
     return has_trials and sum(each.seconds for each in remedied) < _MOST_OF_THE_BUDGET * seconds
 
 
-def _could_win(history: History, family: Family, leader: TrialResult) -> bool:
+def _could_win(history: History, family: QuantizationGroup, leader: TrialResult) -> bool:
     speeds, params = history.known_log_fps, family.best.params
     if params[END_NODES] != leader.params[END_NODES]:
         return False
@@ -173,7 +175,7 @@ def _could_win(history: History, family: Family, leader: TrialResult) -> bool:
     return ours < theirs
 
 
-def _adding(base: TrialResult, reason: str, *remedies: str) -> Step:
+def _adding(base: TrialResult, reason: str, *remedies: str) -> Attempt:
     return reason, with_remedies(base.params, [*base.remedies, *remedies])
 
 
@@ -184,7 +186,7 @@ def _ranking(history: History, kind: str, base: TrialResult) -> LayerRanking | A
     return history.study.layer_rankings.get(wanted.key) or Analysis(wanted, params)
 
 
-def _up(state: SearchState, family: Family) -> Iterator[Step]:
+def _add_remedies(state: SearchState, family: QuantizationGroup) -> Iterator[Attempt]:
     """The steps for a family that misses the minimums, cheapest first."""
     history, base = state.history, family.best
     allowed, in_float = history.spec.remedies, history.study.float_scores.get(base.resolution)
@@ -210,7 +212,7 @@ def _up(state: SearchState, family: Family) -> Iterator[Step]:
     yield from ((name, with_remedies(base.params, [*quick, name])) for name in SLOW if name in allowed)
 
 
-def _on_layers(history: History, family: Family, error_allowed: float) -> Iterator[Step]:
+def _on_layers(history: History, family: QuantizationGroup, error_allowed: float) -> Iterator[Attempt]:
     """16 bits for the worst layers, then for the compiler's suspects, then clipping."""
     base = family.best
     if isinstance(ranking := _ranking(history, "activations", base), Analysis):
@@ -235,7 +237,7 @@ def _on_layers(history: History, family: Family, error_allowed: float) -> Iterat
         )
 
 
-def _least_sensitive_in_4_bits(history: History, base: TrialResult) -> Iterator[Step]:
+def _least_sensitive_in_4_bits(history: History, base: TrialResult) -> Iterator[Attempt]:
     """The same share of 4-bit weights as the compiler's own choice, on the layers that mind least."""
     share = int(base.params[COMPRESSION_LEVEL]) / 5
     is_tried = any(nodes_with(LAYERS_4BIT, each.remedies) for each in history.families.of(base).trials)
@@ -247,7 +249,7 @@ def _least_sensitive_in_4_bits(history: History, base: TrialResult) -> Iterator[
         yield _adding(base, LAYERS_4BIT, remedy_for(LAYERS_4BIT, nodes))
 
 
-def _down(history: History, family: Family, base: TrialResult) -> Iterator[Step]:
+def _remove_remedies(history: History, family: QuantizationGroup, base: TrialResult) -> Iterator[Attempt]:
     """Leave out each remedy that costs speed, unless the trials show that it is needed."""
     missed = [
         set(each.remedies)

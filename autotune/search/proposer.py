@@ -16,7 +16,7 @@ from autotune.findings import Finding, Notify
 from autotune.recipe import knobs
 from autotune.recipe.knobs import OPTIMIZATION_LEVEL
 from autotune.samplers.candidate import ScoredSampler
-from autotune.samplers.gaussian_process import Array
+from autotune.samplers.gaussian_process import Floats
 from autotune.samplers.space import Points
 from autotune.search.allowed import allowed_variants, check_variants, why_forbidden
 from autotune.search.default_sampler import default_score, is_cheap, preferred
@@ -114,7 +114,7 @@ class Proposer:
         return trial, _chosen(state, trial)
 
 
-def _best(points: Points, score: Callable[[Points], Array]) -> Points:
+def _best(points: Points, score: Callable[[Points], Floats]) -> Points:
     return points[np.array([score(points).argmax()])]
 
 
@@ -131,7 +131,7 @@ def _knobs_of(state: SearchState, trial: optuna.Trial) -> dict[str, str]:
 
 
 def _completions(state: SearchState, enqueued: FrozenTrial) -> tuple[dict[str, str], Points]:
-    """What the user fixed, and the variants that have it. A ban only steers the knobs that are left open."""
+    """What the user fixed, and the variants that have it. Exclusions only steer the knobs left open."""
     fixed = read_enqueued(state.history.spec, enqueued)
     points = next(state.space.parts([], state.random(), fixed))
     if not len(points):

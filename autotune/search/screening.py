@@ -67,10 +67,10 @@ class Screening:
         """Give each resolution that is ruled out a row, which is not counted. Yields the new rows."""
         history, baseline = History(self._study), self._study.spec.baseline
         listed = {each.resolution: each for each in self._study.trials.values() if each.role == "screen"}
-        for ban in resolutions_that_miss_in_float(history):
-            [resolution] = ban.family[RESOLUTION]
+        for exclusion in resolutions_that_miss_in_float(history):
+            [resolution] = exclusion.family[RESOLUTION]
             score, old = self._study.float_scores.get(resolution, Score()), listed.get(resolution)
-            failure = score.failure or Failure(stage="prepare", kind="below_floor", summary=ban.why)
+            failure = score.failure or Failure(stage="prepare", kind="below_floor", summary=exclusion.why)
             is_listed = old and (
                 old.score.agreement == score.agreement if old.score.metrics else old.failure == failure
             )

@@ -161,8 +161,13 @@ class Session:
                 settings.jobs, settings.limits, settings.dfc_python, use_gpu=settings.has_gpu
             )
         from autotune.executors.dask.client import ClusterExecutor
+        from autotune.executors.dask.pool import Cluster
 
-        return stack.enter_context(ClusterExecutor(settings, spec, self._listener.notify))
+        cluster = Cluster(settings.scheduler, settings.dfc_python, spec.compiler_version)
+        has_command = bool(spec.goal.score_command)
+        return stack.enter_context(
+            ClusterExecutor(cluster, settings.limits, has_command, self._listener.notify)
+        )
 
     def _seconds_left(self) -> float:
         left, until = self._seconds - (time.monotonic() - self._started), self._study.settings.until

@@ -11,7 +11,7 @@ import numpy as np
 from autotune.recipe import knobs
 from autotune.recipe.knobs import Params
 from autotune.samplers.gaussian_process import Indices
-from autotune.samplers.space import Column, Points, Space
+from autotune.samplers.space import CodedSpace, Column, Points
 from autotune.study.spec import StudySpec
 
 _MOST_LISTED = 4000
@@ -19,7 +19,7 @@ _SAMPLED = 2000
 _MOST_PARTS = 100  # a larger space is not used up by any search
 
 
-class SearchSpace(Space):
+class SearchSpace(CodedSpace):
     def __init__(self, spec: StudySpec) -> None:
         self.choices, self.labels, self._baseline = spec.space, spec.labels, spec.baseline
         super().__init__(Column(knob, labels) for knob, labels in self.labels.items())

@@ -10,7 +10,7 @@ import numpy as np
 from autotune.recipe.knobs import OPTIMIZATION_LEVEL, Params
 from autotune.samplers.gaussian_process import Mask
 from autotune.samplers.space import Points
-from autotune.search.bans import Ban, find_bans
+from autotune.search.bans import Exclusion, find_exclusions
 from autotune.search.durations import Durations
 from autotune.search.history import History
 from autotune.search.more_samples import seconds_to_confirm
@@ -43,8 +43,8 @@ class SearchState:
         self.baseline_is_due = not any(result.role == "baseline" for result in history.attempts)
 
     @cached_property
-    def bans(self) -> list[Ban]:
-        return find_bans(self.history)
+    def exclusions(self) -> list[Exclusion]:
+        return find_exclusions(self.history)
 
     def random(self) -> np.random.Generator:
         return np.random.default_rng([self.history.spec.seed, self.history.counted])
@@ -55,7 +55,7 @@ class SearchState:
 
     def is_banned(self, params: Params) -> bool:
         point = self.space.coded([params])
-        return any(ban.covers(point)[0] for ban in self.bans)
+        return any(exclusion.covers(point)[0] for exclusion in self.exclusions)
 
     def fits(self, points: Points, reserved: float = 0) -> Mask:
         """Which variants can finish in time, with `reserved` seconds of other trials still to follow."""

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from autotune.files import bytes_in, file_hash, link_or_copy, sync, value_hash
 from autotune.sandbox.left_over import PROCESSES, end_left_over
 from autotune.stages.kinds import STAGE_KINDS
-from autotune.stages.stage import REPLY, EnvironmentFault, Input, Outcome, Stage
+from autotune.stages.stage import REPLY, EnvironmentFault, Input, Stage, StageResult
 
 _OUTCOME = "outcome.json"
 _ATTEMPT = "attempt-"
@@ -48,20 +48,20 @@ class StageCache:
             return file_hash(self.root / file.path) == file.sha256
         return False
 
-    def is_whole(self, outcome: Outcome) -> bool:
+    def is_whole(self, outcome: StageResult) -> bool:
         return all(self.has(outcome.file(name)) for name in outcome.files)
 
-    def record(self, key: str) -> Outcome | None:
+    def record(self, key: str) -> StageResult | None:
         """What a finished stage stored about itself, unless that is lost or damaged."""
         try:
             stored = dict(json.loads((self._stages / key / _OUTCOME).read_bytes()))
             if stored.pop("checksum", None) not in (None, value_hash(stored)):  # format 1 has none
                 return None
-            return Outcome.model_validate(stored)
+            return StageResult.model_validate(stored)
         except (OSError, ValueError, TypeError):
             return None
 
-    def find(self, key: str) -> Outcome | None:
+    def find(self, key: str) -> StageResult | None:
         """Only a product that a later stage could ask for, and so bring back, may be missing."""
         outcome, kind = self.record(key), STAGE_KINDS.get(key.partition("-")[0])
         if outcome and kind:
@@ -99,7 +99,7 @@ class StageCache:
                 raise Evicted(source.parent.name)
             raise EnvironmentFault(f"{source} is missing or damaged. Copy the study's whole folder again.")
 
-    def keep(self, stage: Stage, folder: Path, outcome: Outcome) -> Outcome:
+    def keep(self, stage: Stage, folder: Path, outcome: StageResult) -> StageResult:
         """A failure that may not repeat keeps its logs, but under a name that is never looked up."""
         for name in (*stage.inputs, REPLY, PROCESSES):
             (folder / name).unlink(missing_ok=True)

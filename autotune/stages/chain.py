@@ -12,11 +12,11 @@ from autotune.stages.runner import StageRunner
 from autotune.stages.stage import (
     EnvironmentFault,
     Input,
-    Outcome,
     Request,
     Stage,
     StageFailed,
     StageProgress,
+    StageResult,
     StageRun,
     Stored,
 )
@@ -43,7 +43,7 @@ class Chain:
             progress,
         )
         self.runs: dict[str, StageRun] = {}
-        self._outcomes: dict[str, Outcome] = {}
+        self._outcomes: dict[str, StageResult] = {}
         self._evicted: set[str] = set()
         self._started = time.time() - 1  # file times are coarser than the clock
 

@@ -7,7 +7,7 @@ import threading
 from concurrent.futures import Future, wait
 
 from autotune.stages.cache import StageCache
-from autotune.stages.stage import EnvironmentFault, Executor, Interrupted, Outcome, Stage, StageProgress
+from autotune.stages.stage import EnvironmentFault, Executor, Interrupted, Stage, StageProgress, StageResult
 
 _TRIES = 3
 
@@ -16,16 +16,16 @@ class StageRunner:
     def __init__(self, cache: StageCache, executor: Executor, disk_limit: int) -> None:
         self.cache, self._executor, self._disk_limit = cache, executor, disk_limit
         self._lock = threading.Lock()
-        self._running: dict[str, Future[Outcome]] = {}
+        self._running: dict[str, Future[StageResult]] = {}
         self._given_up: dict[
-            str, Outcome
+            str, StageResult
         ] = {}  # or every variant that shares the stage would wait for it again
         self._bytes_written: dict[str, int] = {}
         self._spares: list[float] = []  # of every trial that is in a stage
 
     def outcome(
         self, stage: Stage, progress: StageProgress, *, again: bool, spare: float
-    ) -> tuple[Outcome, bool]:
+    ) -> tuple[StageResult, bool]:
         """The outcome, and whether it was shared.
 
         `again` asks for one whose products are all there. Files used since `spare` are not evicted.
@@ -47,7 +47,7 @@ class StageRunner:
                 self._spares.remove(spare)
         return future.result(), shared
 
-    def _lead(self, future: Future[Outcome], stage: Stage, progress: StageProgress) -> None:
+    def _lead(self, future: Future[StageResult], stage: Stage, progress: StageProgress) -> None:
         try:
             future.set_result(self._run_with_retries(stage, progress))
         except OSError as error:
@@ -57,7 +57,7 @@ class StageRunner:
         with self._lock:
             del self._running[stage.key]
 
-    def _run_with_retries(self, stage: Stage, progress: StageProgress) -> Outcome:
+    def _run_with_retries(self, stage: Stage, progress: StageProgress) -> StageResult:
         """A failure that may not repeat gets more tries. For a slow stage, the search decides on most."""
         for _ in range(_TRIES):
             outcome = self._run(stage, progress)
@@ -70,7 +70,7 @@ class StageRunner:
             self._given_up[stage.key] = outcome
         return outcome
 
-    def _run(self, stage: Stage, progress: StageProgress) -> Outcome:
+    def _run(self, stage: Stage, progress: StageProgress) -> StageResult:
         if progress.should_stop():
             raise Interrupted
         progress.enter(stage.name)
@@ -104,7 +104,7 @@ class StageRunner:
         )
 
 
-def _follow(future: Future[Outcome], stage: Stage, progress: StageProgress) -> None:
+def _follow(future: Future[StageResult], stage: Stage, progress: StageProgress) -> None:
     progress.enter(stage.name, "shared with another trial")
     while not wait([future], 0.1).done:
         if progress.should_stop():

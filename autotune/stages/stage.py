@@ -119,7 +119,7 @@ class Stage:
         return f"{self.name}-{value_hash(_REVISION, self.request, contents, self.identity)}"
 
 
-class Outcome(Stored):
+class StageResult(Stored):
     reply: dict[str, Any] = {}
     failure: Failure | None = None
     seconds: float = 0
@@ -150,5 +150,15 @@ class Executor(Protocol):
     def capacity(self) -> int:
         """How many trials can make progress at once."""
 
-    def execute(self, stage: Stage, folder: Path, progress: StageProgress) -> Outcome:
+    def execute(self, stage: Stage, folder: Path, progress: StageProgress) -> StageResult:
         """Run the stage, whose inputs lie in `folder`, and leave its products and logs there."""
+
+
+class LogFacts(Stored):
+    """What the stage's logs say. The executor adds them to the reply."""
+
+    contexts: int | None = None
+    estimated_fps: float | None = None
+    snr_db: dict[str, float] = {}
+    optimization_level: int | None = None
+    warnings: list[str] = []

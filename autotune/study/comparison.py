@@ -29,7 +29,7 @@ from autotune.study.reader import Study, read_study
 
 
 @dataclass(frozen=True)
-class Model:
+class Contestant:
     name: str  # no other model on its chip has it
     study: Study
     ranking: Ranking
@@ -37,14 +37,14 @@ class Model:
 
 
 class Row(NamedTuple):
-    model: Model
+    model: Contestant
     trial: RankedTrial
 
 
 @dataclass(frozen=True)
 class Comparison:
     arch: str
-    models: list[Model]
+    models: list[Contestant]
     never_started: str | None = None  # of its batch
 
     @cached_property
@@ -66,18 +66,18 @@ class Comparison:
             )
         return why
 
-    def value(self, model: Model, accuracy: Accuracy | None) -> float | None:
+    def value(self, model: Contestant, accuracy: Accuracy | None) -> float | None:
         """The metric, if it compares. One from other samples is scaled by the float model's values."""
         if self.why_accuracy_differs or not (accuracy and accuracy.metrics and self.samples):
             return None
         ours, of_float = next(iter(accuracy.metrics.values()))
         return ours * (self._float_values[model.name][self.samples] / of_float)
 
-    def in_float(self, model: Model) -> float | None:
+    def in_float(self, model: Contestant) -> float | None:
         """The float model's metric at its native resolution, if it compares."""
         return None if self.why_accuracy_differs else self._float_values[model.name].get(self.samples or 0)
 
-    def interval(self, model: Model, accuracy: Accuracy | None) -> tuple[float, float] | None:
+    def interval(self, model: Contestant, accuracy: Accuracy | None) -> tuple[float, float] | None:
         """Around `value`. It covers what the variant loses, not the float model's own uncertainty."""
         if not (accuracy and (value := self.value(model, accuracy))):
             return None
@@ -128,12 +128,12 @@ def compare(studies: Sequence[Study], flags: Flags = NO_FLAGS) -> list[Compariso
     return comparisons
 
 
-def _model(name: str, study: Study, flags: Flags, *, by_metric: bool) -> Model:
+def _model(name: str, study: Study, flags: Flags, *, by_metric: bool) -> Contestant:
     goal, default = goal_with(study.spec, flags)
     measured = [each for each in study.measurements if values.is_same_chip(study.spec.arch, each.chip)]
     own = replace(study, measurements=measured)
     ranking = rank(own, without_default_minimum(goal, default) if by_metric else goal)
-    return Model(name, own, ranking, on_other_chip=len(measured) < len(study.measurements))
+    return Contestant(name, own, ranking, on_other_chip=len(measured) < len(study.measurements))
 
 
 def _names(studies: Sequence[Study]) -> list[str]:
@@ -166,7 +166,7 @@ def read_comparisons(path: str | os.PathLike[str], flags: Flags = NO_FLAGS) -> l
         found = [replace(each, never_started=never_started(folder)) for each in found]
     else:
         study = read_study(path)
-        model = Model(study.spec.name, study, rank(study, goal_with(study.spec, flags)[0]))
+        model = Contestant(study.spec.name, study, rank(study, goal_with(study.spec, flags)[0]))
         found = [Comparison(study.spec.arch, [model])]
     held, wanted = [each.arch for each in found], flags.chips()
     if missing := [arch for arch in wanted if arch not in held]:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from autotune.builder.result import BuildResult
+from autotune.builder.result import BuildResult, ChipCheck
 from autotune.builder.spec import BuildSpec
 from autotune.compilers.registry import COMPILERS
 from autotune.config.flags import Flags
@@ -18,7 +17,7 @@ from autotune.evaluation.score import Score
 from autotune.stages.stage import Failure
 from autotune.study.spec import StudySpec
 from autotune.study.speed import Speed
-from autotune.study.state import ChipCheck
+from autotune.values import rounded_down
 
 CHIP_MISMATCH = "chip_mismatch"
 UNCHECKED = "it could not be checked on the chip"
@@ -130,11 +129,6 @@ def _miss(name: str, value: float | None, bound: float | None, *, is_minimum: bo
         return []
     shown = round(value, 1) if round(value, 1) != round(bound, 1) else round(value, 6)
     return [f"{name} {shown:.10g} is {'under' if is_minimum else 'over'} {bound:g}"]
-
-
-def rounded_down(value: float, digits: int) -> str:
-    """Format a value so that one just under its minimum is not shown as equal to it."""
-    return f"{math.floor(round(value * 10**digits, 6)) / 10**digits:.{digits}f}"
 
 
 def minimums(goal: Goal) -> dict[str, float]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from autotune.builder.result import ChipCheck
 from autotune.config.flags import NO_FLAGS, Flags
 from autotune.config.schema import Goal
 from autotune.study.goal import Verdict, check_goal, context_misses, doubt_unchecked, goal_with
@@ -17,7 +18,6 @@ from autotune.study.reader import Study, read_study
 from autotune.study.screening import why_screened_out
 from autotune.study.spec import StudySpec
 from autotune.study.speed import Speed, speeds
-from autotune.study.state import ChipCheck
 from autotune.study.trial import TrialResult
 
 NEAR_TIE = 0.005  # of an estimated FPS; a measured one has its own spread

@@ -12,6 +12,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from autotune.builder.result import ChipCheck
 from autotune.errors import AutotuneError
 from autotune.evaluation.score import Score
 from autotune.files import require_file
@@ -19,7 +20,7 @@ from autotune.study.lock import holder
 from autotune.study.migrations import upgrade
 from autotune.study.paths import files_of, studies_in, study_path
 from autotune.study.spec import StudySpec
-from autotune.study.state import FORMAT, ChipCheck, LayerRanking, Measurement, RunSettings, StopReason
+from autotune.study.state import FORMAT, LayerRanking, Measurement, RunSettings, StopReason
 from autotune.study.trial import TrialResult
 
 STUDY_NAME = "autotune"

@@ -5,9 +5,10 @@ from __future__ import annotations
 from autotune import values
 from autotune.config.schema import Goal
 from autotune.evaluation.score import Score
-from autotune.study.goal import metric_name, minimums, rounded_down
+from autotune.study.goal import metric_name, minimums
 from autotune.study.reader import Study
 from autotune.study.trial import TrialResult
+from autotune.values import rounded_down
 
 SMALLEST_LOSS = 0.002  # smaller ones are noise
 _CLEAR_MISS = 0.02  # of a minimum, for a value that has no interval

@@ -8,7 +8,6 @@ from typing import Literal
 
 from autotune.builder.compiler import Installation
 from autotune.config.schema import Budget, Device, Limits
-from autotune.evaluation.score import Score
 from autotune.quantization.sensitivity import Sensitivity
 from autotune.stages.stage import Stored
 
@@ -74,26 +73,6 @@ class Measurement(Stored):
     @property
     def setup(self) -> tuple[str, int]:
         return self.device, self.batch_size
-
-
-class ChipCheck(Stored):
-    """What one build answered on the chip."""
-
-    trial: int
-    hef_hashes: list[str]
-    host: str
-    setup: tuple[str, str]  # the device, and its HailoRT
-    frames: int = 0  # that were compared with the emulator
-    mismatches: list[str] = []  # one for each output that differs
-    is_unsteady: bool = False  # one frame gave two answers
-    score: Score | None = None  # on all the validation data
-    score_files: dict[str, str] | None = None  # as in the spec, when it was scored
-    obstacle: str | None = None  # why it could not be compared, or else why it could not be scored
-    could_not_run: bool = False  # the obstacle is a mishap, and not a case that is never checked
-
-    @property
-    def summary(self) -> str:
-        return f"On {self.host}, the output {'; the output '.join(self.mismatches)}."
 
 
 class StopReason(Stored):

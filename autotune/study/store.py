@@ -10,6 +10,7 @@ import optuna
 from optuna.samplers import BaseSampler, RandomSampler
 from optuna.trial import FrozenTrial, TrialState
 
+from autotune.builder.result import ChipCheck
 from autotune.recipe.knobs import Params
 from autotune.stages.stage import EnvironmentFault
 from autotune.study import database, optuna_trials
@@ -17,7 +18,7 @@ from autotune.study.optuna_trials import RESULT
 from autotune.study.ranking import check_trial
 from autotune.study.reader import Study
 from autotune.study.recipes import recipe_for
-from autotune.study.state import ChipCheck, LayerRanking, Measurement, StopReason
+from autotune.study.state import LayerRanking, Measurement, StopReason
 from autotune.study.trial import Proposal, TrialResult
 
 _PROPOSAL = "proposal"  # the user attribute of a trial that autotune enqueued

@@ -28,10 +28,10 @@ Role = Literal[
     "remedy",
     "reused",
 ]
-Graph = tuple[str, str]
+GraphKey = tuple[str, str]
 
 
-def graph_of(params: Params) -> Graph:
+def graph_of(params: Params) -> GraphKey:
     return params[RESOLUTION], params[END_NODES]
 
 
@@ -52,7 +52,7 @@ class Proposal(Stored):
     skip_compile_if_inaccurate: bool = False
 
     @property
-    def graph(self) -> Graph:
+    def graph(self) -> GraphKey:
         return graph_of(self.params)
 
     @property

@@ -116,3 +116,20 @@ class Task(Protocol):
 
     def score(self, predictions: Sequence[Prediction], truth: Sequence[Prediction]) -> dict[str, float]:
         """The metrics that can be computed, by name."""
+
+
+@dataclass(frozen=True)
+class View:
+    """Another place for the photo in the input: scaled about its centre, then shifted."""
+
+    scale: float = 1.0
+    right: float = 0.0  # in fractions of the photo's width
+    down: float = 0.0  # and of its height
+
+    def placed(self, usual: Placement) -> Placement:
+        """Return the photo's place in this view. It may extend outside the input."""
+        left, top, width, height = usual
+        new_width, new_height = (max(1, round(side * self.scale)) for side in (width, height))
+        left += round((width - new_width) / 2 + self.right * width)
+        top += round((height - new_height) / 2 + self.down * height)
+        return left, top, new_width, new_height

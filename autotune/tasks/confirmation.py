@@ -28,7 +28,7 @@ class Views(NamedTuple):
     mirrored: Tensors
 
 
-class Evidence(NamedTuple):
+class TypicalOverlaps(NamedTuple):
     """Typical IoUs, or None where nothing could be compared."""
 
     shifted: float | None
@@ -51,7 +51,7 @@ def shift_of(size: Size) -> int:
     return size.width // 64 * 8 + 4
 
 
-def evidence_for(layout: Layout, photos: Sequence[Views], size: Size) -> Evidence:
+def evidence_for(layout: Layout, photos: Sequence[Views], size: Size) -> TypicalOverlaps:
     task, whole = Detection(TaskSpec(layout, CONFIDENT / 2, 0.6)), (0, 0, size.width, size.height)
     shift, moved, mirrored, neighbours = (
         shift_of(size) / size.width,
@@ -68,7 +68,9 @@ def evidence_for(layout: Layout, photos: Sequence[Views], size: Size) -> Evidenc
         moved += _best_overlaps(plain[plain[:, 0] < 1 - shift / 2], after_shift)
         if layout.kind in CELL_KINDS:
             neighbours += _neighbours(layout, views.plain, size)
-    return Evidence(*(float(np.median(each)) if each else None for each in (moved, mirrored, neighbours)))
+    return TypicalOverlaps(
+        *(float(np.median(each)) if each else None for each in (moved, mirrored, neighbours))
+    )
 
 
 def _best_overlaps(found: Array, again: Array) -> list[float]:

@@ -10,7 +10,7 @@ import numpy as np
 from autotune.tasks import boxes
 from autotune.tasks.base import AGREEMENT, Array, Layout, Placement, Prediction, Stated, TaskSpec, Tensors
 from autotune.tasks.box_layouts import box_layouts, lacks_anchors, with_metadata
-from autotune.tasks.grids import GRID_KINDS, Reading, read_grid
+from autotune.tasks.grids import GRID_KINDS, Proposals, read_grid
 from autotune.tasks.tables import TABLE_KINDS, TOP_K, read_chosen, read_table
 from autotune.values import Size
 
@@ -29,7 +29,7 @@ def finite(array: Array) -> Array:
     return values if np.isfinite(values).all() else np.nan_to_num(values, posinf=_HUGE, neginf=-_HUGE)
 
 
-def read(outputs: Tensors, layout: Layout, size: Size) -> Reading:
+def read(outputs: Tensors, layout: Layout, size: Size) -> Proposals:
     """Every box that a model proposes. It must be one that does not choose its boxes itself."""
     arrays = [finite(outputs[name]) for name in layout.outputs]
     return (read_grid if layout.kind in GRID_KINDS else read_table)(arrays, layout, size)

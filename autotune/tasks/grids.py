@@ -17,7 +17,7 @@ YOLOV5_RAW = "yolov5_raw"
 _MOST_EXPONENT = 10
 
 
-class Reading(NamedTuple):
+class Proposals(NamedTuple):
     """All that a detector proposes, with a row for each box."""
 
     places: Array  # x1, y1, x2, y2 in the input's pixels
@@ -64,7 +64,7 @@ def table_of(arrays: Sequence[Array], layout: Layout) -> Array:
     return np.hstack([np.vstack(rows[at : at + layout.pieces]) for at in range(0, len(rows), layout.pieces)])
 
 
-def read_grid(arrays: Sequence[Array], layout: Layout, size: Size) -> Reading:
+def read_grid(arrays: Sequence[Array], layout: Layout, size: Size) -> Proposals:
     if layout.kind == "ssd":
         return _ssd(arrays, layout, size)
     return _READERS[layout.kind](table_of(arrays, layout), cells_of(layout, size), layout, size)
@@ -74,24 +74,24 @@ def _chances(values: Array, layout: Layout) -> Array:
     return sigmoid(values) if layout.logits else values
 
 
-def _with_objectness(centres: Array, sides: Array, table: Array, layout: Layout) -> Reading:
+def _with_objectness(centres: Array, sides: Array, table: Array, layout: Layout) -> Proposals:
     scores = _chances(table[:, 4 : 5 + layout.classes], layout)
     places = boxes.corners(np.hstack([centres, sides]))
-    return Reading(places, scores[:, :1] * scores[:, 1:], table[:, 5 + layout.classes :])
+    return Proposals(places, scores[:, :1] * scores[:, 1:], table[:, 5 + layout.classes :])
 
 
-def _yolox(table: Array, cells: Cells, layout: Layout, size: Size) -> Reading:
+def _yolox(table: Array, cells: Cells, layout: Layout, size: Size) -> Proposals:
     sides = np.exp(table[:, 2:4].clip(max=_MOST_EXPONENT)) * cells.strides
     return _with_objectness((cells.at + table[:, :2]) * cells.strides, sides, table, layout)
 
 
-def _yolov5(table: Array, cells: Cells, layout: Layout, size: Size) -> Reading:
+def _yolov5(table: Array, cells: Cells, layout: Layout, size: Size) -> Proposals:
     doubled = 2 * _chances(table[:, :4], layout)
     sides = doubled[:, 2:] ** 2 * np.reshape(layout.anchors, (-1, 2))[cells.anchors]
     return _with_objectness((cells.at + doubled[:, :2] - 0.5) * cells.strides, sides, table, layout)
 
 
-def _distances(table: Array, cells: Cells, layout: Layout, size: Size) -> Reading:
+def _distances(table: Array, cells: Cells, layout: Layout, size: Size) -> Proposals:
     """The distances from a point in the cell to the box's four edges come first, then the scores."""
     reach, scores, extras = np.split(table, [4 * layout.bins, 4 * layout.bins + layout.classes], axis=1)
     if layout.bins > 1:
@@ -102,24 +102,24 @@ def _distances(table: Array, cells: Cells, layout: Layout, size: Size) -> Readin
         extras = np.concatenate([places, sigmoid(points[..., 2:])], axis=2).reshape(len(extras), -1)
     start = cells.at + layout.offset
     places = np.hstack([start - reach[:, :2], start + reach[:, 2:]]) * cells.strides
-    return Reading(places, _chances(scores, layout), extras)
+    return Proposals(places, _chances(scores, layout), extras)
 
 
-def _nanodet(table: Array, cells: Cells, layout: Layout, size: Size) -> Reading:
+def _nanodet(table: Array, cells: Cells, layout: Layout, size: Size) -> Proposals:
     return _distances(np.roll(table, -layout.classes, axis=1), cells, layout, size)
 
 
-def _fastestdet(table: Array, cells: Cells, layout: Layout, size: Size) -> Reading:
+def _fastestdet(table: Array, cells: Cells, layout: Layout, size: Size) -> Proposals:
     centres, sides = (
         (cells.at + np.tanh(table[:, 1:3])) * cells.strides,
         sigmoid(table[:, 3:5]) * layout.anchors[0],
     )
     objects, classes = table[:, :1].clip(0, 1), table[:, 5:].clip(0, 1)
     scores = objects**0.6 * classes**0.4 * (classes == classes.max(axis=1, keepdims=True))
-    return Reading(boxes.corners(np.hstack([centres, sides])), scores, table[:, :0])
+    return Proposals(boxes.corners(np.hstack([centres, sides])), scores, table[:, :0])
 
 
-def _ssd(arrays: Sequence[Array], layout: Layout, size: Size) -> Reading:
+def _ssd(arrays: Sequence[Array], layout: Layout, size: Size) -> Proposals:
     """The priors' centres are spread evenly over the input, also where a stride does not divide it."""
     levels = []
     for stride, anchors in zip(layout.strides, layout.anchors, strict=True):
@@ -130,12 +130,12 @@ def _ssd(arrays: Sequence[Array], layout: Layout, size: Size) -> Reading:
     centres = priors[:, :2] + offsets[:, :2] * layout.variances[0] * priors[:, 2:]
     sides = priors[:, 2:] * np.exp((offsets[:, 2:] * layout.variances[1]).clip(max=_MOST_EXPONENT))
     scores = softmax(scores) if layout.logits and layout.background else _chances(scores, layout)
-    return Reading(
+    return Proposals(
         boxes.corners(np.hstack([centres, sides])), scores[:, int(layout.background) :], priors[:, :0]
     )
 
 
-_READERS: dict[str, Callable[[Array, Cells, Layout, Size], Reading]] = {
+_READERS: dict[str, Callable[[Array, Cells, Layout, Size], Proposals]] = {
     "yolox": _yolox,
     YOLOV5_RAW: _yolov5,
     "distances": _distances,

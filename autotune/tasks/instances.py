@@ -111,5 +111,5 @@ class OrientedBoxes(Detection):
 def _turned_overlaps(first: Array, second: Array, first_corners: Array, second_corners: Array) -> Array:
     shared = boxes.overlaps(first, second)
     rows, columns = np.nonzero(shared)
-    shared[rows, columns] = rotated.paired_overlaps(first_corners[rows], second_corners[columns])
+    shared[rows, columns] = rotated.exact_overlaps(first_corners[rows], second_corners[columns])
     return shared

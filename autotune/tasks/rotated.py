@@ -16,15 +16,23 @@ def turned(boxes: Array, angles: Array) -> Array:
     return np.asarray(centres[:, None] + np.stack([x * cos - y * sin, x * sin + y * cos], axis=-1))
 
 
-def paired_overlaps(first: Array, second: Array) -> Array:
-    """The exact IoU of each box with the one in the same row."""
+def exact_overlaps(first: Array, second: Array, of_first: Array | bool = False) -> Array:
+    """The IoU of each oriented box with the one in the same row, or the share of the first that it covers."""
     centres = second.mean(axis=1, keepdims=True)
     # An edge that both boxes share would count twice, so one box shrinks a little.
-    first, second = first - centres, (second - centres) * (1 - 1e-7)
-    common = _area_inside(first, second) + _area_inside(second, first)
-    areas = [_cross(each, np.roll(each, -1, axis=1)).sum(axis=1) / 2 for each in (first, second)]
-    common = common.clip(0, np.minimum(*areas))
-    return np.asarray(common / np.maximum(sum(areas) - common, 1e-12))
+    first, second = _clockwise(first - centres), _clockwise((second - centres) * (1 - 1e-7))
+    areas = _area(first), _area(second)
+    common = (_area_inside(first, second) + _area_inside(second, first)).clip(0, np.minimum(*areas))
+    whole = np.where(of_first, areas[0], areas[0] + areas[1] - common)
+    return np.asarray(common / np.maximum(whole, 1e-12))
+
+
+def _area(corners: Array) -> Array:
+    return np.asarray(_cross(corners, np.roll(corners, -1, axis=1)).sum(axis=1) / 2)
+
+
+def _clockwise(corners: Array) -> Array:
+    return np.where(_area(corners)[:, None, None] < 0, corners[:, ::-1], corners)
 
 
 def _cross(first: Array, second: Array) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 
 from autotune.tasks import boxes
 from autotune.tasks.base import Array, Layout
-from autotune.tasks.grids import Reading
+from autotune.tasks.grids import Proposals
 from autotune.tasks.scores import sigmoid, softmax
 from autotune.values import Size
 
@@ -17,7 +17,7 @@ TABLE_KINDS = ("yolov8", "yolov5", "boxes_and_scores", "detr", "yunet")
 YUNET_STRIDES = (8, 16, 32)
 
 
-def read_table(arrays: Sequence[Array], layout: Layout, size: Size) -> Reading:
+def read_table(arrays: Sequence[Array], layout: Layout, size: Size) -> Proposals:
     if layout.kind == "yunet":
         return _yunet(arrays, size)
     table = arrays[0][0].T if layout.kind == "yolov8" and layout.channels_first else arrays[0][0]
@@ -30,7 +30,7 @@ def read_table(arrays: Sequence[Array], layout: Layout, size: Size) -> Reading:
     elif layout.kind == "boxes_and_scores":
         scores = arrays[1][0] if len(arrays[1][0]) == len(table) else arrays[1][0].T
         scores = scores[:, int(layout.background) :]
-    return Reading(_in_pixels(table[:, :4], layout, size), scores, table[:, first_extra:])
+    return Proposals(_in_pixels(table[:, :4], layout, size), scores, table[:, first_extra:])
 
 
 def side_by_side(arrays: Sequence[Array]) -> Array:
@@ -53,7 +53,7 @@ def _in_pixels(places: Array, layout: Layout, size: Size) -> Array:
     return places * ([size.width, size.height] * 2 if layout.fractions else 1)
 
 
-def _yunet(arrays: Sequence[Array], size: Size) -> Reading:
+def _yunet(arrays: Sequence[Array], size: Size) -> Proposals:
     places, scores = [], []
     for level, stride in enumerate(YUNET_STRIDES):
         offsets, faces, objects = (array[0] for array in arrays[3 * level : 3 * level + 3])
@@ -61,4 +61,4 @@ def _yunet(arrays: Sequence[Array], size: Size) -> Reading:
         places.append(np.column_stack([cells + offsets[:, :2], np.exp(offsets[:, 2:].clip(max=10))]) * stride)
         scores.append(np.sqrt(faces.clip(0, 1) * objects.clip(0, 1)))
     centred = np.concatenate(places)
-    return Reading(boxes.corners(centred), np.concatenate(scores), centred[:, :0])
+    return Proposals(boxes.corners(centred), np.concatenate(scores), centred[:, :0])

@@ -3,7 +3,7 @@ import pytest
 from autotune.alls import nms
 from autotune.alls.head_names import with_own_heads
 from autotune.alls.references import bare
-from autotune.alls.retarget import Layer
+from autotune.alls.retarget import ParsedLayer
 from autotune.alls.syntax import parse
 from autotune.model.heads import Branch, Head
 from autotune.preflight.own_script import OwnScript, fit_to_head
@@ -15,10 +15,12 @@ NMS = 'nms_postprocess("nms.json", meta_arch=yolov8, engine=cpu)'
 def parsed(size, *channels):
     """Heads of these channel counts at the strides 8, 16 and 32, numbered from conv11."""
     shapes = [[size[0] // stride, size[1] // stride, count] for stride in (8, 16, 32) for count in channels]
-    layers = {"input_layer1": Layer("input_layer", shape=[*size, 3]), "conv1": Layer("conv")}
+    layers = {"input_layer1": ParsedLayer("input_layer", shape=[*size, 3]), "conv1": ParsedLayer("conv")}
     for number, shape in enumerate(shapes, 1):
-        layers[f"conv{10 + number}"] = Layer("conv")
-        layers[f"output_layer{number}"] = Layer("output_layer", inputs=[f"conv{10 + number}"], shape=shape)
+        layers[f"conv{10 + number}"] = ParsedLayer("conv")
+        layers[f"output_layer{number}"] = ParsedLayer(
+            "output_layer", inputs=[f"conv{10 + number}"], shape=shape
+        )
     return layers
 
 

@@ -1,16 +1,16 @@
 import pytest
 
 from autotune.alls.references import nearest_layers, unknown_layers
-from autotune.alls.retarget import Layer
+from autotune.alls.retarget import ParsedLayer
 from autotune.alls.syntax import parse
 from autotune.recipe.pool_factors import with_fitting_factors
 from autotune.recipe.recipe import Recipe
 
 LAYERS = {
-    "input_layer1": Layer("input_layer"),
-    **{f"conv{number}": Layer("conv", [f"/m.{number}/Conv"]) for number in range(1, 13)},
-    "avgpool1": Layer("avgpool", shape=[96, 20, 8]),
-    "output_layer1": Layer("output_layer", inputs=["conv12"]),
+    "input_layer1": ParsedLayer("input_layer"),
+    **{f"conv{number}": ParsedLayer("conv", [f"/m.{number}/Conv"]) for number in range(1, 13)},
+    "avgpool1": ParsedLayer("avgpool", shape=[96, 20, 8]),
+    "output_layer1": ParsedLayer("output_layer", inputs=["conv12"]),
 }
 
 

@@ -1,11 +1,11 @@
 import pytest
 
-from autotune.alls.retarget import Layer, Renaming, retarget, scope_in
+from autotune.alls.retarget import ParsedLayer, Renaming, retarget, scope_in
 from autotune.alls.syntax import parse
 
 
 def layer(kind, *nodes, inputs=()):
-    return Layer(type=kind, nodes=list(nodes), inputs=list(inputs))
+    return ParsedLayer(type=kind, nodes=list(nodes), inputs=list(inputs))
 
 
 OLD = {

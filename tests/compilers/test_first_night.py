@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from autotune.alls.retarget import Layer
+from autotune.alls.retarget import ParsedLayer
 from autotune.compilers.dfc.installation import find_dfc, has_private_environment
 from autotune.compilers.dfc.noise import suspects
 from autotune.model.heads import Branch, Head
@@ -79,8 +79,8 @@ def test_level_1_keeps_few_samples_unless_the_script_asks_for_that_level(script,
 
 def test_no_suspect_lies_before_attention():
     layers = {
-        "conv1": Layer("conv", ["query"], []),
-        "conv2": Layer("conv", ["other"], []),
-        "matmul1": Layer("matmul", ["product"], ["conv1"]),
+        "conv1": ParsedLayer("conv", ["query"], []),
+        "conv2": ParsedLayer("conv", ["other"], []),
+        "matmul1": ParsedLayer("matmul", ["product"], ["conv1"]),
     }
     assert list(suspects(dict.fromkeys(layers, 3.0), layers)) == ["other"]

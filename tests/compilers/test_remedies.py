@@ -8,7 +8,7 @@ import onnx
 import pytest
 import yaml
 
-from autotune.alls.retarget import Layer
+from autotune.alls.retarget import ParsedLayer
 from autotune.alls.syntax import parse
 from autotune.compilers.build import Builder
 from autotune.compilers.dfc.noise import suspects
@@ -80,8 +80,8 @@ def test_a_failed_analysis_is_tried_once_and_harms_no_build(fragile, kind, node)
 
 def test_suspects_are_weak_or_outliers_and_belong_to_the_parse():
     snr = {f"conv{n}": value for n, value in enumerate([25, 40, 41, 42, 43, 44, 45, 46, 9])}
-    layers = {name: Layer("conv", [f"/{name}", "/relu"]) for name in snr}
-    layers["output_layer1"] = Layer("output_layer", ["/out"])
+    layers = {name: ParsedLayer("conv", [f"/{name}", "/relu"]) for name in snr}
+    layers["output_layer1"] = ParsedLayer("output_layer", ["/out"])
 
     found = suspects(snr | {"output_layer1": 1, "precision_change1": 2}, layers)
 

@@ -11,7 +11,7 @@ from autotune.config.schema import Limits
 from autotune.executors.dask import client as executor
 from autotune.executors.dask import pool as worker_pool
 from autotune.executors.dask import remote
-from autotune.stages.stage import EnvironmentFault, Input, Interrupted, Outcome, Stage, StageProgress
+from autotune.stages.stage import EnvironmentFault, Input, Interrupted, Stage, StageProgress, StageResult
 from autotune.study.reader import read_study
 from tests import graphs
 from tests.project import wait_for
@@ -156,7 +156,7 @@ def test_files_travel_in_chunks_and_a_worker_keeps_a_finished_stage(tmp_path, mo
         runs.append((folder / "big.har").read_bytes())
         (folder / "model.hef").write_bytes(runs[-1][::-1])
         (folder / "console.log").touch()
-        return Outcome()
+        return StageResult()
 
     def run(function, *arguments, **_):
         return {"address": function(*arguments, dask_worker=machine)}

@@ -11,11 +11,11 @@ from autotune.config.schema import Limits
 from autotune.executors import local
 from autotune.executors.monitor import StageLost
 from autotune.search.session import Listener
-from autotune.stages.stage import EnvironmentFault, Failure, Interrupted, Outcome, Stage, StageProgress
+from autotune.stages.stage import EnvironmentFault, Failure, Interrupted, Stage, StageProgress, StageResult
 from tests.project import wait_for
 from tests.runs.support import small_project
 
-KILLED = Outcome(failure=Failure(stage="compile", kind="killed_silently", summary=""))
+KILLED = StageResult(failure=Failure(stage="compile", kind="killed_silently", summary=""))
 
 
 @pytest.fixture
@@ -59,14 +59,14 @@ def test_each_gpu_takes_one_optimization_and_compiles_take_none(submit):
     assert [job.tries for job in (first, second, third, compiling, fourth)] == [["0"], ["1"], [], ["-1"], []]
     assert (third.progress.detail, fourth.progress.detail) == ("waiting for a GPU", "waiting for its turn")
 
-    second.results.put(Outcome())
-    compiling.results.put(Outcome())
+    second.results.put(StageResult())
+    compiling.results.put(StageResult())
     assert wait_for(lambda: third.tries) == ["1"]
 
 
 def test_a_stage_waits_for_memory_and_can_be_stopped_meanwhile(submit):
     measured = submit("compile")
-    measured.results.put(Outcome(peak_bytes=6 << 30))
+    measured.results.put(StageResult(peak_bytes=6 << 30))
     measured.future.result()
 
     running, waiting = submit("compile"), submit("compile")
@@ -82,7 +82,7 @@ def test_a_memory_kill_in_company_is_tried_once_more_alone(submit):
     latecomer = submit("parse")
     assert (len(victim.tries), latecomer.tries) == (1, [])
 
-    neighbour.results.put(Outcome())
+    neighbour.results.put(StageResult())
     wait_for(lambda: len(victim.tries) == 2)
     assert latecomer.tries == []
     victim.results.put(KILLED)
@@ -128,7 +128,7 @@ def test_stages_overlap_by_default_only_where_cores_and_memory_clearly_allow_it(
     tmp_path, monkeypatch, jobs, cores, gpu, peak, overlaps
 ):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpu)
-    monkeypatch.setattr(local, "run_stage", lambda *_: Outcome(peak_bytes=peak << 30))
+    monkeypatch.setattr(local, "run_stage", lambda *_: StageResult(peak_bytes=peak << 30))
     monkeypatch.setattr(local.joblib, "cpu_count", lambda **_: cores)
     monkeypatch.setattr(local.psutil, "virtual_memory", lambda: SimpleNamespace(available=32 << 30))
     executor = local.LocalExecutor(jobs, Limits(memory="64GB"), "python")

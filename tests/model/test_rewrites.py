@@ -7,7 +7,8 @@ from autotune.model import support
 from autotune.model.cuts import propose_cuts
 from autotune.model.graph import fold, label
 from autotune.model.resize import at_size
-from autotune.model.rewrites import can_avoid_deconv, deconv_warnings, rewrite, without_deconv
+from autotune.model.rewrites.deconv import can_avoid_deconv, deconv_warnings, without_deconv
+from autotune.model.rewrites.rewriting import rewrite
 from autotune.model.runtime import Runner
 from autotune.values import Size
 from tests.graphs import Net

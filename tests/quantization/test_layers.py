@@ -9,7 +9,7 @@ from autotune.model.runtime import Runner
 from autotune.quantization.groups import can_raise, group_of
 from autotune.quantization.layers import Network
 from autotune.quantization.precision import Precision
-from autotune.quantization.probe import Probe
+from autotune.quantization.probe import ErrorProbe
 from autotune.quantization.quantizer import Quantizer
 from autotune.quantization.ranges import measure
 from autotune.quantization.ranking import rank_for_4_bits, rank_for_16_bits
@@ -41,7 +41,7 @@ class Case:
     def probed(self, layout=None, **fields):
         task = TaskSpec(layout or Layout("unknown", tuple(self.graph.outputs)), 0.01, 0.6)
         quantizer = self.quantizer(**fields)
-        return quantizer, Probe(quantizer, task, self.graph.size, self.samples)
+        return quantizer, ErrorProbe(quantizer, task, self.graph.size, self.samples)
 
     def group(self, name, has_nms=False):
         [layer] = self.network.named([name])

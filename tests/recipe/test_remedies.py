@@ -5,7 +5,7 @@ import pytest
 from autotune.alls import settings
 from autotune.alls.checks import check_script
 from autotune.alls.commands import essence
-from autotune.alls.retarget import Layer
+from autotune.alls.retarget import ParsedLayer
 from autotune.alls.syntax import parse
 from autotune.model.graph import fold
 from autotune.recipe import remedies, repairs
@@ -16,15 +16,15 @@ from tests import graphs
 
 ODD = 'a "b"\nquantization_param(conv1, precision_mode=a8_w4)\r\u2028'
 LAYERS = {
-    "input_layer1": Layer("input_layer", ["images"]),
-    "conv1": Layer("conv", ["stem", "stem/relu", ODD], ["input_layer1"]),
-    "dw1": Layer("dw", ["depthwise"], ["conv1"]),
-    "softmax1": Layer("softmax", ["softmax"], ["dw1"]),
-    "ew_add1": Layer("ew_add", ["add"], ["dw1", "softmax1"]),
-    "conv2": Layer("conv", ["boxes"], ["ew_add1"]),
-    "conv3": Layer("conv", ["scores"], ["ew_add1"]),
-    "output_layer1": Layer("output_layer", ["boxes"], ["conv2"]),
-    "output_layer2": Layer("output_layer", ["scores"], ["conv3"]),
+    "input_layer1": ParsedLayer("input_layer", ["images"]),
+    "conv1": ParsedLayer("conv", ["stem", "stem/relu", ODD], ["input_layer1"]),
+    "dw1": ParsedLayer("dw", ["depthwise"], ["conv1"]),
+    "softmax1": ParsedLayer("softmax", ["softmax"], ["dw1"]),
+    "ew_add1": ParsedLayer("ew_add", ["add"], ["dw1", "softmax1"]),
+    "conv2": ParsedLayer("conv", ["boxes"], ["ew_add1"]),
+    "conv3": ParsedLayer("conv", ["scores"], ["ew_add1"]),
+    "output_layer1": ParsedLayer("output_layer", ["boxes"], ["conv2"]),
+    "output_layer2": ParsedLayer("output_layer", ["scores"], ["conv3"]),
 }
 NMS = "nms_postprocess(meta_arch=yolov8, engine=cpu)\n"
 CLIP = "pre_quantization_optimization(activation_clipping, layers={}, mode=percentile, clipping_values={})"
@@ -179,7 +179,7 @@ def test_a_remedy_that_is_settled_or_lacks_data_changes_nothing(repair, script, 
 
 def test_a_transformer_gets_only_the_lines_for_its_layers_that_the_script_leaves_open():
     def features(script, *more):
-        layers = LAYERS | {name: Layer(name[:-1]) for name in more}
+        layers = LAYERS | {name: ParsedLayer(name[:-1]) for name in more}
         lines = added(script, layers=layers, repairs=[TRANSFORMER_LINES])[0]
         return [parse(line).statements[0].feature for line in lines]
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from autotune.alls.checks import check_script
-from autotune.alls.retarget import Layer
+from autotune.alls.retarget import ParsedLayer
 from autotune.alls.syntax import parse
 from autotune.errors import AutotuneError
 from autotune.model.heads import Branch, Head
@@ -34,8 +34,8 @@ def layers(*convs):
     """A parse whose convs come from these ONNX nodes, and all feed outputs."""
     found = {}
     for number, node in enumerate(convs, 1):
-        found[f"conv{number}"] = Layer("conv", [node])
-        found[f"output_layer{number}"] = Layer("output_layer", [], [f"conv{number}"])
+        found[f"conv{number}"] = ParsedLayer("conv", [node])
+        found[f"output_layer{number}"] = ParsedLayer("output_layer", [], [f"conv{number}"])
     return found
 
 
@@ -217,6 +217,6 @@ def test_behind_nms_all_heads_get_16_bits_or_none(own, named):
 
 @pytest.mark.parametrize(("sides", "factors"), [([80, 80], [4, 4]), ([30, 7], [5, 7]), ([1, 18], [1, 3])])
 def test_the_factors_of_a_pool_tile_it(sides, factors):
-    pool = {"avgpool1": Layer("avgpool", shape=[*sides, 16])}
+    pool = {"avgpool1": ParsedLayer("avgpool", shape=[*sides, 16])}
     repaired = repairs.apply_repair(parse(""), "pool_reduction:avgpool1", pool)
     assert f"division_factors={factors}" in repaired.text

@@ -9,7 +9,7 @@ import pytest
 from autotune.recipe.knobs import COMPRESSION_LEVEL, OPTIMIZATION_LEVEL, RESOLUTION
 from autotune.search.allowed import allowed_variants
 from autotune.search.features import features_of_lines
-from autotune.search.forecast import Forecast
+from autotune.search.forecast import Surrogate
 from autotune.search.history import History
 from autotune.search.state import SearchState
 from autotune.stages.stage import Failure, StageProgress
@@ -78,7 +78,7 @@ def test_one_trial_reverses_the_usual_effect_of_a_smaller_size():
 
     history, baseline = History(search.study), search.study.spec.baseline
     sizes = history.space.coded(baseline | {RESOLUTION: size} for size in ("640x640", "416x416"))
-    native, smaller = Forecast(history).log_fps(sizes)[0]
+    native, smaller = Surrogate(history).log_fps(sizes)[0]
     assert search.trials[1].resolution != "416x416"
     assert smaller < native
 
@@ -109,6 +109,6 @@ def test_little_is_expected_of_a_new_line_once_others_have_changed_nothing(speed
     search.run()
     history = History(search.study)
 
-    deviations = Forecast(history).log_fps(allowed_variants(SearchState(history, HOUR)).variants)[1]
+    deviations = Surrogate(history).log_fps(allowed_variants(SearchState(history, HOUR)).variants)[1]
 
     assert (deviations.max() > 0.03) == is_open

@@ -11,7 +11,7 @@ import pytest
 from autotune.stages import cache as cache_module
 from autotune.stages.cache import Evicted, StageCache
 from autotune.stages.runner import StageRunner
-from autotune.stages.stage import EnvironmentFault, Failure, Outcome, Stage, StageProgress
+from autotune.stages.stage import EnvironmentFault, Failure, Stage, StageProgress, StageResult
 from tests.project import wait_for
 
 PRODUCTS = {"data": "data.npy", "parse": "parsed.har", "optimize": "optimized.har", "compile": "model.hef"}
@@ -30,7 +30,7 @@ class Machine:
         self.runs.append(stage.name)
         (folder / PRODUCTS[stage.name]).write_bytes(bytes([len(self.runs)]) * SIZE)
         (folder / "console.log").write_text("words")
-        return Outcome(failure=self.during(stage))
+        return StageResult(failure=self.during(stage))
 
     def get(self, name, inputs=None, *, progress=None, again=False, spare=math.inf, **request):
         stage = Stage(name, request, inputs or {})

@@ -83,7 +83,7 @@ def test_crossed_boxes_do_not_suppress_each_other():
 )
 def test_rotated_iou_by_hand(other, angle, iou):
     square, turned = rotated.turned(np.array([[0, 0, 2, 2], other]), np.array([0, angle]))[:, None]
-    assert rotated.paired_overlaps(square, turned) == pytest.approx([iou], abs=1e-5)
+    assert rotated.exact_overlaps(square, turned) == pytest.approx([iou], abs=1e-5)
 
 
 def test_suppression_in_blocks_equals_one_box_at_a_time():

@@ -11,7 +11,7 @@ from autotune.config.options import Options
 
 def demo(
     study: Annotated[Path | None, Option(metavar="PATH", help="The new study's file.")] = None,
-    preview: options.Preview = False,
+    preview: options.PreviewOption = False,
     dfc_python: options.DfcPython = None,
     trials: options.Trials = None,
 ) -> None:

@@ -19,7 +19,7 @@ def eval(
     val: options.Val = None,
     calib: options.Calib = None,
     resolution: options.Resolution = None,
-    device: options.Device = None,
+    device: options.DeviceOption = None,
     device_python: options.DevicePython = None,
     trust: options.Trust = False,
     as_json: options.AsJson = False,

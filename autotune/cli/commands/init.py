@@ -18,9 +18,9 @@ def init(
     calib: options.Calib = None,
     val: options.Val = None,
     arch: options.Arch = None,
-    script: options.Script = None,
+    script: options.ScriptOption = None,
     resolution: options.Resolution = None,
-    device: options.Device = None,
+    device: options.DeviceOption = None,
     force: options.Force = False,
 ) -> None:
     """Write a commented search file, fitted to the model."""

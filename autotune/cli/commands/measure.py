@@ -6,7 +6,7 @@ from autotune.config.flags import Flags
 
 def measure(
     study: options.StudyOrBatch,
-    device: options.Device = None,
+    device: options.DeviceOption = None,
     device_python: options.DevicePython = None,
     batch_size: options.BatchSize = None,
     trust: options.Trust = False,

@@ -12,7 +12,7 @@ def resume(
         list[Path], Argument(metavar="STUDY...", help="A study's .db file or folder, or a batch's folder.")
     ],
     dfc_python: options.DfcPython = None,
-    device: options.Device = None,
+    device: options.DeviceOption = None,
     device_python: options.DevicePython = None,
     batch_size: options.BatchSize = None,
     trials: options.Trials = None,

@@ -18,7 +18,7 @@ def run(
     calib: options.Calib = None,
     val: options.Val = None,
     arch: options.Archs = None,
-    script: options.Script = None,
+    script: options.ScriptOption = None,
     resolution: options.Resolution = None,
     study: Annotated[
         Path | None, Option(metavar="PATH", help="The new study's file; for a batch, its folder.")
@@ -27,9 +27,9 @@ def run(
         Path | None,
         Option(metavar="STUDY|RECIPE", help="Start from an earlier search, also of a retrained model."),
     ] = None,
-    preview: options.Preview = False,
+    preview: options.PreviewOption = False,
     dfc_python: options.DfcPython = None,
-    device: options.Device = None,
+    device: options.DeviceOption = None,
     device_python: options.DevicePython = None,
     batch_size: options.BatchSize = None,
     trials: options.Trials = None,

@@ -10,11 +10,11 @@ from typing import Any
 
 from autotune.alls import nms, settings
 from autotune.alls.commands import essence
-from autotune.alls.conversions import PACKED, conversions_in
+from autotune.alls.conversions import conversions_in
 from autotune.alls.syntax import Script
 from autotune.builder.compiler import Installation
 from autotune.builder.data import Written
-from autotune.builder.job import ChipPart, Job, Round
+from autotune.builder.job import BuildContext, ChipPart, Round
 from autotune.builder.parts import share_4bit
 from autotune.builder.result import BuildResult, Compiled
 from autotune.compilers.dfc.emulator import Emulator
@@ -34,7 +34,8 @@ from autotune.compilers.dfc.stages import (
     Parsed,
     Profiled,
 )
-from autotune.demo.inputs import MODEL
+from autotune.data.pixel_formats import PACKED
+from autotune.evaluation.samples import MODEL
 from autotune.evaluation.score import Score
 from autotune.evaluation.scoring import Backend, ChosenBackend, Unreadable
 from autotune.recipe.knobs import Knob
@@ -61,41 +62,45 @@ class Dfc:
     def find(self, arch: str, python: str | None) -> Installation:
         return find_dfc(python).for_arch(arch)
 
-    def write_script(self, job: Job, part: ChipPart) -> ModelScript:
+    def write_script(self, context: BuildContext, part: ChipPart) -> ModelScript:
         recipe, written_for, notes = part.recipe, None, []
-        base = recipe.model_copy(update={"resolution": job.spec.native, "end_nodes": recipe.script_end_nodes})
+        base = recipe.model_copy(
+            update={"resolution": context.spec.native, "end_nodes": recipe.script_end_nodes}
+        )
         base = base.model_copy(update={"repairs": [each for each in base.repairs if each != DECONV_AS_CONV]})
         try:
             if recipe.script_end_nodes is not None and base != recipe:
-                written_for = _parse(job, replace(part, recipe=base)).reply.layers
+                written_for = _parse(context, replace(part, recipe=base)).reply.layers
         except StageFailed:
             notes.append("Layer names are used as written: the first end nodes do not parse.")
-        layers = _parse(job, part).reply.layers
+        layers = _parse(context, part).reply.layers
         if part.file:  # a repair of one layer may be meant for another part
             own = [repair for repair in recipe.repairs if layer_of(repair) in ("", *layers)]
             recipe = recipe.model_copy(update={"repairs": own})
         if recipe.script_end_nodes is not None and (written_for or base == recipe):
-            require_own_layers(job, recipe, written_for or layers)
+            require_own_layers(context, recipe, written_for or layers)
         recipe, changes = in_layers(recipe, layers, written_for)
         require_layers(recipe, layers)
-        if recipe.resolution != job.spec.native:
+        if recipe.resolution != context.spec.native:
             recipe, of_pools = with_fitting_factors(recipe, layers)
             changes += of_pools
-        samples = job.spec.calibration_count * part.repeats
-        written = write_script(recipe, samples, job.spec.head_at(recipe.end_nodes), layers)
+        samples = context.spec.calibration_count * part.repeats
+        written = write_script(recipe, samples, context.spec.head_at(recipe.end_nodes), layers)
         return replace(written, notes=[*notes, *changes, *written.notes])
 
-    def quantize(self, job: Job, recipe: Recipe, parts: list[ChipPart], result: BuildResult) -> None:
+    def quantize(
+        self, context: BuildContext, recipe: Recipe, parts: list[ChipPart], result: BuildResult
+    ) -> None:
         replies, script = [], parts[0].script
         for part in parts:
             with part.blamed():
-                replies.append(_optimize(job, part).reply)
+                replies.append(_optimize(context, part).reply)
             result.notes += [*replies[-1].notes, *replies[-1].log.warnings]
         asked = int(settings.level_in(script.script) or 0)
         levels = [reply.log.optimization_level for reply in replies]
         result.applied_level = min(asked if level is None else level for level in levels)
         result.share_4bit = share_4bit(parts, [reply.share_4bit for reply in replies])
-        result.score = score = _score(job, recipe, parts)
+        result.score = score = _score(context, recipe, parts)
         if result.applied_level != asked:
             result.notes.append(f"The DFC ran optimization level {result.applied_level}, not {asked}.")
         if script.has_nms and not _analyses_noise(script):
@@ -105,26 +110,26 @@ class Dfc:
                 score.snr_by_output, score.snr_source = by_output, f"noise analysis ({source})"
         if score.snr_by_output:
             weakest = min(score.snr_by_output, key=score.snr_by_output.__getitem__)
-            behind = (_layer_behind(weakest, _parse(job, part).reply) for part in parts)
+            behind = (_layer_behind(weakest, _parse(context, part).reply) for part in parts)
             result.weakest_layer = next(filter(None, behind), None)
 
-    def compile(self, job: Job, part: ChipPart, result: BuildResult) -> Compiled:
-        script, parsed = part.script.script, _parse(job, part).reply
-        with _naming_the_node(job, partial(_first_node, parsed)):
+    def compile(self, context: BuildContext, part: ChipPart, result: BuildResult) -> Compiled:
+        script, parsed = part.script.script, _parse(context, part).reply
+        with _naming_the_node(context, partial(_first_node, parsed)):
             compiled = _run(
-                job,
+                context,
                 part,
                 Compile(),
                 Profiled,
-                _optimize(job, part).files,
+                _optimize(context, part).files,
                 texts=_script_files(script, part.script.nms_config),
                 identity=(essence(script, "optimize", "compile", "placement"),),
             )
         file, profile = compiled.files["model.hef"], compiled.reply
         try:
-            hef, notes = check_hef(job.chain.files / file.path, job.spec, part)
+            hef, notes = check_hef(context.chain.files / file.path, context.spec, part)
         finally:  # a damaged HEF says nothing about its recipe
-            job.chain.cache.require(file)
+            context.chain.cache.require(file)
         result.notes += [*profile.notes, *profile.log.warnings, *notes]
         contexts = profile.log.contexts or int(profile.contexts or 0) or (hef.contexts if hef else None)
         # With several contexts, the profile holds the FPS of only one.
@@ -132,14 +137,16 @@ class Dfc:
         fps = profile.log.estimated_fps or single
         return Compiled(network=parsed.edges(), contexts=contexts, estimated_fps=fps, file=file)
 
-    def noisy_layers(self, job: Job, part: ChipPart) -> dict[str, float]:
-        inputs = _calibration(job, part) | _optimize(job, part).files
-        analyzed = _run(job, part, Analyze(**dict(_feeding(job, part, "calibration"))), Analyzed, inputs)
-        return suspects(analyzed.reply.snr_db, _parse(job, part).reply.layers)
+    def noisy_layers(self, context: BuildContext, part: ChipPart) -> dict[str, float]:
+        inputs = _calibration(context, part) | _optimize(context, part).files
+        analyzed = _run(
+            context, part, Analyze(**dict(_feeding(context, part, "calibration"))), Analyzed, inputs
+        )
+        return suspects(analyzed.reply.snr_db, _parse(context, part).reply.layers)
 
 
 def _run(
-    job: Job,
+    context: BuildContext,
     part: ChipPart,
     request: Request,
     reply: type[ReplyT],
@@ -149,15 +156,15 @@ def _run(
     identity: tuple[Any, ...] = (),
 ) -> Finished[ReplyT]:
     """Run one of the DFC's stages. Their keys hold hours of users' work, and must not change."""
-    version = job.spec.compiler_version
+    version = context.spec.compiler_version
     identity = (version, part.recipe.arch, *identity)
-    return job.chain.run(request, reply, inputs, texts=texts, identity=identity, compiler_version=version)
+    return context.chain.run(request, reply, inputs, texts=texts, identity=identity, compiler_version=version)
 
 
-def _parse(job: Job, part: ChipPart) -> Finished[Parsed]:
+def _parse(context: BuildContext, part: ChipPart) -> Finished[Parsed]:
     recipe = part.recipe
     # One HEF is parsed from the user's whole file, since the layers' names depend on that.
-    model = {MODEL: part.file} if part.file else job.model(recipe.resolution, recipe.repairs)
+    model = {MODEL: part.file} if part.file else context.model(recipe.resolution, recipe.repairs)
     request = Parse(
         model=next(iter(model)),
         arch=recipe.arch,
@@ -165,17 +172,17 @@ def _parse(job: Job, part: ChipPart) -> Finished[Parsed]:
         start_nodes=recipe.start_nodes,
         end_nodes=recipe.end_nodes,
     )
-    with _naming_the_node(job, lambda node: node):
-        return _run(job, part, request, Parsed, model)
+    with _naming_the_node(context, lambda node: node):
+        return _run(context, part, request, Parsed, model)
 
 
-def _calibration(job: Job, part: ChipPart) -> Inputs:
-    return job.calibration(part, _parse(job, part).reply.input_shapes(part.inputs))
+def _calibration(context: BuildContext, part: ChipPart) -> Inputs:
+    return context.calibration(part, _parse(context, part).reply.input_shapes(part.inputs))
 
 
-def _feeding(job: Job, part: ChipPart, stem: str) -> Emulate:
+def _feeding(context: BuildContext, part: ChipPart, stem: str) -> Emulate:
     """How the worker feeds the files of the data stage."""
-    parsed, script = _parse(job, part).reply, part.script.script
+    parsed, script = _parse(context, part).reply, part.script.script
     layers = [f"{parsed.scope or part.recipe.net_name}/{layer}" for layer in parsed.input_layers(part.inputs)]
     return Emulate(
         data={layer: f"{stem}.{index}.npy" for index, layer in enumerate(layers)},
@@ -183,26 +190,26 @@ def _feeding(job: Job, part: ChipPart, stem: str) -> Emulate:
     )
 
 
-def _optimize(job: Job, part: ChipPart) -> Finished[Optimized]:
-    parsed, script = _parse(job, part), part.script
+def _optimize(context: BuildContext, part: ChipPart) -> Finished[Optimized]:
+    parsed, script = _parse(context, part), part.script
     heads = parsed.reply.outputs if script.has_nms and _analyses_noise(script) else []
     layers = [f"{parsed.reply.scope or part.recipe.net_name}/{layer}" for layer in heads]
     return _run(
-        job,
+        context,
         part,
-        Optimize(**dict(_feeding(job, part, "calibration")), snr_layers=layers),
+        Optimize(**dict(_feeding(context, part, "calibration")), snr_layers=layers),
         Optimized,
-        _calibration(job, part) | parsed.files,
+        _calibration(context, part) | parsed.files,
         texts=_script_files(script.for_optimizing(), script.nms_config),
         identity=(essence(script.script, "optimize"), script.nms_config),
     )
 
 
-def _score(job: Job, recipe: Recipe, parts: list[ChipPart]) -> Score:
+def _score(context: BuildContext, recipe: Recipe, parts: list[ChipPart]) -> Score:
     """A failure here costs the score, but not the HEF."""
     try:
-        emulate = partial(_emulate, job, recipe, parts)
-        return job.score(recipe.resolution, emulate, recipe.division, has_nms=parts[0].script.has_nms)
+        emulate = partial(_emulate, context, recipe, parts)
+        return context.score(recipe.resolution, emulate, recipe.division, has_nms=parts[0].script.has_nms)
     except StageFailed as failed:
         why = f"Agreement is unknown, because emulation failed: {failed.failure.summary}"
     except Unreadable as error:
@@ -210,22 +217,28 @@ def _score(job: Job, recipe: Recipe, parts: list[ChipPart]) -> Score:
     return Score(source=Emulator.source, notes=[why])
 
 
-def _emulate(job: Job, recipe: Recipe, parts: list[ChipPart], samples: Round) -> tuple[Backend, Inputs]:
+def _emulate(
+    context: BuildContext, recipe: Recipe, parts: list[ChipPart], samples: Round
+) -> tuple[Backend, Inputs]:
     """Emulate each part on what the quantized parts before it gave."""
-    task, emulated = job.spec.task, Inputs()
+    task, emulated = context.spec.task, Inputs()
     backend = Emulator(outputs=[], has_nms=parts[0].script.has_nms, threshold=task.least_score)
     backend.is_classifier = task.layout.kind == "vector"
     for part in parts:
-        request, inputs = job.data_request(part, _parse(job, part).reply.input_shapes(part.inputs))
+        request, inputs = context.data_request(part, _parse(context, part).reply.input_shapes(part.inputs))
         request.samples = samples
         if emulated:
             request.parts, request.backend = recipe.parts[: part.number], ChosenBackend.of(backend)
-            inputs = job.model(recipe.resolution, recipe.repairs) | emulated
-        data = job.on_host(request, Written, inputs)
+            inputs = context.model(recipe.resolution, recipe.repairs) | emulated
+        data = context.on_host(request, Written, inputs)
         if data.reply.problem:
             raise Unreadable(data.reply.problem)
         done = _run(
-            job, part, _feeding(job, part, "held_out"), Emulated, data.files | _optimize(job, part).files
+            context,
+            part,
+            _feeding(context, part, "held_out"),
+            Emulated,
+            data.files | _optimize(context, part).files,
         )
         emulated |= {f"{part.number}.{name}": file for name, file in done.files.items()}
         backend.outputs.append(done.reply.outputs)
@@ -241,13 +254,13 @@ def _script_files(script: Script, config: nms.NmsConfig | None) -> dict[str, str
 
 
 @contextmanager
-def _naming_the_node(job: Job, node_of: Callable[[str], str | None]) -> Iterator[None]:
+def _naming_the_node(context: BuildContext, node_of: Callable[[str], str | None]) -> Iterator[None]:
     """Add the ONNX node to a failure that one layer causes, so that a split can avoid it."""
     try:
         yield
     except StageFailed as failed:
         failure = failed.failure
-        if failure.layer and failure.kind in _OF_ONE_LAYER and not job.spec.is_tflite:
+        if failure.layer and failure.kind in _OF_ONE_LAYER and not context.spec.is_tflite:
             raise StageFailed(failure.model_copy(update={"node": node_of(failure.layer)})) from None
         raise
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autotune.model.runtime import Array, Tensors
+from autotune.tasks.base import Array, Tensors
 from autotune.tasks.scores import activated
 
 FAITHFUL_ERROR = 0.05

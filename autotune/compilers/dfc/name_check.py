@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from autotune.alls import nms
 from autotune.alls.head_names import with_own_heads
-from autotune.alls.references import Reference, inner_layers, nearest_layers, unknown_layers
+from autotune.alls.references import LayerMention, inner_layers, nearest_layers, unknown_layers
 from autotune.alls.retarget import Layers, last_layers
 from autotune.alls.syntax import Script, parse, position, read_script_text
-from autotune.builder.job import Job
+from autotune.builder.job import BuildContext
 from autotune.diagnosis.causes import INNER_LAYER, INNER_NMS_LAYER, UNKNOWN_LAYER, UNKNOWN_NMS_LAYER
 from autotune.errors import AutotuneError
 from autotune.recipe.recipe import Recipe
@@ -19,11 +19,11 @@ _MOST_NAMED = 5
 _LONGEST_LINE = 200
 
 
-def require_own_layers(job: Job, recipe: Recipe, layers: Layers) -> None:
+def require_own_layers(context: BuildContext, recipe: Recipe, layers: Layers) -> None:
     """Check the user's whole file against the parse that it is for. A variant may lack some of its lines."""
-    if file := job.spec.script_file:
+    if file := context.spec.script_file:
         with suppress(AutotuneError):  # the recipe's own lines are still checked
-            script = parse(read_script_text(job.chain.files / file.input.path))
+            script = parse(read_script_text(context.chain.files / file.input.path))
             # The recipe's class count is the model's, and the file's may not be.
             classes = nms.settings_in(parse(recipe.script), recipe.nms_config).get("classes")
             if script.setting("nms_postprocess", "classes") and classes:
@@ -41,7 +41,7 @@ def _require(
     script: Script, config: nms.NmsConfig | None, layers: Layers, file: str | None, *, as_cut: bool
 ) -> None:
     """`as_cut` says that the build ends where this parse does."""
-    wrong: dict[str, Reference] = {}
+    wrong: dict[str, LayerMention] = {}
     unknown = unknown_layers(script, config, layers) if layers else []
     for reference in unknown or (inner_layers(script, config, layers) if as_cut else ()):
         wrong.setdefault(reference.name, reference)

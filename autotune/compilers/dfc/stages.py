@@ -3,17 +3,7 @@
 from __future__ import annotations
 
 from autotune.builder.result import ParsedModel
-from autotune.stages.stage import Request, Stored
-
-
-class LogFacts(Stored):
-    """What the stage's logs say. The executor adds them to the reply."""
-
-    contexts: int | None = None
-    estimated_fps: float | None = None
-    snr_db: dict[str, float] = {}
-    optimization_level: int | None = None
-    warnings: list[str] = []
+from autotune.stages.stage import LogFacts, Request, Stored
 
 
 class DfcReply(Stored):

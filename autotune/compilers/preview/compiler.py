@@ -9,8 +9,9 @@ from dataclasses import replace
 import numpy as np
 
 from autotune.builder.compiler import Installation
-from autotune.builder.job import ChipPart, Job
+from autotune.builder.job import BuildContext, ChipPart
 from autotune.builder.parts import share_4bit
+from autotune.builder.precision import precision_of
 from autotune.builder.result import BuildResult, Compiled
 from autotune.builder.sensitivity import ranges_for, samples_for
 from autotune.compilers.preview.fps import rough_fps
@@ -25,7 +26,7 @@ from autotune.model.parts import Step
 from autotune.model.runtime import Runner
 from autotune.model.split import end_nodes_of
 from autotune.quantization.layers import Network
-from autotune.quantization.precision import Precision, precision_of
+from autotune.quantization.precision import Precision
 from autotune.quantization.quantizer import Quantizer
 from autotune.quantization.ranges import Statistics
 from autotune.recipe import knobs
@@ -47,31 +48,33 @@ class PreviewCompiler:
         note = "This is a preview: no HEF is built or measured, and FPS is a rough estimate."
         return Installation("preview", findings=[Finding("note", note)])
 
-    def write_script(self, job: Job, part: ChipPart) -> ModelScript:
+    def write_script(self, context: BuildContext, part: ChipPart) -> ModelScript:
         recipe = part.recipe
-        written = write_script(recipe, job.spec.calibration_count * part.repeats)
+        written = write_script(recipe, context.spec.calibration_count * part.repeats)
         notes = precision_of(recipe, written.script)[1]
-        if job.spec.script_file and recipe.script_end_nodes not in (None, recipe.end_nodes):
+        if context.spec.script_file and recipe.script_end_nodes not in (None, recipe.end_nodes):
             notes.append(
                 "A preview knows no layer names, so those in the script still mean the first end nodes."
             )
         return replace(written, notes=[*written.notes, *notes])
 
-    def quantize(self, job: Job, recipe: Recipe, parts: list[ChipPart], result: BuildResult) -> None:
+    def quantize(
+        self, context: BuildContext, recipe: Recipe, parts: list[ChipPart], result: BuildResult
+    ) -> None:
         recipe = recipe.model_copy(update={"end_nodes": end_nodes_of(recipe.parts) or recipe.end_nodes})
-        script = write_script(recipe, job.spec.calibration_count).script
+        script = write_script(recipe, context.spec.calibration_count).script
         precision = precision_of(recipe, script)[0]
-        ranges = ranges_for(job, recipe, precision, samples_for(script))
-        result.score = job.score(
+        ranges = ranges_for(context, recipe, precision, samples_for(script))
+        result.score = context.score(
             recipe.resolution, lambda _: (Preview(precision=precision), ranges), recipe.division
         )
         result.share_4bit = share_4bit(parts, [facts["share_4bit"] for facts in result.score.facts])
 
-    def compile(self, job: Job, part: ChipPart, result: BuildResult) -> Compiled:
+    def compile(self, context: BuildContext, part: ChipPart, result: BuildResult) -> Compiled:
         facts = result.score.facts[part.number - 1]
         speeds = [
             rough_fps(
-                part.recipe.arch, facts[size], facts["operations"], facts["input_values"], job.batch_size
+                part.recipe.arch, facts[size], facts["operations"], facts["input_values"], context.batch_size
             )
             for size in ("parameters", "weight_bytes")
         ]
@@ -80,7 +83,7 @@ class PreviewCompiler:
             estimated_fps=min(speeds) if facts["weight_bytes"] > facts["parameters"] else max(speeds)
         )
 
-    def noisy_layers(self, job: Job, part: ChipPart) -> dict[str, float]:
+    def noisy_layers(self, context: BuildContext, part: ChipPart) -> dict[str, float]:
         return {}
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from autotune.data.labels import paths
-from autotune.data.labels.frame import Frame
+from autotune.data.labels.frame import LabelFrame
 from autotune.data.labels.names import class_names
 from autotune.data.split import Split, listed_photos
 from autotune.errors import AutotuneError
@@ -23,7 +23,7 @@ from autotune.files import require_file
 from autotune.tasks.base import Array, Labels
 from autotune.values import Size
 
-Entry = Mapping[str, Any]
+CocoEntry = Mapping[str, Any]
 _PHOTOS_SAMPLED = 50
 
 
@@ -52,7 +52,7 @@ def read_coco(path: Path) -> Split:
         image = images[photo]
         with _naming(path, f"the entry of {photo.name}"):
             labelled = Size(int(image.get("height") or size.height), int(image.get("width") or size.width))
-            frame = Frame.of(photo, size, labelled, path)
+            frame = LabelFrame.of(photo, size, labelled, path)
             return _labels(annotations[str(image["id"])], frame, numbers, path)
 
     if not is_labelled:
@@ -67,7 +67,7 @@ def read_coco(path: Path) -> Split:
     )
 
 
-def _load(path: Path) -> Entry:
+def _load(path: Path) -> CocoEntry:
     require_file(path, "COCO JSON")
     try:
         content = json.loads(path.read_bytes())
@@ -105,7 +105,9 @@ def _require_unique(path: Path, section: str, entries: Iterable[tuple[object, ob
             )
 
 
-def _check_strays(path: Path, images: Sequence[Entry], annotations: Mapping[str, list[Entry]]) -> list[str]:
+def _check_strays(
+    path: Path, images: Sequence[CocoEntry], annotations: Mapping[str, list[CocoEntry]]
+) -> list[str]:
     """Annotations of unlisted images are left over from a larger set, unless a photo may have lost them."""
     ids = {str(image["id"]) for image in images}
     strays = annotations.keys() - ids
@@ -121,7 +123,7 @@ def _check_strays(path: Path, images: Sequence[Entry], annotations: Mapping[str,
     return [f"{found} They are not used."]
 
 
-def _require_pixels(path: Path, annotations: Sequence[Entry]) -> None:
+def _require_pixels(path: Path, annotations: Sequence[CocoEntry]) -> None:
     values = (float(value) for annotation in annotations for value in annotation.get("bbox") or ())
     if 0 < max(values, default=0) <= 1:
         raise AutotuneError(
@@ -129,7 +131,7 @@ def _require_pixels(path: Path, annotations: Sequence[Entry]) -> None:
         )
 
 
-def _categories(categories: Sequence[Entry], annotations: Sequence[Entry]) -> list[Entry]:
+def _categories(categories: Sequence[CocoEntry], annotations: Sequence[CocoEntry]) -> list[CocoEntry]:
     by_id = {int(category["id"]): category for category in categories}
     ordered = [by_id[number] for number in sorted(by_id)]
     # Roboflow adds the project as the parent of all classes.
@@ -142,7 +144,7 @@ def _categories(categories: Sequence[Entry], annotations: Sequence[Entry]) -> li
     return ordered[has_parent:]
 
 
-def _find_photos(path: Path, images: Sequence[Entry]) -> tuple[dict[Path, Entry], list[str]]:
+def _find_photos(path: Path, images: Sequence[CocoEntry]) -> tuple[dict[Path, CocoEntry], list[str]]:
     """Return each photo's entry, and the names of those that do not exist."""
     # LVIS gives only an address, which ends with the photo's folder and name.
     names = [
@@ -160,7 +162,7 @@ def _find_photos(path: Path, images: Sequence[Entry]) -> tuple[dict[Path, Entry]
             f"The photos of {path}, such as {names[0]}, were not found. Put them beside it, in "
             f"{path.parent / 'images'} or in {path.absolute().parent.parent / 'images'}."
         )
-    found: dict[Path, Entry] = {}
+    found: dict[Path, CocoEntry] = {}
     for place, image in zip(places, images, strict=True):
         if place and found.setdefault(place, image)["id"] != image["id"]:
             raise AutotuneError(
@@ -187,7 +189,9 @@ def _words(name: str) -> set[str]:
     return {"val" if word in paths.VAL_NAMES else word for word in re.findall("[a-z]+", name.lower())}
 
 
-def _labels(annotations: Sequence[Entry], frame: Frame, numbers: Mapping[int, int], path: Path) -> Labels:
+def _labels(
+    annotations: Sequence[CocoEntry], frame: LabelFrame, numbers: Mapping[int, int], path: Path
+) -> Labels:
     classes, boxes, crowd, areas, masks, keypoints = [], [], [], [], [], []
     for annotation in annotations:
         entry = f"annotation {annotation.get('id', 'without an id')} of image {annotation['image_id']}"
@@ -215,7 +219,7 @@ def _labels(annotations: Sequence[Entry], frame: Frame, numbers: Mapping[int, in
     )
 
 
-def _box(annotation: Entry, mask: Any, frame: Frame) -> Array:
+def _box(annotation: CocoEntry, mask: Any, frame: LabelFrame) -> Array:
     if mask and not annotation.get("bbox"):
         points = frame.points_in(mask)
     else:

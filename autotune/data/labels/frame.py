@@ -19,13 +19,13 @@ _MIRRORS = {5: (False, False), 6: (True, False), 7: (True, True), 8: (False, Tru
 
 
 @dataclass(frozen=True)
-class Frame:
+class LabelFrame:
     size: Size  # of the upright photo
     labelled: Size  # of the photo that the labels were drawn on
     mirrors: tuple[bool, bool] | None = None  # if that photo lay on its side
 
     @classmethod
-    def of(cls, photo: Path, size: Size, labelled: Size, source: Path) -> Frame:
+    def of(cls, photo: Path, size: Size, labelled: Size, source: Path) -> LabelFrame:
         if (size.width - size.height) * (labelled.width - labelled.height) >= 0:
             return cls(size, labelled)
         with Image.open(photo) as image:

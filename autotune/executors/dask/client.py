@@ -18,20 +18,18 @@ from distributed import Client
 from autotune.config.schema import Limits
 from autotune.errors import AutotuneError
 from autotune.executors.dask import remote
-from autotune.executors.dask.pool import ANSWER_SECONDS, Worker, Workers
+from autotune.executors.dask.pool import ANSWER_SECONDS, Cluster, Worker, Workers
 from autotune.executors.local import LocalExecutor
 from autotune.files import file_hash
 from autotune.findings import Notify
 from autotune.stages.cache import empty_workspace
-from autotune.stages.stage import EnvironmentFault, Interrupted, Outcome, Stage, StageProgress
-from autotune.study.spec import StudySpec
-from autotune.study.state import RunSettings
+from autotune.stages.stage import EnvironmentFault, Interrupted, Stage, StageProgress, StageResult
 
 T = TypeVar("T")
 
 _DASK_LOGGERS = ("distributed", "distributed.client", "tornado.application")
 _CONNECT_SECONDS = 15
-_POLL_SECONDS = 0.2
+_WAIT_SECONDS = 0.2
 _RENEW_SECONDS = 2.0
 _MOST_LOSSES = 5  # of workers during one stage; by then the stage is the likely cause
 
@@ -57,12 +55,12 @@ def connect(address: str) -> Client:
 
 
 class ClusterExecutor:
-    def __init__(self, settings: RunSettings, spec: StudySpec, notify: Notify) -> None:
-        self._limits = settings.limits
-        self._has_score_command = bool(spec.goal.score_command)  # which exists on this machine only
-        self._local = LocalExecutor(os.cpu_count() or 1, settings.limits, None)
-        self._client = connect(str(settings.scheduler))
-        self._workers, self._closed = Workers(self._client, settings, spec, notify), threading.Event()
+    def __init__(self, cluster: Cluster, limits: Limits, has_score_command: bool, notify: Notify) -> None:
+        self._limits = limits
+        self._has_score_command = has_score_command  # which exists on this machine only
+        self._local = LocalExecutor(os.cpu_count() or 1, limits, None)
+        self._client = connect(cluster.scheduler)
+        self._workers, self._closed = Workers(self._client, cluster, notify), threading.Event()
         self._follower = threading.Thread(target=self._workers.follow, args=[self._closed], daemon=True)
 
     def __enter__(self) -> ClusterExecutor:
@@ -78,7 +76,7 @@ class ClusterExecutor:
     def capacity(self) -> int:
         return max(1, self._workers.count())
 
-    def execute(self, stage: Stage, folder: Path, progress: StageProgress) -> Outcome:
+    def execute(self, stage: Stage, folder: Path, progress: StageProgress) -> StageResult:
         if not stage.is_heavy or (self._has_score_command and not stage.kind.needs_dfc):
             return self._local.execute(stage, folder, progress)
         losses = 0
@@ -107,7 +105,7 @@ class _RemoteRun:
     def __init__(self, client: Client, workers: Workers, worker: Worker, progress: StageProgress) -> None:
         self._client, self._workers, self._worker, self._progress = client, workers, worker, progress
 
-    def run(self, stage: Stage, folder: Path, limits: Limits) -> Outcome:
+    def run(self, stage: Stage, folder: Path, limits: Limits) -> StageResult:
         self._progress.enter(stage.name, f"sending files to {self._worker.address}")
         inputs = {file.sha256: folder / name for name, file in stage.inputs.items()}
         for content in self._call(remote.missing, list(inputs)):
@@ -135,7 +133,7 @@ class _RemoteRun:
         try:
             task.add_done_callback(lambda _: done.set())
             renewed = time.monotonic()
-            while not done.wait(_POLL_SECONDS):
+            while not done.wait(_WAIT_SECONDS):
                 self._check()
                 if time.monotonic() - renewed > _RENEW_SECONDS:
                     self._progress.detail, silence = self._call(remote.renew, token)

@@ -12,8 +12,6 @@ from distributed import Client, Future
 from autotune.executors.dask import remote
 from autotune.findings import Finding, Notify
 from autotune.stages.stage import EnvironmentFault, Interrupted, Stage, StageProgress
-from autotune.study.spec import StudySpec
-from autotune.study.state import RunSettings
 
 ANSWER_SECONDS = 60
 _POLL_SECONDS = 0.5
@@ -35,9 +33,18 @@ class Worker:
         return stage.key in self.holds, held_bytes, not self.has_gpu
 
 
+@dataclass(frozen=True)
+class Cluster:
+    """A scheduler, and the DFC that its workers must have."""
+
+    scheduler: str
+    dfc_python: str | None
+    compiler_version: str | None
+
+
 class Workers:
-    def __init__(self, client: Client, settings: RunSettings, spec: StudySpec, notify: Notify) -> None:
-        self._client, self._settings, self._spec, self._notify = client, settings, spec, notify
+    def __init__(self, client: Client, cluster: Cluster, notify: Notify) -> None:
+        self._client, self._cluster, self._notify = client, cluster, notify
         self._workers: dict[str, Worker] = {}
         self._changed = threading.Condition()
         self._fault: str | None = None
@@ -54,14 +61,14 @@ class Workers:
                 present = self._present()
                 self._update(present)
             except Exception:  # Dask raises many types for a closed connection
-                address = self._settings.scheduler
+                address = self._cluster.scheduler
                 self._fault = f"The Dask scheduler at {address} stopped answering. Start it again."
                 return
             if had_workers and not present:
                 self._notify(
                     Finding(
                         "note",
-                        f"Waiting for a worker to join {self._settings.scheduler}.",
+                        f"Waiting for a worker to join {self._cluster.scheduler}.",
                     )
                 )
             had_workers = bool(present)
@@ -87,7 +94,7 @@ class Workers:
         for worker in newcomers:
             if worker.introduction is None:
                 worker.introduction = self._client.submit(
-                    remote.introduce, self._settings.dfc_python, workers=[worker.address], pure=False
+                    remote.introduce, self._cluster.dfc_python, workers=[worker.address], pure=False
                 )
             elif worker.introduction.done():
                 self._admit(worker, worker.introduction)
@@ -110,10 +117,10 @@ class Workers:
     def _problem_in(self, answer: remote.Introduction) -> str | None:
         if answer.release != remote.release():
             return f"it has autotune {answer.release}, and this machine has {remote.release()}."
-        if answer.compiler_version not in (None, self._spec.compiler_version):
+        if answer.compiler_version not in (None, self._cluster.compiler_version):
             return (
                 f"it has DFC version {answer.compiler_version}, and this study has "
-                f"{self._spec.compiler_version}."
+                f"{self._cluster.compiler_version}."
             )
         return answer.problem
 

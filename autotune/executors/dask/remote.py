@@ -22,7 +22,7 @@ from autotune.executors.monitor import StageLost
 from autotune.executors.process import run_stage
 from autotune.files import file_hash, link_or_copy, write_text
 from autotune.stages.cache import StageCache
-from autotune.stages.stage import REPLY, Interrupted, Outcome, Stage, StageProgress
+from autotune.stages.stage import REPLY, Interrupted, Stage, StageProgress, StageResult
 
 DFC_VARIABLE = "AUTOTUNE_DFC_PYTHON"
 CHUNK_BYTES = 8 << 20
@@ -40,7 +40,7 @@ class Introduction(BaseModel):
 class Answer(BaseModel):
     """The result of a stage. Without an outcome, fault or bug, it was interrupted and can run again."""
 
-    outcome: Outcome | None = None
+    outcome: StageResult | None = None
     files: dict[str, tuple[str, int]] = {}  # the hash and size of each product and log
     fault: str | None = None  # of this worker's machine
     bug: str | None = None

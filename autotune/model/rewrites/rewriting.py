@@ -15,7 +15,8 @@ from autotune.model.graph import Graph, ancestors, fold, reads
 from autotune.model.rewrites.editing import patched
 from autotune.model.rewrites.quantized import refuse_integers
 from autotune.model.rewrites.table import HALF_PRECISION, REWRITES, Rewrite
-from autotune.model.runtime import Array, Runner, Tensors
+from autotune.model.runtime import Runner
+from autotune.tasks.base import Array, Tensors
 
 _EXACT = 1e-4  # the largest error, as a share of the largest value
 _ROUNDING = 0.3  # the RMS of the error, as a share of that of the values. It catches only a gross fault

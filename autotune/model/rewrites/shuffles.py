@@ -9,7 +9,8 @@ from autotune.model import support
 from autotune.model.cuts import LAYOUT_OPS
 from autotune.model.graph import Graph
 from autotune.model.rewrites.editing import Patch
-from autotune.model.runtime import Array, Runner
+from autotune.model.runtime import Runner
+from autotune.tasks.base import Array
 
 _MOVING_OPS = (*LAYOUT_OPS, "Gather", "GatherElements", "Slice", "Split")
 _MOST_SLICES = 4  # that every DFC is said to join
