@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from autotune.errors import AutotuneError, NoWinner
 
 if TYPE_CHECKING:
-    from autotune.api import build, evaluate, explain, export, results, resume, run
+    from autotune.app.api import build, evaluate, explain, export, results, resume, run
     from autotune.samplers.candidate import CandidateSampler
 
 __all__ = [
@@ -28,7 +28,7 @@ if not TYPE_CHECKING:
         # Loaded on first use, so that the command line starts quickly.
         if name not in __all__:
             raise AttributeError(f"module 'autotune' has no attribute {name!r}")
-        module = "autotune.samplers.candidate" if name == "CandidateSampler" else "autotune.api"
+        module = "autotune.samplers.candidate" if name == "CandidateSampler" else "autotune.app.api"
         return getattr(import_module(module), name)
 
     def __dir__() -> list[str]:

@@ -1,3 +1,3 @@
-from autotune.cli.main import main
+from autotune.app.cli.main import main
 
 main()

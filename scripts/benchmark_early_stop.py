@@ -13,8 +13,11 @@ import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from autotune.diagnosis.lines import LineSplitter, number_of, seconds_of, split_prefix
-from autotune.diagnosis.reader import read_log
+from autotune.hailo.diagnosis.reader import LineSplitter
+from autotune.hailo.diagnosis.reader import number_of
+from autotune.hailo.diagnosis.reader import seconds_of
+from autotune.hailo.diagnosis.reader import split_prefix
+from autotune.hailo.diagnosis.reader import read_log
 
 # How long a rule waits after an improvement, given the seconds from the start to that improvement.
 PATIENCES = {

@@ -10,8 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from autotune.diagnosis.explanation import explain
-from autotune.diagnosis.reader import read_log
+from autotune.hailo.diagnosis.explanation import explain
+from autotune.hailo.diagnosis.reader import read_log
 
 STAMP = "[2025-01-01 10:00:00.000] [default] [info] "
 SHAPES = {

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import onnx
 
-from autotune.compilers.dfc.installation import WORKER
+from autotune.builder.compilers.dfc.installation import WORKER
 from tests import graphs
 from tests.project import Project
 from tests.runs.support import PLAIN_PHOTOS
@@ -36,7 +36,7 @@ def record(name=None):
     with open(os.environ["PEAKS"], "a") as file:
         print(name, re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1], file=file)
 """
-HOST_WORKER = f"{RECORD}{SPLIT}from autotune.executors.host_worker import main; main(); record()"
+HOST_WORKER = f"{RECORD}{SPLIT}from autotune.builder.executors.host_worker import main; main(); record()"
 DFC_WORKER = f"""{RECORD}
 import runpy, hailo_sdk_client
 emulator = hailo_sdk_client.ClientRunner.infer

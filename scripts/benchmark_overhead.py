@@ -15,15 +15,16 @@ import numpy as np
 import onnx
 
 import autotune
-from autotune.compilers.build import Builder
-from autotune.recipe.repairs import WIDE_OUTPUTS
-from autotune.search.space import SearchSpace
-from autotune.stages.kinds import STAGE_KINDS
-from autotune.stages.stage import StageProgress
-from autotune.study.reader import read_study
-from autotune.study.recipes import recipe_for
-from autotune.study.store import create_study, opened
-from autotune.study.trial import TrialResult
+from autotune.builder.builder import Builder
+from autotune.builder.recipe.repairs import WIDE_OUTPUTS
+from autotune.search.rules.history import SearchSpace
+from autotune.builder.stages.stage import STAGE_KINDS
+from autotune.builder.stages.stage import StageProgress
+from autotune.search.study.reader import read_study
+from autotune.search.study.recipes import recipe_for
+from autotune.search.study.store import create_study
+from autotune.search.study.store import opened
+from autotune.search.study.trial import TrialResult
 from tests import graphs
 from tests.project import Project
 from tests.simulation.compiler import KINDS, Model, simulated_study

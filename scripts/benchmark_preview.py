@@ -19,16 +19,21 @@ from unittest import mock
 import onnx
 from onnxruntime import quantization
 
-from autotune.builder.prepare import SOURCE, Prepare
-from autotune.compilers.preview.stages import Preview, Previewed
-from autotune.compilers.registry import PREVIEW
-from autotune.config.flags import Flags
-from autotune.config.loader import load_search
-from autotune.evaluation.evaluator import MODEL, PREDICTIONS, REFERENCE
+from autotune.builder.inputs import SOURCE
+from autotune.builder.inputs import Prepare
+from autotune.compilers.preview.stages import Preview
+from autotune.compilers.preview.stages import Previewed
+from autotune.builder.compilers.registry import PREVIEW
+from autotune.builder.config.flags import Flags
+from autotune.builder.config.loader import load_search
+from autotune.evaluation.evaluator import MODEL
+from autotune.evaluation.evaluator import PREDICTIONS
+from autotune.evaluation.evaluator import REFERENCE
 from autotune.evaluation.pipeline import preprocessed
 from autotune.preflight.resolve import resolve
-from autotune.quantization.quantizer import Quantizer
-from autotune.quantization.ranges import CALIBRATION_SAMPLES, Ranges
+from autotune.model.quantization.quantizer import Quantizer
+from autotune.model.quantization.ranges import CALIBRATION_SAMPLES
+from autotune.model.quantization.ranges import Ranges
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 LEAST_SPEEDUP = 3

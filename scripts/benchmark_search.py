@@ -17,15 +17,13 @@ import numpy as np
 import optuna
 from optuna.samplers import GPSampler, TPESampler
 
-from autotune.recipe import knobs
-from autotune.recipe.knobs import (
-    COMPILER_EFFORT,
-    COMPRESSION_LEVEL,
-    FPS_TARGET,
-    MAX_UTILIZATION,
-    OPTIMIZATION_LEVEL,
-    RESOLUTION,
-)
+from autotune.builder.recipe import knobs
+from autotune.builder.recipe.knobs import COMPILER_EFFORT
+from autotune.builder.recipe.knobs import COMPRESSION_LEVEL
+from autotune.builder.recipe.knobs import FPS_TARGET
+from autotune.builder.recipe.knobs import MAX_UTILIZATION
+from autotune.builder.recipe.knobs import OPTIMIZATION_LEVEL
+from autotune.builder.recipe.knobs import RESOLUTION
 from tests.simulation.compiler import (
     CONTRARY_KINDS,
     HOUR,
@@ -59,7 +57,7 @@ def autotune_hours(model, target):
 def hours_without_forecast(model, target):
     """The same search, which expects no knob to help or harm until a trial shows it."""
     with mock.patch(
-        "autotune.search.forecast._Model.expected", lambda own, points: np.full(len(points), own.usual)
+        "autotune.search.rules.surrogate._Model.expected", lambda own, points: np.full(len(points), own.usual)
     ):
         return autotune_hours(model, target)
 

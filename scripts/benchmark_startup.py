@@ -13,8 +13,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from autotune.study import database, optuna_trials
-from autotune.study.ranking import rank
+from autotune.search.study import store
+from autotune.search.study import optuna_trials
+from autotune.search.results.ranking import rank
 from tests.studies import SPACE, built, failed, make_study, measured
 
 TRIALS, ROUNDS = 1000, 5
@@ -35,7 +36,7 @@ def write_study(path):
             readings.append(measured(number, *(fps * dice.uniform(0.49, 0.51) for _ in range(3))))
     study = make_study(*trials, measurements=readings)
     study.path, rows = path, {row.result.trial: row for row in rank(study).rows}
-    with database.replaced(study) as stored:  # asking for each trial would take minutes
+    with store.replaced(study) as stored:  # asking for each trial would take minutes
         stored.add_trials(
             optuna_trials.frozen(study.spec, each, rows[each.trial]) for each in study.trials.values()
         )

@@ -29,8 +29,8 @@ import optuna
 import psutil
 
 from autotune.files import file_hash
-from autotune.stages.cache import StageCache
-from autotune.study.reader import read_study
+from autotune.builder.stages.cache import StageCache
+from autotune.search.study.reader import read_study
 from tests.project import wait_for
 from tests.runs import injection
 from tests.runs.support import processes_in, small_project

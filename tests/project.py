@@ -13,10 +13,10 @@ import onnx
 import pytest
 import yaml
 
-from autotune.cli.main import main
+from autotune.app.cli.main import main
 from autotune.model.cuts import propose_cuts
 from autotune.model.graph import fold
-from autotune.study.reader import read_study
+from autotune.search.study.reader import read_study
 from tests.standins.dfc import StandinDfc
 
 COMMAND = [sys.executable, "-m", "autotune"]

@@ -4,16 +4,24 @@ from pathlib import Path
 
 from optuna.samplers import RandomSampler
 
-from autotune.config.schema import Budget, Device, Goal, Limits
-from autotune.evaluation.accuracy import Accuracy
-from autotune.stages.stage import Failure
-from autotune.study.reader import Study, read_study
-from autotune.study.spec import StudySpec
-from autotune.study.state import Measurement, RunSettings, StopReason
-from autotune.study.store import create_study, opened
-from autotune.study.trial import TrialResult
-from autotune.tasks.base import AGREEMENT, Metric
-from autotune.tasks.detection import MAP_50_95
+from autotune.builder.config.schema import Budget
+from autotune.builder.config.schema import Device
+from autotune.builder.config.schema import Goal
+from autotune.builder.config.schema import Limits
+from autotune.builder.scoring.stage import Accuracy
+from autotune.builder.stages.stage import Failure
+from autotune.search.study.reader import Study
+from autotune.search.study.reader import read_study
+from autotune.search.study.spec import StudySpec
+from autotune.search.study.spec import Measurement
+from autotune.search.study.spec import RunSettings
+from autotune.search.study.spec import StopReason
+from autotune.search.study.store import create_study
+from autotune.search.study.store import opened
+from autotune.search.study.trial import TrialResult
+from autotune.runtime.tasks.base import AGREEMENT
+from autotune.runtime.tasks.base import Metric
+from autotune.runtime.tasks.detection import MAP_50_95
 
 SPACE = {
     "optimization_level": ["0", "1", "2"],

@@ -7,15 +7,16 @@ import onnx
 import pytest
 import typer
 
-from autotune.alls import editing
-from autotune.alls.syntax import parse
-from autotune.cli.main import app
-from autotune.compilers.preview import compiler as preview
-from autotune.diagnosis.kinds import KINDS
-from autotune.exporter.recipe_file import RecipeFile
-from autotune.recipe import knobs
-from autotune.stages import kinds, stage
-from autotune.tasks import similarity
+from autotune.hailo.alls import editing
+from autotune.hailo.alls.syntax import parse
+from autotune.app.cli.main import app
+from autotune.builder.compilers import preview as preview
+from autotune.hailo.diagnosis.kinds import KINDS
+from autotune.builder.config.recipe_file import RecipeFile
+from autotune.builder.recipe import knobs
+from autotune.builder.stages import stage
+from autotune.builder.stages import stage
+from autotune.runtime.tasks import similarity
 from tests import graphs
 
 ROOT = Path(__file__).parent.parent
@@ -104,7 +105,7 @@ def test_the_packages_are_listed_in_the_order_of_their_imports():
 def test_the_examples_of_extensions_work(tmp_path, monkeypatch):
     knob_row, stage_row, *classes = blocks(ROOT / "docs" / "architecture.md", "python")
     names = {"editing": editing, "onnx": onnx}
-    for module in (knobs, kinds, stage, preview, similarity):
+    for module in (knobs, stage, stage, preview, similarity):
         names |= vars(module)
     model = graphs.classifier()
     onnx.save(model, tmp_path / "model.onnx")

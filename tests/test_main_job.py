@@ -4,7 +4,7 @@ import json
 import subprocess
 from importlib.resources import files
 
-from autotune.device.hef import read_hef
+from autotune.hailo.device.hef import read_hef
 from tests.project import wait_for
 from tests.runs.support import running
 

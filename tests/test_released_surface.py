@@ -9,8 +9,8 @@ import pytest
 import typer
 
 import autotune
-from autotune.cli.main import app
-from autotune.config.schema import keys_of
+from autotune.app.cli.main import app
+from autotune.builder.config.schema import keys_of
 
 STORED = Path(__file__).parent / "stored"
 RELEASES = [

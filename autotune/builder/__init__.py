@@ -1,1 +1,1 @@
-"""Building one recipe, with no study."""
+"""From one recipe to its HEFs and its score."""

@@ -1,20 +1,18 @@
 """A recipe's parts: the whole model, or the pieces of a split one, each with a recipe of its own."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 
-from autotune.alls import editing, settings
-from autotune.alls.commands import placements
-from autotune.alls.retarget import names_in
-from autotune.alls.syntax import Script, parse
-from autotune.builder.job import BuildContext, ChipPart
-from autotune.builder.prepare import Extracted, Extraction, ExtractParts
-from autotune.model.inputs import normalization_lines
-from autotune.recipe.recipe import Recipe
-from autotune.recipe.remedies import USUAL_CALIBSET
-from autotune.stages.stage import Failure, StageFailed
+from autotune.builder.context import BuildContext, ChipPart
+from autotune.builder.inputs import Extracted, Extraction, ExtractParts
+from autotune.builder.recipe.recipe import Recipe
+from autotune.builder.recipe.remedies import USUAL_CALIBSET
+from autotune.builder.stages.stage import Failure, StageFailed
+from autotune.hailo.alls import editing, settings
+from autotune.hailo.alls.commands import placements
+from autotune.hailo.alls.layer_names import names_in
+from autotune.hailo.alls.syntax import Script, parse
+from autotune.runtime.inputs import normalization_lines
 
 FRAME_FPS = (
     "FPS is for a whole frame: every run of every HEF, plus {:.2f} ms for the host steps. Those were timed "

@@ -3,22 +3,19 @@
 It is the manifest's `pipeline`. The check on the chip and infer.py both run it.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
-from autotune.alls.conversions import conversions_in
-from autotune.alls.settings import has_nms, outer_size
-from autotune.alls.syntax import Script, parse
+from autotune.builder.recipe.recipe import Recipe
 from autotune.builder.result import BuildResult, Compiled, ParsedModel
+from autotune.builder.scoring.score import Score
 from autotune.builder.spec import BuildSpec
-from autotune.evaluation.score import Score
-from autotune.inference.steps import Entry
+from autotune.hailo.alls.settings import conversions_in, has_nms, outer_size
+from autotune.hailo.alls.syntax import Script, parse
 from autotune.model.graph import Graph, label
 from autotune.model.parts import Step
-from autotune.recipe.recipe import Recipe
+from autotune.runtime.steps import Entry
 
 
 def numbered(number: int, count: int) -> str:

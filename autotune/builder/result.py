@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from autotune.alls.retarget import ParsedLayer
-from autotune.evaluation.score import Score
+from autotune.builder.scoring.score import Score
+from autotune.builder.stages.cache import StageCache
+from autotune.builder.stages.stage import Failure, Input, StageRun, Stored
+from autotune.hailo.alls.layer_names import ParsedLayer
 from autotune.model.parts import Part
-from autotune.stages.cache import StageCache
-from autotune.stages.stage import Failure, Input, StageRun, Stored
 from autotune.values import rounded_down
 
 Status = Literal["waiting", "running", "ok", "failed", "pruned", "interrupted"]

@@ -1,29 +1,26 @@
 """The sensitivity stage: which layers quantization hurts. It needs no DFC, and no held-out sample."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Literal
 
-from autotune.alls import settings
-from autotune.alls.syntax import Script
-from autotune.builder.job import BuildContext
-from autotune.builder.precision import precision_of
+from autotune.builder.context import BuildContext
+from autotune.builder.recipe.precision import precision_of
+from autotune.builder.recipe.recipe import Recipe
+from autotune.builder.recipe.script import write_script
+from autotune.builder.scoring.samples import HostRequest, preprocessed
+from autotune.builder.stages.runner import Inputs
+from autotune.builder.stages.stage import Failure, StageFailed, Stored
 from autotune.errors import AutotuneError
-from autotune.evaluation.samples import HostRequest, preprocessed
+from autotune.hailo.alls import settings
+from autotune.hailo.alls.syntax import Script
 from autotune.model.cuts import cut_at
-from autotune.quantization.layers import Network
-from autotune.quantization.precision import Precision
-from autotune.quantization.probe import ErrorProbe
-from autotune.quantization.quantizer import Quantizer
-from autotune.quantization.ranges import CALIBRATION_SAMPLES, Statistics, measure
-from autotune.quantization.ranking import rank_for_4_bits, rank_for_16_bits
-from autotune.quantization.sensitivity import Sensitivity
-from autotune.recipe.recipe import Recipe
-from autotune.recipe.script import write_script
-from autotune.stages.chain import Inputs
-from autotune.stages.stage import Failure, StageFailed, Stored
-from autotune.tasks.base import TaskSpec
+from autotune.model.quantization.layers import Network
+from autotune.model.quantization.precision import Precision, Sensitivity
+from autotune.model.quantization.probe import ErrorProbe
+from autotune.model.quantization.quantizer import Quantizer
+from autotune.model.quantization.ranges import CALIBRATION_SAMPLES, Statistics, measure
+from autotune.model.quantization.ranking import rank_for_4_bits, rank_for_16_bits
+from autotune.runtime.tasks.base import TaskSpec
 
 RankingKind = Literal["activations", "4bit"]
 _SAMPLES_FOR_RANGES, _SAMPLES_TO_CHOOSE_FROM = 32, 8

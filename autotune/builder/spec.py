@@ -1,7 +1,5 @@
 """What a build needs besides its recipe: the model, the data and the compiler."""
 
-from __future__ import annotations
-
 import math
 from pathlib import Path
 from typing import Any
@@ -9,14 +7,14 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from autotune import values
-from autotune.config.schema import Goal
-from autotune.evaluation.score import OWN_SCORE, AccuracySpec, Score, Stops
+from autotune.builder.config.schema import Goal
+from autotune.builder.scoring.score import OWN_SCORE, AccuracySpec, Score, Stops
+from autotune.builder.stages.stage import Input
 from autotune.model.heads import Head
-from autotune.model.inputs import InputSpec
 from autotune.model.parts import Part
-from autotune.stages.stage import Input
-from autotune.tasks.base import AGREEMENT, TaskSpec
-from autotune.tasks.registry import detects, task_for
+from autotune.runtime.inputs import InputSpec
+from autotune.runtime.tasks.base import AGREEMENT, TaskSpec
+from autotune.runtime.tasks.registry import detects, task_for
 
 _FIRST_SAMPLES = 128
 

@@ -1,1 +1,1 @@
-"""Calibration and held-out samples."""
+"""The user's samples and labels, and the metrics on them."""

@@ -1,7 +1,5 @@
 """Reading calibration data from .npy or .npz files. Data with an unclear layout or scale is refused."""
 
-from __future__ import annotations
-
 import math
 import mmap
 import os
@@ -17,8 +15,8 @@ import numpy as np
 import psutil
 
 from autotune.errors import AutotuneError, suggestion
-from autotune.model.inputs import InputSpec
-from autotune.tasks.base import Array
+from autotune.runtime.inputs import InputSpec
+from autotune.runtime.tasks.base import Array
 
 _RAW_FROM = 16  # raw pixels reach well above this, and normalized ones stay well below
 _USUAL = ((0, 255), (127.5, 127.5))  # mean and std

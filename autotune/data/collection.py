@@ -2,30 +2,34 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice
 from pathlib import Path
 
 import joblib
 import numpy as np
+from PIL import Image
 
-from autotune.data import arrays, dataset, photos, sources
-from autotune.data.copies import PhotoIdentity, Seen
-from autotune.data.labels.uniform import made_uniform
+from autotune.data import arrays, dataset, sources
+from autotune.data.labels.adjusting import made_uniform
 from autotune.data.split import NO_RANDOM, BadLabel, Split
 from autotune.errors import AutotuneError
 from autotune.files import file_hash, replacing, require_file
 from autotune.findings import Finding
-from autotune.model.inputs import InputSpec
-from autotune.tasks.base import Array, Labels
+from autotune.runtime import photos
+from autotune.runtime.inputs import InputSpec
+from autotune.runtime.tasks.base import Array, Labels
 from autotune.values import Size
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _MOST_BAD_LABELS = 0.25  # of the photos. More than that are a wrong format, and no slips
+_SIDE = 8
+_NOISE = 7  # by which a lossy format moves a value of the thumbnail
 
 
 def sources_in(path: Path) -> tuple[list[Path], list[Path]]:
@@ -296,3 +300,45 @@ def _stored(sample: Array, spec: InputSpec, file: Path) -> Array:
             "Only raw pixels with a known mean and std can be resized."
         )
     return sample.astype(np.float32)
+
+
+@dataclass(frozen=True)
+class PhotoIdentity:
+    digest: str
+    size: Size | None = None
+    signature: bytes = b""  # the file's first bytes, which tell its format
+    thumbnail: bytes = b""
+
+    @classmethod
+    def of(cls, data: bytes, image: Image.Image | None = None, size: Size | None = None) -> PhotoIdentity:
+        digest = hashlib.sha256(data).hexdigest()
+        if image is None:
+            return cls(digest)
+        small = np.asarray(image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR))
+        is_blank = np.ptp(small, axis=(0, 1)).max() <= 2 * _NOISE  # so other photos may look the same
+        return cls(digest) if is_blank else cls(digest, size, data[:2], small.tobytes())
+
+
+class Seen:
+    """A fixed camera's frames look alike too. So within one format, only equal bytes make a copy."""
+
+    def __init__(self) -> None:
+        self._digests: set[str] = set()
+        self._thumbnails: dict[Size | None, dict[bytes, bytearray]] = {}
+
+    def __len__(self) -> int:
+        return len(self._digests)
+
+    def add(self, sample: PhotoIdentity) -> None:
+        self._digests.add(sample.digest)
+        by_format = self._thumbnails.setdefault(sample.size, {})
+        by_format.setdefault(sample.signature, bytearray()).extend(sample.thumbnail)
+
+    def __contains__(self, sample: PhotoIdentity) -> bool:
+        for signature, joined in self._thumbnails.get(sample.size, {}).items():
+            if signature != sample.signature:
+                mine = np.frombuffer(sample.thumbnail, np.uint8).astype(np.int16)
+                others = np.frombuffer(joined, np.uint8).reshape(-1, len(mine))
+                if np.abs(others - mine).max(axis=1).min() <= _NOISE:
+                    return True
+        return sample.digest in self._digests

@@ -1,6 +1,4 @@
-"""What a user's calibration and validation paths mean."""
-
-from __future__ import annotations
+"""What a user's calibration and validation paths mean, and when their files have changed."""
 
 import os
 from contextlib import suppress
@@ -8,12 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from autotune.data.labels import coco, data_yaml, yolo
-from autotune.data.labels.class_folders import with_classes
 from autotune.data.labels.data_yaml import DataYaml, data_yamls_in
-from autotune.data.labels.paths import VAL_NAMES
-from autotune.data.split import Split, plain_files
+from autotune.data.labels.folders import with_classes
+from autotune.data.split import VAL_NAMES, Split, plain_files
 from autotune.errors import AutotuneError
-from autotune.files import similar_path
+from autotune.files import file_hash, similar_path, value_hash
 
 MOST_VALIDATION = 5000
 
@@ -120,3 +117,25 @@ def _format_near(folder: Path) -> yolo.Format:
                 if any(photo.is_relative_to(folder) for photo in split.photos):
                     return described.label_format()
     return yolo.Format()
+
+
+def fingerprint(path: Path, *, as_validation: bool = False) -> str:
+    """Hash a file, or a data set's labels and its samples' names and sizes, which survive a copy.
+
+    `as_validation` also covers the labels near a folder of photos.
+    """
+    if not describes_a_set(path):
+        if not path.is_dir():
+            return file_hash(path)
+        if not as_validation:
+            return value_hash(_names_and_sizes(calibration_split(path)))
+    found = [validation_split(path)] if as_validation else filter(None, splits(path, None))
+    return value_hash(
+        file_hash(path) if path.is_file() else None,
+        [(_names_and_sizes(s), s.class_names, list(map(file_hash, s.label_files))) for s in found],
+    )
+
+
+def _names_and_sizes(split: Split) -> list[tuple[str, int]]:
+    files = filter(os.path.isfile, split.photos or split.arrays)
+    return [(os.fsencode(split.name(file)).hex(), file.stat().st_size) for file in files]

@@ -1,1 +1,1 @@
-"""The network's graph and its calibration data."""
+"""Reading, cutting, resizing and quantizing a model."""

@@ -1,7 +1,5 @@
 """Finding end nodes, where the chip's part of a graph can end, from the graph's structure."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """A model at one input size, with every shape known and every constant folded."""
 
-from __future__ import annotations
-
 import graphlib
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,8 +13,8 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from autotune.errors import AutotuneError, suggestion
 from autotune.model import onnx_file
-from autotune.model.runtime import Runner
-from autotune.tasks.base import Array
+from autotune.model.runner import Runner
+from autotune.runtime.tasks.base import Array
 from autotune.values import Size
 
 Shape = tuple[int, ...]

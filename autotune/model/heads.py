@@ -4,8 +4,6 @@ A guess from shapes counts only if decoding random head outputs as the DFC does 
 tail gives, or its tail and the decoder of its layout.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from dataclasses import dataclass, field, replace
@@ -14,12 +12,10 @@ import numpy as np
 
 from autotune.model.cuts import Cut
 from autotune.model.graph import label
-from autotune.model.runtime import Runner
-from autotune.tasks.base import Array, Layout, Tensors
-from autotune.tasks.detection import Detection, read
-from autotune.tasks.grids import CELL_KINDS, YOLOV5_RAW, Proposals, grid_of
-from autotune.tasks.scores import sigmoid
-from autotune.tasks.tables import TABLE_KINDS
+from autotune.model.runner import Runner
+from autotune.runtime.tasks.base import Array, Layout, Tensors, sigmoid
+from autotune.runtime.tasks.detection import Detection, read
+from autotune.runtime.tasks.reading import CELL_KINDS, TABLE_KINDS, YOLOV5_RAW, Proposals, grid_of
 
 # By the number of layers at a stride: the meta_arch, the layout that it decodes, and its keys for the layers.
 _FAMILIES = {

@@ -1,20 +1,20 @@
-"""Opening a user's ONNX file."""
-
-from __future__ import annotations
+"""Opening a user's ONNX file. A half-precision one is widened to float32, which the DFC needs."""
 
 import ast
 import json
 import re
 import shlex
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
+from onnx import TensorProto, numpy_helper
 
 from autotune.errors import AutotuneError
 from autotune.files import require_file
-from autotune.model.precision import widen
 from autotune.values import Size
 
 _MOST_BYTES = 2**31 - 1  # protobuf's own limit
@@ -26,6 +26,9 @@ _NOT_A_GRAPH = {
     ".har": "is already parsed. Give the ONNX or TFLite file that it came from.",
     ".hef": "is already compiled. Give the ONNX or TFLite file that it came from.",
 }
+_HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+
+
 _NOT_A_GRAPH |= {
     ".pth": _NOT_A_GRAPH[".pt"],
     ".safetensors": _NOT_A_GRAPH[".pt"],
@@ -119,3 +122,35 @@ def exported_size(model: onnx.ModelProto) -> Size | None:
 
 def opset(model: onnx.ModelProto) -> int:
     return next((int(entry.version) for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)
+
+
+def widen(model: onnx.ModelProto) -> bool:
+    """Change the model in place, and return whether it had anything to change. No weight changes value."""
+    changed = [_widen_nodes(function.node) for function in model.functions]
+    return _widen_graph(model.graph) or any(changed)
+
+
+def _widen_graph(graph: onnx.GraphProto) -> bool:
+    changed = [_widen_nodes(graph.node), *map(_widen_tensor, graph.initializer)]
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        if value.type.tensor_type.elem_type in _HALVES:
+            value.type.tensor_type.elem_type = TensorProto.FLOAT
+            changed.append(True)
+    return any(changed)
+
+
+def _widen_nodes(nodes: Iterable[onnx.NodeProto]) -> bool:
+    changed = []
+    for entry in (entry for node in nodes for entry in node.attribute):
+        if entry.name in ("to", "dtype") and entry.i in _HALVES:
+            entry.i = TensorProto.FLOAT
+            changed.append(True)
+        changed += [_widen_tensor(entry.t), entry.HasField("g") and _widen_graph(entry.g)]
+    return any(changed)
+
+
+def _widen_tensor(tensor: TensorProto) -> bool:
+    if tensor.data_type not in _HALVES:
+        return False
+    tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name))
+    return True

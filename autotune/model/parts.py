@@ -1,7 +1,5 @@
 """A model as a pipeline: parts that run on the chip, with host steps between them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,8 +11,8 @@ from onnx import NodeProto, numpy_helper
 from autotune.errors import AutotuneError
 from autotune.model.cuts import cut_at
 from autotune.model.graph import Graph, ancestors, label, reads
-from autotune.model.runtime import Runner
-from autotune.tasks.base import Tensors
+from autotune.model.runner import Runner
+from autotune.runtime.tasks.base import Tensors
 
 _SHAPE_INPUT = {"Reshape": 1, "Expand": 1, "Resize": 3}  # the input that states the output's shape
 _TOLERANCE = 1e-3

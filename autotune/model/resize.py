@@ -1,7 +1,5 @@
 """Changing the input resolution of a static export. If the result is not certain, it is refused."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 
@@ -11,7 +9,6 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from autotune.errors import AutotuneError
 from autotune.model import onnx_file, size_hazards
-from autotune.model.baked_sizes import Grid, Unsure, decoding_constant, reshape_target
 from autotune.model.cuts import LAYOUT_OPS, head_nodes, is_learned, last_layers
 from autotune.model.graph import (
     Graph,
@@ -23,9 +20,16 @@ from autotune.model.graph import (
     is_resizable_as_exported,
     label,
 )
-from autotune.model.runtime import Runner
-from autotune.model.size_hazards import WINDOW_OPS, SizeChange
-from autotune.tasks.base import Array
+from autotune.model.runner import Runner
+from autotune.model.size_hazards import (
+    WINDOW_OPS,
+    Grid,
+    SizeChange,
+    Unsure,
+    decoding_constant,
+    reshape_target,
+)
+from autotune.runtime.tasks.base import Array
 from autotune.values import Size
 
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Clip", "Where", "Sum")

@@ -1,7 +1,5 @@
 """Planning a split: which nodes run on the chip, and in which part."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence

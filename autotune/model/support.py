@@ -1,7 +1,5 @@
 """Warnings about nodes that the DFC's parser is reported to refuse or to translate wrongly."""
 
-from __future__ import annotations
-
 from onnx import NodeProto, TensorProto
 
 from autotune.model import onnx_file

@@ -1,7 +1,5 @@
 """Reading the inputs, tensor names and heads of a TFLite file."""
 
-from __future__ import annotations
-
 import math
 import struct
 from dataclasses import dataclass

@@ -1,1 +1,1 @@
-"""The checks behind `check` and `run`, and the spec that they produce."""
+"""Everything that is checked and decided before a search starts."""

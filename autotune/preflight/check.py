@@ -1,7 +1,5 @@
 """The findings of `autotune check`, for a script, a search file or the machine."""
 
-from __future__ import annotations
-
 import platform
 import shutil
 import threading
@@ -12,38 +10,39 @@ from pathlib import Path
 import psutil
 
 from autotune import values
-from autotune.alls.checks import check_script
-from autotune.alls.nms_checks import check_nms_file, is_nms_file
-from autotune.alls.syntax import read_script_text
-from autotune.builder.compiler import Compiler, Installation
-from autotune.compilers.dfc.installation import DfcNotFound, find_dfc, gpus
-from autotune.compilers.registry import DFC, PREVIEW
-from autotune.config.flags import Flags
-from autotune.config.loader import load_search, override
-from autotune.config.schema import Device
-from autotune.device.chip_runner import find_python
-from autotune.device.faults import DeviceError
-from autotune.device.meter import Meter, connect
-from autotune.device.pcie import link_finding
+from autotune.builder.builder import Builder
+from autotune.builder.compilers.dfc.installation import DfcNotFound, find_dfc, gpus
+from autotune.builder.compilers.registry import DFC, PREVIEW
+from autotune.builder.config.flags import Flags
+from autotune.builder.config.loader import load_search, override
+from autotune.builder.config.schema import Device, Limits
+from autotune.builder.context import ChipPart, Compiler, Installation
+from autotune.builder.stages.stage import EnvironmentFault, StageFailed
 from autotune.errors import AutotuneError
 from autotune.files import scratch_folder_here
 from autotune.findings import Finding
-from autotune.preflight import default_space, readiness
-from autotune.preflight.disk import disk_findings
-from autotune.preflight.layer_check import layer_findings
-from autotune.preflight.resolve import resolve
+from autotune.hailo.alls.checks import check_nms_file, check_script, is_nms_file
+from autotune.hailo.alls.layer_names import references
+from autotune.hailo.alls.syntax import parse, read_script_text
+from autotune.hailo.device.faults import DeviceError
+from autotune.hailo.device.meter import Meter, connect, link_finding
+from autotune.hailo.device.remote_hef import find_python
+from autotune.hailo.sandbox.process import why_no_isolation
+from autotune.preflight import readiness
+from autotune.preflight.readiness import disk_findings
+from autotune.preflight.resolve import Resolved, resolve
 from autotune.preflight.self_test import head_findings, self_test
-from autotune.sandbox.isolation import why_no_isolation
+from autotune.preflight.space import script_knobs
 from autotune.search.budget import new_settings
-from autotune.study.spec import StudySpec
-from autotune.study.state import RunSettings
+from autotune.search.study.recipes import recipe_for
+from autotune.search.study.spec import RunSettings, StudySpec
 
 _GB = 1 << 30
 _TRIAL_MINUTES = (10, 25)  # of a small multi-context detector, in public logs
 
 
 def describe_space(spec: StudySpec) -> Finding:
-    choices = default_space.describe(spec.space)
+    choices = script_knobs.describe(spec.space)
     return Finding(
         "note",
         f"The space has {spec.space_size:,} variant{'s' * (spec.space_size != 1)}"
@@ -175,3 +174,26 @@ def _binding_and_link(meter: Meter) -> tuple[bool, list[Finding]]:
     except DeviceError as error:
         return False, [*findings, Finding("warning", str(error))]
     return True, [*findings, Finding("ok", f"Device {meter.host}: {python} has hailo_platform.")]
+
+
+def layer_findings(resolved: Resolved, limits: Limits, files: Path) -> Iterator[Finding]:
+    """Check the layer names of the user's script, if there is a DFC. `files` holds the study's inputs/."""
+    spec, dfc = resolved.spec, resolved.installation
+    if not spec.script_file or not any(references(parse(spec.script), spec.nms_config)):
+        return
+    if not dfc.python:
+        yield Finding("note", "The script's layer names are not checked, since that needs the DFC.")
+        return
+    part = ChipPart(recipe=recipe_for(spec, spec.baseline), inputs=spec.chip_inputs)
+    try:
+        written = Builder(spec, files, limits, dfc=dfc).run(lambda job: DFC.write_script(job, part))
+    except StageFailed as failed:
+        if failed.failure.stage == "script":
+            yield Finding("error", failed.failure.summary)
+        else:
+            yield Finding("warning", f"The script's layer names are not checked. {failed.failure.summary}")
+    except EnvironmentFault as fault:
+        yield Finding("warning", f"The script's layer names are not checked. {fault}")
+    else:
+        yield from (Finding("note", note) for note in written.notes)
+        yield Finding("ok", "The script's layer names fit the parsed model.")

@@ -1,7 +1,5 @@
 """Starting from an earlier search of the model: its winner is built first, and its results steer the rest."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from dataclasses import dataclass, field
@@ -9,20 +7,28 @@ from pathlib import Path
 
 import onnx
 
-from autotune.config.flags import NO_FLAGS
-from autotune.exporter.recipe_file import RECIPE_FILE, read_recipe_file
+from autotune.builder.config.flags import NO_FLAGS
+from autotune.builder.config.recipe_file import RECIPE_FILE, read_recipe_file
+from autotune.builder.recipe import knobs, repairs
+from autotune.builder.recipe.knobs import END_NODES, MAX_UTILIZATION, OPTIMIZATION_LEVEL, RESOLUTION, Params
+from autotune.builder.recipe.recipe import Recipe
 from autotune.findings import Finding
-from autotune.recipe import knobs, repairs
-from autotune.recipe.knobs import END_NODES, MAX_UTILIZATION, OPTIMIZATION_LEVEL, RESOLUTION, Params
-from autotune.recipe.recipe import Recipe
-from autotune.search.history import History
-from autotune.study.earlier import EarlierTrial
-from autotune.study.paths import studies_in
-from autotune.study.reader import Study, read_study
-from autotune.study.remedy import LEVELS, name_of, nodes_of, remedies_in, remedies_of, with_remedies
-from autotune.study.screening import quantization_loss
-from autotune.study.spec import StudySpec
-from autotune.study.trial import OWN_TUNING, repairs_of, with_repairs
+from autotune.search.results.ranking import quantization_loss
+from autotune.search.rules.history import History
+from autotune.search.study.files import studies_in
+from autotune.search.study.reader import Study, read_study
+from autotune.search.study.spec import EarlierTrial, StudySpec
+from autotune.search.study.trial import (
+    LEVELS,
+    OWN_TUNING,
+    name_of,
+    nodes_of,
+    remedies_in,
+    remedies_of,
+    repairs_of,
+    with_remedies,
+    with_repairs,
+)
 
 _MOST_TRIALS, _MOST_FAILED = 32, 12
 _ALIKE = 0.5  # the share of weight shapes that two models of one network have in common, at least

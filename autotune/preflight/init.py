@@ -1,7 +1,5 @@
 """A commented search file, fitted to a model."""
 
-from __future__ import annotations
-
 import json
 import os
 import textwrap
@@ -14,25 +12,25 @@ from typing import Any
 from jinja2 import Environment, PackageLoader
 from pydantic import ValidationError
 
-from autotune.alls.syntax import Script, parse
-from autotune.compilers.dfc.installation import gpus
-from autotune.compilers.registry import DFC
-from autotune.config.flags import Flags
-from autotune.config.loader import Origin, is_model, load_search
-from autotune.config.other_files import refuse_other_file
-from autotune.config.schema import SearchFile, Space
+from autotune.builder.compilers.dfc.installation import gpus
+from autotune.builder.compilers.registry import DFC
+from autotune.builder.config.flags import Flags
+from autotune.builder.config.loader import Origin, is_model, load_search, refuse_other_file
+from autotune.builder.config.schema import SearchFile, Space
+from autotune.builder.recipe import knobs
 from autotune.data.collection import holds_model_ready_floats, sources_in
-from autotune.data.photos import decode
 from autotune.data.sources import splits
 from autotune.errors import AutotuneError
 from autotune.files import scratch_folder_here, write_text
-from autotune.model.inputs import InputSpec
-from autotune.preflight import default_space, preprocessing, sizes
-from autotune.preflight.float_model import examine
-from autotune.preflight.own_script import read_own_script
-from autotune.preflight.source_model import OnnxSource, SourceModel, can_resize, load_model
-from autotune.preflight.zoo_import import import_network
-from autotune.recipe import knobs
+from autotune.hailo.alls.syntax import Script, parse
+from autotune.preflight.problem import preprocessing
+from autotune.preflight.problem.float_model import examine
+from autotune.preflight.problem.own_script import read_own_script
+from autotune.preflight.problem.source_model import OnnxSource, SourceModel, can_resize, load_model
+from autotune.preflight.space import graphs, script_knobs
+from autotune.preflight.zoo import import_network
+from autotune.runtime.inputs import InputSpec
+from autotune.runtime.photos import decode
 
 SCHEMA_FILE = "search.schema.json"
 _PHOTOS_SAMPLED = 32
@@ -133,10 +131,10 @@ def _check_names(model: Path, output: Path, *, force: bool) -> None:
 
 def _choices(search: SearchFile, script: Script, source: SourceModel) -> dict[str, list[str]]:
     """The default choices as YAML, without a value of the script's that a search file cannot state."""
-    known = default_space.SpaceContext(
+    known = script_knobs.SpaceContext(
         _AMPLE_IMAGES, source.parameters, source.rough_fps(), bool(gpus()), DFC, source.first_cut
     )
-    space = default_space.script_knobs(search, script, known)[0]
+    space = script_knobs.script_knobs(search, script, known)[0]
     written: dict[str, list[str]] = {knob: [] for knob in space}
     for knob, labels in space.items():
         for label in labels:
@@ -173,4 +171,4 @@ def _aspect(data: Path) -> float | None:
     for photo in sources_in(data)[0][:_PHOTOS_SAMPLED]:
         with suppress(ValueError, OSError):
             found.append(decode(photo.read_bytes(), at_least=64)[1])
-    return sizes.photo_aspect(found) if found else None
+    return graphs.photo_aspect(found) if found else None

@@ -1,17 +1,15 @@
 """What a model or HEF holds. The keys are those of `autotune inspect --json`."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from autotune.config.other_files import refuse_other_file
-from autotune.device.hef import MAGIC, read_hef
+from autotune.builder.config.loader import refuse_other_file
 from autotune.errors import AutotuneError
 from autotune.files import require_file
-from autotune.model.rewrites.deconv import deconv_warnings
+from autotune.hailo.device.hef import MAGIC, read_hef
+from autotune.model.rewrites.layers import deconv_warnings
 from autotune.model.rewrites.rewriting import rewrite
 from autotune.values import Size
 
@@ -54,8 +52,8 @@ def _onnx(path: Path, size: Size | None) -> dict[str, Any]:
     from autotune.model.graph import is_resizable_as_exported
     from autotune.model.resize import stride_of
     from autotune.model.split import describe, propose
-    from autotune.preflight.sizes import folded, resized
-    from autotune.preflight.task_detection import task_by_structure
+    from autotune.preflight.problem.task_detection import task_by_structure
+    from autotune.preflight.space.graphs import folded, resized
 
     (model, was_half), warnings = onnx_file.read_widened(path), []
     if is_resizable_as_exported(model) and not (size or onnx_file.exported_size(model)):

@@ -1,29 +1,26 @@
 """From a search file to a study's spec. Bad input is refused before anything is created."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from autotune.alls import nms
-from autotune.alls.retarget import scope_in
-from autotune.alls.settings import has_nms
-from autotune.builder.compiler import Compiler, Installation
+from autotune.builder.config.loader import Origin
+from autotune.builder.config.schema import SearchFile
+from autotune.builder.context import Compiler, Installation
+from autotune.builder.recipe import knobs
 from autotune.builder.spec import BuildSpec
-from autotune.config.loader import Origin
-from autotune.config.schema import SearchFile
 from autotune.errors import AutotuneError
 from autotune.findings import Finding
-from autotune.preflight.accuracy_choice import with_default_minimum
-from autotune.preflight.default_space import SpaceContext, script_knobs
-from autotune.preflight.float_model import examine
-from autotune.preflight.own_script import OwnScript
-from autotune.preflight.remedy_choice import allowed_remedies
-from autotune.preflight.source_model import load_model
-from autotune.recipe import knobs
-from autotune.study.spec import StudySpec
+from autotune.hailo.alls import nms
+from autotune.hailo.alls.layer_names import scope_in
+from autotune.hailo.alls.settings import has_nms
+from autotune.preflight.problem.accuracy import with_default_minimum
+from autotune.preflight.problem.float_model import examine
+from autotune.preflight.problem.own_script import OwnScript
+from autotune.preflight.problem.source_model import load_model
+from autotune.preflight.space.script_knobs import SpaceContext, allowed_remedies, script_knobs
+from autotune.search.study.spec import StudySpec
 
 
 @dataclass(frozen=True)

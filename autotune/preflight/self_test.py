@@ -1,7 +1,5 @@
 """Builds of a tiny model through every DFC call that autotune makes, and a report to attach to a bug."""
 
-from __future__ import annotations
-
 import platform
 import shutil
 import tempfile
@@ -9,40 +7,48 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
+from onnx import TensorProto, helper, numpy_helper
 
-from autotune.builder.compiler import Installation
+from autotune.builder.builder import Builder
+from autotune.builder.chip.check import check_build
+from autotune.builder.compilers.dfc.installation import (
+    has_private_environment,
+    works_without_private_environment,
+)
+from autotune.builder.compilers.registry import DFC
+from autotune.builder.config.loader import Origin
+from autotune.builder.config.schema import Limits, SearchFile
+from autotune.builder.context import Installation
+from autotune.builder.recipe import knobs
+from autotune.builder.recipe.recipe import Recipe
 from autotune.builder.result import BuildResult
-from autotune.compilers.build import Builder
-from autotune.compilers.dfc.installation import has_private_environment, works_without_private_environment
-from autotune.compilers.registry import DFC
-from autotune.config.loader import Origin
-from autotune.config.schema import Limits, SearchFile
-from autotune.device.faults import DeviceError
-from autotune.device.meter import Meter
+from autotune.builder.stages.stage import EnvironmentFault, StageProgress
 from autotune.errors import AutotuneError
 from autotune.files import write_text
 from autotune.findings import Finding, Severity
-from autotune.measurement.chip_check import check_build
-from autotune.model.heads import Head
+from autotune.hailo.device.faults import DeviceError
+from autotune.hailo.device.meter import Meter
+from autotune.hailo.sandbox.process import CONSOLE_LOG
+from autotune.model.heads import Branch, Head
 from autotune.preflight.resolve import resolve
-from autotune.preflight.tiny_model import SIDE, YOLOV8, tiny_head, tiny_model
-from autotune.recipe import knobs
-from autotune.recipe.recipe import Recipe
-from autotune.sandbox.process import CONSOLE_LOG
-from autotune.stages.stage import EnvironmentFault, StageProgress
-from autotune.study.recipes import recipe_for
-from autotune.study.spec import StudySpec
+from autotune.search.study.recipes import recipe_for
+from autotune.search.study.spec import StudySpec
 
 _QUESTION_SECONDS = 120  # no further question is started after this
 _LIMITS = {"parse": "5m", "optimize": "10m", "compile": "2m"}
 _LOG_LINES = 60
 _LINE = "line"  # in a change, a line to add to the script
+SIDE = 128
+_WIDTH = 16
+YOLOV8 = Head("yolov8", 2, [Branch(stride, {"reg_layer": "", "cls_layer": ""}) for stride in (8, 16, 32)], 16)
 
 
 def _built(result: BuildResult) -> str:
@@ -214,3 +220,58 @@ def _tiny_plan(root: Path, arch: str, dfc: Installation, like: Head) -> StudySpe
     )
     (root / "inputs").mkdir()
     return resolve(search, Origin(), root / "inputs", DFC, lambda: dfc).spec
+
+
+def tiny_head(like: Head) -> Head:
+    """The same head, on the tiny model's nodes."""
+    branches = [
+        replace(branch, nodes={key: f"{key}{branch.stride}" for key in branch.nodes})
+        for branch in like.branches
+    ]
+    return replace(like, branches=branches)
+
+
+def _channels(head: Head, branch: Branch, key: str) -> int:
+    boxes = 4 * (head.regression_length or 1)
+    return {
+        "reg_layer": boxes,
+        "cls_layer": head.classes,
+        "objectness_layer": 1,
+        "combined_layer": head.classes + boxes,
+        "encoded_layer": len(branch.anchors.get("w", ())) * (5 + head.classes),
+    }[key]
+
+
+def tiny_model(like: Head) -> onnx.ModelProto:
+    random, head = np.random.default_rng(0), tiny_head(like)
+    nodes, weights, outputs = [], [], []
+
+    def conv(name: str, source: str, shape: tuple[int, int, int, int], stride: int) -> str:
+        kernel = random.normal(0, (2 / np.prod(shape[1:])) ** 0.5, shape).astype(np.float32)
+        weights.append(numpy_helper.from_array(kernel, f"{name}.w"))
+        weights.append(numpy_helper.from_array(np.full(shape[0], 0.01, np.float32), f"{name}.b"))
+        window: dict[str, Any] = {
+            "kernel_shape": shape[2:],
+            "strides": [stride] * 2,
+            "pads": [shape[2] // 2] * 4,
+            "dilations": [1, 1],
+            "group": 1,
+        }
+        sources = [source, f"{name}.w", f"{name}.b"]
+        nodes.append(helper.make_node("Conv", sources, [f"{name}_out"], name, **window))
+        return f"{name}_out"
+
+    features, depth = "images", 3
+    for stride in (2**power for power in range(1, max(each.stride for each in head.branches).bit_length())):
+        halved = conv(f"down{stride}", features, (_WIDTH, depth, 3, 3), 2)
+        features, depth = f"features{stride}", _WIDTH
+        nodes.append(helper.make_node("Relu", [halved], [features], f"relu{stride}"))
+        for branch in (each for each in head.branches if each.stride == stride):
+            for key, node in branch.nodes.items():
+                channels = _channels(head, branch, key)
+                result = conv(node, features, (channels, _WIDTH, 1, 1), 1)
+                shape = [1, channels, SIDE // stride, SIDE // stride]
+                outputs.append(helper.make_tensor_value_info(result, TensorProto.FLOAT, shape))
+    images = helper.make_tensor_value_info("images", TensorProto.FLOAT, [1, 3, SIDE, SIDE])
+    graph = helper.make_graph(nodes, "tiny", [images], outputs, weights)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 15)], ir_version=8)

@@ -1,7 +1,5 @@
 """Stored commands and programs. A study or a recipe may come from anyone, so they run only if allowed."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,8 +7,8 @@ from pathlib import Path
 from autotune.builder.spec import BuildSpec
 from autotune.errors import AutotuneError
 from autotune.files import is_remembered, remember
-from autotune.study.paths import studies_in
-from autotune.study.reader import Study
+from autotune.search.study.files import studies_in
+from autotune.search.study.reader import Study
 
 _ALLOWED = "may run"
 

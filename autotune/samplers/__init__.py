@@ -1,1 +1,1 @@
-"""Optuna samplers and their mathematics. Nothing here knows about Hailo."""
+"""An Optuna sampler for costly candidates. It knows nothing of Hailo."""

@@ -1,1 +1,1 @@
-"""What to try next, and the loop that tries it."""
+"""Choosing variants, running their builds and measurements, and keeping the results."""

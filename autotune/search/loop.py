@@ -1,18 +1,16 @@
 """The search loop. Worker threads do the work, and only the loop's own thread changes the study."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any
 
-from autotune.measurement.scheduler import DeviceAgenda
-from autotune.search.agenda import BuildAgenda
+from autotune.builder.stages.stage import Interrupted
 from autotune.search.budget import MOST_JOBS
-from autotune.stages.stage import Interrupted
-from autotune.study.work import Work
+from autotune.search.build_agenda import BuildAgenda
+from autotune.search.device_agenda import DeviceAgenda
+from autotune.search.work import Work
 
 _TICK_SECONDS = 0.5
 

@@ -1,7 +1,7 @@
 import pytest
 
-from autotune.alls import nms
-from autotune.alls.checks import check_script
+from autotune.hailo.alls import nms
+from autotune.hailo.alls.checks import check_script
 from autotune.errors import AutotuneError
 
 MAX_UTILIZATION = "resources_param(max_utilization=0.8) "

@@ -2,10 +2,11 @@ import json
 
 import pytest
 
-from autotune.alls import nms
-from autotune.alls.checks import check_script
-from autotune.alls.nms_checks import check_nms_file, is_nms_file
-from autotune.alls.syntax import parse
+from autotune.hailo.alls import nms
+from autotune.hailo.alls.checks import check_script
+from autotune.hailo.alls.checks import check_nms_file
+from autotune.hailo.alls.checks import is_nms_file
+from autotune.hailo.alls.syntax import parse
 from autotune.values import Size
 from tests.shared import DATA, index, needs_data
 

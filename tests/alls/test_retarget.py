@@ -1,7 +1,10 @@
 import pytest
 
-from autotune.alls.retarget import ParsedLayer, Renaming, retarget, scope_in
-from autotune.alls.syntax import parse
+from autotune.hailo.alls.layer_names import ParsedLayer
+from autotune.hailo.alls.layer_names import Renaming
+from autotune.hailo.alls.layer_names import retarget
+from autotune.hailo.alls.layer_names import scope_in
+from autotune.hailo.alls.syntax import parse
 
 
 def layer(kind, *nodes, inputs=()):

@@ -4,12 +4,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autotune.alls import editing
-from autotune.alls.checks import check_script
-from autotune.alls.commands import essence, placements
-from autotune.alls.syntax import MOST_BYTES, ScriptSyntaxError, parse, read_script_text
+from autotune.hailo.alls import editing
+from autotune.hailo.alls.checks import check_script
+from autotune.hailo.alls.commands import essence
+from autotune.hailo.alls.commands import placements
+from autotune.hailo.alls.syntax import MOST_BYTES
+from autotune.hailo.alls.syntax import ScriptSyntaxError
+from autotune.hailo.alls.syntax import parse
+from autotune.hailo.alls.syntax import read_script_text
 from autotune.errors import AutotuneError
-from autotune.recipe.knobs import read_settings
+from autotune.builder.recipe.knobs import read_settings
 
 CLEAN = """# réglages
 net/n1 = normalization([0.0, 0.0], [255.0, 255.0])

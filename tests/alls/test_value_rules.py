@@ -1,6 +1,6 @@
 import pytest
 
-from autotune.alls.checks import check_script
+from autotune.hailo.alls.checks import check_script
 
 CLIP = "pre_quantization_optimization(activation_clipping, layers=conv1, mode={}, clipping_values={})"
 TUNE = "post_quantization_optimization(finetune, policy=enabled, loss_layer_names=[a, b], loss_factors={})"

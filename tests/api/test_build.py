@@ -9,9 +9,9 @@ import pytest
 from onnx import numpy_helper
 
 import autotune
-from autotune.api import single_build
-from autotune.device.hef import read_hef
-from autotune.exporter.target import hashes_in
+from autotune.app import single_build
+from autotune.hailo.device.hef import read_hef
+from autotune.output.export.target import hashes_in
 from tests import graphs
 
 OWN = """\

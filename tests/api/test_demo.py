@@ -6,9 +6,10 @@ import re
 import numpy as np
 import pytest
 
-from autotune.demo import inputs
-from autotune.demo.ending import story
-from autotune.study.ranking import rank, read_ranking
+from autotune.app.demo import demo
+from autotune.app.demo.demo import story
+from autotune.search.results.ranking import rank
+from autotune.search.results.ranking import read_ranking
 from tests.project import Project
 from tests.studies import built, make_study
 
@@ -22,7 +23,7 @@ def narrow_mobilenet_weights(width=8):
     random, weights = np.random.default_rng(0), {}
 
     def add(conv, norm=None, inputs=width, side=1):
-        weights[f"{conv}.weight"] = random.normal(0, (2 / inputs) ** 0.5 / side, (width, inputs, side, side))
+        weights[f"{conv}.weight"] = random.normal(0, (2 / demo) ** 0.5 / side, (width, demo, side, side))
         weights[f"{conv}.bias"] = np.zeros(width)
         for name, value in {"weight": 1, "bias": 0, "running_mean": 0, "running_var": 1}.items():
             weights[f"{norm}.{name}"] = np.full(width, value)
@@ -45,7 +46,7 @@ def test_the_demo_searches_runs_its_export_and_retells_the_study(tmp_path, monke
     names = {number: f"thing{number}, synonym" for number in range(10)}
     (tmp_path / "config.json").write_text(json.dumps({"id2label": names}))
     monkeypatch.setattr(hub, "hf_hub_download", lambda _, file: tmp_path / file)
-    monkeypatch.setattr(inputs, "_CROPS_EACH", 6)
+    monkeypatch.setattr(demo, "_CROPS_EACH", 6)
 
     result = Project(tmp_path, None).cli("demo", "--preview", "--trials", 1, "--study", "my study.db")
 
@@ -91,7 +92,7 @@ def test_a_failed_download_is_explained_and_leaves_nothing(tmp_path, monkeypatch
     assert (result.code, "(no route)" in result.err, list(tmp_path.iterdir())) == (2, True, [])
 
 
-@pytest.mark.parametrize("photo", inputs.PHOTOS)
+@pytest.mark.parametrize("photo", demo.PHOTOS)
 def test_scikit_image_documents_each_photo_as_free(photo):
     notes = getattr(data, photo.partition(".")[0]).__doc__
     assert "CC0" in notes or "public domain" in notes

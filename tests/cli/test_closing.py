@@ -1,5 +1,5 @@
-from autotune.api.batch import BatchMember
-from autotune.cli import closing
+from autotune.app.batch import BatchMember
+from autotune.app.cli import live
 from tests.studies import ENDED, built, make_study, save
 
 
@@ -11,7 +11,7 @@ def test_a_batchs_summary_says_how_to_try_the_variants_that_a_limit_held_back(tm
     def start(batch):
         batch.members, batch.folder = [BatchMember(study.path, study) for study in (done, slow)], tmp_path
 
-    closing.search(start)
+    live.search(start)
 
     summary = capsys.readouterr().out.partition("Summary:")[2]
     commands = [line.strip() for line in summary.splitlines() if "autotune resume" in line]

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import typer
 
-from autotune.cli.main import app
-from autotune.render.table import COLUMNS
-from autotune.study.lock import locked
+from autotune.app.cli.main import app
+from autotune.output.text.table import COLUMNS
+from autotune.search.study.files import locked
 from tests.project import COMMAND, Project
 from tests.studies import built, failed, make_study, save
 

@@ -10,9 +10,10 @@ import time
 
 import pytest
 
-from autotune.cli import live
-from autotune.study.lock import holder
-from autotune.study.progress import Activity, Progress
+from autotune.app.cli import live
+from autotune.search.study.files import holder
+from autotune.search.work import Activity
+from autotune.search.work import Progress
 from tests.project import COMMAND, wait_for
 
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")

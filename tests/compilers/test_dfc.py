@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from autotune.compilers.dfc import installation
+from autotune.builder.compilers.dfc import installation
 from autotune.errors import AutotuneError
 from tests.standins.dfc import StandinDfc
 

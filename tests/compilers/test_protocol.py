@@ -4,19 +4,19 @@ from types import SimpleNamespace
 
 import pytest
 
-from autotune.compilers.build import Builder
-from autotune.compilers.registry import COMPILERS
-from autotune.config.loader import load_search
-from autotune.device.hef import read_hef
-from autotune.executors.local import LocalExecutor
+from autotune.builder.builder import Builder
+from autotune.builder.compilers.registry import COMPILERS
+from autotune.builder.config.loader import load_search
+from autotune.hailo.device.hef import read_hef
+from autotune.builder.executors.local import LocalExecutor
 from autotune.preflight.resolve import resolve
-from autotune.recipe import knobs
-from autotune.recipe.recipe import Recipe
-from autotune.stages.cache import StageCache
-from autotune.stages.runner import StageRunner
-from autotune.stages.stage import StageProgress
-from autotune.study.recipes import recipe_for
-from autotune.tasks.registry import task_for
+from autotune.builder.recipe import knobs
+from autotune.builder.recipe.recipe import Recipe
+from autotune.builder.stages.cache import StageCache
+from autotune.builder.stages.runner import StageRunner
+from autotune.builder.stages.stage import StageProgress
+from autotune.search.study.recipes import recipe_for
+from autotune.runtime.tasks.registry import task_for
 from tests.runs.support import small_project
 
 METRIC_SOURCES = {"dfc": "emulator", "preview": "preview"}

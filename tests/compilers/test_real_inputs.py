@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from autotune.study.reader import read_study
+from autotune.search.study.reader import read_study
 from tests import graphs
 from tests.runs.support import PLAIN_PHOTOS
 

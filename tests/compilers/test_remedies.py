@@ -8,19 +8,19 @@ import onnx
 import pytest
 import yaml
 
-from autotune.alls.retarget import ParsedLayer
-from autotune.alls.syntax import parse
-from autotune.compilers.build import Builder
-from autotune.compilers.dfc.noise import suspects
-from autotune.compilers.registry import DFC
-from autotune.config.loader import load_search
-from autotune.executors.local import LocalExecutor
+from autotune.hailo.alls.layer_names import ParsedLayer
+from autotune.hailo.alls.syntax import parse
+from autotune.builder.builder import Builder
+from autotune.builder.compilers.dfc.compiler import suspects
+from autotune.builder.compilers.registry import DFC
+from autotune.builder.config.loader import load_search
+from autotune.builder.executors.local import LocalExecutor
 from autotune.preflight.resolve import resolve
-from autotune.recipe import repairs
-from autotune.stages.cache import StageCache
-from autotune.stages.runner import StageRunner
-from autotune.stages.stage import StageProgress
-from autotune.study.recipes import recipe_for
+from autotune.builder.recipe import repairs
+from autotune.builder.stages.cache import StageCache
+from autotune.builder.stages.runner import StageRunner
+from autotune.builder.stages.stage import StageProgress
+from autotune.search.study.recipes import recipe_for
 from tests import graphs
 from tests.runs.support import small_project
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from autotune.data import photos
+from autotune.runtime import photos
 from autotune.data.collection import collect
 from autotune.data.dataset import Dataset
 from autotune.errors import AutotuneError

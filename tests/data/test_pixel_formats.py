@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from autotune.data.pixel_formats import as_yuv, packed
+from autotune.runtime.inputs import as_yuv
+from autotune.runtime.inputs import packed
 from autotune.errors import AutotuneError
 
 # Two rows of four pixels. Y counts from 0, U from 100 and V from 200.

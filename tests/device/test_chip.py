@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from autotune.device import chip
+from autotune.runtime import chip
 from autotune.model.cuts import propose_cuts
 from autotune.model.graph import fold
 from tests import graphs

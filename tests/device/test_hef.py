@@ -4,7 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autotune.device.hef import MAGIC, Stream, UnreadableHef, read_hef
+from autotune.hailo.device.hef import MAGIC
+from autotune.hailo.device.hef import Stream
+from autotune.hailo.device.hef import UnreadableHef
+from autotune.hailo.device.hef import read_hef
 from autotune.errors import AutotuneError
 from tests.shared import DATA, index, needs_data
 from tests.standins.hef_builder import build_hef

@@ -13,11 +13,12 @@ from functools import partial
 import psutil
 import pytest
 
-from autotune.config.schema import Device
-from autotune.device import transport
-from autotune.device.faults import DeviceError
-from autotune.device.meter import connect
-from autotune.device.transport import check_host, run_session
+from autotune.builder.config.schema import Device
+from autotune.hailo.device import transport
+from autotune.hailo.device.faults import DeviceError
+from autotune.hailo.device.meter import connect
+from autotune.hailo.device.transport import check_host
+from autotune.hailo.device.transport import run_session
 from autotune.errors import AutotuneError
 from tests import project
 from tests.standins.hef_builder import build_hef
@@ -187,7 +188,7 @@ def test_a_timeout_leaves_nothing(route, device, hef):
 def test_killing_autotune_leaves_nothing(route, device, hef):
     device.configure(fault="hang")
     code = (
-        "import sys, threading; from autotune.device.transport import run_session;"
+        "import sys, threading; from autotune.hailo.device.transport import run_session;"
         f"run_session({route.host!r}, [{RUN}], open(sys.argv[1], 'rb').read(), 600, threading.Event())"
     )
     with subprocess.Popen([sys.executable, "-c", code, hef]) as parent:

@@ -12,9 +12,9 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from autotune.measurement import chip_check
-from autotune.study.reader import read_study
-from autotune.study.store import opened
+from autotune.builder.chip import check
+from autotune.search.study.reader import read_study
+from autotune.search.study.store import opened
 from tests import graphs
 from tests.project import Project
 from tests.standins.device import StandinDevice, sshd
@@ -158,7 +158,7 @@ def test_lost_emulator_outputs_let_no_hef_win_until_resume_has_made_them_again(c
 
 
 def test_build_does_not_pass_a_hef_whose_check_cannot_run(searched, device, local, tmp_path, monkeypatch):
-    monkeypatch.setattr(chip_check, "_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(check, "_PAUSE_SECONDS", 0)
     assert searched.cli("export", searched.study, "-o", tmp_path / "next").code == 0
     before = (tmp_path / "next" / "model.hef").read_bytes()
     python = device.configure(fault="device_busy", fault_argument="hailo_platform").install_python()
@@ -173,7 +173,7 @@ def test_build_does_not_pass_a_hef_whose_check_cannot_run(searched, device, loca
 
 
 def test_check_finds_the_binding_and_advises_on_a_slow_link(searched, device, local, tmp_path, monkeypatch):
-    monkeypatch.setattr("autotune.device.pcie._DEVICES", str(tmp_path))
+    monkeypatch.setattr("autotune.hailo.device.meter._DEVICES", str(tmp_path))
     link = tmp_path / json.loads((device.folder / "settings.json").read_text())["id"]
     link.mkdir()
     (link / "current_link_speed").write_text("5.0 GT/s PCIe\n")

@@ -7,14 +7,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autotune.alls.checks import check_script
-from autotune.alls.commands import COMMANDS
-from autotune.diagnosis.causes import CAUSES
-from autotune.diagnosis.explanation import explain
-from autotune.diagnosis.kinds import KINDS
-from autotune.diagnosis.lines import LineSplitter, number_of
-from autotune.diagnosis.patterns import PATTERNS
-from autotune.diagnosis.reader import LogReader, read_log
+from autotune.hailo.alls.checks import check_script
+from autotune.hailo.alls.commands import COMMANDS
+from autotune.hailo.diagnosis.causes import CAUSES
+from autotune.hailo.diagnosis.explanation import explain
+from autotune.hailo.diagnosis.kinds import KINDS
+from autotune.hailo.diagnosis.reader import LineSplitter
+from autotune.hailo.diagnosis.reader import number_of
+from autotune.hailo.diagnosis.patterns import PATTERNS
+from autotune.hailo.diagnosis.reader import LogReader
+from autotune.hailo.diagnosis.reader import read_log
 from autotune.errors import AutotuneError
 
 GOOD = """[info] Starting Hailo allocation and compilation flow

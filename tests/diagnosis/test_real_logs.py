@@ -3,10 +3,14 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.diagnosis.explanation import explain
-from autotune.diagnosis.lines import LineSplitter, seconds_of, split_prefix
-from autotune.diagnosis.reader import LogReader, read_log
-from autotune.diagnosis.watchdog import CORE_LOG, Watchdog
+from autotune.hailo.diagnosis.explanation import explain
+from autotune.hailo.diagnosis.reader import LineSplitter
+from autotune.hailo.diagnosis.reader import seconds_of
+from autotune.hailo.diagnosis.reader import split_prefix
+from autotune.hailo.diagnosis.reader import LogReader
+from autotune.hailo.diagnosis.reader import read_log
+from autotune.hailo.diagnosis.watchdog import CORE_LOG
+from autotune.hailo.diagnosis.watchdog import Watchdog
 from tests.shared import DATA, index, needs_data
 
 pytestmark = needs_data

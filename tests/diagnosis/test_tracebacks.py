@@ -2,7 +2,7 @@
 
 import pytest
 
-from autotune.diagnosis.causes import meaning_of
+from autotune.hailo.diagnosis.causes import meaning_of
 from tests.diagnosis.test_reader import GOOD, explained
 
 ROOT = "/v/site-packages/"

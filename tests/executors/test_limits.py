@@ -6,10 +6,14 @@ import sys
 import psutil
 import pytest
 
-from autotune.config.schema import Limits
-from autotune.executors.monitor import StageLost, StageMonitor
-from autotune.sandbox.process import CONSOLE_LOG, Exit, run_sandboxed
-from autotune.stages.stage import Stage, StageProgress
+from autotune.builder.config.schema import Limits
+from autotune.builder.executors.process import StageLost
+from autotune.builder.executors.process import StageMonitor
+from autotune.hailo.sandbox.process import CONSOLE_LOG
+from autotune.hailo.sandbox.process import Exit
+from autotune.hailo.sandbox.process import run_sandboxed
+from autotune.builder.stages.stage import Stage
+from autotune.builder.stages.stage import StageProgress
 
 MINUTE, MB = 60, 1 << 20
 

@@ -6,12 +6,18 @@ from types import SimpleNamespace
 
 import pytest
 
-from autotune.compilers.dfc.stages import Parse, Parsed
-from autotune.config.schema import Budget, Device, Limits
-from autotune.executors.local import LocalExecutor
+from autotune.builder.compilers.dfc.requests import Parse
+from autotune.builder.compilers.dfc.requests import Parsed
+from autotune.builder.config.schema import Budget
+from autotune.builder.config.schema import Device
+from autotune.builder.config.schema import Limits
+from autotune.builder.executors.local import LocalExecutor
 from autotune.files import file_hash
-from autotune.stages.stage import Input, Interrupted, Stage, StageProgress
-from autotune.study.state import RunSettings
+from autotune.builder.stages.stage import Input
+from autotune.builder.stages.stage import Interrupted
+from autotune.builder.stages.stage import Stage
+from autotune.builder.stages.stage import StageProgress
+from autotune.search.study.spec import RunSettings
 from tests.project import wait_for
 from tests.runs.support import Cluster, processes_in, small_project
 from tests.studies import make_spec
@@ -25,7 +31,7 @@ def local(project):
 @contextlib.contextmanager
 def dask(project):
     pytest.importorskip("distributed")
-    from autotune.executors.dask.client import ClusterExecutor
+    from autotune.builder.executors.dask.client import ClusterExecutor
 
     with Cluster(project.folder / "cluster") as cluster:
         cluster.add_worker("worker")

@@ -1,9 +1,10 @@
 import pytest
 
-from autotune.exporter.build import Build
-from autotune.exporter.deployment import host_steps, input_formats
-from autotune.study.ranking import rank
-from autotune.study.recipes import recipe_for
+from autotune.output.export.deployment import Build
+from autotune.output.export.deployment import host_steps
+from autotune.output.export.deployment import input_formats
+from autotune.search.results.ranking import rank
+from autotune.search.study.recipes import recipe_for
 from tests.studies import built, make_study
 
 IMAGE = {"name": "images", "shape": [640, 640, 3], "channels_first": True, "mean": [0] * 3, "std": [255] * 3}

@@ -15,22 +15,22 @@ import yaml
 from pycocotools import mask as coco_mask
 
 import autotune
-from autotune.config.options import Options
+from autotune.builder.config.flags import Options
 from autotune.data.dataset import Dataset
 from autotune.errors import AutotuneError
-from autotune.evaluation.scoring import PREDICTIONS
-from autotune.evaluation.storage import Predictions
-from autotune.exporter import programs
-from autotune.exporter.build import Build
-from autotune.exporter.folder import write_export
-from autotune.inference import answers
-from autotune.inference.frames import sample_of
+from autotune.builder.scoring.stage import PREDICTIONS
+from autotune.builder.scoring.samples import Predictions
+from autotune.output.export import programs
+from autotune.output.export.deployment import Build
+from autotune.output.export.folder import write_export
+from autotune.runtime import answers
+from autotune.runtime.frames import sample_of
 from autotune.model.cuts import propose_cuts
 from autotune.model.graph import fold
-from autotune.study.ranking import rank
-from autotune.study.reader import read_study
-from autotune.study.recipes import recipe_for
-from autotune.tasks.base import Prediction
+from autotune.search.results.ranking import rank
+from autotune.search.study.reader import read_study
+from autotune.search.study.recipes import recipe_for
+from autotune.runtime.tasks.base import Prediction
 from autotune.values import Size
 from tests import graphs
 from tests.standins.device import StandinDevice

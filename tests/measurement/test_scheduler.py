@@ -6,12 +6,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from autotune.config.schema import Device
-from autotune.device.faults import FAULTS, DeviceError
-from autotune.device.meter import Reading
-from autotune.measurement import scheduler
-from autotune.study.ranking import rank
-from autotune.study.speed import CHANGED_PACE
+from autotune.builder.config.schema import Device
+from autotune.hailo.device.faults import FAULTS
+from autotune.hailo.device.faults import DeviceError
+from autotune.hailo.device.meter import Reading
+from autotune.search import device_agenda
+from autotune.search.results.ranking import rank
+from autotune.search.results.speed import CHANGED_PACE
 from tests.project import wait_for
 from tests.studies import built, make_study
 
@@ -46,7 +47,7 @@ class Bench:
         store = SimpleNamespace(
             study=self.study, lock=threading.RLock(), add_measurement=self.study.measurements.append
         )
-        return scheduler.DeviceAgenda(store, lambda finding: self.messages.append(finding.message)).follow(
+        return device_agenda.DeviceAgenda(store, lambda finding: self.messages.append(finding.message)).follow(
             stop or threading.Event(), ended, patience
         )
 
@@ -61,9 +62,9 @@ class Bench:
 def bench(tmp_path, monkeypatch):
     def create(*estimates):
         made = Bench(tmp_path, *estimates)
-        monkeypatch.setattr(scheduler, "connect", lambda *_: made)
-        monkeypatch.setattr(scheduler.WinnerCheck, "due", lambda *_, **__: None)  # it has only speeds
-        monkeypatch.setattr(scheduler, "_LONGEST_BACK_OFF", 0.01)
+        monkeypatch.setattr(device_agenda, "connect", lambda *_: made)
+        monkeypatch.setattr(device_agenda.WinnerCheck, "due", lambda *_, **__: None)  # it has only speeds
+        monkeypatch.setattr(device_agenda, "_LONGEST_BACK_OFF", 0.01)
         return made
 
     return create

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from autotune.tasks.base import Labels, Prediction
+from autotune.runtime.tasks.base import Labels
+from autotune.runtime.tasks.base import Prediction
 from autotune.values import Size
 
 SIZE = Size(120, 160)

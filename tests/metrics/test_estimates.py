@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
-from autotune.metrics.kept import accuracy_kept
-from autotune.metrics.measures import View, estimate_for
-from autotune.tasks.base import Prediction
+from autotune.data.metrics.base import accuracy_kept
+from autotune.data.metrics.measures import View
+from autotune.data.metrics.measures import estimate_for
+from autotune.runtime.tasks.base import Prediction
 from tests.metrics.scenes import SIZE, detected, scenes
 
 DETECTORS = ["detection", "segmentation", "pose", "oriented_boxes"]

@@ -11,10 +11,12 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from autotune.errors import AutotuneError
-from autotune.metrics import shapes
-from autotune.metrics.kept import accuracy_kept
-from autotune.metrics.measures import Tally, labelled_measure
-from autotune.tasks.base import Labels, Prediction
+from autotune.data.metrics import matching
+from autotune.data.metrics.base import accuracy_kept
+from autotune.data.metrics.measures import Tally
+from autotune.data.metrics.measures import labelled_measure
+from autotune.runtime.tasks.base import Labels
+from autotune.runtime.tasks.base import Prediction
 from autotune.values import Size
 from tests.metrics.scenes import PIXELS, SIZE, corners_of, detected, scenes
 
@@ -104,7 +106,7 @@ def test_the_overlap_of_turned_boxes_is_exact_in_either_order_of_corners():
     square = corners_of(np.array([[-1.0, -1, 1, 1]]))
     turned = square @ np.array([[1, 1], [-1, 1]]) / math.sqrt(2)
     found = np.concatenate([turned, turned[:, ::-1], turned + 1.9, square * [1, 0], square])
-    overlaps = shapes.polygon_overlaps(found, square, np.array([False]))
+    overlaps = matching.polygon_overlaps(found, square, np.array([False]))
     assert overlaps[:, 0] == pytest.approx([math.sqrt(0.5), math.sqrt(0.5), 0, 0, 1])
 
 
@@ -112,8 +114,8 @@ def test_the_overlap_of_turned_boxes_is_exact_in_either_order_of_corners():
 @pytest.mark.parametrize("share", [0, 0.5, 1])
 def test_a_mask_on_any_grid_is_encoded_as_its_enlargement(grid, share):
     mask = np.random.default_rng(0).random(grid) < share
-    enlarged = mask[shapes.cells(30, grid[0])][:, shapes.cells(41, grid[1])]
-    assert shapes.run_lengths(mask, Size(30, 41)) == coco_mask.encode(np.asfortranarray(enlarged, np.uint8))
+    enlarged = mask[matching.cells(30, grid[0])][:, matching.cells(41, grid[1])]
+    assert matching.run_lengths(mask, Size(30, 41)) == coco_mask.encode(np.asfortranarray(enlarged, np.uint8))
 
 
 def test_every_form_of_a_mask_label_is_read_and_an_object_without_one_is_ignored():
@@ -126,7 +128,7 @@ def test_every_form_of_a_mask_label_is_read_and_an_object_without_one_is_ignored
     def value(form):
         return measure.value(measure.tally([found], [replace(labels, masks=[form])]))
 
-    text = {"size": [8, 8], "counts": shapes.run_lengths(mask, Size(8, 8))["counts"].decode()}
+    text = {"size": [8, 8], "counts": matching.run_lengths(mask, Size(8, 8))["counts"].decode()}
     forms = [[[0, 0, 4, 0, 4, 8, 0, 8], [1, 1]], text, {"size": [4, 4], "counts": [0, 8, 8]}]
     assert [value(form) for form in forms] == [1, 1, 1]
     assert math.isnan(value([])) and math.isnan(value(None))
@@ -214,5 +216,5 @@ def test_the_interval_is_paired_seeded_and_narrows_with_more_samples():
 
 
 def test_the_library_is_not_loaded_until_it_is_needed():
-    code = "import sys, autotune.metrics.measures; sys.exit('pycocotools' in sys.modules)"
+    code = "import sys, autotune.data.metrics.measures; sys.exit('pycocotools' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

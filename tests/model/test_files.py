@@ -7,7 +7,7 @@ from autotune.errors import AutotuneError
 from autotune.model.cuts import propose_cuts
 from autotune.model.graph import fold
 from autotune.model.onnx_file import read_onnx
-from autotune.model.runtime import Runner
+from autotune.model.runner import Runner
 from autotune.model.tflite import read_tflite
 from autotune.values import Size
 from tests import graphs

@@ -6,8 +6,8 @@ from onnx import TensorProto, helper, numpy_helper
 from autotune.model.cuts import propose_cuts
 from autotune.model.graph import fold
 from autotune.model.onnx_file import read_widened
-from autotune.model.precision import widen
-from autotune.model.runtime import Runner
+from autotune.model.onnx_file import widen
+from autotune.model.runner import Runner
 from tests import graphs
 from tests.shared import DATA, needs_data
 

@@ -11,7 +11,7 @@ import onnx
 import pytest
 import yaml
 
-from autotune.config.schema import keys_of
+from autotune.builder.config.schema import keys_of
 from autotune.preflight import self_test
 from autotune.preflight.init import search_schema
 from tests import graphs

@@ -5,7 +5,8 @@ import onnx
 import pytest
 import yaml
 
-from autotune.config.zoo import find_script, read_network
+from autotune.preflight.zoo import find_script
+from autotune.preflight.zoo import read_network
 from autotune.model.cuts import propose_cuts
 from autotune.model.graph import fold
 from tests import graphs

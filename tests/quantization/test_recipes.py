@@ -6,19 +6,21 @@ from types import SimpleNamespace
 
 import pytest
 
-from autotune.alls.syntax import parse
-from autotune.compilers.build import Builder
-from autotune.compilers.registry import PREVIEW
-from autotune.config.loader import load_search
-from autotune.executors.local import LocalExecutor
+from autotune.hailo.alls.syntax import parse
+from autotune.builder.builder import Builder
+from autotune.builder.compilers.registry import PREVIEW
+from autotune.builder.config.loader import load_search
+from autotune.builder.executors.local import LocalExecutor
 from autotune.preflight.resolve import resolve
-from autotune.quantization.precision import Precision, precision_of
-from autotune.recipe.recipe import Recipe
-from autotune.recipe.repairs import WIDE_OUTPUTS
-from autotune.stages.cache import StageCache
-from autotune.stages.runner import StageRunner
-from autotune.stages.stage import StageFailed, StageProgress
-from autotune.study.recipes import recipe_for
+from autotune.model.quantization.precision import Precision
+from autotune.model.quantization.precision import precision_of
+from autotune.builder.recipe.recipe import Recipe
+from autotune.builder.recipe.repairs import WIDE_OUTPUTS
+from autotune.builder.stages.cache import StageCache
+from autotune.builder.stages.runner import StageRunner
+from autotune.builder.stages.stage import StageFailed
+from autotune.builder.stages.stage import StageProgress
+from autotune.search.study.recipes import recipe_for
 from tests.runs.support import small_project
 
 WIDE = "quantization_param({}, precision_mode=a16_w16)\n".format

@@ -2,22 +2,21 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.alls.checks import check_script
-from autotune.alls.retarget import ParsedLayer
-from autotune.alls.syntax import parse
+from autotune.hailo.alls.checks import check_script
+from autotune.hailo.alls.layer_names import ParsedLayer
+from autotune.hailo.alls.syntax import parse
 from autotune.errors import AutotuneError
-from autotune.model.heads import Branch, Head
-from autotune.recipe import repairs
-from autotune.recipe.knobs import (
-    COMPRESSION_LEVEL,
-    END_NODES,
-    MAX_UTILIZATION,
-    OPTIMIZATION_LEVEL,
-    RESOLUTION,
-)
-from autotune.recipe.layer_names import in_layers
-from autotune.recipe.script import write_script
-from autotune.study.recipes import recipe_for
+from autotune.model.heads import Branch
+from autotune.model.heads import Head
+from autotune.builder.recipe import repairs
+from autotune.builder.recipe.knobs import COMPRESSION_LEVEL
+from autotune.builder.recipe.knobs import END_NODES
+from autotune.builder.recipe.knobs import MAX_UTILIZATION
+from autotune.builder.recipe.knobs import OPTIMIZATION_LEVEL
+from autotune.builder.recipe.knobs import RESOLUTION
+from autotune.builder.recipe.layer_names import in_layers
+from autotune.builder.recipe.script import write_script
+from autotune.search.study.recipes import recipe_for
 from tests.simulation.compiler import simulated_study
 
 OWN = """\

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from autotune.render import table
-from autotune.render.terminal_table import ranking_lines
-from autotune.study.comparison import compare
-from autotune.study.ranking import rank
+from autotune.output.text import table
+from autotune.output.text.terminal_table import ranking_lines
+from autotune.search.results.comparison import compare
+from autotune.search.results.ranking import rank
 from tests.studies import built, failed, make_study, measured
 
 DESIGNED_KEYS = (

@@ -3,13 +3,13 @@ import shutil
 import pytest
 
 from autotune.errors import AutotuneError
-from autotune.report import charts
-from autotune.report.batch import write_batch_report
-from autotune.report.html import write_report
-from autotune.stages.stage import StageRun
-from autotune.study.comparison import compare
-from autotune.study.ranking import rank
-from autotune.study.state import StopReason
+from autotune.output.report import charts
+from autotune.output.report.html import write_batch_report
+from autotune.output.report.html import write_report
+from autotune.builder.stages.stage import StageRun
+from autotune.search.results.comparison import compare
+from autotune.search.results.ranking import rank
+from autotune.search.study.spec import StopReason
 from tests.studies import built, failed, make_study, measured, model_study, save, scored
 
 MARKUP = '</script></pre><img id="planted" src=x onerror="window.planted=1">{{7*7}}'

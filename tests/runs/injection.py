@@ -22,12 +22,12 @@ from collections import Counter
 import onnx
 import psutil
 
-from autotune.cli.main import main as autotune
+from autotune.app.cli.main import main as autotune
 from autotune.files import file_hash
-from autotune.render.on_chip import is_winner_in_doubt
-from autotune.stages.kinds import STAGE_KINDS
-from autotune.study.ranking import rank
-from autotune.study.reader import read_study
+from autotune.output.text.on_chip import is_winner_in_doubt
+from autotune.builder.stages.stage import STAGE_KINDS
+from autotune.search.results.ranking import rank
+from autotune.search.study.reader import read_study
 from tests import graphs
 from tests.graphs import batch_in_the_middle
 from tests.project import wait_for
@@ -70,7 +70,7 @@ def _command_line(arguments, folder):
 def start(project, *arguments):
     """Start the command line, forked from a process that has done the imports."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "autotune.api.batch", "autotune.cli.live"])
+    context.set_forkserver_preload([__name__, "autotune.app.batch", "autotune.app.cli.live"])
     process = context.Process(target=_command_line, args=(arguments, project.folder))
     process.start()
     return process

@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 import autotune
-from autotune.data.labels import category_ids
-from autotune.study.reader import read_study
+from autotune.data.labels import names
+from autotune.search.study.reader import read_study
 from tests import graphs
 from tests.labelled import NAMES, write_set, yolo_line
 
@@ -204,7 +204,7 @@ COCO_NAMES = ["person", *map(str, range(1, 79)), "toothbrush"]
     ],
 )
 def test_ids_are_tried_only_where_the_models_class_count_fits_them(names, ids, classes, last_numbers):
-    found = category_ids.numberings(category_ids.possible_ids(names, ids), classes)
+    found = names.numberings(names.possible_ids(names, ids), classes)
     assert [numbers[-1] for numbers in found] == last_numbers
 
 

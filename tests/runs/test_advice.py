@@ -6,10 +6,10 @@ import shutil
 
 import pytest
 
-from autotune.render.lines import Command
-from autotune.render.summary import closing_lines
-from autotune.study.ranking import rank
-from autotune.study.reader import read_study
+from autotune.output.text.commands import Command
+from autotune.output.text.summary import closing_lines
+from autotune.search.results.ranking import rank
+from autotune.search.study.reader import read_study
 from tests.runs.support import PLAIN_PHOTOS
 
 NOT_CACHED = {"max_utilization": 0.7}

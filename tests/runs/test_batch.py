@@ -9,11 +9,11 @@ import pytest
 import yaml
 
 import autotune
-from autotune.api import batch as batch_module
-from autotune.api.study_paths import member_names
-from autotune.compilers.preview import compiler as preview
-from autotune.study.reader import read_study
-from autotune.study.state import StopReason
+from autotune.app import batch as batch_module
+from autotune.app.studies import member_names
+from autotune.builder.compilers import preview as preview
+from autotune.search.study.reader import read_study
+from autotune.search.study.spec import StopReason
 from tests import graphs
 from tests.labelled import write_set
 from tests.runs.support import small_project, write_search

@@ -4,9 +4,9 @@ import shutil
 import tempfile
 from types import SimpleNamespace
 
-from autotune.api import studies
+from autotune.app import studies
 from autotune.files import scratch_folder
-from autotune.study.reader import read_study
+from autotune.search.study.reader import read_study
 from tests.runs.support import write_search
 
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from autotune.alls.syntax import HEADER
-from autotune.device.hef import read_hef
+from autotune.hailo.alls.syntax import HEADER
+from autotune.hailo.device.hef import read_hef
 
 
 @pytest.fixture(scope="module")

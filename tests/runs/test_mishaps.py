@@ -11,11 +11,11 @@ import numpy as np
 import psutil
 import pytest
 
-from autotune.compilers.dfc.installation import find_dfc
-from autotune.compilers.preview import compiler as preview
-from autotune.executors.local import LocalExecutor
+from autotune.builder.compilers.dfc.installation import find_dfc
+from autotune.builder.compilers import preview as preview
+from autotune.builder.executors.local import LocalExecutor
 from autotune.files import file_hash
-from autotune.study.reader import read_study
+from autotune.search.study.reader import read_study
 from tests.project import wait_for
 from tests.runs.support import PLAIN_PHOTOS, processes_in, running, write_search
 

@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 import pytest
 
-from autotune.model.runtime import Runner
-from autotune.study.reader import read_study
+from autotune.model.runner import Runner
+from autotune.search.study.reader import read_study
 from tests.graphs import SLICES, Net, batch_in_the_middle
 from tests.runs.support import small_project, write_search
 from tests.standins.device import StandinDevice

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import onnx
 import pytest
 
-from autotune.study.reader import read_study
+from autotune.search.study.reader import read_study
 from tests import graphs
 from tests.runs.support import write_search
 

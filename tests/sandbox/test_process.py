@@ -11,8 +11,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from autotune.sandbox.isolation import isolated, why_no_isolation
-from autotune.sandbox.process import CONSOLE_LOG, memory_bytes, run_sandboxed
+from autotune.hailo.sandbox.process import isolated
+from autotune.hailo.sandbox.process import why_no_isolation
+from autotune.hailo.sandbox.process import CONSOLE_LOG
+from autotune.hailo.sandbox.process import memory_bytes
+from autotune.hailo.sandbox.process import run_sandboxed
 from tests import project
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets the warden adopt daemons")
@@ -155,7 +158,7 @@ def test_the_kernel_is_pointed_at_the_stage(folder):
 
 def test_kill_9_of_autotunes_whole_group(folder, shell):
     code = (
-        "import sys, pathlib; from autotune.sandbox.process import run_sandboxed;"
+        "import sys, pathlib; from autotune.hailo.sandbox.process import run_sandboxed;"
         f"run_sandboxed(sys.argv[2:], pathlib.Path(sys.argv[1]), env={ENV}, seconds=300, memory=1 << 31)"
     )
     command = [sys.executable, "-c", code, folder, *shell(TREE + "wait")]

@@ -6,11 +6,14 @@ from dataclasses import replace
 import pytest
 
 from autotune.builder.result import FloatScore
-from autotune.config.schema import Goal
-from autotune.recipe.knobs import END_NODES, MAX_UTILIZATION, OPTIMIZATION_LEVEL, RESOLUTION
-from autotune.study import outdated
-from autotune.study.outdated import mark_outdated
-from autotune.study.ranking import rank
+from autotune.builder.config.schema import Goal
+from autotune.builder.recipe.knobs import END_NODES
+from autotune.builder.recipe.knobs import MAX_UTILIZATION
+from autotune.builder.recipe.knobs import OPTIMIZATION_LEVEL
+from autotune.builder.recipe.knobs import RESOLUTION
+from autotune.search.study import outdated
+from autotune.search.study.outdated import mark_outdated
+from autotune.search.results.ranking import rank
 from tests.search.test_rules import EASY, failing, search_of
 from tests.simulation.compiler import SPACE
 

@@ -6,16 +6,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from autotune.recipe.knobs import COMPRESSION_LEVEL, OPTIMIZATION_LEVEL, RESOLUTION
-from autotune.search.allowed import allowed_variants
-from autotune.search.features import features_of_lines
-from autotune.search.forecast import Surrogate
-from autotune.search.history import History
-from autotune.search.state import SearchState
-from autotune.stages.stage import Failure, StageProgress
-from autotune.study.ranking import rank
-from autotune.study.recipes import recipe_for
-from autotune.study.trial import TrialResult
+from autotune.builder.recipe.knobs import COMPRESSION_LEVEL
+from autotune.builder.recipe.knobs import OPTIMIZATION_LEVEL
+from autotune.builder.recipe.knobs import RESOLUTION
+from autotune.search.rules.state import allowed_variants
+from autotune.search.rules.surrogate import features_of_lines
+from autotune.search.rules.surrogate import Surrogate
+from autotune.search.rules.history import History
+from autotune.search.rules.state import SearchState
+from autotune.builder.stages.stage import Failure
+from autotune.builder.stages.stage import StageProgress
+from autotune.search.results.ranking import rank
+from autotune.search.study.recipes import recipe_for
+from autotune.search.study.trial import TrialResult
 from tests.search.test_rules import EASY, search_of
 from tests.simulation.compiler import HOUR, SPACE
 from tests.simulation.table import TableModel, table_search

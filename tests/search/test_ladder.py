@@ -2,15 +2,21 @@
 
 import pytest
 
-from autotune.config.schema import Goal
-from autotune.quantization.sensitivity import Sensitivity, Suspect
-from autotune.search.history import History
-from autotune.search.ladder import Analysis, next_remedy
-from autotune.search.state import SearchState
-from autotune.study.remedy import LAYERS_4BIT, LAYERS_16BIT, nodes_of, remedy_for, with_remedies
-from autotune.study.state import LayerRanking
-from autotune.study.trial import TrialResult
-from autotune.tasks.base import Metric
+from autotune.builder.config.schema import Goal
+from autotune.model.quantization.precision import Sensitivity
+from autotune.model.quantization.precision import Suspect
+from autotune.search.rules.history import History
+from autotune.search.rules.remedies import Analysis
+from autotune.search.rules.remedies import next_remedy
+from autotune.search.rules.state import SearchState
+from autotune.search.study.trial import LAYERS_4BIT
+from autotune.search.study.trial import LAYERS_16BIT
+from autotune.search.study.trial import nodes_of
+from autotune.search.study.trial import remedy_for
+from autotune.search.study.trial import with_remedies
+from autotune.search.study.spec import LayerRanking
+from autotune.search.study.trial import TrialResult
+from autotune.runtime.tasks.base import Metric
 from tests.simulation.compiler import HOUR, simulated_study
 
 ALL = ["16_bit_outputs", "layers_16bit", "layers_clipped", "layers_4bit", "more_calibration", "longer_tuning"]

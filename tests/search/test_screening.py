@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from autotune.config.schema import Goal
-from autotune.recipe.knobs import RESOLUTION
-from autotune.study.ranking import rank
+from autotune.builder.config.schema import Goal
+from autotune.builder.recipe.knobs import RESOLUTION
+from autotune.search.results.ranking import rank
 from tests.search.test_rules import EASY, search_of
 
 SIZES = ["640x640", "256x320", "320x320", "480x480", "384x640", "416x416"]

@@ -10,9 +10,10 @@ import pytest
 from autotune.builder.result import FloatScore
 from autotune.search.loop import SearchLoop
 from autotune.search.prospects import prospect
-from autotune.search.turns import Turns
-from autotune.study.comparison import compare
-from autotune.tasks.base import Layout, TaskSpec
+from autotune.search.budget import Turns
+from autotune.search.results.comparison import compare
+from autotune.runtime.tasks.base import Layout
+from autotune.runtime.tasks.base import TaskSpec
 from tests.simulation.compiler import HOUR, SEVERAL_CONTEXTS, Kind, Model, simulated_study
 from tests.simulation.search import Search
 from tests.studies import measured, model_study, scored

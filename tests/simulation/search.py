@@ -4,16 +4,17 @@ import tempfile
 import threading
 from pathlib import Path
 
-from autotune.compilers.build import Builder
-from autotune.config.schema import Limits
-from autotune.search.agenda import BuildAgenda, Room
-from autotune.search.history import History
+from autotune.builder.builder import Builder
+from autotune.builder.config.schema import Limits
+from autotune.search.build_agenda import BuildAgenda
+from autotune.search.build_agenda import Room
+from autotune.search.rules.history import History
 from autotune.search.loop import SearchLoop
 from autotune.search.proposer import Proposer
-from autotune.search.state import SearchState
-from autotune.stages.cache import StageCache
-from autotune.study.database import new_optuna_study
-from autotune.study.store import Store
+from autotune.search.rules.state import SearchState
+from autotune.builder.stages.cache import StageCache
+from autotune.search.study.store import new_optuna_study
+from autotune.search.study.store import Store
 from tests.simulation.compiler import HOUR
 from tests.simulation.executor import SimulatedExecutor
 

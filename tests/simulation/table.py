@@ -2,7 +2,7 @@
 
 import re
 
-from autotune.recipe.knobs import EXTRA
+from autotune.builder.recipe.knobs import EXTRA
 from tests.simulation.compiler import SPACE, Kind, Model, simulated_study
 from tests.simulation.search import Search
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from autotune.stages.cache import Evicted
-from autotune.stages.stage import Failure
+from autotune.builder.stages.cache import Evicted
+from autotune.builder.stages.stage import Failure
 from tests.stages.test_cache import Machine
 
 

@@ -13,7 +13,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from autotune.compilers.dfc import installation
+from autotune.builder.compilers.dfc import installation
 from tests.standins.dfc import StandinDfc
 
 REAL = os.environ.get("AUTOTUNE_TEST_DFC_PYTHON")

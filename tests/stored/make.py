@@ -16,8 +16,8 @@ import onnx
 import typer
 
 import autotune
-from autotune.cli.main import app
-from autotune.config.schema import keys_of
+from autotune.app.cli.main import app
+from autotune.builder.config.schema import keys_of
 from tests import graphs, labelled
 from tests.graphs import batch_in_the_middle
 from tests.project import Project, wait_for

@@ -3,12 +3,13 @@ from dataclasses import replace
 import pytest
 
 from autotune.builder.spec import Source
-from autotune.config.flags import Flags
+from autotune.builder.config.flags import Flags
 from autotune.data import dataset
-from autotune.evaluation.accuracy import AccuracySpec
-from autotune.render import comparison as words
-from autotune.study.comparability import have_same_accuracy, rival_groups
-from autotune.study.comparison import compare
+from autotune.builder.scoring.stage import AccuracySpec
+from autotune.output.text import comparison as words
+from autotune.search.results.comparison import have_same_accuracy
+from autotune.search.results.comparison import rival_groups
+from autotune.search.results.comparison import compare
 from autotune.values import Size
 from tests.studies import measured, model_study, scored
 

@@ -1,5 +1,6 @@
-from autotune.device.hailortcli import SMALLER_CHIP
-from autotune.study.speed import DRIFTED, speeds
+from autotune.hailo.device.hailortcli import SMALLER_CHIP
+from autotune.search.results.speed import DRIFTED
+from autotune.search.results.speed import speeds
 from tests.studies import make_study, measured
 
 

@@ -8,20 +8,24 @@ import optuna
 import pytest
 from optuna.samplers import RandomSampler
 
-from autotune.compilers.registry import PREVIEW
-from autotune.config.flags import Flags
-from autotune.config.loader import load_search
-from autotune.config.schema import Goal
+from autotune.builder.compilers.registry import PREVIEW
+from autotune.builder.config.flags import Flags
+from autotune.builder.config.loader import load_search
+from autotune.builder.config.schema import Goal
 from autotune.errors import AutotuneError
 from autotune.preflight.resolve import resolve
 from autotune.search.budget import new_settings
-from autotune.stages.stage import EnvironmentFault
-from autotune.study.lock import holder, locked
-from autotune.study.reader import Study, read_study
-from autotune.study.state import FORMAT, Measurement
-from autotune.study.store import create_study, opened
-from autotune.study.trial import Proposal
-from autotune.tasks.base import Metric
+from autotune.builder.stages.stage import EnvironmentFault
+from autotune.search.study.files import holder
+from autotune.search.study.files import locked
+from autotune.search.study.reader import Study
+from autotune.search.study.reader import read_study
+from autotune.search.study.spec import FORMAT
+from autotune.search.study.spec import Measurement
+from autotune.search.study.store import create_study
+from autotune.search.study.store import opened
+from autotune.search.study.trial import Proposal
+from autotune.runtime.tasks.base import Metric
 from tests.runs.support import small_project
 from tests.studies import measured
 

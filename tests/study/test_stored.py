@@ -11,12 +11,12 @@ import optuna
 import pytest
 import yaml
 
-from autotune.config.loader import load_search
+from autotune.builder.config.loader import load_search
 from autotune.files import file_hash
-from autotune.study import database
-from autotune.study.reader import read_study
-from autotune.study.state import FORMAT
-from autotune.study.store import opened
+from autotune.search.study import store
+from autotune.search.study.reader import read_study
+from autotune.search.study.spec import FORMAT
+from autotune.search.study.store import opened
 
 STORED = Path(__file__).parent.parent / "stored"
 KILLED = ["format-1-killed", "format-2"]
@@ -164,7 +164,7 @@ def test_a_migration_that_is_cut_short_leaves_format_1_as_it_was(project, monkey
 
     copied(project, "format-1")
     before = project.study.read_bytes()
-    monkeypatch.setattr(database, "_current", crash)
+    monkeypatch.setattr(store, "_current", crash)
 
     assert resume(project).code == 130
     assert project.study.read_bytes() == before

@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 
-from autotune.tasks import boxes, rotated
-from autotune.tasks.base import TaskSpec
-from autotune.tasks.registry import recognize_layout, task_for
+from autotune.runtime.tasks import boxes
+from autotune.runtime.tasks import boxes
+from autotune.runtime.tasks.base import TaskSpec
+from autotune.runtime.tasks.registry import recognize_layout
+from autotune.runtime.tasks.registry import task_for
 from autotune.values import Size
 
 SIZE, LETTERBOXED = Size(100, 200), (50, 0, 100, 100)
@@ -82,8 +84,8 @@ def test_crossed_boxes_do_not_suppress_each_other():
     ],
 )
 def test_rotated_iou_by_hand(other, angle, iou):
-    square, turned = rotated.turned(np.array([[0, 0, 2, 2], other]), np.array([0, angle]))[:, None]
-    assert rotated.exact_overlaps(square, turned) == pytest.approx([iou], abs=1e-5)
+    square, turned = boxes.turned(np.array([[0, 0, 2, 2], other]), np.array([0, angle]))[:, None]
+    assert boxes.exact_overlaps(square, turned) == pytest.approx([iou], abs=1e-5)
 
 
 def test_suppression_in_blocks_equals_one_box_at_a_time():

@@ -8,11 +8,21 @@ import numpy as np
 import pytest
 
 import autotune.tasks
-from autotune.tasks.base import AGREEMENT, TaskSpec
-from autotune.tasks.detection import Detection
-from autotune.tasks.instances import OrientedBoxes, Pose, Segmentation
-from autotune.tasks.registry import TASKS, recognize_layout, task_for
-from autotune.tasks.similarity import Dense, Embedding, OtherVectors, Semantic, Unknown, Vector
+from autotune.runtime.tasks.base import AGREEMENT
+from autotune.runtime.tasks.base import TaskSpec
+from autotune.runtime.tasks.detection import Detection
+from autotune.runtime.tasks.instances import OrientedBoxes
+from autotune.runtime.tasks.instances import Pose
+from autotune.runtime.tasks.instances import Segmentation
+from autotune.runtime.tasks.registry import TASKS
+from autotune.runtime.tasks.registry import recognize_layout
+from autotune.runtime.tasks.registry import task_for
+from autotune.runtime.tasks.similarity import Dense
+from autotune.runtime.tasks.similarity import Embedding
+from autotune.runtime.tasks.similarity import OtherVectors
+from autotune.runtime.tasks.similarity import Semantic
+from autotune.runtime.tasks.similarity import Unknown
+from autotune.runtime.tasks.similarity import Vector
 from autotune.values import Size
 
 SIZE, WHOLE = Size(100, 200), (0, 0, 200, 100)

@@ -1,7 +1,5 @@
 """A COCO JSON file: its photos, its classes and each photo's objects."""
 
-from __future__ import annotations
-
 import json
 import os
 import re
@@ -14,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from autotune.data.labels import paths
-from autotune.data.labels.frame import LabelFrame
+from autotune.data import split
+from autotune.data.labels.adjusting import LabelFrame
 from autotune.data.labels.names import class_names
 from autotune.data.split import Split, listed_photos
 from autotune.errors import AutotuneError
 from autotune.files import require_file
-from autotune.tasks.base import Array, Labels
+from autotune.runtime.tasks.base import Array, Labels
 from autotune.values import Size
 
 CocoEntry = Mapping[str, Any]
@@ -46,7 +44,7 @@ def read_coco(path: Path) -> Split:
         images, missing = _find_photos(path, content["images"])
         _require_pixels(path, content.get("annotations") or [])
         is_labelled = any(str(image["id"]) in annotations for image in images.values())
-        warnings = paths.missing_photos(path, missing) + _check_strays(path, content["images"], annotations)
+        warnings = split.missing_photos(path, missing) + _check_strays(path, content["images"], annotations)
 
     def read(photo: Path, size: Size) -> Labels:
         image = images[photo]
@@ -148,15 +146,15 @@ def _find_photos(path: Path, images: Sequence[CocoEntry]) -> tuple[dict[Path, Co
     """Return each photo's entry, and the names of those that do not exist."""
     # LVIS gives only an address, which ends with the photo's folder and name.
     names = [
-        paths.as_written(image.get("file_name") or image.get("coco_url") or image["file_name"])
+        split.as_written(image.get("file_name") or image.get("coco_url") or image["file_name"])
         for image in images
     ]
     _require_unique(path, "images", zip((image["id"] for image in images), names, strict=True))
     folders = _photo_folders(path)
     sample = names[:: max(1, len(names) // _PHOTOS_SAMPLED)]
     # Splits often use the same file names, so all photos come from one folder.
-    folder = max(folders, key=lambda f: sum(bool(paths.first_existing(paths.tails(n, [f]))) for n in sample))
-    places = [paths.first_existing(paths.tails(name, [folder])) for name in names]
+    folder = max(folders, key=lambda f: sum(bool(split.first_existing(split.tails(n, [f]))) for n in sample))
+    places = [split.first_existing(split.tails(name, [folder])) for name in names]
     if not any(places):
         raise AutotuneError(
             f"The photos of {path}, such as {names[0]}, were not found. Put them beside it, in "
@@ -186,7 +184,7 @@ def _photo_folders(path: Path) -> list[Path]:
 
 
 def _words(name: str) -> set[str]:
-    return {"val" if word in paths.VAL_NAMES else word for word in re.findall("[a-z]+", name.lower())}
+    return {"val" if word in split.VAL_NAMES else word for word in re.findall("[a-z]+", name.lower())}
 
 
 def _labels(

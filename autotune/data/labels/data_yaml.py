@@ -12,13 +12,13 @@ from typing import Any
 
 import yaml
 
-from autotune.data import photos
-from autotune.data.labels import paths
+from autotune.data import split
 from autotune.data.labels.names import class_names
 from autotune.data.labels.yolo import Format
 from autotune.data.split import Split, is_photo, listed_photos, unreadable
 from autotune.errors import AutotuneError
 from autotune.files import read_text
+from autotune.runtime import photos
 
 SUFFIXES = (".yaml", ".yml")
 _MOST_CLASSES = 100_000
@@ -44,7 +44,7 @@ class DataYaml:
                 f"{path} is not an Ultralytics data.yaml: it has no train, val or names. Name the file "
                 "that you trained with, or a folder of photos."
             )
-        if not (self.stated("train") or self.stated(*paths.VAL_NAMES)):
+        if not (self.stated("train") or self.stated(*split.VAL_NAMES)):
             raise AutotuneError(f"{path} names no photos. Add lines such as `val: images/val`.")
 
     def stated(self, *keys: str) -> list[str]:
@@ -75,7 +75,7 @@ class DataYaml:
             else:
                 found, missing = self._read_list(place)
                 listed |= {file: file for file in found}
-                warnings += paths.missing_photos(place, missing)
+                warnings += split.missing_photos(place, missing)
         return replace(listed_photos(listed), warnings=warnings, unused=unused) if listed else None
 
     def why_no(self, *keys: str) -> str:
@@ -86,23 +86,23 @@ class DataYaml:
         return f"{self.path} has no {keys[0]} photos: none are at {entries},{top} beside the file"
 
     def _find(self, entry: str, warnings: list[str]) -> Path | None:
-        folder, written = self.path.absolute().parent, paths.as_written(entry)
-        whole = paths.as_written(next(iter(self.stated("path")), ".")) / written
+        folder, written = self.path.absolute().parent, split.as_written(entry)
+        whole = split.as_written(next(iter(self.stated("path")), ".")) / written
         # A relative `path` may start at a training repository, or at Ultralytics' datasets folder.
         others = [folder.parent, folder / "datasets", folder.parent / "datasets", Path()]
         inside = list(takewhile(lambda part: part not in ("..", folder.name), reversed(written.parts)))
         stated = chain(
-            paths.tails(whole, [folder], len(inside)), (b / whole for b in others if whole != written)
+            split.tails(whole, [folder], len(inside)), (b / whole for b in others if whole != written)
         )
-        if place := paths.first_existing(stated):
+        if place := split.first_existing(stated):
             return place
-        entries = list(set(map(paths.as_written, self.stated("train") + self.stated(*paths.VAL_NAMES))))
+        entries = list(set(map(split.as_written, self.stated("train") + self.stated(*split.VAL_NAMES))))
         if len(entries) < 2 and not written.is_absolute():  # nothing shows that the whole set was moved
             return None
-        own = len(written.parts) - paths.shared_parts(entries)[written.is_absolute()]
+        own = len(written.parts) - split.shared_parts(entries)[written.is_absolute()]
         # Any set has a folder `images`, which holds all its splits.
-        if place := paths.first_existing(
-            paths.tails(written, [folder], max(own, 1 + (written.name == "images")))
+        if place := split.first_existing(
+            split.tails(written, [folder], max(own, 1 + (written.name == "images")))
         ):
             warnings.append(f"{self.path} names {entry}, which does not exist. {place} is used.")
         return place
@@ -110,12 +110,12 @@ class DataYaml:
     def _read_list(self, file: Path) -> tuple[list[Path], list[str]]:
         text = read_text(file, "list of photos", most_bytes=256 << 20)
         lines = (line.strip().strip('"') for line in text.splitlines())
-        written = {line: paths.as_written(line) for line in lines if line and not line.startswith("#")}
+        written = {line: split.as_written(line) for line in lines if line and not line.startswith("#")}
         bases = list(dict.fromkeys([file.parent, self.path.absolute().parent, file.parent.parent]))
-        shared, places = paths.shared_parts(list(written.values())), {}
+        shared, places = split.shared_parts(list(written.values())), {}
         for line, path in written.items():
             own = len(path.parts) - shared[path.is_absolute()]
-            places[line] = paths.first_existing(paths.tails(path, bases, own))
+            places[line] = split.first_existing(split.tails(path, bases, own))
         found = [place for place in places.values() if place and is_photo(place)]
         if places and not found:
             raise AutotuneError(

@@ -1,7 +1,5 @@
 """YOLO labels: for each photo, a text file with a line for each object, or a PNG of class numbers."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import os
@@ -13,12 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
-from autotune.data.labels import class_maps, paths
+from autotune.data import split
+from autotune.data.labels import folders
 from autotune.data.labels.names import class_names, folded
 from autotune.data.split import BadLabel, Split, is_photo
 from autotune.errors import AutotuneError
 from autotune.files import read_text
-from autotune.tasks.base import Array, Labels
+from autotune.runtime.tasks.base import Array, Labels
 from autotune.values import Size
 
 _OUTSIDE = 0.25  # how far a place may lie outside the photo; pixels lie much further
@@ -46,7 +45,7 @@ def with_labels(split: Split, form: Format) -> Split:
     masks, spare_masks = _files_for(
         split.photos, ".png", lambda folder: _folders(folder, form.masks_folder or "masks")
     )
-    if texts and masks and not form.masks_folder and not class_maps.is_readable(next(iter(masks.values()))):
+    if texts and masks and not form.masks_folder and not folders.is_readable(next(iter(masks.values()))):
         masks, spare_masks = {}, []  # only pictures of the labels
     if not texts and not masks:
         folder = split.photos[0].absolute().parent
@@ -60,15 +59,13 @@ def with_labels(split: Split, form: Format) -> Split:
     if texts and not form.names and (names := _names_near(next(iter(texts.values())).parent)):
         form = replace(form, names=names, classes=len(names))
     form = replace(form, keypoints=form.keypoints or _keypoint_shape(list(texts.values())[:_FILES_SAMPLED]))
-    mapping = form.mask_classes or class_maps.binary_mapping(
-        list(masks.values())[:_FILES_SAMPLED], form.classes
-    )
+    mapping = form.mask_classes or folders.binary_mapping(list(masks.values())[:_FILES_SAMPLED], form.classes)
 
     def read(photo: Path, size: Size) -> Labels:
         labels = read_objects(texts.get(photo), size, form) if texts else Labels(size, np.zeros(0, int))
         if not masks:
             return labels
-        return replace(labels, class_map=class_maps.read(masks.get(photo), size, form.classes, mapping))
+        return replace(labels, class_map=folders.read(masks.get(photo), size, form.classes, mapping))
 
     return replace(
         split,
@@ -93,7 +90,7 @@ def _names_near(folder: Path) -> list[str]:
 
 def _folders(photo_folder: Path, name: str) -> list[Path]:
     """List where a folder's labels may be. First is Ultralytics' rule: `name` for the last `images`."""
-    parts, name = photo_folder.parts, str(paths.as_written(name))
+    parts, name = photo_folder.parts, str(split.as_written(name))
     swapped = [
         Path(*parts[:at], name, *parts[at + 1 :])
         for at in reversed(range(len(parts)))
@@ -115,7 +112,7 @@ def _files_for(
     pairs, spare = dict[Path, Path](), set[Path]()
     for parent, members in by_folder.items():
         neighbours = {*members, *filter(is_photo, parent.iterdir())}  # a list may name only some of them
-        for folder in filter(None, map(paths.existing, folders_for(Path(os.path.abspath(parent))))):
+        for folder in filter(None, map(split.existing, folders_for(Path(os.path.abspath(parent))))):
             files = [file for file in sorted(folder.glob("[!.]*")) if file.suffix.lower() == suffix]
             paired = _paired(neighbours, files)
             if found := {photo: paired[photo] for photo in members if photo in paired}:

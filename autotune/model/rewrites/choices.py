@@ -1,7 +1,5 @@
 """Equivalents for the nodes that choose between values: Where, If and TopK."""
 
-from __future__ import annotations
-
 import copy
 
 import numpy as np

@@ -12,7 +12,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from autotune.model import onnx_file
 from autotune.model.graph import Graph, ancestors, in_order, label, reads
-from autotune.tasks.base import Array
+from autotune.runtime.tasks.base import Array
 
 
 class Patch:

@@ -1,1 +1,0 @@
-"""Model scripts: syntax, commands, edits and checks."""

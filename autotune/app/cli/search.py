@@ -1,0 +1,176 @@
+"""The commands that run a study. Each imports what it needs when it runs."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from autotune.app.cli import options, printing
+from autotune.builder.config.flags import Flags, Options
+
+
+def run(
+    searches: Annotated[
+        list[Path],
+        Argument(
+            metavar="FILE...",
+            help="A model (ONNX or TFLite) or a search file. Several share the time, and are compared.",
+        ),
+    ],
+    calib: options.Calib = None,
+    val: options.Val = None,
+    arch: options.Archs = None,
+    script: options.ScriptOption = None,
+    resolution: options.Resolution = None,
+    study: Annotated[
+        Path | None, Option(metavar="PATH", help="The new study's file; for a batch, its folder.")
+    ] = None,
+    reuse: Annotated[
+        Path | None,
+        Option(metavar="STUDY|RECIPE", help="Start from an earlier search, also of a retrained model."),
+    ] = None,
+    preview: options.PreviewOption = False,
+    dfc_python: options.DfcPython = None,
+    device: options.DeviceOption = None,
+    device_python: options.DevicePython = None,
+    batch_size: options.BatchSize = None,
+    trials: options.Trials = None,
+    hours: options.Hours = None,
+    until: options.Until = None,
+    limit: options.Limit = None,
+    isolate: options.Isolate = None,
+    jobs: options.Jobs = None,
+    seed: Annotated[int, Option(metavar="N", help="The random seed of the sampler.")] = 0,
+    scheduler: options.Scheduler = None,
+    sampler: options.Sampler = None,
+    maximize: options.Maximize = None,
+    min_fps: options.MinFps = None,
+    min_snr: options.MinSnr = None,
+    min_agreement: options.MinAgreement = None,
+    min_accuracy_kept: options.MinKept = None,
+) -> None:
+    """Start a search, by default for 8 hours. Flags override a search file.
+
+    A model needs --calib and --arch.
+    """
+    from autotune.app.cli.live import search
+
+    chosen = Options.of(locals())
+    raise Exit(search(lambda batch: batch.start(searches, chosen)))
+
+
+def status(study: options.StudyOrBatch) -> None:
+    """Say whether a search is running, and where it stands."""
+    from autotune.output.text import commands
+    from autotune.output.text.comparison import answer_lines
+    from autotune.output.text.summary import status_lines
+    from autotune.search.results.comparison import read_comparisons
+    from autotune.search.results.ranking import read_ranking
+    from autotune.search.study.files import holder, studies_in
+    from autotune.search.study.reader import read_study
+
+    members = studies_in(study.expanduser())
+    for path in members or [study]:
+        printing.say([f"== {path}"] * bool(members) + status_lines(*read_ranking(path)))
+    for comparison in read_comparisons(study) if members else ():
+        printing.say(["", answer_lines(comparison)[0]])
+    if (
+        members
+        and not any(map(holder, members))
+        and any(read_study(each).stop_reason is None for each in members)
+    ):
+        printing.say(["To continue the whole batch:", commands.line("resume", commands.as_argument(study))])
+
+
+def resume(
+    studies: Annotated[
+        list[Path], Argument(metavar="STUDY...", help="A study's .db file or folder, or a batch's folder.")
+    ],
+    dfc_python: options.DfcPython = None,
+    device: options.DeviceOption = None,
+    device_python: options.DevicePython = None,
+    batch_size: options.BatchSize = None,
+    trials: options.Trials = None,
+    hours: options.Hours = None,
+    until: options.Until = None,
+    limit: options.Limit = None,
+    isolate: options.Isolate = None,
+    jobs: options.Jobs = None,
+    scheduler: options.Scheduler = None,
+    sampler: options.Sampler = None,
+    maximize: options.Maximize = None,
+    min_fps: options.MinFps = None,
+    min_snr: options.MinSnr = None,
+    min_agreement: options.MinAgreement = None,
+    min_accuracy_kept: options.MinKept = None,
+    trust: options.Trust = False,
+) -> None:
+    """Continue a search after a stop or a crash. Earlier flags are remembered."""
+    from autotune.app.cli.live import search
+
+    chosen = Options.of(locals())
+    raise Exit(search(lambda batch: batch.resume(studies, chosen)))
+
+
+def measure(
+    study: options.StudyOrBatch,
+    device: options.DeviceOption = None,
+    device_python: options.DevicePython = None,
+    batch_size: options.BatchSize = None,
+    trust: options.Trust = False,
+) -> None:
+    """Measure a study's HEFs on a device. No compiler is needed."""
+    from autotune.app import measuring
+    from autotune.app.cli.live import following
+    from autotune.app.cli.results import print_comparison, print_ranking
+    from autotune.output.text import on_chip
+    from autotune.search.results.comparison import is_batch
+    from autotune.search.results.ranking import rank
+
+    flags = Flags.of(locals())
+    if is_batch(study):
+        with following() as listener:
+            comparisons, is_complete = measuring.measure_batch(
+                study.expanduser(), flags, listener, trust=trust
+            )
+        for comparison in comparisons:
+            print_comparison(comparison)
+        models = [model for comparison in comparisons for model in comparison.models]
+        lacks_check = any(on_chip.lacking_a_check(model.study, model.ranking) for model in models)
+        code = 0 if any(each.built for each in comparisons) and not lacks_check else printing.NO_WINNER
+        raise Exit(
+            printing.INTERRUPTED if listener.stop.is_set() else code if is_complete else printing.BAD_INPUT
+        )
+    with following() as listener:
+        measured = measuring.measure(study, flags, listener, trust=trust)
+    print_ranking(measured, ranking := rank(measured))
+    lost_on_chip = not ranking.winner and (on_chip.mismatched(ranking) or on_chip.inaccurate(ranking))
+    lacks_check = bool(on_chip.lacking_a_check(measured, ranking))
+    code = 0 if ranking.built and not (lost_on_chip or lacks_check) else printing.NO_WINNER
+    raise Exit(printing.INTERRUPTED if listener.stop.is_set() else code)
+
+
+def clean(study: options.StudyOrBatch) -> None:
+    """Free disk space: delete a study's intermediate files. Results, logs and HEFs stay."""
+    from autotune.builder.stages.cache import StageCache
+    from autotune.files import remove_left_over
+    from autotune.search.study.files import locked, studies_in
+    from autotune.search.study.reader import read_study
+
+    freed, folders = 0, {Path.cwd(), *Path.cwd().glob("*/")}
+    for found in map(read_study, studies_in(study.expanduser()) or [study]):
+        with locked(found.path):
+            freed += StageCache(found.files).clean()
+            home = found.path.absolute().parent
+            for partial in home.glob(f".autotune-{'[0-9a-f]' * 12}.partial"):
+                if time.time() - partial.stat().st_mtime > 60:  # a newer one may be another study's
+                    partial.unlink()
+        folders |= {home, home.parent}
+    freed += sum(map(remove_left_over, folders))
+    printing.say(
+        [
+            f"Freed {freed / 2**20:.0f} MB. Results, logs and HEFs are kept; `resume` and `export` make "
+            "again what they need."
+        ]
+    )

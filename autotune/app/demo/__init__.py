@@ -1,0 +1,1 @@
+"""`autotune demo`: a whole search on a trained model."""

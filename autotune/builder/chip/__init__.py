@@ -1,0 +1,1 @@
+"""Checking a build on the chip."""

@@ -1,0 +1,1 @@
+"""The DFC, and the preview that needs none."""

@@ -1,0 +1,1 @@
+"""Hailo's Dataflow Compiler."""

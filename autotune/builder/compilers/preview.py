@@ -1,0 +1,167 @@
+"""The preview as a compiler: autotune's own quantizer, and a rough FPS."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from autotune.builder.context import BuildContext, ChipPart, Installation
+from autotune.builder.parts import share_4bit
+from autotune.builder.recipe import knobs
+from autotune.builder.recipe.precision import precision_of
+from autotune.builder.recipe.recipe import Recipe
+from autotune.builder.recipe.script import ModelScript, write_script
+from autotune.builder.result import BuildResult, Compiled
+from autotune.builder.scoring.samples import HostRequest
+from autotune.builder.scoring.score import Score
+from autotune.builder.scoring.stage import Backend, SnrMeter
+from autotune.builder.sensitivity import ranges_for, samples_for
+from autotune.findings import Finding
+from autotune.model.cuts import Cut
+from autotune.model.graph import label
+from autotune.model.parts import Step
+from autotune.model.quantization.layers import Network
+from autotune.model.quantization.precision import Precision
+from autotune.model.quantization.quantizer import Quantizer
+from autotune.model.quantization.ranges import Statistics
+from autotune.model.runner import Runner
+from autotune.model.split import end_nodes_of
+from autotune.runtime.tasks.base import Array, Tensors
+
+
+class PreviewCompiler:
+    name = "preview"
+    makes_hef = False
+    reads_tflite = False
+    fps_source = "preview"
+
+    def responds_to(self, knob: knobs.Knob) -> bool:
+        return knob.affects == "graph" or knob.name == knobs.COMPRESSION_LEVEL
+
+    def find(self, arch: str, python: str | None) -> Installation:
+        note = "This is a preview: no HEF is built or measured, and FPS is a rough estimate."
+        return Installation("preview", findings=[Finding("note", note)])
+
+    def write_script(self, context: BuildContext, part: ChipPart) -> ModelScript:
+        recipe = part.recipe
+        written = write_script(recipe, context.spec.calibration_count * part.repeats)
+        notes = precision_of(recipe, written.script)[1]
+        if context.spec.script_file and recipe.script_end_nodes not in (None, recipe.end_nodes):
+            notes.append(
+                "A preview knows no layer names, so those in the script still mean the first end nodes."
+            )
+        return replace(written, notes=[*written.notes, *notes])
+
+    def quantize(
+        self, context: BuildContext, recipe: Recipe, parts: list[ChipPart], result: BuildResult
+    ) -> None:
+        recipe = recipe.model_copy(update={"end_nodes": end_nodes_of(recipe.parts) or recipe.end_nodes})
+        script = write_script(recipe, context.spec.calibration_count).script
+        precision = precision_of(recipe, script)[0]
+        ranges = ranges_for(context, recipe, precision, samples_for(script))
+        result.score = context.score(
+            recipe.resolution, lambda _: (Preview(precision=precision), ranges), recipe.division
+        )
+        result.share_4bit = share_4bit(parts, [facts["share_4bit"] for facts in result.score.facts])
+
+    def compile(self, context: BuildContext, part: ChipPart, result: BuildResult) -> Compiled:
+        facts = result.score.facts[part.number - 1]
+        speeds = [
+            rough_fps(
+                part.recipe.arch, facts[size], facts["operations"], facts["input_values"], context.batch_size
+            )
+            for size in ("parameters", "weight_bytes")
+        ]
+        # The fit jumps where a model needs several contexts. Fewer bytes must never look slower.
+        return Compiled(
+            estimated_fps=min(speeds) if facts["weight_bytes"] > facts["parameters"] else max(speeds)
+        )
+
+    def noisy_layers(self, context: BuildContext, part: ChipPart) -> dict[str, float]:
+        return {}
+
+
+class Preview(Backend):
+    source = "preview"
+    is_heavy = True
+    precision: Precision
+
+    def run(
+        self, stage: HostRequest, number: int, step: Step | None, frames: Iterable[Tensors], score: Score
+    ) -> Iterator[Tensors]:
+        assert step, "a preview reads no TFLite model"
+        graph, meter = step.graph, SnrMeter()
+        quantizer = Quantizer(
+            Network(Cut(graph, step.inputs, step.outputs)), Statistics.read(), self.precision
+        )
+        score.facts.append(_cost(quantizer, step))
+        ranges, rounded = quantizer.statistics.ranges, Runner(quantizer.body(), optimize=False)
+        computed = [name for name in step.inputs if name in ranges and name not in graph.inputs]
+
+        def frame(tensors: Tensors) -> Tensors:
+            exact = step.in_float(tensors)
+            outputs = rounded(tensors | {name: _in_8_bits(tensors[name], *ranges[name]) for name in computed})
+            for name, values in outputs.items():
+                meter.add(label(graph.producers[name]), exact[name], values)
+            score.snr_by_output |= meter.decibels()
+            return tensors | outputs
+
+        return map(frame, frames)
+
+
+def _cost(quantizer: Quantizer, step: Step) -> dict[str, float]:
+    """For one repeat, with what 16 bits add and 4 bits save."""
+    network, precision = quantizer.network, quantizer.precision
+    parameters, operations = step.graph.cost(step.nodes)
+    wide = network.named(precision.layers_16bit)
+    operations += round(network.extra_operations(wide, network.wide_tensors(wide, precision.outputs_16bit)))
+    extra_bits = sum(count * (quantizer.bits[name] - 8) for name, count in network.weight_counts.items())
+    return {
+        "share_4bit": quantizer.share_4bit,
+        "parameters": parameters,
+        "weight_bytes": parameters + extra_bits // 8,
+        "operations": operations // step.repeats,
+        "input_values": sum(math.prod(step.shape(name)) for name in step.inputs),
+    }
+
+
+def _in_8_bits(values: Array, low: float, high: float) -> Array:
+    """Round what the host sends to the chip."""
+    low, high = min(low, 0), max(high, 0)
+    step = (high - low) / 255 or 1
+    return np.asarray(np.round(values.clip(low, high) / step) * step)
+
+
+# On model families left out of the fit it is typically off by 1.5 times, and one time in ten by 5 times.
+# It cannot tell script variants of one graph apart.
+
+
+class _Fit(NamedTuple):
+    most_in_one_context: float  # millions of parameters
+    single: tuple[float, float, float]  # ms for each billion operations, each million inputs, and fixed
+    several: tuple[float, float, float]
+    reload: tuple[float, float]  # ms a batch for each million parameters, and fixed
+
+
+_FITS = {
+    "hailo8": _Fit(16.9, (0.0554, 1.03, 0.273), (0.116, 0, 0), (0.167, 0)),
+    "hailo8l": _Fit(1.67, (0.167, 1.63, 0.355), (0.161, 1.83, 0.254), (0.221, 0.254)),
+    "hailo10h": _Fit(7.19, (0.0902, 1.97, 0.321), (0.103, 1.34, 0), (0.0806, 0)),
+}
+
+
+def fitted_arch(arch: str) -> str:
+    """The nearest chip that has a published table."""
+    return arch if arch in _FITS else "hailo8" if arch == "hailo8r" else "hailo10h"
+
+
+def rough_fps(arch: str, parameters: float, operations: float, input_values: float, batch_size: int) -> float:
+    fit = _FITS[fitted_arch(arch)]
+    fits_once = parameters / 1e6 <= fit.most_in_one_context
+    per_operation, per_input, fixed = fit.single if fits_once else fit.several
+    milliseconds = per_operation * operations / 1e9 + per_input * input_values / 1e6 + fixed
+    if not fits_once:
+        milliseconds += (fit.reload[0] * parameters / 1e6 + fit.reload[1]) / batch_size
+    return 1000 / milliseconds

@@ -1,0 +1,9 @@
+"""The list of compilers."""
+
+from autotune.builder.compilers.dfc.compiler import Dfc
+from autotune.builder.compilers.preview import PreviewCompiler
+from autotune.builder.context import Compiler
+
+DFC: Compiler = Dfc()
+PREVIEW: Compiler = PreviewCompiler()
+COMPILERS = {compiler.name: compiler for compiler in (DFC, PREVIEW)}

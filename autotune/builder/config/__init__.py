@@ -1,0 +1,1 @@
+"""The search file, the recipe file and the flags."""

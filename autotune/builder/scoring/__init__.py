@@ -1,0 +1,1 @@
+"""The one stage that scores a pipeline, whatever runs it."""

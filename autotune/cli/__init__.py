@@ -1,1 +1,0 @@
-"""Commands and live progress: the only code that prints."""

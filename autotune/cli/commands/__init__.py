@@ -1,1 +1,0 @@
-"""One file for each command. Each imports what it needs when it runs, which keeps --help quick."""

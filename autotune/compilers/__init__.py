@@ -1,1 +1,0 @@
-"""The compilers, and the workers that run their stages."""

@@ -1,1 +1,0 @@
-"""Hailo's Dataflow Compiler (DFC)."""

@@ -1,1 +1,0 @@
-"""The preview: real accuracy on autotune's own quantizer, a rough FPS, and no HEF."""

@@ -1,1 +1,0 @@
-"""The search file, as typed values."""

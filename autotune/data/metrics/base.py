@@ -1,0 +1,113 @@
+"""What every measure offers, what it keeps of each sample, and the share of it that a variant keeps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from autotune.runtime.tasks.base import Array, Labels, Prediction, View
+from autotune.values import Size
+
+Record = Mapping[str, Array]  # one sample's tables of numbers, by name
+_LENGTHS = "lengths"
+_RESAMPLES = 300
+_INTERVAL = (0.05, 0.95)
+
+
+@dataclass(frozen=True, eq=False)
+class Tally:
+    records: tuple[Record, ...]
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, samples: slice) -> Tally:
+        return Tally(self.records[samples])
+
+    def take(self, indices: Iterable[int]) -> Tally:
+        return Tally(tuple(self.records[index] for index in indices))
+
+    @staticmethod
+    def join(tallies: Iterable[Tally]) -> Tally:
+        return Tally(tuple(record for tally in tallies for record in tally.records))
+
+    def table(self, name: str) -> tuple[Array, Array]:
+        """Return the rows of all samples, and the sample that each row belongs to."""
+        tables = [record[name] for record in self.records]
+        return np.concatenate(tables), np.repeat(np.arange(len(self)), [len(table) for table in tables])
+
+    def save(self, path: Path) -> None:
+        names = sorted(self.records[0]) if self.records else []
+        arrays = {name: self.table(name)[0] for name in names}
+        arrays[_LENGTHS] = np.array([[len(each[name]) for each in self.records] for name in names], np.int64)
+        with path.open("wb") as file:
+            np.savez_compressed(file, **arrays)  # type: ignore[arg-type, unused-ignore]
+
+    @staticmethod
+    def load(path: Path) -> Tally:
+        with np.load(path, allow_pickle=False) as arrays:
+            names = sorted(set(arrays) - {_LENGTHS})
+            ends = arrays[_LENGTHS].cumsum(axis=-1)
+            tables = [np.split(arrays[name], at[:-1]) for name, at in zip(names, ends, strict=True)]
+        return Tally(tuple(dict(zip(names, each, strict=True)) for each in zip(*tables, strict=True)))
+
+
+class Measure(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def tally(self, predictions: Iterable[Prediction], truth: Iterable[Labels]) -> Tally:
+        """Compare each prediction with its labels, one sample at a time."""
+
+    def value(self, tally: Tally, weights: Array | None = None) -> float:
+        """Return the metric, or NaN if nothing counts. `weights` says how often each sample counts."""
+
+
+class LabelledMeasure(Measure, Protocol):
+    def metrics(self, tally: Tally) -> dict[str, float]:
+        """The measure's own value, and any others that users know."""
+
+    def by_class(self, tally: Tally) -> dict[int, float]:
+        """Its own value, for each class that the labels hold."""
+
+    def samples_by_class(self, tally: Tally) -> dict[int, int]: ...
+
+
+class Estimate(Measure, Protocol):
+    """A measure whose labels are the float model's answers for other views of the photo.
+
+    The variant and the float model both differ from those, so merely differing cancels in their ratio.
+    Only that ratio has a meaning.
+    """
+
+    @property
+    def views(self) -> tuple[View, ...]: ...
+
+    def reference(self, predictions: Sequence[Prediction], size: Size) -> Labels:
+        """Make one sample's labels from its prediction in each view."""
+
+
+def accuracy_kept(
+    measure: Measure, variant: Tally, reference: Tally
+) -> tuple[float, tuple[float, float]] | None:
+    """Divide the two values, with a paired bootstrap's 90% interval. It is None if the reference scores 0."""
+    if len(variant) != len(reference):
+        raise ValueError(
+            f"The tallies hold {len(variant)} and {len(reference)} samples, so they are no pair."
+        )
+    whole = measure.value(reference)
+    if not whole > 0:
+        return None
+    value, count = measure.value(variant) / whole, len(variant)
+    random = np.random.RandomState(0)  # unlike the newer generators, its numbers never change
+    ratios = []
+    for _ in range(_RESAMPLES):
+        weights = np.bincount(random.randint(count, size=count), minlength=count)
+        if (drawn := measure.value(reference, weights)) > 0:
+            ratios.append(measure.value(variant, weights) / drawn)
+    low, high = np.quantile(ratios, _INTERVAL).tolist()
+    return value, (min(low, value), max(high, value))

@@ -1,1 +1,0 @@
-"""HEF files, hailortcli, and reaching a device."""

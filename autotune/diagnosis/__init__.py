@@ -1,1 +1,0 @@
-"""Reading compiler logs: what happened, how to fix it, and when to stop a compile."""

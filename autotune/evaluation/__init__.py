@@ -1,1 +1,0 @@
-"""Running a pipeline on the held-out samples, and scoring its predictions."""

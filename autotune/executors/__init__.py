@@ -1,1 +1,0 @@
-"""Running stages: on this machine, or on a Dask cluster."""

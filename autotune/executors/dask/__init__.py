@@ -1,1 +1,0 @@
-"""Running the compiler's stages on Dask workers."""

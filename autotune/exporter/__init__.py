@@ -1,1 +1,0 @@
-"""Writing a build to a folder that can be deployed and built again."""

@@ -1,0 +1,1 @@
+"""HEFs, and HailoRT on a local or remote device."""

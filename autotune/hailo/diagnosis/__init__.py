@@ -1,0 +1,1 @@
+"""What a compiler's log means."""

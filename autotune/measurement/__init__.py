@@ -1,1 +1,0 @@
-"""Measuring a study's HEFs on a device."""

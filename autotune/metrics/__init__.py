@@ -1,1 +1,0 @@
-"""Accuracy in the metric of each task: measured with labels, and estimated without them."""

@@ -1,0 +1,1 @@
+"""autotune's own quantizer, for previews and for ranking layers."""

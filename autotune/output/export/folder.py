@@ -1,0 +1,147 @@
+"""Writing an export, and the manifest that says where it came from and how to feed it."""
+
+import os
+import shutil
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from autotune.builder.builder import Builder
+from autotune.builder.config.flags import Options
+from autotune.builder.config.recipe_file import RECIPE_FILE
+from autotune.builder.config.schema import Limits
+from autotune.builder.pipeline import preprocessing_of
+from autotune.builder.spec import BuildSpec
+from autotune.builder.stages.cache import StageCache
+from autotune.errors import AutotuneError
+from autotune.files import scratch_folder
+from autotune.output.export import deployment, programs, runnable
+from autotune.output.export.deployment import Build
+from autotune.output.export.recipe_file import write_recipe_file
+from autotune.output.export.steps import NEVER_COMPILED, WrittenSteps, write_steps
+from autotune.output.export.target import beside, hashes_in, record_in, require_room, swap_in, write_record
+from autotune.output.text import on_chip
+from autotune.runtime.model import MANIFEST
+from autotune.runtime.self_test import SAMPLES_FILE
+from autotune.runtime.steps import Entry
+
+
+def write_export(build: Build, folder: Path, options: Options) -> list[str]:
+    """Write the folder, and return what the user should know. A failure leaves the folder as it was."""
+    if record_in(folder) or not folder.is_dir():  # otherwise the refusal can name every file in the way
+        require_room(folder, [], force=options.force)
+    with scratch_folder(beside(folder)) as scratch:
+        staging = scratch / "export"
+        staging.mkdir()
+        written = write_steps(build, _spare_builder(build, scratch), staging, with_data=options.with_data)
+        pipeline, warnings = written.pipeline, written.warnings
+        write_recipe_file(build, staging / RECIPE_FILE, folder)
+        runnable.write(build, staging)
+        if options.with_data:
+            shutil.copyfile(Path(__file__).with_name("rebuild.py.txt"), staging / "rebuild.py")
+            warnings.append(_data_warning(staging))
+        usage = programs.write(options.program, build, pipeline, staging) if options.program else []
+        names = sorted(os.listdir(staging))
+        facts = describe(build, written)
+        write_record(staging, hashes_in(staging), **facts)
+        warnings += swap_in(staging, folder, force=options.force)
+    return [
+        f"Wrote to {folder}: {', '.join([*names, MANIFEST])}.",
+        *(f"Warning: {warning}" for warning in warnings),
+        "",
+        *facts["host_steps"],
+        "",
+        *runnable.usage(build, folder),
+        *usage,
+        facts["note"],
+    ]
+
+
+def _data_warning(folder: Path) -> str:
+    files = sorted(path.name for pattern in ("calibration*", SAMPLES_FILE) for path in folder.glob(pattern))
+    return (
+        f"{' and '.join(files)} hold your own photos or samples. Share this folder only as you would those."
+    )
+
+
+def _spare_builder(build: Build, scratch: Path) -> Builder:
+    """The model and the data are made again outside the study, which a search may be using."""
+    spec, cache, spare = build.spec, StageCache(build.files), scratch / "files"
+    for source in (spec.model, spec.data, *spec.exports.values()):
+        if not cache.has(source.input):
+            raise AutotuneError(
+                f"{build.files / source.input.path} is missing or damaged. "
+                f"Copy {build.files.name} whole along with the study's .db file."
+            )
+    spare.mkdir()
+    (spare / "inputs").symlink_to(build.files.absolute() / "inputs")
+    runs = (run for run in build.verdict.result.stages if run.name in ("prepare", "split"))
+    StageCache(spare).adopt(build.files, [Path(run.folder).name for run in runs])
+    return Builder(spec, spare, Limits())
+
+
+def describe(build: Build, written: WrittenSteps) -> dict[str, Any]:
+    spec, recipe, row, result = build.spec, build.recipe, build.verdict, build.verdict.result
+    has_layers = bool(recipe.layers_16bit or recipe.layers_4bit or recipe.layers_clipped)
+    of_hefs = {"parts": written.builds} if result.parts else written.builds[0]
+    device = (
+        row.speed.latest.model_dump(include={"host", "chip", "runtime", "batch_size"}) if row.speed else None
+    )
+    return {
+        **build.manifest,
+        "compiled": result.hef is not None,
+        "note": on_chip.checked(row) if result.hef else NEVER_COMPILED,
+        "goal": build.goal.model_dump(),
+        "metrics": [
+            {"name": name, "value": value, "source": row.score.source}
+            for name, value in row.score.metrics.items()
+        ],
+        "class_names": spec.class_names,
+        "snr_by_output": result.score.snr_by_output,
+        "applied_level": result.applied_level,
+        "share_4bit": result.share_4bit,
+        "layers_16bit": recipe.layers_16bit,
+        "layers_4bit": recipe.layers_4bit,
+        "device": device,
+        "versions": {
+            "autotune": version("hailo-autotune"),
+            "compiler": result.compiler_version or spec.compiler_version,
+        },
+        "sources": _sources(spec, recipe.resolution),
+        "inputs": deployment.input_formats(build, written.pipeline),
+        "outputs": deployment.outputs(build),
+        "tail_inputs": written.tail_inputs,
+        "host_steps": deployment.host_steps(build, written.pipeline, written.tail_inputs),
+        "pipeline": written.pipeline,
+        "preprocessing": preprocessing_of(spec, recipe.resolution, build.script),
+        "decoding": _decoding(spec, written.pipeline),
+        "build": {  # what rebuild.py reads
+            "arch": recipe.arch,
+            "model": spec.model.name,
+            **of_hefs,
+            "lacks_layer_lines": has_layers and not result.hef,
+        },
+    }
+
+
+def _decoding(spec: BuildSpec, pipeline: list[Entry]) -> dict[str, Any]:
+    """The decoder, as it was scored."""
+    if spec.is_tflite:  # its layout is recognized from the chip's outputs
+        return asdict(spec.task) | {
+            "layout": None,
+            "outputs": [port["tensor"] for port in pipeline[0]["outputs"]],
+        }
+    layout = spec.task.layout
+    return asdict(spec.task) | {"outputs": [*layout.outputs, *filter(None, [layout.prototypes])]}
+
+
+def _sources(spec: BuildSpec, resolution: str) -> dict[str, dict[str, str]]:
+    """A file's hash is the original's. A folder of photos has none, so it is that of the study's copy."""
+    model, script = spec.exports.get(resolution, spec.model), spec.script_file
+    found = {"model": (model, model.fingerprint), "calibration": (spec.data, spec.data.sha256)}
+    if script:
+        found["script"] = (script, script.fingerprint)
+    return {
+        role: {"name": Path(source.origin).name, "sha256": sha256} for role, (source, sha256) in found.items()
+    }

@@ -1,0 +1,226 @@
+"""The HTML reports of a study and of a batch. Each is one file that works offline."""
+
+import html
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+from plotly.colors import qualitative
+from plotly.offline import get_plotlyjs
+
+from autotune.builder.config.schema import Goal
+from autotune.errors import AutotuneError
+from autotune.files import write_text
+from autotune.output.report import charts
+from autotune.output.report.sections import comparisons, effects
+from autotune.output.text import advice, commands, remedies, summary, table, wording
+from autotune.output.text import comparison as words
+from autotune.output.text.commands import Command
+from autotune.runtime.tasks.registry import detects
+from autotune.search.results.comparison import Comparison, Contestant, Row
+from autotune.search.results.goal import minimums
+from autotune.search.results.ranking import RankedTrial, Ranking, rank
+from autotune.search.study.files import DEFAULT_FILE
+from autotune.search.study.reader import Study
+from autotune.values import format_seconds
+
+REPORT_FILE = "report.html"
+_SIGNATURE = ": autotune report"  # ends the title of every report, also of those from earlier releases
+_Point = tuple[Any, RankedTrial]  # its place on the x axis, and the trial
+
+
+def report_path(study: Study) -> Path:
+    name = REPORT_FILE if study.path.name == DEFAULT_FILE else f"{study.path.stem}.{REPORT_FILE}"
+    return own_name(study.path.with_name(name))
+
+
+def own_name(path: Path) -> Path:
+    """The path, unless a file of the user's is there."""
+    while os.path.lexists(path) and not _is_report(path):
+        path = path.with_name(f"autotune-{path.name}")
+    return path
+
+
+def _is_report(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return f"{_SIGNATURE}</title>".encode() in file.read(4096)
+    return False
+
+
+def photo_note(study: Study) -> str:
+    return " (it holds some of your photos)" if detects(study.spec.task) else ""
+
+
+def write_report(study: Study, path: Path | None = None, goal: Goal | None = None) -> Path:
+    return write_page(path or report_path(study), _render(study, rank(study, goal)))
+
+
+def write_page(path: Path, page: str) -> Path:
+    if os.path.lexists(path) and not _is_report(path):
+        raise AutotuneError(f"{path} exists and is no report of autotune's. Name another file with -o.")
+    path.absolute().parent.mkdir(parents=True, exist_ok=True)
+    write_text(path, page)
+    return path
+
+
+def template(name: str) -> Template:
+    environment = Environment(
+        loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
+    environment.globals.update(
+        signature=_SIGNATURE,
+        wording=wording,
+        remedies=remedies,
+        figure=table.number,
+        share=table.share,
+        duration=format_seconds,
+        is_command=lambda line: isinstance(line, Command),
+    )
+    return environment.get_template(name)
+
+
+def _render(study: Study, ranking: Ranking) -> str:
+    winner, figures = ranking.winner, _figures(study, ranking)
+    featured = winner or advice.closest(ranking)
+    runs = [run for result in study.trials.values() for run in result.stages]
+    ruled_out = study.stop_reason.ruled_out if study.stop_reason else []
+    caveats = summary.caveats(study, ranking)
+    if winner:
+        caveats += ["To get its files:", commands.export(study, ranking.goal)]
+    return template("report.html.j2").render(
+        study=study,
+        spec=study.spec,
+        ranking=ranking,
+        answer=summary.answer_lines(study, ranking),
+        caveats=caveats,
+        on_chip=[row.result.trial for row in ranking.built if row.chip and row.chip.score],
+        diff=summary.script_diff(study, ranking, winner) if winner else [],
+        figures=figures,
+        knobs=table.varied_knobs(study, ranking.rows),
+        causes=[each for each in advice.causes(ranking) if not (ruled_out and each.is_screen(study))],
+        ruled_out=ruled_out,
+        effects=effects(study, ranking),
+        featured=featured,
+        photos=comparisons(study, featured.result) if featured else [],
+        worked=sum(run.seconds for run in runs if not run.cached),
+        cache_saved=sum(run.seconds for run in runs if run.cached),
+        watchdog_saved=sum(row.failure.seconds_saved for row in ranking.rows if row.failure),
+        plotly=get_plotlyjs() if figures else "",
+    )
+
+
+def _figures(study: Study, ranking: Ranking) -> dict[str, charts.Figure]:
+    goal, accuracy, metric, title = (
+        ranking.goal,
+        study.spec.accuracy,
+        "agreement",
+        "agreement with the float model",
+    )
+    if accuracy and (goal.min_accuracy_kept is not None or goal.min_agreement is None):
+        metric, title = (
+            "accuracy_kept",
+            f"share of {accuracy.metric} kept{', estimated' * (accuracy.basis == 'estimate')}",
+        )
+    figures = {
+        "agreement": charts.trade_off(study, ranking, metric, title, minimums(goal).get(metric)),
+        "snr": charts.trade_off(study, ranking, "snr_db", "SNR of the worst output, dB", goal.min_snr_db),
+        "layers": charts.layer_errors(remedies.suspects(study)),
+        "timeline": charts.timeline(study),
+    }
+    return {name: figure for name, figure in figures.items() if figure}
+
+
+def write_batch_report(folder: Path, comparisons: list[Comparison], path: Path | None = None) -> Path:
+    path = path or own_name(folder / REPORT_FILE)
+    figures = {each.arch: figure for each in comparisons if (figure := _chart(each))}
+
+    def link(model: Contestant) -> str | None:
+        own = report_path(model.study)
+        relative = os.path.relpath(os.path.realpath(own), os.path.realpath(path.absolute().parent))
+        return quote(os.fsencode(relative)) if own.exists() else None
+
+    page = template("batch.html.j2").render(
+        folder=folder,
+        comparisons=comparisons,
+        words=words,
+        link=link,
+        figures=figures,
+        plotly=get_plotlyjs() if figures else "",
+    )
+    return write_page(path, page)
+
+
+def _chart(comparison: Comparison) -> charts.Figure | None:
+    """FPS against the metric. Where accuracy does not compare, each model gets a column of its own."""
+    metric = words.metric(comparison)
+
+    def place(row: Row) -> Any:
+        return (
+            comparison.value(row.model, row.trial.result.score.accuracy) if metric else _text(row.model.name)
+        )
+
+    placed = [
+        (row.model, (x, row.trial))
+        for row in comparison.built
+        if row.trial.fps and (x := place(row)) is not None
+    ]
+    if not placed:
+        return None
+    traces: list[dict[str, Any]] = []
+    for number, model in enumerate(comparison.models):
+        own = [point for owner, point in placed if owner is model]
+        traces += _series(model, own, qualitative.D3[number % len(qualitative.D3)], with_front=bool(metric))
+    best = [point for _, point in placed if comparison.winner and point[1] is comparison.winner.trial]
+    traces += [{**_scatter(best), "name": "winner", "marker": charts.WINNER, "hoverinfo": "skip"}] * len(best)
+    title = f"{metric} on {comparison.samples} samples"
+    x_axis = charts.axis(title) if metric else charts.axis("accuracy does not compare", type="category")
+    floors = {model.ranking.goal.min_fps for model in comparison.models}
+    lines = [charts.minimum_line(y0=fps, y1=fps, xref="paper", x0=0, x1=1) for fps in floors if fps]
+    marks = {"shapes": lines, "annotations": [charts.minimum_label(line) for line in lines]}
+    y_axis = charts.axis("FPS", rangemode="tozero")
+    return {"data": traces, "layout": {**charts.LAYOUT, "xaxis": x_axis, "yaxis": y_axis, **marks}}
+
+
+def _series(
+    model: Contestant, points: list[_Point], colour: str, *, with_front: bool
+) -> Iterator[dict[str, Any]]:
+    """A front never joins a measurement to an estimate."""
+    for source, name in wording.SOURCES.items():
+        if not (own := [point for point in points if wording.fps_basis(point[1]) == source]):
+            continue
+        label, is_measured = f"{_text(model.name)}, {name}", source == "device"
+        marker = charts.marker(charts.symbol_for(source), 10, colour)
+        yield {
+            **_scatter(own),
+            "name": label,
+            "legendgroup": label,
+            "marker": {**marker, "opacity": [1 if trial.meets_goal else 0.4 for _, trial in own]},
+            "text": [f"{_text(model.name)}<br>{charts.hover_text(model.study, trial)}" for _, trial in own],
+            "hoverinfo": "text",
+        }
+        if with_front:
+            line = {"color": colour, "width": 2, "shape": "hv", "dash": "solid" if is_measured else "dot"}
+            style = {"mode": "lines", "line": line, "showlegend": False, "hoverinfo": "skip"}
+            yield {**_scatter(_front(own)), **style, "name": f"{label}, front", "legendgroup": label}
+
+
+def _front(points: list[_Point]) -> list[_Point]:
+    """The points that no other beats in both accuracy and FPS, the most accurate first."""
+    front: list[_Point] = []
+    for point in sorted(points, key=lambda point: (point[0], point[1].fps), reverse=True):
+        if not front or (point[1].fps or 0) > (front[-1][1].fps or 0):
+            front.append(point)
+    return front
+
+
+def _scatter(points: list[_Point]) -> dict[str, Any]:
+    places = {"x": [x for x, _ in points], "y": [trial.fps for _, trial in points]}
+    return {"type": "scatter", "mode": "markers", "cliponaxis": False, **places}
+
+
+def _text(name: str) -> str:
+    return html.escape(name, quote=False)  # Plotly reads some HTML

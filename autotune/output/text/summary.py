@@ -1,0 +1,242 @@
+"""The answer to the user's question: where the search stands, the winner, and what to type next."""
+
+import difflib
+import time
+from collections import Counter, defaultdict
+
+from autotune.builder.compilers.registry import COMPILERS
+from autotune.builder.config.schema import Goal
+from autotune.builder.recipe import knobs
+from autotune.builder.scoring.score import Accuracy
+from autotune.hailo.alls import settings
+from autotune.hailo.alls.syntax import parse
+from autotune.hailo.device.hailortcli import SMALLER_CHIP
+from autotune.output.text import commands, on_chip, wording
+from autotune.output.text.advice import no_winner_lines
+from autotune.output.text.commands import Verbatim
+from autotune.output.text.remedies import remedy_lines
+from autotune.output.text.table import share
+from autotune.search.results.ranking import RankedTrial, Ranking
+from autotune.search.study.files import holder
+from autotune.search.study.reader import Study
+from autotune.search.study.trial import TrialResult
+from autotune.search.work import Progress, read_progress
+from autotune.values import format_seconds
+
+_MOST_SCRIPT_LINES = 10
+_FEWEST_FOR_AN_INTERVAL = 30  # samples; with fewer, a bootstrap gives one that is too narrow
+PREVIEW_NOTE = "This is a preview: nothing was compiled, and its rough FPS is often off by 1.5 times or more."
+
+
+def answer_lines(study: Study, ranking: Ranking) -> list[str]:
+    winner = ranking.winner
+    return winner_lines(study, ranking, winner) if winner else no_winner_lines(study, ranking)
+
+
+def script_diff(study: Study, ranking: Ranking, row: RankedTrial) -> list[str]:
+    """Against the baseline's script, or else the user's, with context lines."""
+    before = (ranking.baseline and ranking.baseline.result.script) or study.spec.script
+    diff = difflib.unified_diff(before.splitlines(), row.result.script.splitlines(), lineterm="", n=2)
+    return list(diff)[2:]  # without the file names
+
+
+def winner_lines(study: Study, ranking: Ranking, winner: RankedTrial) -> list[str]:
+    result = winner.result
+    title = "Provisional winner" if ranking.unmeasured_rivals else "Winner"
+    title = "Unverified winner" if on_chip.is_winner_in_doubt(study, ranking) else title
+    lines = [
+        f"{title}: trial {result.trial}, {wording.speed(winner)}, {wording.accuracy(winner)}.",
+        _against_baseline(study, winner, ranking.baseline),
+    ]
+    with_max = _built_with_max_effort(ranking, winner)
+    if with_max is not winner and with_max is not ranking.baseline:
+        ratio = wording.gain(winner, with_max)
+        lines += [f"{ratio:.2f}x what compiler_effort max gives on the same graph."] if ratio else []
+    ties = [row for row in ranking.rows[1:] if row.meets_goal and row.speed and winner.ties_with(row)]
+    if ties:
+        tied = wording.trials(row.result.trial for row in ties)
+        lines.append(f"Its speed is a tie with {tied}: the difference is within the spread.")
+    if changes := wording.changes(study.spec, result.params):
+        lines.append(f"It differs in: {', '.join(changes)}.")
+    if ranking.baseline and _has_nms(ranking.baseline) and not _has_nms(winner):
+        lines.append(
+            "Unlike the baseline, it leaves decoding and NMS to your code. Its FPS does not count them."
+        )
+    return lines
+
+
+def _has_nms(row: RankedTrial) -> bool:
+    return settings.has_nms(parse(row.result.script))
+
+
+def _against_baseline(study: Study, winner: RankedTrial, baseline: RankedTrial | None) -> str:
+    if winner is baseline and sum(result.status == "ok" for result in study.trials.values()) == 1:
+        return "It is the baseline, and the only trial that built."
+    if winner is baseline:
+        recipe = "your own script" if study.spec.script_file else "the default script"
+        return f"It is the baseline: no variant beat {recipe}."
+    if baseline is None or baseline.status != "ok":
+        why = f" ({baseline.failure.kind})" if baseline and baseline.failure else ""
+        ended = "failed on the device" if baseline and baseline.result.status == "ok" else "was not built"
+        return f"There is no gain to report, since the baseline {ended}{why}."
+    accuracy = wording.accuracy(baseline) + ("" if baseline.meets_goal else ", and misses the goal")
+    if ratio := wording.gain(winner, baseline):
+        return f"{ratio:.2f}x the baseline's {baseline.fps:.1f} FPS. The baseline has {accuracy}."
+    return f"The speeds do not compare: the baseline has {wording.speed(baseline)}, {accuracy}."
+
+
+def _built_with_max_effort(ranking: Ranking, winner: RankedTrial) -> RankedTrial | None:
+    """What most people would try by hand, so the gain over it matters too."""
+    on_graph = (row for row in ranking.built if row.result.graph == winner.result.graph)
+    return next(
+        (row for row in on_graph if row.result.params[knobs.COMPILER_EFFORT] in settings.EXHAUSTIVE_EFFORTS),
+        None,
+    )
+
+
+def caveats(study: Study, ranking: Ranking) -> list[str]:
+    lines = []
+    if study.stop_reason is None and ranking.rows:
+        lines.append("The search has not ended, so this may change.")
+    lines += _accuracy_notes(ranking)
+    lines += _certainty(study, ranking.goal, ranking.winner.result) if ranking.winner else []
+    if not COMPILERS[study.spec.compiler].makes_hef:
+        return [*lines, PREVIEW_NOTE] if ranking.built else lines
+    lines += [*_measuring_notes(study, ranking), *on_chip.caveats(study, ranking)]
+    if rivals := ranking.unmeasured_rivals:
+        if any(row.is_measured for row in ranking.built):
+            count = "1 unmeasured HEF" if len(rivals) == 1 else f"{len(rivals)} unmeasured HEFs"
+            lines.append(f"The ranking is provisional: {count} could still win. To settle it:")
+        else:
+            lines.append("The ranking rests on the compiler's estimate, so it is provisional. To measure:")
+        lines.append(commands.measure(study))
+    return lines
+
+
+def _certainty(study: Study, goal: Goal, winner: TrialResult) -> list[str]:
+    accuracy, lines = winner.score.accuracy, []
+    if accuracy is None or accuracy.interval is None:
+        return []
+    more_on_chip = winner.score.stops != study.trials[winner.trial].score.stops
+    if (winner.is_confirmed or more_on_chip) and accuracy.kept_in_last_round is not None:
+        fresh = winner.score.stops[-1] - winner.score.stops[-2]
+        kept = f"{accuracy.name} is {share(accuracy.kept_in_last_round)}"
+        lines.append(f"On {fresh} samples that did not choose it, its {kept}.")
+    elif accuracy.samples < study.spec.held_out_count:
+        lines.append("The winner is not yet confirmed on the other samples. `autotune resume` does that.")
+    elif sum(result.status == "ok" for result in study.trials.values()) > 1:
+        lines.append("No samples were left to confirm the winner, so its accuracy may be slightly too high.")
+    return lines + too_few_samples(accuracy, goal)
+
+
+def too_few_samples(accuracy: Accuracy, goal: Goal) -> list[str]:
+    if accuracy.interval and accuracy.samples < _FEWEST_FOR_AN_INTERVAL:
+        return [f"{accuracy.samples} samples are too few to tell its accuracy. Give a few hundred."]
+    if not accuracy.is_open_at(goal.min_accuracy_kept):
+        return []
+    return [
+        f"{accuracy.samples} samples are too few to tell if it really keeps {goal.min_accuracy_kept:g}: "
+        "the 90% interval holds that minimum. More validation data makes the interval narrower."
+    ]
+
+
+def _accuracy_notes(ranking: Ranking) -> list[str]:
+    unverified = [row.result.trial for row in ranking.built if not row.is_verified]
+    fix = "`autotune show` says why, and `autotune resume` tries again."
+    return [f"Unverified: {wording.trials(unverified)} built, but got no score. {fix}"] if unverified else []
+
+
+def _measuring_notes(study: Study, ranking: Ranking) -> list[str]:
+    if not study.measurements:
+        return []
+    last = study.measurements[-1]
+    verb = "Measured" if any(row.is_measured for row in ranking.built) else "Tried"
+    lines = [f"{verb} on {last.host} ({last.chip}, HailoRT {last.runtime}) at batch size {last.batch_size}."]
+    if split := [row.result.trial for row in ranking.built if wording.fps_basis(row) == "parts"]:
+        lines.append(
+            f"The FPS of {wording.trials(split)} is computed: each part was measured alone, and the host "
+            "steps were timed on the build machine."
+        )
+    if any(SMALLER_CHIP in m.disturbances for m in study.measurements if m.setup == last.setup):
+        why = wording.DISTURBANCES[SMALLER_CHIP]
+        lines.append(f"Note: {why}. A search with --arch {last.chip} would use the whole chip.")
+    if any(measurement.setup != last.setup for measurement in study.measurements):
+        lines.append(
+            "Measurements from other devices or batch sizes are kept apart; `autotune show` lists them."
+        )
+    disturbed = defaultdict(list)
+    for row in ranking.built:
+        for why in wording.disturbances(row):
+            disturbed[why].append(row.result.trial)
+    return lines + [f"Warning: {wording.trials(trials)}: {why}." for why, trials in disturbed.items()]
+
+
+def closing_lines(study: Study, ranking: Ranking, export_to: str = "winner") -> list[str]:
+    """What a search ends with."""
+    winner, lines = ranking.winner, answer_lines(study, ranking)
+    if winner:
+        changes = [line for line in script_diff(study, ranking, winner) if line[0] in "+-"]
+        lines += [Verbatim(f"  {line[0]} {line[1:]}") for line in changes[:_MOST_SCRIPT_LINES]]
+        if len(changes) > _MOST_SCRIPT_LINES:
+            lines.append(f"  and {len(changes) - _MOST_SCRIPT_LINES} more script lines.")
+    lines += [*remedy_lines(study, ranking), *caveats(study, ranking)] if winner else caveats(study, ranking)
+    if winner:
+        lines += ["Next:", commands.export(study, ranking.goal, export_to)]
+    if any(line.startswith(commands.resume(study)) for line in lines):
+        return lines  # a second one would lack the flags that the first needs
+    if is_cut_short(study):
+        lines += ["To continue:", commands.resume(study)]
+    elif study.stop_reason and (study.stop_reason.code != "space" or study.stop_reason.limits_needed):
+        lines += ["To search further:", commands.resume(study)]
+    return lines
+
+
+def is_cut_short(study: Study) -> bool:
+    return study.stop_reason is None or study.stop_reason.code in ("interrupted", "fault")
+
+
+def progress_lines(progress: Progress) -> list[str]:
+    now = time.time()
+
+    def since(moment: float) -> str:
+        return format_seconds(max(0, now - moment))
+
+    total = f" of {progress.trials}" if progress.trials else ""
+    left = format_seconds(max(0, progress.deadline - now))
+    lines = [
+        f"Model {progress.name}: {progress.done}{total} trials done, "
+        f"{'at most ' if total else ''}{left} left",
+        f"Best: {progress.best or 'nothing meets the goal yet'}",
+    ]
+    for activity in progress.activities:
+        who = "scoring in float" if activity.trial is None else f"trial {activity.trial}"
+        lines.append(
+            f"  {who}: {activity.stage} for {since(activity.since)}, "
+            f"last sign of life {since(activity.last_life)} ago"
+        )
+        lines.append(Verbatim(f"    {activity.variant}"))
+        if activity.progress:
+            lines.append(Verbatim(f"    > {activity.progress}"))
+    return lines
+
+
+def status_lines(study: Study, ranking: Ranking) -> list[str]:
+    process, progress = holder(study.path), read_progress(study.path)
+    counts = ", ".join(
+        f"{count} {name}" for name, count in Counter(row.status for row in ranking.rows).items()
+    )
+    trials = f"Trials: {counts or 'none has finished'}."
+    best = f"Best: {wording.best_so_far(ranking) or 'nothing meets the goal'}"
+    if process and study.stop_reason:
+        held = f"Process {process} is alive, and holds this study without searching it."
+        return [f"{held} {study.stop_reason.message}", trials, best]
+    if process:
+        alive = f"The search is alive, running as process {process}."
+        return [alive, trials, *(progress_lines(progress) if progress else [best])]
+    why = study.why_stopped or "It was killed, or its machine went down."
+    lines = [f"The search is not running. {why}", trials, best]
+    if cut_off := [result.trial for result in study.trials.values() if result.status == "running"]:
+        lines.append(f"Cut off: {wording.trials(cut_off)}. Finished stages are kept.")
+    if is_cut_short(study):
+        lines += ["To continue:", commands.resume(study)]
+    return lines

@@ -1,0 +1,1 @@
+"""What the model takes and gives, and how its accuracy is scored."""

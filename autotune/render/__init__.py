@@ -1,1 +1,0 @@
-"""Studies, trials and logs as text, tables and JSON rows."""

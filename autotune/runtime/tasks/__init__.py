@@ -1,0 +1,1 @@
+"""How each kind of model's outputs are decoded and compared."""

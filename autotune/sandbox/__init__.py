@@ -1,1 +1,0 @@
-"""Running a child process under limits, and leaving nothing behind."""

@@ -1,0 +1,186 @@
+"""Whether a build meets the goal."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from autotune.builder.compilers.registry import COMPILERS
+from autotune.builder.config.flags import Flags
+from autotune.builder.config.loader import override
+from autotune.builder.config.schema import ACCURACY_MINIMUMS, DEFAULT_MINIMUM, Goal
+from autotune.builder.result import BuildResult, ChipCheck
+from autotune.builder.scoring.score import Score
+from autotune.builder.spec import BuildSpec
+from autotune.builder.stages.stage import Failure
+from autotune.errors import AutotuneError
+from autotune.hailo.diagnosis.explanation import LOW_SNR_DB
+from autotune.search.results.speed import Speed
+from autotune.search.study.spec import StudySpec
+from autotune.values import rounded_down
+
+CHIP_MISMATCH = "chip_mismatch"
+UNCHECKED = "it could not be checked on the chip"
+_METRICS = [(key.removeprefix("min_"), key) for key in ACCURACY_MINIMUMS]
+
+
+@dataclass
+class Verdict:
+    result: BuildResult
+    status: str
+    failure: Failure | None
+    fps: float | None = None
+    fps_source: str | None = None
+    speed: Speed | None = None
+    accuracy_misses: list[str] = field(default_factory=list)
+    misses: list[str] = field(default_factory=list)  # those of accuracy too
+    chip: ChipCheck | None = None
+
+    @property
+    def score(self) -> Score:
+        """The chip's own where it has scored this build, but always with the emulator's SNR."""
+        return self.result.score
+
+    @property
+    def chip_check(self) -> str | None:
+        if self.chip is None or not self.chip.frames:
+            return None
+        return "failed" if self.chip.mismatches else "passed"
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether the chip has compared and scored it, as far as that is ever done for such a HEF."""
+        return bool(self.chip and not self.chip.could_not_run and (self.chip.score or self.chip.obstacle))
+
+    @property
+    def meets_goal(self) -> bool:
+        return self.status == "ok" and not self.misses
+
+    @property
+    def is_verified(self) -> bool:
+        return self.result.score.agreement is not None
+
+    @property
+    def is_measured(self) -> bool:
+        return self.fps_source == "device"
+
+    @property
+    def latency_ms(self) -> float | None:
+        return self.speed.extras.get("latency_ms") if self.speed else None
+
+
+def check_goal(
+    spec: BuildSpec,
+    goal: Goal,
+    result: BuildResult,
+    speed: Speed | None = None,
+    chip: ChipCheck | None = None,
+) -> Verdict:
+    if speed and speed.rejection:
+        return Verdict(
+            result, "failed", Failure(stage="measure", kind="device_rejected", summary=speed.rejection)
+        )
+    if chip and (chip.hef_hashes != result.hef_hashes or result.status != "ok"):
+        chip = None  # it was built again
+    if chip and chip.mismatches:
+        return Verdict(
+            result, "failed", Failure(stage="measure", kind=CHIP_MISMATCH, summary=chip.summary), chip=chip
+        )
+    if chip and chip.score_files != spec.score_files:
+        chip = chip.model_copy(update={"score": None})
+    if chip and chip.score:
+        on_chip = {key: getattr(chip.score, key) for key in ("source", "stops", "metrics", "accuracy")}
+        result = result.model_copy(update={"score": result.score.model_copy(update=on_chip)})
+    verdict, compiler = Verdict(result, result.status, result.failure, chip=chip), COMPILERS[spec.compiler]
+    if result.status != "ok":
+        return verdict
+    if speed:
+        verdict.fps, verdict.fps_source, verdict.speed = speed.fps, "device", speed
+    elif result.estimated_fps is not None:
+        verdict.fps, verdict.fps_source = result.estimated_fps, compiler.fps_source
+    verdict.accuracy_misses = accuracy_misses(goal, result.score)
+    verdict.misses = [*verdict.accuracy_misses, *_miss("FPS", verdict.fps, goal.min_fps, is_minimum=True)]
+    if compiler.makes_hef:
+        verdict.misses += _miss("latency", verdict.latency_ms, goal.max_latency_ms, is_minimum=False)
+        verdict.misses += context_misses(goal, result)
+    if chip and chip.could_not_run and not chip.frames:
+        verdict.misses.append(UNCHECKED)
+    return verdict
+
+
+def doubt_unchecked(rows: Sequence[Verdict]) -> None:
+    """Once the chip gets one HEF of a study wrong, the emulator's word is not enough for the others."""
+    if any(row.chip_check == "failed" for row in rows):
+        for row in rows:
+            if row.chip and not row.chip.frames and UNCHECKED not in row.misses:
+                row.misses.append(UNCHECKED)
+
+
+def context_misses(goal: Goal, result: BuildResult) -> list[str]:
+    return _miss("the context count", result.contexts, goal.max_contexts, is_minimum=False)
+
+
+def _miss(name: str, value: float | None, bound: float | None, *, is_minimum: bool) -> list[str]:
+    if bound is None:
+        return []
+    if value is None:
+        return [f"{name} is unknown"]
+    if value >= bound if is_minimum else value <= bound:
+        return []
+    shown = round(value, 1) if round(value, 1) != round(bound, 1) else round(value, 6)
+    return [f"{name} {shown:.10g} is {'under' if is_minimum else 'over'} {bound:g}"]
+
+
+def minimums(goal: Goal) -> dict[str, float]:
+    """The goal's minimums on accuracy, by the name of the value that each applies to."""
+    return {metric: minimum for metric, key in _METRICS if (minimum := getattr(goal, key)) is not None}
+
+
+def metric_name(metric: str, score: Score) -> str:
+    return score.accuracy.name if score.accuracy and metric == "accuracy_kept" else metric.replace("_", " ")
+
+
+def shortfall(goal: Goal, score: Score) -> float | None:
+    """How far the accuracy is under its minimums, as a share of them. It is 0 or less if it meets them."""
+    shares = []
+    for metric, minimum in minimums(goal).items():
+        if (value := score.value(metric)) is None:
+            return None
+        shares.append((minimum - value) / (abs(minimum) or 1))
+    return max(shares, default=None)
+
+
+def goal_with(spec: StudySpec, flags: Flags) -> tuple[Goal, str | None]:
+    """The study's goal with the flags applied, and the key of its default minimum if it still has one.
+
+    A minimum that the user states takes the place of the default one.
+    """
+    goal, default = override(spec.goal, "goal", flags), spec.default_minimum
+    stated = [key for key in ACCURACY_MINIMUMS if getattr(flags, key) is not None]
+    if goal.min_accuracy_kept is not None and spec.accuracy is None:
+        raise AutotuneError(
+            "--min-accuracy-kept: this study has only agreement, because its task has no measure or an "
+            "earlier release made it. Use --min-agreement, or start a new study with --reuse."
+        )
+    if default and not stated and goal.maximize == "fps" and getattr(goal, default) is None:
+        goal = goal.model_copy(update={default: DEFAULT_MINIMUM})  # which a choice among models had lifted
+    if stated and default and default not in stated:
+        goal = goal.model_copy(update={default: None})
+    return goal, None if stated else default
+
+
+def accuracy_misses(goal: Goal, score: Score) -> list[str]:
+    """The misses that are known before compiling. An unknown value never meets a minimum."""
+    misses, agreement, snr_db = [], score.agreement, score.snr_db
+    for metric, minimum in minimums(goal).items():
+        if (value := score.value(metric)) is not None and value >= minimum:
+            continue
+        name = metric_name(metric, score)
+        if value is None:
+            misses.append("score_command gave no score" if goal.score_command else f"{name} is unknown")
+        else:
+            misses.append(f"{name} {rounded_down(value, 3)} is under {minimum:g}")
+    least_snr = LOW_SNR_DB if goal.min_snr_db is None and agreement is None else goal.min_snr_db
+    if least_snr is not None and snr_db is not None and snr_db < least_snr:
+        misses.append(f"SNR {rounded_down(snr_db, 1)} dB is under {least_snr:g}")
+    elif goal.min_snr_db is not None and snr_db is None:
+        misses.append("SNR is unknown")
+    return list(dict.fromkeys(misses))

@@ -1,0 +1,1 @@
+"""What to try next. Every rule is a function of the stored study."""

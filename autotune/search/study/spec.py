@@ -1,0 +1,146 @@
+"""What a study stores besides its trials. Of its spec, only the goal may change later."""
+
+import math
+import time
+from typing import Any, Literal
+
+from autotune.builder.config.schema import Budget, Device, Limits
+from autotune.builder.context import Installation
+from autotune.builder.recipe import knobs, repairs
+from autotune.builder.recipe.knobs import OPTIMIZATION_LEVEL, Params
+from autotune.builder.spec import BuildSpec
+from autotune.builder.stages.stage import Stored
+from autotune.hailo.alls import editing, settings
+from autotune.hailo.alls.syntax import Statement, parse
+from autotune.model.quantization.precision import Sensitivity
+from autotune.search.study.trial import OWN_TUNING, with_repairs
+
+FORMAT = 3
+Purpose = Literal["first", "reference", "final", "replaced"]
+StopCode = Literal["space", "trials", "time", "interrupted", "fault"]
+
+
+class EarlierTrial(Stored):
+    """It only steers the forecast, and is never shown as a result."""
+
+    params: dict[str, str]
+    has_failed: bool
+    log_fps: float | None = None
+    losses: dict[str, float] = {}  # what quantization took, by metric
+
+
+class StudySpec(BuildSpec):
+    arch: str
+    seed: int
+    default_minimum: str | None = None  # the key in the goal that the user did not state
+    remedies: list[str] = []  # the names of those that the search may try
+    rewrites: list[str] = []  # the names of those that the study's copy of the model has
+    chip_repairs: list[str] = []  # that apply to this model, if the chip and the emulator disagree
+    start_nodes: list[str]
+    script: str
+    nms_config: dict[str, Any] | None
+    net_name: str
+    space: dict[str, list[str]]
+    baseline: dict[str, str]
+    is_one_of_several: bool = False  # it was named in one `run` with other models, not by a search file
+    earlier_winner: dict[str, str] | None = None  # the parameters of the first trial
+    earlier_trials: list[EarlierTrial] = []
+
+    @property
+    def base_graph(self) -> tuple[str, str]:
+        """The resolution and end nodes that the user's script is taken to be written for."""
+        return self.native, next(iter(self.cuts))
+
+    @property
+    def labels(self) -> dict[str, list[str]]:
+        """Each knob's choices, and then the baseline's, which may lie outside the space."""
+        return {knob: list(dict.fromkeys([*each, self.baseline[knob]])) for knob, each in self.space.items()}
+
+    @property
+    def space_size(self) -> int:
+        names, legal = knobs.legal_combinations(self.space)
+        return len(legal) * math.prod(len(each) for knob, each in self.space.items() if knob not in names)
+
+    def with_own_tuning(self, params: Params) -> dict[str, str]:
+        """The same, but keeping the script's lines that override the level."""
+        return {**params, OWN_TUNING: "yes"} if self.overriding_lines(params) else dict(params)
+
+    def without_tuning(self, params: Params) -> dict[str, str]:
+        """The same, but with none of the script's tuning, which is slow."""
+        rest = editing.without(parse(self.script), self.overriding_lines(params))
+        needed = len(self.space[OPTIMIZATION_LEVEL]) > 1 and settings.is_tuned(rest)
+        return with_repairs(params, [repairs.NO_TUNING] if needed else [])
+
+    def overriding_lines(self, params: Params) -> list[Statement]:
+        if OWN_TUNING in params or len(self.space[OPTIMIZATION_LEVEL]) == 1:
+            return []
+        return settings.overriding_lines(parse(self.script), params[OPTIMIZATION_LEVEL])
+
+
+class RunSettings(Stored):
+    """What `resume` may change, because no result's meaning depends on it."""
+
+    budget: Budget
+    limits: Limits
+    device: Device
+    jobs: int | None = None
+    dfc_python: str | None = None
+    has_gpu: bool = True  # that the DFC can use
+    scheduler: str | None = None
+    sampler: str = "auto"
+    until: float | None = None  # budget.until as a moment
+    spent: float = 0  # seconds of budget.hours
+
+    def use(self, installation: Installation) -> None:
+        self.dfc_python, self.has_gpu = installation.python, installation.has_gpu
+
+    def seconds_left(self) -> float:
+        by_the_clock = self.until - time.time() if self.until else math.inf
+        by_the_hours = self.budget.hours * 3600 - self.spent if self.budget.hours else math.inf
+        return min(by_the_clock, by_the_hours)
+
+
+class LayerRanking(Stored):
+    """What an analysis of the layers gave at one cut. It serves every resolution."""
+
+    kind: Literal["activations", "4bit", "compiler"]
+    cut: str
+    sensitivity: Sensitivity = Sensitivity()  # by autotune's own quantizer
+    snr_db: dict[str, float] = {}  # of the compiler's suspects
+    problem: str | None = None
+
+    @property
+    def key(self) -> str:
+        return f"{self.kind} {self.cut}"
+
+
+class Measurement(Stored):
+    number: int
+    trial: int
+    time: float
+    purpose: Purpose
+    host: str
+    device: str  # tells physical devices apart
+    chip: str
+    runtime: str
+    batch_size: int
+    fps: list[float] = []
+    extras: dict[str, float] = {}
+    disturbances: list[str] = []  # codes
+    rejection: str | None = None  # why the device cannot run this HEF
+    invalidates: list[int] = []  # the measurements since the last reference, if this one has drifted
+
+    @property
+    def setup(self) -> tuple[str, int]:
+        return self.device, self.batch_size
+
+
+class StopReason(Stored):
+    """Why the search last stopped."""
+
+    code: StopCode
+    message: str
+    ruled_out: list[str] = []
+    limits_needed: dict[str, int] = {}  # in hours, for the variants that were expected to time out
+    flags_needed: list[str] = []  # without which `resume` would stop in the same way
+    is_waiting: bool = False  # for its turn in a batch

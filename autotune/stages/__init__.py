@@ -1,1 +1,0 @@
-"""The steps of a build, and the cache that keeps their results."""

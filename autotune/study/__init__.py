@@ -1,1 +1,0 @@
-"""The study file and the ranking of its trials."""
