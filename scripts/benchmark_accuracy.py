@@ -13,23 +13,14 @@ import numpy as np
 from PIL import Image
 
 from autotune import values
-from autotune.runtime import photos
-from autotune.data.metrics.measures import View
-from autotune.data.metrics.measures import estimate_for
-from autotune.data.metrics.measures import labelled_measure
+from autotune.data.metrics.measures import estimate_for, labelled_measure
 from autotune.model import onnx_file
-from autotune.model.graph import Graph
-from autotune.model.graph import fold
+from autotune.model.graph import Graph, fold
 from autotune.model.resize import at_size
 from autotune.model.runner import Runner
-from autotune.runtime.tasks import boxes
-from autotune.runtime.tasks import registry
-from autotune.runtime.tasks.base import AGREEMENT
-from autotune.runtime.tasks.base import Labels
-from autotune.runtime.tasks.base import Placement
-from autotune.runtime.tasks.base import Prediction
-from autotune.runtime.tasks.base import TaskSpec
-from autotune.runtime.tasks.base import Tensors
+from autotune.runtime import photos
+from autotune.runtime.tasks import boxes, registry
+from autotune.runtime.tasks.base import AGREEMENT, Labels, Placement, Prediction, TaskSpec, Tensors, View
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 SIZES = {

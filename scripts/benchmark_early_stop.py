@@ -13,11 +13,7 @@ import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from autotune.hailo.diagnosis.reader import LineSplitter
-from autotune.hailo.diagnosis.reader import number_of
-from autotune.hailo.diagnosis.reader import seconds_of
-from autotune.hailo.diagnosis.reader import split_prefix
-from autotune.hailo.diagnosis.reader import read_log
+from autotune.hailo.diagnosis.reader import LineSplitter, number_of, read_log, seconds_of, split_prefix
 
 # How long a rule waits after an improvement, given the seconds from the start to that improvement.
 PATIENCES = {

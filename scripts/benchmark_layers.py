@@ -21,26 +21,25 @@ from pycocotools.cocoeval import COCOeval
 from autotune.builder.builder import Builder
 from autotune.builder.compilers.registry import PREVIEW
 from autotune.builder.config.loader import load_search
-from autotune.runtime import photos
-from autotune.data.dataset import Dataset
-from autotune.builder.scoring.samples import preprocessed
 from autotune.builder.executors.local import LocalExecutor
-from autotune.model.cuts import cut_at
-from autotune.model.graph import fold
-from autotune.model.onnx_file import read_onnx
-from autotune.model.runner import Runner
-from autotune.preflight.resolve import resolve
-from autotune.model.quantization.layers import Network
-from autotune.model.quantization.precision import Precision
-from autotune.model.quantization.quantizer import Quantizer
-from autotune.model.quantization.ranges import CALIBRATION_SAMPLES
-from autotune.model.quantization.ranges import measure
 from autotune.builder.recipe import knobs
+from autotune.builder.scoring.samples import preprocessed
 from autotune.builder.stages.cache import StageCache
 from autotune.builder.stages.runner import StageRunner
 from autotune.builder.stages.stage import StageProgress
-from autotune.search.study.recipes import recipe_for
+from autotune.data.dataset import Dataset
+from autotune.model.cuts import cut_at
+from autotune.model.graph import fold
+from autotune.model.onnx_file import read_onnx
+from autotune.model.quantization.layers import Network
+from autotune.model.quantization.precision import Precision
+from autotune.model.quantization.quantizer import Quantizer
+from autotune.model.quantization.ranges import CALIBRATION_SAMPLES, measure
+from autotune.model.runner import Runner
+from autotune.preflight.resolve import resolve
+from autotune.runtime import photos
 from autotune.runtime.tasks.registry import task_for
+from autotune.search.study.recipes import recipe_for
 from autotune.values import Size
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"

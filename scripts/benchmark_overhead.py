@@ -17,13 +17,11 @@ import onnx
 import autotune
 from autotune.builder.builder import Builder
 from autotune.builder.recipe.repairs import WIDE_OUTPUTS
+from autotune.builder.stages.stage import STAGE_KINDS, StageProgress
 from autotune.search.rules.history import SearchSpace
-from autotune.builder.stages.stage import STAGE_KINDS
-from autotune.builder.stages.stage import StageProgress
 from autotune.search.study.reader import read_study
 from autotune.search.study.recipes import recipe_for
-from autotune.search.study.store import create_study
-from autotune.search.study.store import opened
+from autotune.search.study.store import create_study, opened
 from autotune.search.study.trial import TrialResult
 from tests import graphs
 from tests.project import Project

@@ -19,21 +19,17 @@ from unittest import mock
 import onnx
 from onnxruntime import quantization
 
-from autotune.builder.inputs import SOURCE
-from autotune.builder.inputs import Prepare
-from autotune.compilers.preview.stages import Preview
-from autotune.compilers.preview.stages import Previewed
+from autotune.builder.compilers.preview import Preview
 from autotune.builder.compilers.registry import PREVIEW
 from autotune.builder.config.flags import Flags
 from autotune.builder.config.loader import load_search
-from autotune.evaluation.evaluator import MODEL
-from autotune.evaluation.evaluator import PREDICTIONS
-from autotune.evaluation.evaluator import REFERENCE
-from autotune.evaluation.pipeline import preprocessed
-from autotune.preflight.resolve import resolve
+from autotune.builder.inputs import SOURCE, Prepare
+from autotune.builder.scoring.samples import MODEL, preprocessed
+from autotune.builder.scoring.stage import PREDICTIONS, REFERENCE
+from autotune.builder.sensitivity import Ranges
 from autotune.model.quantization.quantizer import Quantizer
 from autotune.model.quantization.ranges import CALIBRATION_SAMPLES
-from autotune.model.quantization.ranges import Ranges
+from autotune.preflight.resolve import resolve
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 LEAST_SPEEDUP = 3

@@ -18,12 +18,14 @@ import optuna
 from optuna.samplers import GPSampler, TPESampler
 
 from autotune.builder.recipe import knobs
-from autotune.builder.recipe.knobs import COMPILER_EFFORT
-from autotune.builder.recipe.knobs import COMPRESSION_LEVEL
-from autotune.builder.recipe.knobs import FPS_TARGET
-from autotune.builder.recipe.knobs import MAX_UTILIZATION
-from autotune.builder.recipe.knobs import OPTIMIZATION_LEVEL
-from autotune.builder.recipe.knobs import RESOLUTION
+from autotune.builder.recipe.knobs import (
+    COMPILER_EFFORT,
+    COMPRESSION_LEVEL,
+    FPS_TARGET,
+    MAX_UTILIZATION,
+    OPTIMIZATION_LEVEL,
+    RESOLUTION,
+)
 from tests.simulation.compiler import (
     CONTRARY_KINDS,
     HOUR,

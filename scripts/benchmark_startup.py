@@ -13,9 +13,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from autotune.search.study import store
-from autotune.search.study import optuna_trials
 from autotune.search.results.ranking import rank
+from autotune.search.study import optuna_trials, store
 from tests.studies import SPACE, built, failed, make_study, measured
 
 TRIALS, ROUNDS = 1000, 5

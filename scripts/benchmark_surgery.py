@@ -20,14 +20,12 @@ import onnxruntime
 from PIL import Image
 
 from autotune.data.collection import collect
-from autotune.data.dataset import MOST_HELD_OUT
-from autotune.data.dataset import Dataset
-from autotune.data.dataset import save_samples
+from autotune.data.dataset import MOST_HELD_OUT, Dataset, save_samples
 from autotune.model.cuts import propose_cuts
 from autotune.model.graph import fold
-from autotune.runtime.inputs import InputSpec
 from autotune.model.onnx_file import read_onnx
 from autotune.model.resize import at_size
+from autotune.runtime.inputs import InputSpec
 from autotune.values import Size
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"

@@ -28,8 +28,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import optuna
 import psutil
 
-from autotune.files import file_hash
 from autotune.builder.stages.cache import StageCache
+from autotune.files import file_hash
 from autotune.search.study.reader import read_study
 from tests.project import wait_for
 from tests.runs import injection

@@ -4,24 +4,16 @@ from pathlib import Path
 
 from optuna.samplers import RandomSampler
 
-from autotune.builder.config.schema import Budget
-from autotune.builder.config.schema import Device
-from autotune.builder.config.schema import Goal
-from autotune.builder.config.schema import Limits
-from autotune.builder.scoring.stage import Accuracy
-from autotune.builder.stages.stage import Failure
-from autotune.search.study.reader import Study
-from autotune.search.study.reader import read_study
-from autotune.search.study.spec import StudySpec
-from autotune.search.study.spec import Measurement
-from autotune.search.study.spec import RunSettings
-from autotune.search.study.spec import StopReason
-from autotune.search.study.store import create_study
-from autotune.search.study.store import opened
-from autotune.search.study.trial import TrialResult
+from autotune.builder.config.schema import Budget, Device, Goal, Limits
+from autotune.builder.result import Compiled
+from autotune.builder.scoring.score import Accuracy, Score
+from autotune.builder.stages.stage import Failure, Input
 from autotune.runtime.tasks.base import AGREEMENT
-from autotune.runtime.tasks.base import Metric
 from autotune.runtime.tasks.detection import MAP_50_95
+from autotune.search.study.reader import Study, read_study
+from autotune.search.study.spec import Measurement, RunSettings, StopReason, StudySpec
+from autotune.search.study.store import create_study, opened
+from autotune.search.study.trial import TrialResult
 
 SPACE = {
     "optimization_level": ["0", "1", "2"],
@@ -34,6 +26,7 @@ SPACE = {
 }
 BASELINE = {knob: choices[0] for knob, choices in SPACE.items()}
 ENDED = StopReason(code="space", message="Every variant has been tried or ruled out.")
+_OF_BOTH = ("notes", "failure")
 _KNOBS = {
     "level": "optimization_level",
     "comp": "compression_level",
@@ -45,15 +38,21 @@ _KNOBS = {
 
 
 def built(fps=100.0, agreement=0.99, snr=30.0, *, params=None, map_50_95=None, **fields):
-    """A trial for `make_study`. `fields` are a result's, or knobs by their short names."""
+    """A trial for `make_study`. `fields` are a result's, its score's, or knobs by their short names."""
     chosen = {_KNOBS[name]: str(fields.pop(name)) for name in _KNOBS if name in fields}
     scores = {AGREEMENT: agreement, MAP_50_95: map_50_95}
+    score = {
+        "source": "emulator",
+        "snr_source": None if snr is None else "emulator",
+        "metrics": {name: value for name, value in scores.items() if value is not None},
+        "snr_by_output": {} if snr is None else {"conv1": snr},
+        **{name: fields.pop(name) for name in Score.model_fields if name in fields and name not in _OF_BOTH},
+    }
     return {
         "status": "ok",
         "params": {**BASELINE, **chosen, **(params or {})},
         "estimated_fps": fps,
-        "metrics": [Metric(name, value, "emulator") for name, value in scores.items() if value is not None],
-        "snr_by_output": {} if snr is None else {"conv1": snr},
+        "score": Score(**score),
         "contexts": 1,
         **fields,
     }
@@ -113,9 +112,11 @@ def make_study(*trials, measurements=(), stop_reason=ENDED, budget=None, **spec_
     study = Study(Path("study.db"), spec, settings, stop_reason=stop_reason)
     for number, fields in enumerate(trials):
         has_hef = fields["status"] == "ok" and spec.compiler == "dfc"
+        fields = dict(fields)
+        hef = fields.pop("hef", f"stages/compile-{number}/model.hef" if has_hef else None)
         defaults = {
             "role": "search" if number else "baseline",
-            "hef": f"stages/compile-{number}/model.hef" if has_hef else None,
+            "compiled": [Compiled(file=Input(path=hef, sha256="0"))] if hef else [],
         }
         study.trials[number] = TrialResult(**{**defaults, **fields}, trial=number)
     study.measurements = [Measurement(**fields, number=at) for at, fields in enumerate(measurements)]

@@ -7,15 +7,14 @@ import onnx
 import pytest
 import typer
 
-from autotune.hailo.alls import editing
-from autotune.hailo.alls.syntax import parse
 from autotune.app.cli.main import app
 from autotune.builder.compilers import preview as preview
-from autotune.hailo.diagnosis.kinds import KINDS
 from autotune.builder.config.recipe_file import RecipeFile
 from autotune.builder.recipe import knobs
 from autotune.builder.stages import stage
-from autotune.builder.stages import stage
+from autotune.hailo.alls import editing
+from autotune.hailo.alls.syntax import parse
+from autotune.hailo.diagnosis.kinds import KINDS
 from autotune.runtime.tasks import similarity
 from tests import graphs
 

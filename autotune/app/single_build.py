@@ -46,7 +46,7 @@ from autotune.output.export.target import (
     write_record,
 )
 from autotune.output.text import advice, summary, table, wording
-from autotune.output.text.commands import section
+from autotune.output.text.lines import section
 from autotune.preflight import readiness
 from autotune.preflight.problem.own_script import OwnScript, checked
 from autotune.preflight.resolve import resolve

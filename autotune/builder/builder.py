@@ -39,10 +39,8 @@ class Builder:
         self.spec, self.files, self.compiler = spec, files.absolute(), COMPILERS[spec.compiler]
         dfc = dfc or Installation("none")
         executor = executor or LocalExecutor(1, limits, dfc.python, use_gpu=dfc.has_gpu)
-        self._runner, self._batch_size = (
-            StageRunner(StageCache(self.files), executor, limits.disk),
-            batch_size,
-        )
+        self._runner = StageRunner(StageCache(self.files), executor, limits.disk)
+        self._batch_size = batch_size
 
     def run(
         self,
@@ -51,7 +49,7 @@ class Builder:
         stops: Stops | None = None,
     ) -> T:
         """Call `steps`, and again if a file that they need has to be made anew. Raises StageFailed."""
-        context = self._job(progress or StageProgress(), stops)
+        context = self._context(progress or StageProgress(), stops)
         return context.chain.until_done(lambda: steps(context))
 
     def build(
@@ -62,7 +60,7 @@ class Builder:
         stops: Stops | None = None,
     ) -> BuildResult:
         """A build that fails or is interrupted still returns what its earlier steps gave."""
-        context, started, compiler = self._job(progress, stops), time.monotonic(), self.compiler
+        context, started, compiler = self._context(progress, stops), time.monotonic(), self.compiler
         result = BuildResult(status="ok", compiler_version=self.spec.compiler_version, notes=recipe.notes)
 
         def steps() -> None:
@@ -79,10 +77,8 @@ class Builder:
             result.status, result.failure = "failed", failed.failure
         except Interrupted:
             result.status = "interrupted"
-        result.notes, result.score.stops = (
-            list(dict.fromkeys([*result.notes, *result.score.notes])),
-            context.stops,
-        )
+        result.notes = list(dict.fromkeys([*result.notes, *result.score.notes]))
+        result.score.stops = context.stops
         result.seconds, result.stages = time.monotonic() - started, list(context.chain.runs.values())
         return result
 
@@ -141,7 +137,7 @@ class Builder:
         except StageFailed:
             return {}
 
-    def _job(self, progress: StageProgress, stops: Stops | None) -> BuildContext:
+    def _context(self, progress: StageProgress, stops: Stops | None) -> BuildContext:
         return BuildContext(
             self.spec, Chain(self._runner, progress), stops or self.spec.first_samples, self._batch_size
         )

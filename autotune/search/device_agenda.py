@@ -209,7 +209,7 @@ class DeviceAgenda:
         return run * RUNS * (2 + FINALISTS) + scoring
 
     def _own(self, meter: Meter) -> list[Measurement]:
-        return [m for m in self._study.measurements if m.setup == (meter.identity, meter.settings.batch_size)]
+        return [m for m in self._study.measurements if m.setup == (meter.identity, meter.batch_size)]
 
     def _has_hef(self, result: TrialResult) -> bool:
         """Each HEF is checked once, since this is asked after every change."""
@@ -270,7 +270,7 @@ def new_measurement(meter: Meter, number: int, trial: int, purpose: Purpose) -> 
         device=meter.identity,
         chip=meter.arch,
         runtime=meter.runtime,
-        batch_size=meter.settings.batch_size,
+        batch_size=meter.batch_size,
     )
 
 

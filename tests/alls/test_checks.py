@@ -1,8 +1,8 @@
 import pytest
 
+from autotune.errors import AutotuneError
 from autotune.hailo.alls import nms
 from autotune.hailo.alls.checks import check_script
-from autotune.errors import AutotuneError
 
 MAX_UTILIZATION = "resources_param(max_utilization=0.8) "
 

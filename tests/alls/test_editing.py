@@ -5,11 +5,10 @@ from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
-from autotune.hailo.alls import editing
-from autotune.hailo.alls import settings
+from autotune.builder.recipe import knobs
+from autotune.hailo.alls import editing, settings
 from autotune.hailo.alls.checks import check_script
 from autotune.hailo.alls.syntax import parse
-from autotune.builder.recipe import knobs
 
 KNOBS = (
     knobs.OPTIMIZATION_LEVEL,

@@ -1,14 +1,10 @@
 import pytest
 
 from autotune.hailo.alls import nms
-from autotune.hailo.alls.layer_names import with_own_heads
-from autotune.hailo.alls.layer_names import bare
-from autotune.hailo.alls.layer_names import ParsedLayer
+from autotune.hailo.alls.layer_names import ParsedLayer, bare, with_own_heads
 from autotune.hailo.alls.syntax import parse
-from autotune.model.heads import Branch
-from autotune.model.heads import Head
-from autotune.preflight.problem.own_script import OwnScript
-from autotune.preflight.problem.own_script import fit_to_head
+from autotune.model.heads import Branch, Head
+from autotune.preflight.problem.own_script import OwnScript, fit_to_head
 from tests.shared import DATA, needs_data
 
 NMS = 'nms_postprocess("nms.json", meta_arch=yolov8, engine=cpu)'

@@ -3,9 +3,7 @@ import json
 import pytest
 
 from autotune.hailo.alls import nms
-from autotune.hailo.alls.checks import check_script
-from autotune.hailo.alls.checks import check_nms_file
-from autotune.hailo.alls.checks import is_nms_file
+from autotune.hailo.alls.checks import check_nms_file, check_script, is_nms_file
 from autotune.hailo.alls.syntax import parse
 from autotune.values import Size
 from tests.shared import DATA, index, needs_data

@@ -2,15 +2,12 @@ import re
 
 import pytest
 
+from autotune.builder.recipe import knobs
 from autotune.hailo.alls import settings
 from autotune.hailo.alls.checks import check_script
 from autotune.hailo.alls.commands import essence
-from autotune.hailo.alls.layer_names import Renaming
-from autotune.hailo.alls.layer_names import retarget
-from autotune.hailo.alls.layer_names import scope_in
-from autotune.hailo.alls.syntax import parse
-from autotune.hailo.alls.syntax import read_script_text
-from autotune.builder.recipe import knobs
+from autotune.hailo.alls.layer_names import Renaming, retarget, scope_in
+from autotune.hailo.alls.syntax import parse, read_script_text
 from tests.shared import DATA, index, needs_data
 
 pytestmark = needs_data

@@ -1,11 +1,9 @@
 import pytest
 
-from autotune.hailo.alls.layer_names import nearest_layers
-from autotune.hailo.alls.layer_names import unknown_layers
-from autotune.hailo.alls.layer_names import ParsedLayer
-from autotune.hailo.alls.syntax import parse
 from autotune.builder.recipe.layer_names import with_fitting_factors
 from autotune.builder.recipe.recipe import Recipe
+from autotune.hailo.alls.layer_names import ParsedLayer, nearest_layers, unknown_layers
+from autotune.hailo.alls.syntax import parse
 
 LAYERS = {
     "input_layer1": ParsedLayer("input_layer"),

@@ -1,9 +1,6 @@
 import pytest
 
-from autotune.hailo.alls.layer_names import ParsedLayer
-from autotune.hailo.alls.layer_names import Renaming
-from autotune.hailo.alls.layer_names import retarget
-from autotune.hailo.alls.layer_names import scope_in
+from autotune.hailo.alls.layer_names import ParsedLayer, Renaming, retarget, scope_in
 from autotune.hailo.alls.syntax import parse
 
 

@@ -4,16 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from autotune.builder.recipe.knobs import read_settings
+from autotune.errors import AutotuneError
 from autotune.hailo.alls import editing
 from autotune.hailo.alls.checks import check_script
-from autotune.hailo.alls.commands import essence
-from autotune.hailo.alls.commands import placements
-from autotune.hailo.alls.syntax import MOST_BYTES
-from autotune.hailo.alls.syntax import ScriptSyntaxError
-from autotune.hailo.alls.syntax import parse
-from autotune.hailo.alls.syntax import read_script_text
-from autotune.errors import AutotuneError
-from autotune.builder.recipe.knobs import read_settings
+from autotune.hailo.alls.commands import essence, placements
+from autotune.hailo.alls.syntax import MOST_BYTES, ScriptSyntaxError, parse, read_script_text
 
 CLEAN = """# réglages
 net/n1 = normalization([0.0, 0.0], [255.0, 255.0])

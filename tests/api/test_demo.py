@@ -8,8 +8,7 @@ import pytest
 
 from autotune.app.demo import demo
 from autotune.app.demo.demo import story
-from autotune.search.results.ranking import rank
-from autotune.search.results.ranking import read_ranking
+from autotune.search.results.ranking import rank, read_ranking
 from tests.project import Project
 from tests.studies import built, make_study
 

@@ -1,5 +1,4 @@
 import os
-import pkgutil
 import re
 import subprocess
 import sys
@@ -7,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from autotune.cli import commands
+from autotune.app.cli.main import app
 from tests.project import COMMAND, Project
+
+COMMANDS = [command.callback.__name__ for command in app.registered_commands]
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["-h"], []])
@@ -20,7 +21,7 @@ def test_the_help_shows_every_command_and_option_on_one_screen(tmp_path, argumen
     assert len(lines) < 24  # one is left for the prompt
     assert max(map(len, lines)) <= 80
     listed = re.findall(r"^[A-Z ][a-z ]{15}([a-z]+) {2,}[A-Z].*[^.]\.$", text, re.MULTILINE)
-    assert sorted(listed) == sorted(module.name for module in pkgutil.iter_modules(commands.__path__))
+    assert sorted(listed) == sorted(COMMANDS)
     assert set(re.findall(r"--[\w-]+", text)) == {
         "--help",
         "--version",
@@ -44,7 +45,7 @@ def test_bash_completes_a_command_with_the_script_that_is_shown():
     assert sorted(output.split()) == [b"explain", b"export"]
 
 
-@pytest.mark.parametrize("name", [module.name for module in pkgutil.iter_modules(commands.__path__)])
+@pytest.mark.parametrize("name", COMMANDS)
 def test_a_commands_arguments_are_shown_as_they_are_typed(tmp_path, name):
     usage, _, rest = Project(tmp_path, None).cli(name, "--help").out.partition("\n")
 

@@ -12,8 +12,7 @@ import pytest
 
 from autotune.app.cli import live
 from autotune.search.study.files import holder
-from autotune.search.work import Activity
-from autotune.search.work import Progress
+from autotune.search.work import Activity, Progress
 from tests.project import COMMAND, wait_for
 
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")

@@ -4,18 +4,13 @@ import json
 
 import pytest
 
-from autotune.hailo.alls.layer_names import ParsedLayer
-from autotune.builder.compilers.dfc.installation import find_dfc
-from autotune.builder.compilers.dfc.installation import has_private_environment
 from autotune.builder.compilers.dfc.compiler import suspects
-from autotune.model.heads import Branch
-from autotune.model.heads import Head
-from autotune.preflight.self_test import head_findings
-from autotune.preflight.self_test import self_test
-from autotune.builder.recipe.script import nms_text
-from autotune.builder.recipe.script import write_script
-from autotune.search.study.recipes import bias_correction_samples
-from autotune.search.study.recipes import recipe_for
+from autotune.builder.compilers.dfc.installation import find_dfc, has_private_environment
+from autotune.builder.recipe.script import nms_text, write_script
+from autotune.hailo.alls.layer_names import ParsedLayer
+from autotune.model.heads import Branch, Head
+from autotune.preflight.self_test import head_findings, self_test
+from autotune.search.study.recipes import bias_correction_samples, recipe_for
 from tests.standins.dfc import StandinDfc
 from tests.studies import make_spec
 

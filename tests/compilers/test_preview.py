@@ -4,14 +4,13 @@ from onnx import numpy_helper
 
 from autotune.builder.compilers.preview import rough_fps
 from autotune.builder.scoring.stage import SnrMeter
-from autotune.model.cuts import cut_at
-from autotune.model.cuts import propose_cuts
+from autotune.model.cuts import cut_at, propose_cuts
 from autotune.model.graph import fold
-from autotune.model.runner import Runner
 from autotune.model.quantization.layers import Network
 from autotune.model.quantization.precision import Precision
 from autotune.model.quantization.quantizer import Quantizer
 from autotune.model.quantization.ranges import measure
+from autotune.model.runner import Runner
 from autotune.values import ARCHS
 from tests import graphs
 

@@ -7,16 +7,16 @@ import pytest
 from autotune.builder.builder import Builder
 from autotune.builder.compilers.registry import COMPILERS
 from autotune.builder.config.loader import load_search
-from autotune.hailo.device.hef import read_hef
 from autotune.builder.executors.local import LocalExecutor
-from autotune.preflight.resolve import resolve
 from autotune.builder.recipe import knobs
 from autotune.builder.recipe.recipe import Recipe
 from autotune.builder.stages.cache import StageCache
 from autotune.builder.stages.runner import StageRunner
 from autotune.builder.stages.stage import StageProgress
-from autotune.search.study.recipes import recipe_for
+from autotune.hailo.device.hef import read_hef
+from autotune.preflight.resolve import resolve
 from autotune.runtime.tasks.registry import task_for
+from autotune.search.study.recipes import recipe_for
 from tests.runs.support import small_project
 
 METRIC_SOURCES = {"dfc": "emulator", "preview": "preview"}

@@ -8,18 +8,18 @@ import onnx
 import pytest
 import yaml
 
-from autotune.hailo.alls.layer_names import ParsedLayer
-from autotune.hailo.alls.syntax import parse
 from autotune.builder.builder import Builder
 from autotune.builder.compilers.dfc.compiler import suspects
 from autotune.builder.compilers.registry import DFC
 from autotune.builder.config.loader import load_search
 from autotune.builder.executors.local import LocalExecutor
-from autotune.preflight.resolve import resolve
 from autotune.builder.recipe import repairs
 from autotune.builder.stages.cache import StageCache
 from autotune.builder.stages.runner import StageRunner
 from autotune.builder.stages.stage import StageProgress
+from autotune.hailo.alls.layer_names import ParsedLayer
+from autotune.hailo.alls.syntax import parse
+from autotune.preflight.resolve import resolve
 from autotune.search.study.recipes import recipe_for
 from tests import graphs
 from tests.runs.support import small_project

@@ -1,11 +1,7 @@
 import pytest
 
-from autotune.errors import AutotuneError
-from autotune.errors import suggestion
-from autotune.files import read_text
-from autotune.files import replacing
-from autotune.files import require_file
-from autotune.files import write_text
+from autotune.errors import AutotuneError, suggestion
+from autotune.files import read_text, replacing, require_file, write_text
 
 
 def test_a_mistyped_folder_or_file_gets_the_nearest_name(tmp_path):

@@ -9,14 +9,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from autotune.builder.config.flags import Flags
-from autotune.builder.config.loader import load_search
-from autotune.builder.config.loader import override
-from autotune.builder.config.schema import Goal
-from autotune.builder.config.schema import SearchFile
-from autotune.builder.config.schema import keys_of
+from autotune.builder.config.loader import load_search, override
+from autotune.builder.config.schema import Goal, SearchFile, keys_of
 from autotune.builder.config.yaml_reader import read_yaml
-from autotune.errors import AutotuneError
 from autotune.builder.recipe import knobs
+from autotune.errors import AutotuneError
 
 LEAST = "model: best.onnx\narch: hailo8l\ncalibration: photos\n"
 CLEAN = """\

@@ -6,12 +6,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from autotune.runtime import photos
-from autotune.data.collection import collect
-from autotune.data.collection import holds_model_ready_floats
-from autotune.data.dataset import Dataset
-from autotune.data.dataset import save_samples
+from autotune.data.collection import collect, holds_model_ready_floats
+from autotune.data.dataset import Dataset, save_samples
 from autotune.errors import AutotuneError
+from autotune.runtime import photos
 from autotune.runtime.inputs import InputSpec
 from autotune.values import Size
 from tests import graphs

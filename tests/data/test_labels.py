@@ -8,15 +8,12 @@ import pytest
 from PIL import Image
 
 from autotune.data import sources
-from autotune.data.collection import collect
-from autotune.data.collection import holds_model_ready_floats
-from autotune.data.collection import sources_in
-from autotune.data.dataset import Dataset
-from autotune.data.dataset import renumber_classes
+from autotune.data.collection import collect, holds_model_ready_floats, sources_in
+from autotune.data.dataset import Dataset, renumber_classes
 from autotune.data.sources import fingerprint
 from autotune.errors import AutotuneError
-from autotune.data.metrics.base import View
 from autotune.runtime.inputs import InputSpec
+from autotune.runtime.tasks.base import View
 from tests.shared import DATA, needs_data
 
 SPEC = InputSpec("images", (40, 40, 3), True, (0, 0, 0), (255, 255, 255))

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from autotune.runtime import photos
 from autotune.data.collection import collect
 from autotune.data.dataset import Dataset
 from autotune.errors import AutotuneError
+from autotune.runtime import photos
 from tests import labelled
 from tests.data.test_labels import SPEC, coco_set
 from tests.shared import DATA, needs_data

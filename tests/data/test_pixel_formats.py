@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
 
-from autotune.runtime.inputs import as_yuv
-from autotune.runtime.inputs import packed
 from autotune.errors import AutotuneError
+from autotune.runtime.inputs import as_yuv, packed
 
 # Two rows of four pixels. Y counts from 0, U from 100 and V from 200.
 PIXELS = np.arange(8).reshape(2, 4, 1) + np.array([0, 100, 200])

@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 import pytest
 
-from autotune.runtime import chip
 from autotune.model.cuts import propose_cuts
 from autotune.model.graph import fold
+from autotune.runtime import chip
 from tests import graphs
 from tests.standins.dfc import StandinDfc
 

@@ -4,11 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autotune.hailo.device.faults import FAULTS
-from autotune.hailo.device.faults import fault_in
-from autotune.hailo.device.hailortcli import figures_in
-from autotune.hailo.device.hailortcli import identities_in
-from autotune.hailo.device.hailortcli import version_in
+from autotune.hailo.device.faults import FAULTS, fault_in
+from autotune.hailo.device.hailortcli import figures_in, identities_in, version_in
 from tests.shared import DATA, index, needs_data
 
 

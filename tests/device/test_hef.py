@@ -4,11 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autotune.hailo.device.hef import MAGIC
-from autotune.hailo.device.hef import Stream
-from autotune.hailo.device.hef import UnreadableHef
-from autotune.hailo.device.hef import read_hef
 from autotune.errors import AutotuneError
+from autotune.hailo.device.hef import MAGIC, Stream, UnreadableHef, read_hef
 from tests.shared import DATA, index, needs_data
 from tests.standins.hef_builder import build_hef
 

@@ -14,12 +14,11 @@ import psutil
 import pytest
 
 from autotune.builder.config.schema import Device
+from autotune.errors import AutotuneError
 from autotune.hailo.device import transport
 from autotune.hailo.device.faults import DeviceError
 from autotune.hailo.device.meter import connect
-from autotune.hailo.device.transport import check_host
-from autotune.hailo.device.transport import run_session
-from autotune.errors import AutotuneError
+from autotune.hailo.device.transport import check_host, run_session
 from tests import project
 from tests.standins.hef_builder import build_hef
 

@@ -6,12 +6,9 @@ import pytest
 
 import autotune
 from autotune.hailo.alls.checks import check_script
-from autotune.hailo.diagnosis.causes import CAUSES
-from autotune.hailo.diagnosis.causes import kind_of
-from autotune.hailo.diagnosis.causes import meaning_of
+from autotune.hailo.diagnosis.causes import CAUSES, kind_of, meaning_of
 from autotune.hailo.diagnosis.kinds import KINDS
-from autotune.hailo.diagnosis.patterns import PATTERNS
-from autotune.hailo.diagnosis.patterns import REFINEMENTS
+from autotune.hailo.diagnosis.patterns import PATTERNS, REFINEMENTS
 from tests.diagnosis.test_reader import explained
 from tests.shared import DATA, index, needs_data
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from autotune.hailo.alls.syntax import parse
 from autotune.builder.recipe import repairs
+from autotune.hailo.alls.syntax import parse
 from tests.diagnosis.test_reader import explained
 from tests.simulation import executor
 from tests.simulation.compiler import SPACE, Kind, Model, simulated_study

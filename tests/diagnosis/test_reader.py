@@ -7,17 +7,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from autotune.errors import AutotuneError
 from autotune.hailo.alls.checks import check_script
 from autotune.hailo.alls.commands import COMMANDS
 from autotune.hailo.diagnosis.causes import CAUSES
 from autotune.hailo.diagnosis.explanation import explain
 from autotune.hailo.diagnosis.kinds import KINDS
-from autotune.hailo.diagnosis.reader import LineSplitter
-from autotune.hailo.diagnosis.reader import number_of
 from autotune.hailo.diagnosis.patterns import PATTERNS
-from autotune.hailo.diagnosis.reader import LogReader
-from autotune.hailo.diagnosis.reader import read_log
-from autotune.errors import AutotuneError
+from autotune.hailo.diagnosis.reader import LineSplitter, LogReader, number_of, read_log
 
 GOOD = """[info] Starting Hailo allocation and compilation flow
 [info] Single context flow failed: Recoverable single context error

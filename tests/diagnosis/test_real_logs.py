@@ -4,13 +4,8 @@ from dataclasses import replace
 import pytest
 
 from autotune.hailo.diagnosis.explanation import explain
-from autotune.hailo.diagnosis.reader import LineSplitter
-from autotune.hailo.diagnosis.reader import seconds_of
-from autotune.hailo.diagnosis.reader import split_prefix
-from autotune.hailo.diagnosis.reader import LogReader
-from autotune.hailo.diagnosis.reader import read_log
-from autotune.hailo.diagnosis.watchdog import CORE_LOG
-from autotune.hailo.diagnosis.watchdog import Watchdog
+from autotune.hailo.diagnosis.reader import LineSplitter, LogReader, read_log, seconds_of, split_prefix
+from autotune.hailo.diagnosis.watchdog import CORE_LOG, Watchdog
 from tests.shared import DATA, index, needs_data
 
 pytestmark = needs_data

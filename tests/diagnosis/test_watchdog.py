@@ -3,10 +3,8 @@ import time
 
 import pytest
 
-from autotune.hailo.diagnosis.watchdog import CORE_LOG
-from autotune.hailo.diagnosis.watchdog import Watchdog
-from autotune.hailo.sandbox.process import CONSOLE_LOG
-from autotune.hailo.sandbox.process import run_sandboxed
+from autotune.hailo.diagnosis.watchdog import CORE_LOG, Watchdog
+from autotune.hailo.sandbox.process import CONSOLE_LOG, run_sandboxed
 
 FAILED = "Iteration failed on: Failed to resolve prepost\n"
 VALID = "Partition is Valid\n"

@@ -5,12 +5,12 @@ import sys
 import numpy as np
 import pytest
 
-from autotune.builder.compilers.dfc.emulator import activated
 from autotune.builder.compilers.dfc.emulator import match_outputs
-from autotune.errors import AutotuneError
+from autotune.builder.scoring.samples import stacking
 from autotune.builder.scoring.score_command import run_score_command
 from autotune.builder.scoring.stage import SnrMeter
-from autotune.builder.scoring.samples import stacking
+from autotune.errors import AutotuneError
+from autotune.runtime.tasks.base import activated
 
 
 def tensors(**shapes):

@@ -11,12 +11,14 @@ from autotune.builder.config.schema import Limits
 from autotune.builder.executors.dask import client as executor
 from autotune.builder.executors.dask import client as worker_pool
 from autotune.builder.executors.dask import remote
-from autotune.builder.stages.stage import EnvironmentFault
-from autotune.builder.stages.stage import Input
-from autotune.builder.stages.stage import Interrupted
-from autotune.builder.stages.stage import Stage
-from autotune.builder.stages.stage import StageProgress
-from autotune.builder.stages.stage import StageResult
+from autotune.builder.stages.stage import (
+    EnvironmentFault,
+    Input,
+    Interrupted,
+    Stage,
+    StageProgress,
+    StageResult,
+)
 from autotune.search.study.reader import read_study
 from tests import graphs
 from tests.project import wait_for

@@ -7,13 +7,9 @@ import psutil
 import pytest
 
 from autotune.builder.config.schema import Limits
-from autotune.builder.executors.process import StageLost
-from autotune.builder.executors.process import StageMonitor
-from autotune.hailo.sandbox.process import CONSOLE_LOG
-from autotune.hailo.sandbox.process import Exit
-from autotune.hailo.sandbox.process import run_sandboxed
-from autotune.builder.stages.stage import Stage
-from autotune.builder.stages.stage import StageProgress
+from autotune.builder.executors.process import StageLost, StageMonitor
+from autotune.builder.stages.stage import Stage, StageProgress
+from autotune.hailo.sandbox.process import CONSOLE_LOG, Exit, run_sandboxed
 
 MINUTE, MB = 60, 1 << 20
 

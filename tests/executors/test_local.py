@@ -6,17 +6,19 @@ from types import SimpleNamespace
 import pytest
 
 from autotune.app.batch import Batch
+from autotune.app.session import Listener
 from autotune.builder.config.flags import Options
 from autotune.builder.config.schema import Limits
 from autotune.builder.executors import local
 from autotune.builder.executors.process import StageLost
-from autotune.app.session import Listener
-from autotune.builder.stages.stage import EnvironmentFault
-from autotune.builder.stages.stage import Failure
-from autotune.builder.stages.stage import Interrupted
-from autotune.builder.stages.stage import Stage
-from autotune.builder.stages.stage import StageProgress
-from autotune.builder.stages.stage import StageResult
+from autotune.builder.stages.stage import (
+    EnvironmentFault,
+    Failure,
+    Interrupted,
+    Stage,
+    StageProgress,
+    StageResult,
+)
 from tests.project import wait_for
 from tests.runs.support import small_project
 

@@ -6,17 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from autotune.builder.compilers.dfc.requests import Parse
-from autotune.builder.compilers.dfc.requests import Parsed
-from autotune.builder.config.schema import Budget
-from autotune.builder.config.schema import Device
-from autotune.builder.config.schema import Limits
+from autotune.builder.compilers.dfc.requests import Parse, Parsed
+from autotune.builder.config.schema import Budget, Device, Limits
 from autotune.builder.executors.local import LocalExecutor
+from autotune.builder.stages.stage import Input, Interrupted, Stage, StageProgress
 from autotune.files import file_hash
-from autotune.builder.stages.stage import Input
-from autotune.builder.stages.stage import Interrupted
-from autotune.builder.stages.stage import Stage
-from autotune.builder.stages.stage import StageProgress
 from autotune.search.study.spec import RunSettings
 from tests.project import wait_for
 from tests.runs.support import Cluster, processes_in, small_project

@@ -1,8 +1,6 @@
 import pytest
 
-from autotune.output.export.deployment import Build
-from autotune.output.export.deployment import host_steps
-from autotune.output.export.deployment import input_formats
+from autotune.output.export.deployment import Build, host_steps, input_formats
 from autotune.search.results.ranking import rank
 from autotune.search.study.recipes import recipe_for
 from tests.studies import built, make_study

@@ -16,21 +16,21 @@ from pycocotools import mask as coco_mask
 
 import autotune
 from autotune.builder.config.flags import Options
+from autotune.builder.scoring.samples import Predictions
+from autotune.builder.scoring.stage import PREDICTIONS
 from autotune.data.dataset import Dataset
 from autotune.errors import AutotuneError
-from autotune.builder.scoring.stage import PREDICTIONS
-from autotune.builder.scoring.samples import Predictions
+from autotune.model.cuts import propose_cuts
+from autotune.model.graph import fold
 from autotune.output.export import programs
 from autotune.output.export.deployment import Build
 from autotune.output.export.folder import write_export
 from autotune.runtime import answers
 from autotune.runtime.frames import sample_of
-from autotune.model.cuts import propose_cuts
-from autotune.model.graph import fold
+from autotune.runtime.tasks.base import Prediction
 from autotune.search.results.ranking import rank
 from autotune.search.study.reader import read_study
 from autotune.search.study.recipes import recipe_for
-from autotune.runtime.tasks.base import Prediction
 from autotune.values import Size
 from tests import graphs
 from tests.standins.device import StandinDevice

@@ -12,10 +12,9 @@ import onnxruntime
 import pytest
 
 from autotune.data.dataset import Dataset
-from autotune.hailo.device.hef import read_hef
 from autotune.files import file_hash
-from autotune.model.cuts import cut_at
-from autotune.model.cuts import propose_cuts
+from autotune.hailo.device.hef import read_hef
+from autotune.model.cuts import cut_at, propose_cuts
 from autotune.model.graph import fold
 from autotune.search.study.reader import read_study
 from tests import graphs

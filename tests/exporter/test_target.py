@@ -4,12 +4,8 @@ from pathlib import Path
 import pytest
 
 from autotune.errors import AutotuneError
-from autotune.output.export.target import hashes_in
-from autotune.output.export.target import record_in
-from autotune.output.export.target import swap_in
-from autotune.output.export.target import write_record
-from autotune.files import remove_left_over
-from autotune.files import scratch_folder
+from autotune.files import remove_left_over, scratch_folder
+from autotune.output.export.target import hashes_in, record_in, swap_in, write_record
 
 
 def staged(folder, **files):

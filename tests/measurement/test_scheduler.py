@@ -7,8 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from autotune.builder.config.schema import Device
-from autotune.hailo.device.faults import FAULTS
-from autotune.hailo.device.faults import DeviceError
+from autotune.hailo.device.faults import FAULTS, DeviceError
 from autotune.hailo.device.meter import Reading
 from autotune.search import device_agenda
 from autotune.search.results.ranking import rank
@@ -47,9 +46,9 @@ class Bench:
         store = SimpleNamespace(
             study=self.study, lock=threading.RLock(), add_measurement=self.study.measurements.append
         )
-        return device_agenda.DeviceAgenda(store, lambda finding: self.messages.append(finding.message)).follow(
-            stop or threading.Event(), ended, patience
-        )
+        return device_agenda.DeviceAgenda(
+            store, lambda finding: self.messages.append(finding.message)
+        ).follow(stop or threading.Event(), ended, patience)
 
     def taken(self, purpose):
         return [m.trial for m in self.study.measurements if m.purpose == purpose]

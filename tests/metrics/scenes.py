@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from autotune.runtime.tasks.base import Labels
-from autotune.runtime.tasks.base import Prediction
+from autotune.runtime.tasks.base import Labels, Prediction
 from autotune.values import Size
 
 SIZE = Size(120, 160)

@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 
 from autotune.data.metrics.base import accuracy_kept
-from autotune.data.metrics.measures import View
 from autotune.data.metrics.measures import estimate_for
-from autotune.runtime.tasks.base import Prediction
+from autotune.runtime.tasks.base import Prediction, View
 from tests.metrics.scenes import SIZE, detected, scenes
 
 DETECTORS = ["detection", "segmentation", "pose", "oriented_boxes"]

@@ -10,13 +10,11 @@ from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from autotune.errors import AutotuneError
 from autotune.data.metrics import matching
-from autotune.data.metrics.base import accuracy_kept
-from autotune.data.metrics.measures import Tally
+from autotune.data.metrics.base import Tally, accuracy_kept
 from autotune.data.metrics.measures import labelled_measure
-from autotune.runtime.tasks.base import Labels
-from autotune.runtime.tasks.base import Prediction
+from autotune.errors import AutotuneError
+from autotune.runtime.tasks.base import Labels, Prediction
 from autotune.values import Size
 from tests.metrics.scenes import PIXELS, SIZE, corners_of, detected, scenes
 

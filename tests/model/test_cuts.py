@@ -6,15 +6,12 @@ from onnx import TensorProto
 
 from autotune.errors import AutotuneError
 from autotune.model import support
-from autotune.model.cuts import cut_at
-from autotune.model.cuts import is_learned
-from autotune.model.cuts import propose_cuts
-from autotune.model.graph import fold
-from autotune.model.graph import label
+from autotune.model.cuts import cut_at, is_learned, propose_cuts
+from autotune.model.graph import fold, label
 from autotune.model.heads import recognize_head
-from autotune.model.heads import sigmoid
 from autotune.model.onnx_file import read_onnx
 from autotune.model.runner import Runner
+from autotune.runtime.tasks.base import sigmoid
 from autotune.values import Size
 from tests import graphs
 from tests.shared import DATA, needs_data

@@ -3,8 +3,8 @@ import onnx
 import pytest
 from PIL import Image
 
-from autotune.runtime import photos
 from autotune.model.runner import Runner
+from autotune.runtime import photos
 from autotune.values import Size
 from tests import graphs
 

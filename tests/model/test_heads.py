@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 from onnx import helper, numpy_helper
 
-from autotune.model.cuts import cut_at
-from autotune.model.cuts import propose_cuts
+from autotune.model.cuts import cut_at, propose_cuts
 from autotune.model.graph import fold
 from autotune.model.heads import recognize_head
 from tests import graphs

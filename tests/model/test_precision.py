@@ -5,8 +5,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from autotune.model.cuts import propose_cuts
 from autotune.model.graph import fold
-from autotune.model.onnx_file import read_widened
-from autotune.model.onnx_file import widen
+from autotune.model.onnx_file import read_widened, widen
 from autotune.model.runner import Runner
 from tests import graphs
 from tests.shared import DATA, needs_data

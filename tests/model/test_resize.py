@@ -5,11 +5,9 @@ import pytest
 from onnx import TensorProto
 
 from autotune.errors import AutotuneError
-from autotune.model.graph import fold
-from autotune.model.graph import label
+from autotune.model.graph import fold, label
 from autotune.model.onnx_file import read_onnx
-from autotune.model.resize import at_size
-from autotune.model.resize import stride_of
+from autotune.model.resize import at_size, stride_of
 from autotune.model.runner import Runner
 from autotune.values import Size
 from tests import graphs

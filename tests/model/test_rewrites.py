@@ -5,12 +5,9 @@ from onnx import TensorProto, helper
 
 from autotune.model import support
 from autotune.model.cuts import propose_cuts
-from autotune.model.graph import fold
-from autotune.model.graph import label
+from autotune.model.graph import fold, label
 from autotune.model.resize import at_size
-from autotune.model.rewrites.layers import can_avoid_deconv
-from autotune.model.rewrites.layers import deconv_warnings
-from autotune.model.rewrites.layers import without_deconv
+from autotune.model.rewrites.layers import can_avoid_deconv, deconv_warnings, without_deconv
 from autotune.model.rewrites.rewriting import rewrite
 from autotune.model.runner import Runner
 from autotune.values import Size

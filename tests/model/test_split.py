@@ -3,15 +3,10 @@ import pytest
 
 from autotune.errors import AutotuneError
 from autotune.model.graph import fold
-from autotune.model.parts import Part
-from autotune.model.parts import joined
-from autotune.model.parts import run_steps
-from autotune.model.parts import steps_of
+from autotune.model.parts import Part, joined, run_steps, steps_of
 from autotune.model.resize import at_size
 from autotune.model.runner import Runner
-from autotune.model.split import describe
-from autotune.model.split import plan_split
-from autotune.model.split import propose
+from autotune.model.split import describe, plan_split, propose
 from autotune.values import Size
 from tests.graphs import Net
 

@@ -4,10 +4,9 @@ from pathlib import Path
 import onnx
 import pytest
 
-from autotune.builder.context import Installation
-from autotune.builder.compilers.registry import DFC
-from autotune.builder.compilers.registry import PREVIEW
+from autotune.builder.compilers.registry import DFC, PREVIEW
 from autotune.builder.config.loader import load_search
+from autotune.builder.context import Installation
 from autotune.preflight.resolve import resolve
 from tests import graphs
 from tests.project import Project

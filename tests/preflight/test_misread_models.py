@@ -9,13 +9,12 @@ from pydantic import TypeAdapter
 
 from autotune.builder.config.flags import Flags
 from autotune.builder.config.loader import load_search
-from autotune.errors import AutotuneError
 from autotune.builder.scoring.samples import stacking
+from autotune.errors import AutotuneError
 from autotune.model.heads import Branch
 from autotune.preflight.inspection import inspect_file
 from autotune.runtime.tasks.base import TaskSpec
-from autotune.runtime.tasks.registry import recognize_layout
-from autotune.runtime.tasks.registry import task_for
+from autotune.runtime.tasks.registry import recognize_layout, task_for
 from autotune.values import Size
 from tests import graphs, labelled, undecoded
 from tests.shared import DATA, needs_data

@@ -2,15 +2,12 @@
 
 import pytest
 
-from autotune.model.cuts import cut_at
-from autotune.model.cuts import propose_cuts
-from autotune.model.graph import fold
-from autotune.preflight.space.script_knobs import allocator_knobs
-from autotune.preflight.space.script_knobs import has_one_to_one_head
 from autotune.builder.recipe import knobs
-from autotune.builder.recipe.knobs import PARTIAL_ROW_BUFFERS
-from autotune.builder.recipe.knobs import WIDTH_SPLITTER_DEFUSE
+from autotune.builder.recipe.knobs import PARTIAL_ROW_BUFFERS, WIDTH_SPLITTER_DEFUSE
 from autotune.builder.recipe.script import write_script
+from autotune.model.cuts import cut_at, propose_cuts
+from autotune.model.graph import fold
+from autotune.preflight.space.script_knobs import allocator_knobs, has_one_to_one_head
 from autotune.search.study.recipes import recipe_for
 from tests import graphs
 

@@ -7,8 +7,7 @@ import pytest
 from autotune.errors import AutotuneError
 from autotune.model import onnx_file
 from autotune.preflight.inspection import inspect_file
-from autotune.runtime.tasks.registry import class_count
-from autotune.runtime.tasks.registry import task_name
+from autotune.runtime.tasks.registry import class_count, task_name
 from tests import graphs, undecoded
 from tests.shared import DATA, index, needs_data
 

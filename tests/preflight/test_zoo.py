@@ -5,10 +5,9 @@ import onnx
 import pytest
 import yaml
 
-from autotune.preflight.zoo import find_script
-from autotune.preflight.zoo import read_network
 from autotune.model.cuts import propose_cuts
 from autotune.model.graph import fold
+from autotune.preflight.zoo import find_script, read_network
 from tests import graphs
 from tests.shared import DATA, needs_data
 

@@ -2,11 +2,11 @@
 
 import pytest
 
+from autotune.builder.config.schema import Space
+from autotune.builder.recipe import knobs
 from autotune.hailo.alls.checks import check_script
 from autotune.hailo.alls.commands import stage_of
 from autotune.hailo.alls.syntax import parse
-from autotune.builder.config.schema import Space
-from autotune.builder.recipe import knobs
 
 CHOICES = [(knob, choice) for knob in knobs.SCRIPT_KNOBS.values() for choice in knob.defaults]
 each_choice = pytest.mark.parametrize(

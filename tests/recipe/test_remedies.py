@@ -2,20 +2,16 @@
 
 import pytest
 
+from autotune.builder.recipe import remedies, repairs
+from autotune.builder.recipe.recipe import Recipe
+from autotune.builder.recipe.repairs import LONGER_TUNING, MORE_CALIBRATION, TRANSFORMER_LINES, WIDE_OUTPUTS
+from autotune.builder.recipe.script import write_script
 from autotune.hailo.alls import settings
 from autotune.hailo.alls.checks import check_script
 from autotune.hailo.alls.commands import essence
 from autotune.hailo.alls.layer_names import ParsedLayer
 from autotune.hailo.alls.syntax import parse
 from autotune.model.graph import fold
-from autotune.builder.recipe import remedies
-from autotune.builder.recipe import repairs
-from autotune.builder.recipe.recipe import Recipe
-from autotune.builder.recipe.repairs import LONGER_TUNING
-from autotune.builder.recipe.repairs import MORE_CALIBRATION
-from autotune.builder.recipe.repairs import TRANSFORMER_LINES
-from autotune.builder.recipe.repairs import WIDE_OUTPUTS
-from autotune.builder.recipe.script import write_script
 from tests import graphs
 
 ODD = 'a "b"\nquantization_param(conv1, precision_mode=a8_w4)\r\u2028'

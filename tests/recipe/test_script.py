@@ -2,20 +2,21 @@ from dataclasses import replace
 
 import pytest
 
+from autotune.builder.recipe import repairs
+from autotune.builder.recipe.knobs import (
+    COMPRESSION_LEVEL,
+    END_NODES,
+    MAX_UTILIZATION,
+    OPTIMIZATION_LEVEL,
+    RESOLUTION,
+)
+from autotune.builder.recipe.layer_names import in_layers
+from autotune.builder.recipe.script import write_script
+from autotune.errors import AutotuneError
 from autotune.hailo.alls.checks import check_script
 from autotune.hailo.alls.layer_names import ParsedLayer
 from autotune.hailo.alls.syntax import parse
-from autotune.errors import AutotuneError
-from autotune.model.heads import Branch
-from autotune.model.heads import Head
-from autotune.builder.recipe import repairs
-from autotune.builder.recipe.knobs import COMPRESSION_LEVEL
-from autotune.builder.recipe.knobs import END_NODES
-from autotune.builder.recipe.knobs import MAX_UTILIZATION
-from autotune.builder.recipe.knobs import OPTIMIZATION_LEVEL
-from autotune.builder.recipe.knobs import RESOLUTION
-from autotune.builder.recipe.layer_names import in_layers
-from autotune.builder.recipe.script import write_script
+from autotune.model.heads import Branch, Head
 from autotune.search.study.recipes import recipe_for
 from tests.simulation.compiler import simulated_study
 
@@ -182,28 +183,23 @@ def test_a_recipe_with_its_layers_names_the_node_that_is_gone():
         in_layers(pinned(), layers("boxes"), None)
 
 
-CURRENT = {"script_rules": SCRIPT_RULES}
-
-
 def test_level_1_calibrates_on_64_images():
-    assert "calibset_size=64)" in recipe("", spec=CURRENT, **{OPTIMIZATION_LEVEL: "1"}).script.text
+    assert "calibset_size=64)" in recipe("", **{OPTIMIZATION_LEVEL: "1"}).script.text
 
 
 @pytest.mark.parametrize("level", ["0", "1", "2"])
 def test_the_noise_analysis_is_off_where_the_emulator_gives_the_snr(level):
-    assert (
-        "checker_cfg, policy=disabled" in recipe("", spec=CURRENT, **{OPTIMIZATION_LEVEL: level}).script.text
-    )
+    assert "checker_cfg, policy=disabled" in recipe("", **{OPTIMIZATION_LEVEL: level}).script.text
 
 
 def test_a_generated_utilization_of_1_holds_memory_lower():
-    script = recipe("", spec=CURRENT, **{MAX_UTILIZATION: "1.0"}).script
+    script = recipe("", **{MAX_UTILIZATION: "1.0"}).script
     assert float(script.setting("resources_param", "max_memory_utilization")) == 0.9
 
 
 def test_the_users_own_utilization_of_1_is_kept():
     own = "resources_param(max_utilization=1.0)\n"
-    assert "max_memory_utilization" not in recipe(own, spec=CURRENT, **{MAX_UTILIZATION: "1.0"}).script.text
+    assert "max_memory_utilization" not in recipe(own, **{MAX_UTILIZATION: "1.0"}).script.text
 
 
 @pytest.mark.parametrize(

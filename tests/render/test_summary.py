@@ -5,18 +5,18 @@ import pytest
 
 from autotune.builder.config.flags import Flags
 from autotune.builder.config.loader import override
+from autotune.builder.result import ChipCheck
+from autotune.builder.stages.stage import Failure
 from autotune.hailo.device.hailortcli import SMALLER_CHIP
 from autotune.hailo.diagnosis.kinds import KINDS
+from autotune.hailo.sandbox.process import memory_bytes
+from autotune.output.report.sections import effects
 from autotune.output.text.advice import raised_limit
 from autotune.output.text.comparison import caveats
 from autotune.output.text.summary import closing_lines
 from autotune.output.text.trial_view import trial_lines
-from autotune.output.report.sections import effects
-from autotune.hailo.sandbox.process import memory_bytes
-from autotune.builder.stages.stage import Failure
 from autotune.search.results.comparison import compare
 from autotune.search.results.ranking import rank
-from autotune.search.study.spec import ChipCheck
 from autotune.search.study.spec import StopReason
 from tests.studies import built, failed, make_study, measured
 

@@ -2,11 +2,10 @@ import shutil
 
 import pytest
 
+from autotune.builder.stages.stage import StageRun
 from autotune.errors import AutotuneError
 from autotune.output.report import charts
-from autotune.output.report.html import write_batch_report
-from autotune.output.report.html import write_report
-from autotune.builder.stages.stage import StageRun
+from autotune.output.report.html import write_batch_report, write_report
 from autotune.search.results.comparison import compare
 from autotune.search.results.ranking import rank
 from autotune.search.study.spec import StopReason

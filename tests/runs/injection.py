@@ -23,9 +23,9 @@ import onnx
 import psutil
 
 from autotune.app.cli.main import main as autotune
+from autotune.builder.stages.stage import STAGE_KINDS
 from autotune.files import file_hash
 from autotune.output.text.on_chip import is_winner_in_doubt
-from autotune.builder.stages.stage import STAGE_KINDS
 from autotune.search.results.ranking import rank
 from autotune.search.study.reader import read_study
 from tests import graphs
@@ -47,7 +47,6 @@ FAULTS = (*SIGNALS, FULL_DISK, *DAMAGE)
 SEARCHES = ("dfc", "preview", "remedies", "split", "chip")
 SCENARIOS = (*SEARCHES, "build", "export")
 _WRONG_ON_CHIP = [{"script_has": "max_utilization=0.85"}]  # the faster HEF
-# In each, the fastest variant misses the minimum agreement.
 _TRUE_CAUSES = {FULL_DISK: ("free some", "free space"), "term stage": ("something outside autotune",)}
 _PER_SEARCH = 24
 _DISK_BYTES = 512 << 20
@@ -115,7 +114,7 @@ def _standing(row):
         result.params,
         row.status,
         row.meets_goal,
-        (result.metrics, result.snr_by_output, fps, result.contexts),
+        (result.score.metrics, result.score.snr_by_output, fps, result.contexts),
     )
 
 
@@ -218,7 +217,7 @@ class _Victim:
                 return
 
     def _was_past_compile(self, faults):
-        return all(stage in ("compare",) for stage, _ in self.hits[len(self.hits) - len(faults) :])
+        return all(stage == "compare" for stage, _ in self.hits[len(self.hits) - len(faults) :])
 
     def disturb_export(self, process):
         """Strike at some instant after the new files have begun to appear."""

@@ -7,7 +7,6 @@ import pytest
 import yaml
 
 import autotune
-from autotune.data.labels import names
 from autotune.search.study.reader import read_study
 from tests import graphs
 from tests.labelled import NAMES, write_set, yolo_line

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from autotune.output.text.commands import Command
+from autotune.output.text.lines import Command
 from autotune.output.text.summary import closing_lines
 from autotune.search.results.ranking import rank
 from autotune.search.study.reader import read_study

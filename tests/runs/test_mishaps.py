@@ -11,8 +11,8 @@ import numpy as np
 import psutil
 import pytest
 
-from autotune.builder.compilers.dfc.installation import find_dfc
 from autotune.builder.compilers import preview as preview
+from autotune.builder.compilers.dfc.installation import find_dfc
 from autotune.builder.executors.local import LocalExecutor
 from autotune.files import file_hash
 from autotune.search.study.reader import read_study

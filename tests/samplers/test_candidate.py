@@ -10,8 +10,7 @@ import pytest
 from optuna.distributions import CategoricalDistribution
 from optuna.trial import TrialState, create_trial
 
-from autotune.samplers import acquisition
-from autotune.samplers import gaussian_process
+from autotune.samplers import acquisition, gaussian_process
 from autotune.samplers.candidate import CandidateSampler
 from scripts import benchmark_sampler
 from tests.shared import DATA, needs_data

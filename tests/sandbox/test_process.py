@@ -11,11 +11,13 @@ from pathlib import Path
 import psutil
 import pytest
 
-from autotune.hailo.sandbox.process import isolated
-from autotune.hailo.sandbox.process import why_no_isolation
-from autotune.hailo.sandbox.process import CONSOLE_LOG
-from autotune.hailo.sandbox.process import memory_bytes
-from autotune.hailo.sandbox.process import run_sandboxed
+from autotune.hailo.sandbox.process import (
+    CONSOLE_LOG,
+    isolated,
+    memory_bytes,
+    run_sandboxed,
+    why_no_isolation,
+)
 from tests import project
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets the warden adopt daemons")

@@ -4,15 +4,9 @@ from datetime import datetime
 import pytest
 
 from autotune.builder.config.flags import Flags
-from autotune.builder.config.schema import Budget
-from autotune.builder.config.schema import Device
-from autotune.builder.config.schema import Limits
+from autotune.builder.config.schema import Budget, Device, Limits
 from autotune.errors import AutotuneError
-from autotune.search.budget import changed_settings
-from autotune.search.budget import choose_machines
-from autotune.search.budget import next_moment
-from autotune.search.budget import seconds_of_batch
-from autotune.search.budget import shares
+from autotune.search.budget import changed_settings, choose_machines, next_moment, seconds_of_batch, shares
 from autotune.search.study.spec import RunSettings
 
 

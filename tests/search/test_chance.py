@@ -5,15 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.builder.result import FloatScore
 from autotune.builder.config.schema import Goal
-from autotune.builder.recipe.knobs import END_NODES
-from autotune.builder.recipe.knobs import MAX_UTILIZATION
-from autotune.builder.recipe.knobs import OPTIMIZATION_LEVEL
-from autotune.builder.recipe.knobs import RESOLUTION
+from autotune.builder.recipe.knobs import END_NODES, MAX_UTILIZATION, OPTIMIZATION_LEVEL, RESOLUTION
+from autotune.builder.scoring.score import Score
+from autotune.search.results.ranking import rank
 from autotune.search.study import outdated
 from autotune.search.study.outdated import mark_outdated
-from autotune.search.results.ranking import rank
 from tests.search.test_rules import EASY, failing, search_of
 from tests.simulation.compiler import SPACE
 
@@ -139,7 +136,7 @@ def test_a_skipped_resolution_shows_no_score_of_an_older_score_command(monkeypat
     monkeypatch.setattr(outdated, "score_files", lambda command, folder: {"score.py": "edited"})
     mark_outdated(search.study, 1)
     search.study.spec = search.study.spec.model_copy(update={"score_files": {}})
-    search.study.float_scores["320x320"] = FloatScore(agreement=new_score)
+    search.study.float_scores["320x320"] = Score(metrics={"agreement": new_score})
 
     search.run()
 

@@ -5,17 +5,11 @@ from dataclasses import replace
 import onnx
 import pytest
 
-from autotune.preflight.earlier_search import Reused
-from autotune.preflight.earlier_search import seeded
-from autotune.builder.recipe.knobs import COMPRESSION_LEVEL
-from autotune.builder.recipe.knobs import MAX_UTILIZATION
-from autotune.builder.recipe.knobs import RESOLUTION
+from autotune.builder.recipe.knobs import COMPRESSION_LEVEL, MAX_UTILIZATION, RESOLUTION
+from autotune.preflight.earlier_search import Reused, seeded
 from autotune.search.results.ranking import rank
 from autotune.search.study.recipes import recipe_for
-from autotune.search.study.trial import LAYERS_16BIT
-from autotune.search.study.trial import remedy_for
-from autotune.search.study.trial import with_remedies
-from autotune.search.study.trial import with_repairs
+from autotune.search.study.trial import LAYERS_16BIT, remedy_for, with_remedies, with_repairs
 from tests import graphs
 from tests.search.test_rules import EASY, search_of
 from tests.simulation.compiler import SPACE

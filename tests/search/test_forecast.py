@@ -6,17 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from autotune.builder.recipe.knobs import COMPRESSION_LEVEL
-from autotune.builder.recipe.knobs import OPTIMIZATION_LEVEL
-from autotune.builder.recipe.knobs import RESOLUTION
-from autotune.search.rules.state import allowed_variants
-from autotune.search.rules.surrogate import features_of_lines
-from autotune.search.rules.surrogate import Surrogate
-from autotune.search.rules.history import History
-from autotune.search.rules.state import SearchState
-from autotune.builder.stages.stage import Failure
-from autotune.builder.stages.stage import StageProgress
+from autotune.builder.recipe.knobs import COMPRESSION_LEVEL, OPTIMIZATION_LEVEL, RESOLUTION
+from autotune.builder.scoring.score import Score
+from autotune.builder.stages.stage import Failure, StageProgress
 from autotune.search.results.ranking import rank
+from autotune.search.rules.history import History
+from autotune.search.rules.state import SearchState, allowed_variants
+from autotune.search.rules.surrogate import Surrogate, features_of_lines
 from autotune.search.study.recipes import recipe_for
 from autotune.search.study.trial import TrialResult
 from tests.search.test_rules import EASY, search_of
@@ -97,7 +93,7 @@ def test_a_miss_rules_out_lower_levels_unless_a_higher_level_is_seen_to_hurt(los
     for compression, ending in (("0", {}), ("1", {"status": "pruned", "failure": miss})):
         params = baseline | {OPTIMIZATION_LEVEL: "2", COMPRESSION_LEVEL: compression}
         built = search.builder().build(recipe_for(search.study.spec, params), StageProgress())
-        ending |= {"metrics": [Metric("agreement", 0.9, "emulator")]} if ending and is_banned else {}
+        ending |= {"score": Score(metrics={"agreement": 0.9})} if ending and is_banned else {}
         search.store.add_finished(TrialResult(**dict(built) | ending, params=params, trial=0))
 
     state = SearchState(History(search.study), HOUR)

@@ -3,20 +3,19 @@
 import pytest
 
 from autotune.builder.config.schema import Goal
-from autotune.model.quantization.precision import Sensitivity
-from autotune.model.quantization.precision import Suspect
+from autotune.model.quantization.precision import Sensitivity, Suspect
 from autotune.search.rules.history import History
-from autotune.search.rules.remedies import Analysis
-from autotune.search.rules.remedies import next_remedy
+from autotune.search.rules.remedies import Analysis, next_remedy
 from autotune.search.rules.state import SearchState
-from autotune.search.study.trial import LAYERS_4BIT
-from autotune.search.study.trial import LAYERS_16BIT
-from autotune.search.study.trial import nodes_of
-from autotune.search.study.trial import remedy_for
-from autotune.search.study.trial import with_remedies
 from autotune.search.study.spec import LayerRanking
-from autotune.search.study.trial import TrialResult
-from autotune.runtime.tasks.base import Metric
+from autotune.search.study.trial import (
+    LAYERS_4BIT,
+    LAYERS_16BIT,
+    TrialResult,
+    nodes_of,
+    remedy_for,
+    with_remedies,
+)
 from tests.simulation.compiler import HOUR, simulated_study
 
 ALL = ["16_bit_outputs", "layers_16bit", "layers_clipped", "layers_4bit", "more_calibration", "longer_tuning"]
@@ -34,7 +33,7 @@ class Climb:
     def add(self, params=None, fps=100, **entries):
         params, number = {**self.study.spec.baseline, **(params or {})}, len(self.study.trials)
         result = TrialResult(params=params, trial=number, status="ok", **entries)
-        result.metrics = [Metric("agreement", self.score(result), "emulator")]
+        result.score.metrics = {"agreement": self.score(result)}
         result.estimated_fps = fps * 0.95 ** len(result.remedies)
         self.study.trials[number] = result
         return result

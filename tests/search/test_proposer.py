@@ -9,17 +9,17 @@ from optuna.trial import TrialState
 
 import autotune
 from autotune.builder.config.schema import Goal
+from autotune.builder.recipe.knobs import (
+    COMPILER_EFFORT,
+    END_NODES,
+    MAX_UTILIZATION,
+    OPTIMIZATION_LEVEL,
+    RESOLUTION,
+)
 from autotune.errors import AutotuneError
-from autotune.builder.recipe.knobs import COMPILER_EFFORT
-from autotune.builder.recipe.knobs import END_NODES
-from autotune.builder.recipe.knobs import MAX_UTILIZATION
-from autotune.builder.recipe.knobs import OPTIMIZATION_LEVEL
-from autotune.builder.recipe.knobs import RESOLUTION
-from autotune.search.rules.state import allowed_variants
-from autotune.search.rules.state import why_forbidden
-from autotune.search.rules.history import History
-from autotune.search.rules.state import SearchState
 from autotune.search.results.ranking import rank
+from autotune.search.rules.history import History
+from autotune.search.rules.state import SearchState, allowed_variants, why_forbidden
 from tests.simulation.compiler import HOUR, KINDS, SPACE, Kind, Model, simulated_study
 from tests.simulation.search import Search
 

@@ -6,13 +6,15 @@ from dataclasses import replace
 import pytest
 
 from autotune.builder.recipe import knobs
-from autotune.builder.recipe.knobs import COMPILER_EFFORT
-from autotune.builder.recipe.knobs import COMPRESSION_LEVEL
-from autotune.builder.recipe.knobs import END_NODES
-from autotune.builder.recipe.knobs import FPS_TARGET
-from autotune.builder.recipe.knobs import MAX_UTILIZATION
-from autotune.builder.recipe.knobs import OPTIMIZATION_LEVEL
-from autotune.builder.recipe.knobs import RESOLUTION
+from autotune.builder.recipe.knobs import (
+    COMPILER_EFFORT,
+    COMPRESSION_LEVEL,
+    END_NODES,
+    FPS_TARGET,
+    MAX_UTILIZATION,
+    OPTIMIZATION_LEVEL,
+    RESOLUTION,
+)
 from autotune.output.text.summary import closing_lines
 from autotune.search.results.ranking import rank
 from tests.simulation.compiler import HOUR, KINDS, SPACE, Kind, Model, simulated_study

@@ -12,25 +12,22 @@ import random
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from autotune.builder.spec import Source
-from autotune.builder.config.schema import Budget
-from autotune.builder.config.schema import Device
-from autotune.builder.config.schema import Goal
-from autotune.builder.config.schema import Limits
-from autotune.runtime.inputs import InputSpec
+from autotune.builder.config.schema import Budget, Device, Goal, Limits
 from autotune.builder.recipe import knobs
-from autotune.builder.recipe.knobs import COMPILER_EFFORT
-from autotune.builder.recipe.knobs import COMPRESSION_LEVEL
-from autotune.builder.recipe.knobs import END_NODES
-from autotune.builder.recipe.knobs import FPS_TARGET
-from autotune.builder.recipe.knobs import MAX_UTILIZATION
-from autotune.builder.recipe.knobs import OPTIMIZATION_LEVEL
-from autotune.builder.recipe.knobs import RESOLUTION
+from autotune.builder.recipe.knobs import (
+    COMPILER_EFFORT,
+    COMPRESSION_LEVEL,
+    END_NODES,
+    FPS_TARGET,
+    MAX_UTILIZATION,
+    OPTIMIZATION_LEVEL,
+    RESOLUTION,
+)
+from autotune.builder.spec import Source
+from autotune.runtime.inputs import InputSpec
+from autotune.runtime.tasks.base import Layout, TaskSpec
 from autotune.search.study.reader import Study
-from autotune.search.study.spec import StudySpec
-from autotune.search.study.spec import RunSettings
-from autotune.runtime.tasks.base import Layout
-from autotune.runtime.tasks.base import TaskSpec
+from autotune.search.study.spec import RunSettings, StudySpec
 
 MINUTE, HOUR = 60, 3600
 SPACE = {

@@ -3,13 +3,12 @@
 import json
 import signal
 
-from autotune.hailo.alls.syntax import parse
-from autotune.hailo.diagnosis.watchdog import CORE_LOG
 from autotune.builder.executors.process import StageMonitor
 from autotune.builder.recipe import knobs
-from autotune.hailo.sandbox.process import CONSOLE_LOG
-from autotune.hailo.sandbox.process import Exit
 from autotune.builder.stages.stage import REPLY
+from autotune.hailo.alls.syntax import parse
+from autotune.hailo.diagnosis.watchdog import CORE_LOG
+from autotune.hailo.sandbox.process import CONSOLE_LOG, Exit
 from tests.simulation.compiler import PARSE, SCREEN
 
 _ITERATION_SECONDS = 750

@@ -6,15 +6,13 @@ from pathlib import Path
 
 from autotune.builder.builder import Builder
 from autotune.builder.config.schema import Limits
-from autotune.search.build_agenda import BuildAgenda
-from autotune.search.build_agenda import Room
-from autotune.search.rules.history import History
+from autotune.builder.stages.cache import StageCache
+from autotune.search.build_agenda import BuildAgenda, Room
 from autotune.search.loop import SearchLoop
 from autotune.search.proposer import Proposer
+from autotune.search.rules.history import History
 from autotune.search.rules.state import SearchState
-from autotune.builder.stages.cache import StageCache
-from autotune.search.study.store import new_optuna_study
-from autotune.search.study.store import Store
+from autotune.search.study.store import Store, new_optuna_study
 from tests.simulation.compiler import HOUR
 from tests.simulation.executor import SimulatedExecutor
 

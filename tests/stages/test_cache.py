@@ -9,14 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from autotune.builder.stages import cache as cache_module
-from autotune.builder.stages.cache import Evicted
-from autotune.builder.stages.cache import StageCache
+from autotune.builder.stages.cache import Evicted, StageCache
 from autotune.builder.stages.runner import StageRunner
-from autotune.builder.stages.stage import EnvironmentFault
-from autotune.builder.stages.stage import Failure
-from autotune.builder.stages.stage import Stage
-from autotune.builder.stages.stage import StageProgress
-from autotune.builder.stages.stage import StageResult
+from autotune.builder.stages.stage import EnvironmentFault, Failure, Stage, StageProgress, StageResult
 from tests.project import wait_for
 
 PRODUCTS = {"data": "data.npy", "parse": "parsed.har", "optimize": "optimized.har", "compile": "model.hef"}

@@ -2,14 +2,12 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.builder.spec import Source
 from autotune.builder.config.flags import Flags
+from autotune.builder.scoring.score import AccuracySpec
+from autotune.builder.spec import Source
 from autotune.data import dataset
-from autotune.builder.scoring.stage import AccuracySpec
 from autotune.output.text import comparison as words
-from autotune.search.results.comparison import have_same_accuracy
-from autotune.search.results.comparison import rival_groups
-from autotune.search.results.comparison import compare
+from autotune.search.results.comparison import compare, have_same_accuracy, rival_groups
 from autotune.values import Size
 from tests.studies import measured, model_study, scored
 

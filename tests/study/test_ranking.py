@@ -3,10 +3,10 @@ import random
 
 import pytest
 
-from autotune.builder.scoring.stage import Accuracy
+from autotune.builder.scoring.score import Accuracy
+from autotune.search.results.ranking import rank
 from autotune.search.rules.history import History
 from autotune.search.rules.more_samples import undecided
-from autotune.search.results.ranking import rank
 from tests.studies import built, failed, make_study, measured
 
 

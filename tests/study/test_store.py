@@ -12,20 +12,16 @@ from autotune.builder.compilers.registry import PREVIEW
 from autotune.builder.config.flags import Flags
 from autotune.builder.config.loader import load_search
 from autotune.builder.config.schema import Goal
+from autotune.builder.scoring.score import Score
+from autotune.builder.stages.stage import EnvironmentFault
 from autotune.errors import AutotuneError
 from autotune.preflight.resolve import resolve
 from autotune.search.budget import new_settings
-from autotune.builder.stages.stage import EnvironmentFault
-from autotune.search.study.files import holder
-from autotune.search.study.files import locked
-from autotune.search.study.reader import Study
-from autotune.search.study.reader import read_study
-from autotune.search.study.spec import FORMAT
-from autotune.search.study.spec import Measurement
-from autotune.search.study.store import create_study
-from autotune.search.study.store import opened
+from autotune.search.study.files import holder, locked
+from autotune.search.study.reader import Study, read_study
+from autotune.search.study.spec import FORMAT, Measurement
+from autotune.search.study.store import create_study, opened
 from autotune.search.study.trial import Proposal
-from autotune.runtime.tasks.base import Metric
 from tests.runs.support import small_project
 from tests.studies import measured
 
@@ -53,9 +49,10 @@ def add(store, agreement=None, **fields):
     store.enqueue(Proposal(params=store.study.spec.baseline))
     proposal = store.next_enqueued()[1]
     result = store.start(store.ask(RandomSampler()), proposal, 0)
-    metrics = [] if agreement is None else [Metric("agreement", agreement, "preview")]
+    metrics = {} if agreement is None else {"agreement": agreement}
+    score = Score(source="preview", metrics=metrics, snr_by_output=fields.pop("snr_by_output", {}))
     if fields:
-        store.finish(result.model_copy(update={**fields, "metrics": metrics}))
+        store.finish(result.model_copy(update={**fields, "score": score}))
 
 
 def as_optuna(study):

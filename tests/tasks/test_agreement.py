@@ -2,12 +2,9 @@ import numpy as np
 import pytest
 
 from autotune.runtime.tasks import boxes
-from autotune.runtime.tasks.base import Layout
-from autotune.runtime.tasks.base import Prediction
-from autotune.runtime.tasks.base import TaskSpec
+from autotune.runtime.tasks.base import Layout, Prediction, TaskSpec
 from autotune.runtime.tasks.detection import NMS_OUTPUT
-from autotune.runtime.tasks.registry import recognize_layout
-from autotune.runtime.tasks.registry import task_for
+from autotune.runtime.tasks.registry import recognize_layout, task_for
 from autotune.values import Size
 
 SIZE, WHOLE, LETTERBOXED = Size(100, 200), (0, 0, 200, 100), (50, 0, 100, 100)

@@ -5,13 +5,9 @@ import math
 import numpy as np
 import pytest
 
-from autotune.runtime.tasks.base import Stated
-from autotune.runtime.tasks.base import TaskSpec
+from autotune.runtime.tasks.base import Stated, TaskSpec
 from autotune.runtime.tasks.box_layouts import box_layouts
-from autotune.runtime.tasks.registry import class_count
-from autotune.runtime.tasks.registry import recognize_layout
-from autotune.runtime.tasks.registry import task_for
-from autotune.runtime.tasks.registry import task_name
+from autotune.runtime.tasks.registry import class_count, recognize_layout, task_for, task_name
 from autotune.values import Size
 
 SIZE, OTHER_SIZE = Size(128, 192), Size(160, 96)

@@ -2,10 +2,8 @@ import numpy as np
 import pytest
 
 from autotune.runtime.tasks import boxes
-from autotune.runtime.tasks import boxes
 from autotune.runtime.tasks.base import TaskSpec
-from autotune.runtime.tasks.registry import recognize_layout
-from autotune.runtime.tasks.registry import task_for
+from autotune.runtime.tasks.registry import recognize_layout, task_for
 from autotune.values import Size
 
 SIZE, LETTERBOXED = Size(100, 200), (50, 0, 100, 100)

@@ -7,22 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import autotune.tasks
-from autotune.runtime.tasks.base import AGREEMENT
-from autotune.runtime.tasks.base import TaskSpec
+import autotune.runtime.tasks
+from autotune.runtime.tasks.base import AGREEMENT, TaskSpec
 from autotune.runtime.tasks.detection import Detection
-from autotune.runtime.tasks.instances import OrientedBoxes
-from autotune.runtime.tasks.instances import Pose
-from autotune.runtime.tasks.instances import Segmentation
-from autotune.runtime.tasks.registry import TASKS
-from autotune.runtime.tasks.registry import recognize_layout
-from autotune.runtime.tasks.registry import task_for
-from autotune.runtime.tasks.similarity import Dense
-from autotune.runtime.tasks.similarity import Embedding
-from autotune.runtime.tasks.similarity import OtherVectors
-from autotune.runtime.tasks.similarity import Semantic
-from autotune.runtime.tasks.similarity import Unknown
-from autotune.runtime.tasks.similarity import Vector
+from autotune.runtime.tasks.instances import OrientedBoxes, Pose, Segmentation
+from autotune.runtime.tasks.registry import TASKS, recognize_layout, task_for
+from autotune.runtime.tasks.similarity import Dense, Embedding, OtherVectors, Semantic, Unknown, Vector
 from autotune.values import Size
 
 SIZE, WHOLE = Size(100, 200), (0, 0, 200, 100)
@@ -146,12 +136,12 @@ def imports_of(path):
 
 
 def test_tasks_import_no_third_party_package_but_numpy():
-    package = Path(autotune.tasks.__file__).parent
+    package = Path(autotune.runtime.tasks.__file__).parent
     files, packages = list(package.rglob("*.py")), set()
     for file in files:  # the list grows by the modules of autotune that are reached
         for name in imports_of(file):
             packages.add(name.partition(".")[0])
-            module = package.parents[1].joinpath(*name.split(".")).with_suffix(".py")
+            module = package.parents[2].joinpath(*name.split(".")).with_suffix(".py")
             if name.startswith("autotune.") and module.is_file() and module not in files:
                 files.append(module)
 

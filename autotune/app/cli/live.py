@@ -18,8 +18,8 @@ from autotune.app.session import Listener
 from autotune.findings import Finding
 from autotune.output.report.html import REPORT_FILE, own_name, photo_note, report_path
 from autotune.output.text import commands, summary, terminal_table, wording
-from autotune.output.text.commands import Verbatim
 from autotune.output.text.comparison import export_lines
+from autotune.output.text.lines import Verbatim
 from autotune.output.text.on_chip import lacking_a_check
 from autotune.output.text.summary import progress_lines
 from autotune.search.results.comparison import compare, rival_groups

@@ -20,7 +20,7 @@ from autotune.errors import AutotuneError
 from autotune.output.export.runnable import SCRIPT
 from autotune.output.export.trial import export_trial
 from autotune.output.text import commands, remedies, wording
-from autotune.output.text.commands import Command
+from autotune.output.text.lines import Command
 from autotune.search.results.ranking import RankedTrial, Ranking
 from autotune.search.study.reader import Study
 from autotune.values import rounded_down

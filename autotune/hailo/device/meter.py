@@ -51,7 +51,9 @@ class DeviceSettings(Protocol):
 
 @dataclass(frozen=True)
 class Meter:
-    settings: DeviceSettings
+    batch_size: int
+    seconds: int
+    python: str | None
     host: str
     version: hailortcli.Version
     arch: str
@@ -69,7 +71,7 @@ class Meter:
 
     def measure(self, hef: Path, stop: threading.Event, *, runs: int, extras: bool) -> Reading:
         require_file(hef, "HEF")
-        batch, seconds = self.settings.batch_size, self.settings.seconds
+        batch, seconds = self.batch_size, self.seconds
         commands = [hailortcli.fps_command(self.version, batch, seconds)] * runs
         commands += hailortcli.extra_commands(self.version, batch, seconds) if extras else []
         with self.turn(stop):
@@ -135,7 +137,16 @@ def connect(
             f"Use --arch {chip.arch}, or another device."
         )
     identity = value_hash(session.machine, chip.device, chip.arch)
-    meter = Meter(settings, host, version, chip.arch, identity, address=chip.device)
+    meter = Meter(
+        settings.batch_size,
+        settings.seconds,
+        settings.python,
+        host,
+        version,
+        chip.arch,
+        identity,
+        address=chip.device,
+    )
     compiler = tuple(int(part) for part in (dfc_version or "").split(".")[:2] if part.isdigit())
     needed = max([(4, 17), *(runtime for dfc, runtime in _RUNTIME_OF_DFC.items() if compiler >= dfc)])
     if version < needed:

@@ -36,7 +36,7 @@ _START_UP_SECONDS, _FRAME_SECONDS = 60, 2
 
 def find_python(meter: Meter, stop: threading.Event) -> list[str]:
     """Return the command of a Python on the device that has HailoRT's binding."""
-    named = meter.settings.python
+    named = meter.python
     # -I hides a numpy in the user's home, which may not suit the binding. But the binding may be there too.
     pythons = [[python, *flag] for python in ([named] if named else _PYTHONS) for flag in (["-I"], [])]
     commands = [[*python, "-c", _PROBE] for python in pythons]
@@ -108,7 +108,7 @@ class RemoteHef:
         settings = {
             "inputs": list(frames[0]) if frames else [],
             "frames": len(frames),
-            "batch_size": self.meter.settings.batch_size,
+            "batch_size": self.meter.batch_size,
         }
         settings["pixels"] = all(array.dtype == np.uint8 for frame in frames for array in frame.values())
         with zipfile.ZipFile(job := io.BytesIO(), "w") as archive:

@@ -15,7 +15,7 @@ from autotune.hailo.alls.settings import has_nms
 from autotune.model import onnx_file
 from autotune.output.export import deployment, runnable
 from autotune.output.export.deployment import Build
-from autotune.output.text.commands import Command
+from autotune.output.text.lines import Command
 from autotune.runtime.steps import Entry
 from autotune.runtime.tasks.detection import Detection
 from autotune.runtime.tasks.registry import task_name

@@ -19,7 +19,7 @@ from autotune.output.report import charts
 from autotune.output.report.sections import comparisons, effects
 from autotune.output.text import advice, commands, remedies, summary, table, wording
 from autotune.output.text import comparison as words
-from autotune.output.text.commands import Command
+from autotune.output.text.lines import Command
 from autotune.runtime.tasks.registry import detects
 from autotune.search.results.comparison import Comparison, Contestant, Row
 from autotune.search.results.goal import minimums

@@ -1,27 +1,14 @@
-"""Commands for the user to copy, and other lines that must not be wrapped."""
+"""Commands for the user to copy."""
 
 import shlex
-from collections.abc import Iterable
 from pathlib import Path
 
 from autotune.builder.config.flags import flag_for
 from autotune.builder.config.schema import ACCURACY_MINIMUMS, Goal
+from autotune.output.text.lines import Command
 from autotune.search.study.reader import Study
 
 _MORE_HOURS = 4
-
-
-class Verbatim(str):
-    """A quotation or a path, which is never wrapped."""
-
-
-class Command(Verbatim):
-    """A command for the user to copy."""
-
-
-def section(title: str, lines: Iterable[str], *, verbatim: bool = False) -> list[str]:
-    body = [Verbatim(f"    {line}") if verbatim else f"  {line}" for line in lines]
-    return ["", f"{title}:", *body] if body else []
 
 
 def line(*words: object) -> Command:

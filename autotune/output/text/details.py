@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
-from autotune.output.text.commands import section
+from autotune.output.text.lines import section
 from autotune.values import format_seconds
 
 if TYPE_CHECKING:

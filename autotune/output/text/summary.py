@@ -13,7 +13,7 @@ from autotune.hailo.alls.syntax import parse
 from autotune.hailo.device.hailortcli import SMALLER_CHIP
 from autotune.output.text import commands, on_chip, wording
 from autotune.output.text.advice import no_winner_lines
-from autotune.output.text.commands import Verbatim
+from autotune.output.text.lines import Verbatim
 from autotune.output.text.remedies import remedy_lines
 from autotune.output.text.table import share
 from autotune.search.results.ranking import RankedTrial, Ranking

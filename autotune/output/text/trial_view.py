@@ -7,7 +7,7 @@ from autotune.builder.recipe import knobs
 from autotune.builder.stages.stage import StageRun
 from autotune.output.text import on_chip, wording
 from autotune.output.text.advice import advice_for
-from autotune.output.text.commands import section
+from autotune.output.text.lines import section
 from autotune.output.text.table import share
 from autotune.search.results.ranking import RankedTrial, Ranking
 from autotune.search.study.reader import Study
