@@ -28,6 +28,7 @@ from autotune.values import Size
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _MOST_BAD_LABELS = 0.25  # of the photos. More than that are a wrong format, and no slips
+_FINE_SIDE = 32
 _SIDE = 8
 _NOISE = 7  # by which a lossy format moves a value of the thumbnail
 
@@ -57,10 +58,8 @@ def collect(
     most_calibration: int,
     target: Path,
     validation: Path | None = None,
-    *,
-    for_estimate: bool = False,
 ) -> list[Finding]:
-    """Write the dataset to `target`. `for_estimate` holds more plain samples out."""
+    """Write the dataset to `target`."""
     if most_calibration:
         calibration, held_out = sources.splits(path, validation)
     else:
@@ -76,10 +75,8 @@ def collect(
             count = most_calibration and collector.calibrate_beside(calibration, held_out, most_calibration)
             needed = "1 is needed besides the validation samples" if most_calibration and not count else None
         else:
-            most_held_out = dataset.MOST_FOR_ESTIMATE if for_estimate else dataset.MOST_HELD_OUT
-            count = collector.add(calibration, most_calibration + most_held_out)
-            if for_estimate:
-                writer.hold_out(dataset.held_out_for_estimate(count, most_calibration))
+            count = collector.add(calibration, most_calibration + dataset.MOST_HELD_OUT)
+            writer.hold_out(dataset.held_out_count(count, most_calibration))
             needed = "2 are needed" if count < 2 else None
         if needed:
             found = f"{path} contains {count} usable samples (without duplicates), and at least {needed}."
@@ -308,6 +305,7 @@ class PhotoIdentity:
     size: Size | None = None
     signature: bytes = b""  # the file's first bytes, which tell its format
     thumbnail: bytes = b""
+    detail: bytes = b""  # a finer one, in which a small object shows
 
     @classmethod
     def of(cls, data: bytes, image: Image.Image | None = None, size: Size | None = None) -> PhotoIdentity:
@@ -316,7 +314,8 @@ class PhotoIdentity:
             return cls(digest)
         small = np.asarray(image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR))
         is_blank = np.ptp(small, axis=(0, 1)).max() <= 2 * _NOISE  # so other photos may look the same
-        return cls(digest) if is_blank else cls(digest, size, data[:2], small.tobytes())
+        detail = image.resize((_FINE_SIDE, _FINE_SIDE), Image.Resampling.BILINEAR).tobytes()
+        return cls(digest) if is_blank else cls(digest, size, data[:2], small.tobytes(), detail)
 
 
 class Seen:
@@ -324,21 +323,28 @@ class Seen:
 
     def __init__(self) -> None:
         self._digests: set[str] = set()
-        self._thumbnails: dict[Size | None, dict[bytes, bytearray]] = {}
+        self._pictures: dict[Size | None, dict[bytes, tuple[bytearray, list[bytes]]]] = {}
 
     def __len__(self) -> int:
         return len(self._digests)
 
     def add(self, sample: PhotoIdentity) -> None:
         self._digests.add(sample.digest)
-        by_format = self._thumbnails.setdefault(sample.size, {})
-        by_format.setdefault(sample.signature, bytearray()).extend(sample.thumbnail)
+        by_format = self._pictures.setdefault(sample.size, {})
+        thumbnails, details = by_format.setdefault(sample.signature, (bytearray(), []))
+        thumbnails.extend(sample.thumbnail)
+        details.append(sample.detail)
 
     def __contains__(self, sample: PhotoIdentity) -> bool:
-        for signature, joined in self._thumbnails.get(sample.size, {}).items():
+        for signature, (thumbnails, details) in self._pictures.get(sample.size, {}).items():
             if signature != sample.signature:
-                mine = np.frombuffer(sample.thumbnail, np.uint8).astype(np.int16)
-                others = np.frombuffer(joined, np.uint8).reshape(-1, len(mine))
-                if np.abs(others - mine).max(axis=1).min() <= _NOISE:
-                    return True
+                for alike in np.flatnonzero(_differences(sample.thumbnail, bytes(thumbnails)) <= _NOISE):
+                    if _differences(sample.detail, details[alike])[0] <= 3 * _NOISE:
+                        return True
         return sample.digest in self._digests
+
+
+def _differences(picture: bytes, joined: bytes) -> Array:
+    """The largest difference of a value, against each of the joined pictures."""
+    mine = np.frombuffer(picture, np.uint8).astype(np.int16)
+    return np.asarray(np.abs(np.frombuffer(joined, np.uint8).reshape(-1, len(mine)) - mine).max(axis=1))

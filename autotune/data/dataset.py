@@ -26,8 +26,8 @@ from autotune.runtime.inputs import InputSpec
 from autotune.runtime.tasks.base import Array, Labels, Placement, View
 from autotune.values import Size
 
-MOST_HELD_OUT = 128
-MOST_FOR_ESTIMATE = 1024
+MOST_HELD_OUT = 1024
+_ENOUGH_HELD_OUT = 128
 _IMAGES_AT_LEVEL_3 = 256
 _INDEX = "index.json"
 _HEADER = "held_out."
@@ -40,16 +40,16 @@ _MAPS_SEEN = 64
 pillow_heif.register_heif_opener()  # not in `photos`, since an export runs that file with Pillow alone
 
 
-def held_out_count(total: int) -> int:
-    return min(MOST_HELD_OUT, max(1, total // 5))
+def _a_fifth(total: int) -> int:
+    return min(_ENOUGH_HELD_OUT, max(1, total // 5))
 
 
-def held_out_for_estimate(total: int, calibration_wanted: int) -> int:
-    """An estimate needs more samples than agreement does. Calibration keeps what its levels need."""
-    if total - calibration_wanted >= MOST_HELD_OUT:
-        return min(total - calibration_wanted, MOST_FOR_ESTIMATE)
+def held_out_count(total: int, calibration_wanted: int) -> int:
+    """How many samples of a plain folder score. Calibration keeps what its levels need."""
+    if total - calibration_wanted >= _ENOUGH_HELD_OUT:
+        return min(total - calibration_wanted, MOST_HELD_OUT)
     spare = total - _IMAGES_AT_LEVEL_3 if total * 0.8 >= _IMAGES_AT_LEVEL_3 else min(total - 64, total // 2)
-    return max(held_out_count(total), min(spare, MOST_HELD_OUT))
+    return max(_a_fifth(total), min(spare, _ENOUGH_HELD_OUT))
 
 
 @contextmanager
@@ -107,7 +107,7 @@ class Dataset:
         self.names: list[str] = [name for name, _ in index]
         self.sizes = [Size(*(size or (1, 1))) for _, size in index]
         header = json.loads(archive.read(headers[-1])) if (headers := _headers(archive)) else {}
-        self.held_out = range(header.get("count", held_out_count(len(index))))
+        self.held_out = range(header.get("count", _a_fifth(len(index))))  # older studies store none
         self.calibration = range(len(self.held_out), len(index))
         self.class_names: list[str] = header.get("class_names", [])
         self.class_ids: list[int] = header.get("class_ids", [])

@@ -6,6 +6,7 @@ tail gives, or its tail and the decoder of its layout.
 
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from autotune.model.cuts import Cut
 from autotune.model.graph import label
 from autotune.model.runner import Runner
-from autotune.runtime.tasks.base import Array, Layout, Tensors, sigmoid
+from autotune.runtime.tasks.base import Array, Layout, Tensors
 from autotune.runtime.tasks.detection import Detection, read
 from autotune.runtime.tasks.reading import CELL_KINDS, TABLE_KINDS, YOLOV5_RAW, Proposals, grid_of
 
@@ -68,15 +69,41 @@ def recognize_head(cut: Cut, layout: Layout | None = None) -> Head | None:
         levels.setdefault(2 ** max(0, round(math.log2(pixels / cells))), []).append(end)
     tail, random = Runner(cut.tail()) if cut.tail_nodes else dict, np.random.default_rng(0)
     noise = {end: random.normal(size=graph.shapes[end]).astype(np.float32) for end in cut.ends}
-    per_level, outputs, head = {len(ends) for ends in levels.values()}, tail(noise), None
-    if per_level == {2}:
-        head = _anchor_free(cut, levels, noise, outputs[graph.outputs[0]])
-    if per_level == {1}:
-        blank = tail({end: np.zeros_like(values) for end, values in noise.items()})[graph.outputs[0]]
-        head = _anchored(cut, levels, noise, outputs[graph.outputs[0]], blank)
-    if head is None and layout and layout.kind in (*TABLE_KINDS, *CELL_KINDS) and len(per_level) == 1:
+    if len({len(ends) for ends in levels.values()}) > 1:
+        return None
+    outputs, name = tail(noise), graph.outputs[0]
+    blank = tail({end: np.zeros_like(values) for end, values in noise.items()})[name]
+    for table, raw in _usual_layouts(name, blank, levels, noise):
+        if head := _like_decoder(cut, levels, noise, raw, read(outputs, table, size)):
+            return head
+    if layout and layout.kind in (*TABLE_KINDS, *CELL_KINDS):
         return _like_decoder(cut, levels, noise, layout, read(outputs, layout, size))
-    return head
+    return None
+
+
+def _usual_layouts(
+    name: str, blank: Array, levels: dict[int, list[str]], noise: Tensors
+) -> Iterator[tuple[Layout, Layout]]:
+    """YOLOv8's or YOLOv5's table, if the output has its shape, with the layout of the layers before it."""
+    cells = [math.prod(noise[ends[0]].shape[2:]) for ends in levels.values()]
+    layers = len(next(iter(levels.values())))
+    if blank.ndim != 3:
+        return
+    if layers == 2 and sum(cells) in blank.shape[1:]:
+        is_by_column = blank.shape[2] == sum(cells)
+        if (classes := blank.shape[1 if is_by_column else 2] - 4) > 0:
+            table = Layout("yolov8", (name,), classes, channels_first=is_by_column)
+            yield table, table
+    per_cell, rest = divmod(blank.shape[1], sum(cells))
+    if layers == 1 and blank.shape[2] > 5 and not rest:
+        # A blank output decodes to the anchors themselves.
+        sides = np.split(blank[0, :, 2:4], np.cumsum(cells)[:-1] * per_cell)
+        anchors = tuple(tuple(own[::count].ravel()) for own, count in zip(sides, cells, strict=True))
+        table = Layout("yolov5", (name,), blank.shape[2] - 5)
+        yield (
+            table,
+            replace(table, kind=YOLOV5_RAW, strides=tuple(levels), anchors=anchors, per_cell=per_cell),
+        )
 
 
 def _like_decoder(
@@ -116,59 +143,3 @@ def _like_decoder(
 
 def _agrees(decoded: Array, expected: Array) -> bool:
     return decoded.shape == expected.shape and bool(np.allclose(decoded, expected, rtol=1e-3, atol=1e-2))
-
-
-def _anchor_free(cut: Cut, levels: dict[int, list[str]], noise: Tensors, expected: Array) -> Head | None:
-    count = sum(math.prod(noise[ends[0]].shape[2:]) for ends in levels.values())
-    if expected.ndim != 3 or count not in expected.shape[1:]:
-        return None
-    expected = expected if expected.shape[2] == count else expected.transpose(0, 2, 1)
-    branches, at, channels = [], 0, (0, 0)
-    for stride, ends in levels.items():
-        cells = math.prod(noise[ends[0]].shape[2:])
-        fitting = (
-            (boxes, scores)
-            for boxes, scores in itertools.permutations(ends)
-            if noise[boxes].shape[1] % 4 == 0
-            and _agrees(
-                _decode_v8(noise[boxes][0], noise[scores][0], stride), expected[0, ..., at : at + cells]
-            )
-        )
-        if (pair := next(fitting, None)) is None:
-            return None
-        names = [label(cut.graph.producers[end]) for end in pair]
-        branches.append(Branch(stride, {"reg_layer": names[0], "cls_layer": names[1]}))
-        at, channels = at + cells, (noise[pair[0]].shape[1], noise[pair[1]].shape[1])
-    return Head("yolov8", channels[1], branches, channels[0] // 4)
-
-
-def _decode_v8(boxes: Array, scores: Array, stride: int) -> Array:
-    weights = np.exp(boxes.reshape(4, len(boxes) // 4, -1))
-    reach = (weights * np.arange(len(boxes) // 4)[:, None]).sum(1) / weights.sum(1)
-    centre = np.indices(boxes.shape[1:])[::-1].reshape(2, -1) + 0.5
-    geometry = np.concatenate([centre + (reach[2:] - reach[:2]) / 2, reach[:2] + reach[2:]]) * stride
-    return np.concatenate([geometry, sigmoid(scores.reshape(len(scores), -1))])
-
-
-def _anchored(
-    cut: Cut, levels: dict[int, list[str]], noise: Tensors, expected: Array, blank: Array
-) -> Head | None:
-    if expected.ndim != 3 or expected.shape[2] < 6:
-        return None
-    branches, at, values = [], 0, expected.shape[2]
-    for stride, (end,) in levels.items():
-        _, channels, height, width = noise[end].shape
-        rows = slice(at, at + channels // values * height * width)
-        if channels % values or rows.stop > expected.shape[1]:
-            return None
-        anchors = blank[0, rows, 2:4][:: height * width]  # a blank output decodes to the anchors themselves
-        decoded = sigmoid(noise[end].reshape(-1, values, height * width).transpose(0, 2, 1))
-        decoded[..., :2] = (
-            decoded[..., :2] * 2 - 0.5 + np.indices((height, width))[::-1].reshape(2, -1).T
-        ) * stride
-        decoded[..., 2:4] = (decoded[..., 2:4] * 2) ** 2 * anchors[:, None]
-        if not _agrees(decoded.reshape(-1, values), expected[0, rows]):
-            return None
-        branches.append(_anchored_branch(stride, {"encoded_layer": label(cut.graph.producers[end])}, anchors))
-        at = rows.stop
-    return Head("yolov5", values - 5, branches)

@@ -7,10 +7,8 @@ import numpy as np
 import pytest
 
 from autotune.app.demo import demo
-from autotune.app.demo.demo import story
-from autotune.search.results.ranking import rank, read_ranking
+from autotune.search.results.ranking import read_ranking
 from tests.project import Project
-from tests.studies import built, make_study
 
 data = pytest.importorskip("skimage.data")
 hub = pytest.importorskip("huggingface_hub")
@@ -54,32 +52,10 @@ def test_the_demo_searches_runs_its_export_and_retells_the_study(tmp_path, monke
     ending = " ".join(result.out.partition("The demo now exports")[2].split())
     assert study.spec.compiler == "preview"
     assert re.search(r"It answers: thing\d \d+%, thing", ending)
-    assert re.search(rf"Trial 0 wins .* at {ranking.winner.fps:.1f} FPS \(rough estimate\)\.", ending)
+    assert f"Winner: trial 0, {ranking.winner.fps:.1f} FPS (rough estimate)" in result.out
     assert "No HEF was built" in ending
     assert (tmp_path / re.search(r"Open in a browser: (.*)", result.out)[1]).is_file()
     assert "autotune run best.onnx" in ending
-
-
-def test_the_story_names_the_fix_the_worst_guess_and_the_gain():
-    fix = {"remedy": "layers_16bit:stem"}
-    study = make_study(
-        built(100, 0.5),
-        built(90, 0.75, role="remedy", parent=0, params={"remedy": "16_bit_outputs"}),
-        built(90, 0.99, role="remedy", parent=0, params=fix),
-        built(300, 0.25, size="320x320"),
-        built(200, 0.75, comp=2),
-        built(150, 0.97, size="512x512", params=fix),
-        goal={"min_agreement": 0.95},
-    )
-
-    _, baseline, fixed, ruled_out, winner, *limits = story(study, rank(study))
-
-    assert "keeps 0.500 of the accuracy. That misses" in baseline
-    assert "Trial 2 won back what rounding had lost, with 16 bits for stem. It keeps 0.990" in fixed
-    assert "trial 3 (resolution 320x320" in ruled_out
-    assert "Trial 5 wins" in winner
-    assert "150.0 FPS (compiler's estimate), 1.50x" in winner
-    assert "No HEF" not in " ".join(limits)
 
 
 def test_a_failed_download_is_explained_and_leaves_nothing(tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ from autotune.app.cli import options, printing
 from autotune.builder.config.flags import Flags, Options
 from autotune.errors import AutotuneError
 from autotune.files import require_file
+from autotune.output.text.lines import section
 
 
 def demo(
@@ -22,7 +23,7 @@ def demo(
 ) -> None:
     """Search a trained MobileNetV3, export the winner and run it on a photo."""
     from autotune.app.cli.live import search
-    from autotune.app.demo.demo import MODEL, hand_over, story, write_demo
+    from autotune.app.demo.demo import MODEL, hand_over, limits, write_demo
     from autotune.app.studies import RESULTS
     from autotune.builder.compilers.dfc.installation import DfcNotFound, find_dfc
     from autotune.output.report.html import report_path
@@ -47,7 +48,7 @@ def demo(
         printing.say([""])
         for line in hand_over(searched, ranking, folder):
             printing.say([line])
-        printing.say(["", *story(searched, ranking), ""])
+        printing.say([*section("How far to trust it", limits(searched, ranking)), ""])
         if report_path(searched).exists():
             printing.say([f"Open in a browser: {report_path(searched)}"], wrap=False)
     own = commands.line(

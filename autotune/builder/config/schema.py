@@ -270,9 +270,7 @@ class Goal(Section):
     score_command: Annotated[str | None, _optional(_text)] = Field(
         default=None, description="Prints your own metric, in place of agreement."
     )
-    min_agreement: Annotated[float | None, BeforeValidator(_agreement), _hints(0.95, "none")] = (
-        DEFAULT_MINIMUM
-    )
+    min_agreement: Annotated[float | None, BeforeValidator(_agreement), _hints(0.95, "none")] = None
     min_accuracy_kept: Annotated[float | None, _optional(_share_kept), _hints(0.95, "none")] = Field(
         default=None, description="The share of the float model's accuracy that a winner must keep."
     )

@@ -23,6 +23,7 @@ from autotune.values import Size
 
 CocoEntry = Mapping[str, Any]
 _PHOTOS_SAMPLED = 50
+_FAR_OUTSIDE = 1.1  # of the photo's side
 
 
 class NotCoco(AutotuneError):
@@ -42,7 +43,7 @@ def read_coco(path: Path) -> Split:
         numbers = {int(category["id"]): number for number, category in enumerate(categories)}
         names = class_names(category["name"] for category in categories)
         images, missing = _find_photos(path, content["images"])
-        _require_pixels(path, content.get("annotations") or [])
+        _require_pixels(path, content["images"], content.get("annotations") or [])
         is_labelled = any(str(image["id"]) in annotations for image in images.values())
         warnings = split.missing_photos(path, missing) + _check_strays(path, content["images"], annotations)
 
@@ -121,12 +122,16 @@ def _check_strays(
     return [f"{found} They are not used."]
 
 
-def _require_pixels(path: Path, annotations: Sequence[CocoEntry]) -> None:
-    values = (float(value) for annotation in annotations for value in annotation.get("bbox") or ())
-    if 0 < max(values, default=0) <= 1:
-        raise AutotuneError(
-            f"{path}: every bbox is in fractions. Write left, top, width and height in pixels."
-        )
+def _require_pixels(path: Path, images: Sequence[CocoEntry], annotations: Sequence[CocoEntry]) -> None:
+    sizes = {str(each["id"]): (each.get("width") or np.inf, each.get("height") or np.inf) for each in images}
+    boxed = [each for each in annotations if len(each.get("bbox") or ()) == 4]
+    boxes = np.array([each["bbox"] for each in boxed], float).reshape(-1, 2, 2)
+    edges = np.array([sizes.get(str(each["image_id"]), (np.inf, np.inf)) for each in boxed], float)
+    fix = "Write left, top, width and height in pixels."
+    if 0 < boxes.max(initial=0) <= 1:
+        raise AutotuneError(f"{path}: every bbox is in fractions. {fix}")
+    if boxed and (boxes[:, 1] > boxes[:, 0]).all() and (boxes.sum(axis=1) > _FAR_OUTSIDE * edges).any():
+        raise AutotuneError(f"{path}: every bbox looks like two corners, x1, y1, x2, y2. {fix}")
 
 
 def _categories(categories: Sequence[CocoEntry], annotations: Sequence[CocoEntry]) -> list[CocoEntry]:

@@ -22,7 +22,8 @@ from autotune.values import Size
 
 _OUTSIDE = 0.25  # how far a place may lie outside the photo; pixels lie much further
 _FILES_SAMPLED = 50
-_NAME_LISTS = ("*.names", "classes.txt", "_darknet.labels")  # of CVAT and Darknet, LabelImg, and Roboflow
+# Those of CVAT, Darknet, LabelImg and Roboflow.
+_NAME_LISTS = ("obj.names", "*.names", "classes.txt", "_darknet.labels")
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,8 @@ def with_labels(split: Split, form: Format) -> Split:
             f"were sought in {sought}{'' if form.masks_folder else f' and {folder}'}."
         )
         return replace(split, class_names=form.names, warnings=[*split.warnings, warning])
-    if texts and not form.names and (names := _names_near(next(iter(texts.values())).parent)):
-        form = replace(form, names=names, classes=len(names))
+    if texts:
+        form = _with_names_near(next(iter(texts.values())).parent, form)
     form = replace(form, keypoints=form.keypoints or _keypoint_shape(list(texts.values())[:_FILES_SAMPLED]))
     mapping = form.mask_classes or folders.binary_mapping(list(masks.values())[:_FILES_SAMPLED], form.classes)
 
@@ -77,15 +78,21 @@ def with_labels(split: Split, form: Format) -> Split:
     )
 
 
-def _names_near(folder: Path) -> list[str]:
+def _with_names_near(folder: Path, form: Format) -> Format:
     """Read the list of class names that a labelling tool leaves with the label files, or above them."""
     above = folder.parents[: 2 if "labels" in folder.parts[-2:] else 1]
-    for near, pattern in itertools.product([folder, *above], _NAME_LISTS):
-        if len(files := list(near.glob(pattern))) == 1:
-            return class_names(
-                read_text(files[0], "list of classes", most_bytes=4 << 20).strip().splitlines()
-            )
-    return []
+    found = (sorted(near.glob(name)) for near, name in itertools.product([folder, *above], _NAME_LISTS))
+    if not (files := next(filter(None, found), None)):
+        return form
+    if len(files) > 1 and not form.names:
+        raise AutotuneError(f"Both {files[0]} and {files[1].name} list classes. Keep the labels' own list.")
+    names = class_names(read_text(files[0], "list of classes", most_bytes=4 << 20).strip().splitlines())
+    if names != list(form.names) and sorted(names) == sorted(form.names):
+        raise AutotuneError(
+            f"{files[0]} has the classes in another order than the data.yaml. Write the order that the "
+            "labels use in both, or remove the list."
+        )
+    return form if form.names else replace(form, names=names, classes=len(names))
 
 
 def _folders(photo_folder: Path, name: str) -> list[Path]:
@@ -104,7 +111,7 @@ def _files_for(
 ) -> tuple[dict[Path, Path], list[Path]]:
     """Pair photos with the files of the same name, from the first folder that has any.
 
-    Also return the files there that belong to no photo.
+    Also return the files there that belong to no photo, and those that were left in a later folder.
     """
     by_folder: dict[Path, list[Path]] = {}
     for photo in photos:
@@ -115,10 +122,12 @@ def _files_for(
         for folder in filter(None, map(split.existing, folders_for(Path(os.path.abspath(parent))))):
             files = [file for file in sorted(folder.glob("[!.]*")) if file.suffix.lower() == suffix]
             paired = _paired(neighbours, files)
-            if found := {photo: paired[photo] for photo in members if photo in paired}:
+            found = {photo: paired[photo] for photo in members if photo in paired}
+            if not pairs.keys().isdisjoint(members):
+                spare |= {file for photo, file in found.items() if photo not in pairs}
+            elif found:
                 pairs |= found
                 spare |= set(files) - set(paired.values())
-                break
     spare -= set(pairs.values())  # several folders of photos may share one of labels
     return pairs, sorted(file for file in spare if not any(map(file.match, _NAME_LISTS)))
 

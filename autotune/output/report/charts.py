@@ -5,15 +5,19 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from plotly.colors import qualitative
+
 from autotune.builder.stages.stage import STAGE_KINDS, StageRun
 from autotune.model.quantization.precision import Suspect
+from autotune.output.text import comparison as words
 from autotune.output.text import wording
+from autotune.search.results.comparison import Comparison, Contestant, Row
 from autotune.search.results.ranking import RankedTrial, Ranking
 from autotune.search.study.reader import Study
 from autotune.values import format_seconds
 
 Figure = dict[str, Any]
-
+Point = tuple[Any, RankedTrial]  # its place on the x axis, and the trial
 _BLUE, _GREY, _RED, _GOLD, _GREEN, _INK = "#1f6feb", "#8b949e", "#cf222e", "#bf8700", "#1a7f37", "#1f2328"
 _STAGE_COLOURS = {
     "prepare": _GREY,
@@ -48,25 +52,15 @@ def trade_off(
         return None
     traces = [
         {
-            "type": "scatter",
-            "mode": "markers",
+            **scatter([(row.score.value(metric), row) for row in some]),
             "name": name,
-            "x": [row.score.value(metric) for row in some],
-            "y": [row.fps for row in some],
             "text": [hover_text(study, row) for row in some],
-            "hoverinfo": "text",
-            "cliponaxis": False,
             "marker": style,
             **(_intervals(some, style) if metric == "accuracy_kept" else {}),
         }
         for name, some, style in _series(ranking, rows)
         if some
     ]
-    minimums = []
-    if minimum is not None:
-        minimums.append(minimum_line(x0=minimum, x1=minimum, yref="paper", y0=0, y1=1))
-    if (least_fps := ranking.goal.min_fps) is not None:
-        minimums.append(minimum_line(y0=least_fps, y1=least_fps, xref="paper", x0=0, x1=1))
     x_axis = axis(title)
     if metric != "snr_db" and minimum is not None:
         ends = [
@@ -74,8 +68,28 @@ def trade_off(
             for row in rows
         ]
         x_axis = _accuracy_axis(title, minimum, [row.score.value(metric) or 0 for row in rows], ends)
-    marks = {"shapes": minimums, "annotations": [minimum_label(line) for line in minimums]}
-    return {"data": traces, "layout": {**LAYOUT, "xaxis": x_axis, "yaxis": axis("FPS"), **marks}}
+    return against_fps(traces, x_axis, minimum, {ranking.goal.min_fps})
+
+
+def scatter(points: list[Point]) -> dict[str, Any]:
+    places = {"x": [x for x, _ in points], "y": [trial.fps for _, trial in points]}
+    return {"type": "scatter", "mode": "markers", "cliponaxis": False, "hoverinfo": "text", **places}
+
+
+def against_fps(
+    traces: list[dict[str, Any]], x_axis: dict[str, Any], least_x: float | None, least_fps: set[float | None]
+) -> Figure:
+    """Each minimum gets a line. Its label is an annotation, since a shape's own is clipped in the margin."""
+    across = [{"y0": fps, "y1": fps, "xref": "paper", "x0": 0, "x1": 1} for fps in least_fps if fps]
+    upright = [] if least_x is None else [{"x0": least_x, "x1": least_x, "yref": "paper", "y0": 0, "y1": 1}]
+    style = {"type": "line", "line": {"color": _RED, "dash": "dash", "width": 1}}
+    layout = {
+        "xaxis": x_axis,
+        "yaxis": axis("FPS", rangemode="tozero"),
+        "shapes": [style | ends for ends in (*upright, *across)],
+        "annotations": [_minimum_label(ends) for ends in (*upright, *across)],
+    }
+    return {"data": traces, "layout": LAYOUT | layout}
 
 
 def _intervals(rows: list[RankedTrial], style: dict[str, Any]) -> dict[str, Any]:
@@ -114,11 +128,8 @@ def _series(
         own = [row for row in rows if wording.fps_basis(row) == source]
         symbol = symbol_for(source)
         yield name, [row for row in own if row.meets_goal], marker(symbol, _POINT_SIZE, _BLUE)
-        yield (
-            f"{name}, misses the goal",
-            [row for row in own if not row.meets_goal],
-            marker(symbol, _POINT_SIZE, _GREY),
-        )
+        missing = [row for row in own if not row.meets_goal]
+        yield f"{name}, misses the goal", missing, marker(symbol, _POINT_SIZE, _GREY)
     baseline, winner = ranking.baseline, ranking.winner
     yield "Pareto front", [row for row in rows if row.pareto], marker("diamond-open", 18, _GREEN, line=1)
     yield "baseline", [row for row in rows if row is baseline], marker("square-open", 22, _INK, line=1)
@@ -142,15 +153,10 @@ def hover_text(study: Study, row: RankedTrial) -> str:
         wording.accuracy(row),
         wording.variant(study.spec, row.result.params),
     )
-    return "<br>".join(html.escape(line, quote=False) for line in lines)  # Plotly reads some HTML here
+    return "<br>".join(_text(line) for line in lines)
 
 
-def minimum_line(**ends: Any) -> dict[str, Any]:
-    return {"type": "line", "line": {"color": _RED, "dash": "dash", "width": 1}, **ends}
-
-
-def minimum_label(line: dict[str, Any]) -> dict[str, Any]:
-    """Label a line at its end. An annotation may lie in the margin, where a shape's own label is clipped."""
+def _minimum_label(line: dict[str, Any]) -> dict[str, Any]:
     place = {key: line[key] for key in ("xref", "yref") if key in line} | {"x": line["x1"], "y": line["y1"]}
     anchors = {"xanchor": "right" if "xref" in line else "center", "yanchor": "bottom"}
     return {"text": "minimum", "font": {"color": _RED}, "showarrow": False, **place, **anchors}
@@ -159,7 +165,7 @@ def minimum_label(line: dict[str, Any]) -> dict[str, Any]:
 def layer_errors(suspects: list[Suspect]) -> Figure | None:
     if not suspects:
         return None
-    names = [html.escape(layer.node, quote=False) for layer in suspects]
+    names = [_text(layer.node) for layer in suspects]
     bars = {
         "type": "bar",
         "orientation": "h",
@@ -218,3 +224,67 @@ def _starts_without_pauses(runs: list[StageRun]) -> list[float]:
         starts.append(run.started - origin)
         busy_until = max(busy_until, run.started + run.seconds)
     return starts
+
+
+def of_models(comparison: Comparison) -> Figure | None:
+    """FPS against the metric. Where accuracy does not compare, each model gets a column of its own."""
+    metric = words.metric(comparison)
+
+    def place(row: Row) -> Any:
+        return (
+            comparison.value(row.model, row.trial.result.score.accuracy) if metric else _text(row.model.name)
+        )
+
+    placed = [
+        (row.model, (x, row.trial))
+        for row in comparison.built
+        if row.trial.fps and (x := place(row)) is not None
+    ]
+    if not placed:
+        return None
+    traces: list[dict[str, Any]] = []
+    for number, model in enumerate(comparison.models):
+        own = [point for owner, point in placed if owner is model]
+        traces += _model_series(
+            model, own, qualitative.D3[number % len(qualitative.D3)], with_front=bool(metric)
+        )
+    best = [point for _, point in placed if comparison.winner and point[1] is comparison.winner.trial]
+    traces += [{**scatter(best), "name": "winner", "marker": WINNER, "hoverinfo": "skip"}] * len(best)
+    title = f"{metric} on {comparison.samples} samples"
+    x_axis = axis(title) if metric else axis("accuracy does not compare", type="category")
+    return against_fps(traces, x_axis, None, {model.ranking.goal.min_fps for model in comparison.models})
+
+
+def _model_series(
+    model: Contestant, points: list[Point], colour: str, *, with_front: bool
+) -> Iterator[dict[str, Any]]:
+    """A front never joins a measurement to an estimate."""
+    for source, name in wording.SOURCES.items():
+        if not (own := [point for point in points if wording.fps_basis(point[1]) == source]):
+            continue
+        label, is_measured = f"{_text(model.name)}, {name}", source == "device"
+        style = marker(symbol_for(source), 10, colour)
+        yield {
+            **scatter(own),
+            "name": label,
+            "legendgroup": label,
+            "marker": {**style, "opacity": [1 if trial.meets_goal else 0.4 for _, trial in own]},
+            "text": [f"{_text(model.name)}<br>{hover_text(model.study, trial)}" for _, trial in own],
+        }
+        if with_front:
+            line = {"color": colour, "width": 2, "shape": "hv", "dash": "solid" if is_measured else "dot"}
+            style = {"mode": "lines", "line": line, "showlegend": False, "hoverinfo": "skip"}
+            yield {**scatter(_front(own)), **style, "name": f"{label}, front", "legendgroup": label}
+
+
+def _front(points: list[Point]) -> list[Point]:
+    """The points that no other beats in both accuracy and FPS, the most accurate first."""
+    front: list[Point] = []
+    for point in sorted(points, key=lambda point: (point[0], point[1].fps), reverse=True):
+        if not front or (point[1].fps or 0) > (front[-1][1].fps or 0):
+            front.append(point)
+    return front
+
+
+def _text(name: str) -> str:
+    return html.escape(name, quote=False)  # Plotly reads some HTML

@@ -1,15 +1,11 @@
 """The HTML reports of a study and of a batch. Each is one file that works offline."""
 
-import html
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
-from plotly.colors import qualitative
 from plotly.offline import get_plotlyjs
 
 from autotune.builder.config.schema import Goal
@@ -21,16 +17,15 @@ from autotune.output.text import advice, commands, remedies, summary, table, wor
 from autotune.output.text import comparison as words
 from autotune.output.text.lines import Command
 from autotune.runtime.tasks.registry import detects
-from autotune.search.results.comparison import Comparison, Contestant, Row
+from autotune.search.results.comparison import Comparison, Contestant
 from autotune.search.results.goal import minimums
-from autotune.search.results.ranking import RankedTrial, Ranking, rank
+from autotune.search.results.ranking import Ranking, rank
 from autotune.search.study.files import DEFAULT_FILE
 from autotune.search.study.reader import Study
 from autotune.values import format_seconds
 
 REPORT_FILE = "report.html"
 _SIGNATURE = ": autotune report"  # ends the title of every report, also of those from earlier releases
-_Point = tuple[Any, RankedTrial]  # its place on the x axis, and the trial
 
 
 def report_path(study: Study) -> Path:
@@ -114,17 +109,11 @@ def _render(study: Study, ranking: Ranking) -> str:
 
 
 def _figures(study: Study, ranking: Ranking) -> dict[str, charts.Figure]:
-    goal, accuracy, metric, title = (
-        ranking.goal,
-        study.spec.accuracy,
-        "agreement",
-        "agreement with the float model",
-    )
+    goal, accuracy = ranking.goal, study.spec.accuracy
+    metric, title = "agreement", "agreement with the float model"
     if accuracy and (goal.min_accuracy_kept is not None or goal.min_agreement is None):
-        metric, title = (
-            "accuracy_kept",
-            f"share of {accuracy.metric} kept{', estimated' * (accuracy.basis == 'estimate')}",
-        )
+        metric = "accuracy_kept"
+        title = f"share of {accuracy.metric} kept{', estimated' if accuracy.basis == 'estimate' else ''}"
     figures = {
         "agreement": charts.trade_off(study, ranking, metric, title, minimums(goal).get(metric)),
         "snr": charts.trade_off(study, ranking, "snr_db", "SNR of the worst output, dB", goal.min_snr_db),
@@ -136,7 +125,7 @@ def _figures(study: Study, ranking: Ranking) -> dict[str, charts.Figure]:
 
 def write_batch_report(folder: Path, comparisons: list[Comparison], path: Path | None = None) -> Path:
     path = path or own_name(folder / REPORT_FILE)
-    figures = {each.arch: figure for each in comparisons if (figure := _chart(each))}
+    figures = {each.arch: figure for each in comparisons if (figure := charts.of_models(each))}
 
     def link(model: Contestant) -> str | None:
         own = report_path(model.study)
@@ -152,75 +141,3 @@ def write_batch_report(folder: Path, comparisons: list[Comparison], path: Path |
         plotly=get_plotlyjs() if figures else "",
     )
     return write_page(path, page)
-
-
-def _chart(comparison: Comparison) -> charts.Figure | None:
-    """FPS against the metric. Where accuracy does not compare, each model gets a column of its own."""
-    metric = words.metric(comparison)
-
-    def place(row: Row) -> Any:
-        return (
-            comparison.value(row.model, row.trial.result.score.accuracy) if metric else _text(row.model.name)
-        )
-
-    placed = [
-        (row.model, (x, row.trial))
-        for row in comparison.built
-        if row.trial.fps and (x := place(row)) is not None
-    ]
-    if not placed:
-        return None
-    traces: list[dict[str, Any]] = []
-    for number, model in enumerate(comparison.models):
-        own = [point for owner, point in placed if owner is model]
-        traces += _series(model, own, qualitative.D3[number % len(qualitative.D3)], with_front=bool(metric))
-    best = [point for _, point in placed if comparison.winner and point[1] is comparison.winner.trial]
-    traces += [{**_scatter(best), "name": "winner", "marker": charts.WINNER, "hoverinfo": "skip"}] * len(best)
-    title = f"{metric} on {comparison.samples} samples"
-    x_axis = charts.axis(title) if metric else charts.axis("accuracy does not compare", type="category")
-    floors = {model.ranking.goal.min_fps for model in comparison.models}
-    lines = [charts.minimum_line(y0=fps, y1=fps, xref="paper", x0=0, x1=1) for fps in floors if fps]
-    marks = {"shapes": lines, "annotations": [charts.minimum_label(line) for line in lines]}
-    y_axis = charts.axis("FPS", rangemode="tozero")
-    return {"data": traces, "layout": {**charts.LAYOUT, "xaxis": x_axis, "yaxis": y_axis, **marks}}
-
-
-def _series(
-    model: Contestant, points: list[_Point], colour: str, *, with_front: bool
-) -> Iterator[dict[str, Any]]:
-    """A front never joins a measurement to an estimate."""
-    for source, name in wording.SOURCES.items():
-        if not (own := [point for point in points if wording.fps_basis(point[1]) == source]):
-            continue
-        label, is_measured = f"{_text(model.name)}, {name}", source == "device"
-        marker = charts.marker(charts.symbol_for(source), 10, colour)
-        yield {
-            **_scatter(own),
-            "name": label,
-            "legendgroup": label,
-            "marker": {**marker, "opacity": [1 if trial.meets_goal else 0.4 for _, trial in own]},
-            "text": [f"{_text(model.name)}<br>{charts.hover_text(model.study, trial)}" for _, trial in own],
-            "hoverinfo": "text",
-        }
-        if with_front:
-            line = {"color": colour, "width": 2, "shape": "hv", "dash": "solid" if is_measured else "dot"}
-            style = {"mode": "lines", "line": line, "showlegend": False, "hoverinfo": "skip"}
-            yield {**_scatter(_front(own)), **style, "name": f"{label}, front", "legendgroup": label}
-
-
-def _front(points: list[_Point]) -> list[_Point]:
-    """The points that no other beats in both accuracy and FPS, the most accurate first."""
-    front: list[_Point] = []
-    for point in sorted(points, key=lambda point: (point[0], point[1].fps), reverse=True):
-        if not front or (point[1].fps or 0) > (front[-1][1].fps or 0):
-            front.append(point)
-    return front
-
-
-def _scatter(points: list[_Point]) -> dict[str, Any]:
-    places = {"x": [x for x, _ in points], "y": [trial.fps for _, trial in points]}
-    return {"type": "scatter", "mode": "markers", "cliponaxis": False, **places}
-
-
-def _text(name: str) -> str:
-    return html.escape(name, quote=False)  # Plotly reads some HTML

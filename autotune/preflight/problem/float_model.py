@@ -172,9 +172,7 @@ def _inputs_and_data(
     if script:
         settings.require_emulated(script)
     wanted = settings.images_wanted(script or parse("")) if model.for_chip else 0
-    # A search with min_agreement keeps the split that its minimum was chosen on.
-    for_estimate = not {"min_agreement", "score_command"} & search.goal.model_fields_set
-    findings = collect(stated.data, inputs, wanted, target, search.validation, for_estimate=for_estimate)
+    findings = collect(stated.data, inputs, wanted, target, search.validation)
     findings += renumber_classes(target, model.class_names)
     dataset = Dataset(target)
     if not isinstance(model, OnnxSource):
