@@ -31,8 +31,7 @@ from autotune.data.dataset import Dataset
 from autotune.model.cuts import cut_at
 from autotune.model.graph import fold
 from autotune.model.onnx_file import read_onnx
-from autotune.model.quantization.layers import Network
-from autotune.model.quantization.precision import Precision
+from autotune.model.quantization.layers import Network, Precision
 from autotune.model.quantization.quantizer import Quantizer
 from autotune.model.quantization.ranges import CALIBRATION_SAMPLES, measure
 from autotune.model.runner import Runner

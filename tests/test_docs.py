@@ -12,7 +12,7 @@ from autotune.builder.compilers import preview as preview
 from autotune.builder.config.recipe_file import RecipeFile
 from autotune.builder.recipe import knobs
 from autotune.builder.stages import stage
-from autotune.hailo.alls import editing
+from autotune.hailo.alls import syntax
 from autotune.hailo.alls.syntax import parse
 from autotune.hailo.diagnosis.kinds import KINDS
 from autotune.runtime.tasks import similarity
@@ -103,7 +103,7 @@ def test_the_packages_are_listed_in_the_order_of_their_imports():
 
 def test_the_examples_of_extensions_work(tmp_path, monkeypatch):
     knob_row, stage_row, *classes = blocks(ROOT / "docs" / "architecture.md", "python")
-    names = {"editing": editing, "onnx": onnx}
+    names = {"editing": syntax, "onnx": onnx}
     for module in (knobs, stage, stage, preview, similarity):
         names |= vars(module)
     model = graphs.classifier()

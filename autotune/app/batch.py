@@ -27,7 +27,7 @@ from autotune.output.report.html import write_batch_report, write_report
 from autotune.output.text import comparison
 from autotune.search.budget import Turn, Turns
 from autotune.search.results.comparison import read_comparisons, rival_groups, without_default_minimum
-from autotune.search.study.files import DEFAULT_FILE, LEFT_OUT_FILE, never_started, studies_in, study_path
+from autotune.search.study import reader
 from autotune.search.study.reader import Study
 from autotune.search.study.spec import StopReason, StudySpec
 from autotune.search.study.store import opened
@@ -78,9 +78,9 @@ class Batch:
             def target(spec: StudySpec) -> Path:
                 if self.folder:
                     name = "-".join(filter(None, [names[member.source], member.arch]))
-                    return unused(self.folder / name) / DEFAULT_FILE
+                    return unused(self.folder / name) / reader.DEFAULT_FILE
                 name = re.sub(r"[^\w.+-]", "_", f"{spec.name[:80]}-{spec.arch}")
-                return given or unused(RESULTS / f"{name}-{stamp}") / DEFAULT_FILE
+                return given or unused(RESULTS / f"{name}-{stamp}") / reader.DEFAULT_FILE
 
             flags = replace(options.flags, arch=member.arch or options.flags.arch)
             return studies.create(
@@ -100,17 +100,17 @@ class Batch:
         """Members still to be prepared count too, since the run may be killed before their turn."""
         if self.folder and self.folder.is_dir():
             if left_out := [str(member) for member in self.members if member.study is None]:
-                write_text(self.folder / LEFT_OUT_FILE, ", ".join(left_out))
+                write_text(self.folder / reader.LEFT_OUT_FILE, ", ".join(left_out))
             else:
-                (self.folder / LEFT_OUT_FILE).unlink(missing_ok=True)
+                (self.folder / reader.LEFT_OUT_FILE).unlink(missing_ok=True)
 
     def resume(self, paths: Sequence[Path], options: Options) -> None:
         paths = [user_path(path) for path in paths]
-        named = [study for path in paths for study in studies_in(path) or [study_path(path)]]
+        named = [study for path in paths for study in reader.studies_in(path) or [reader.study_path(path)]]
         self.members = [BatchMember(each) for each in {os.path.realpath(s): s for s in named}.values()]
-        if len(paths) == 1 and studies_in(paths[0]):
+        if len(paths) == 1 and reader.studies_in(paths[0]):
             self.folder = paths[0]
-        for members in filter(None, map(never_started, paths)):
+        for members in filter(None, map(reader.never_started, paths)):
             self._warn(comparison.never_started(members))
 
         def reopen(member: BatchMember, locks: ExitStack) -> Ready:

@@ -9,13 +9,12 @@ from autotune.errors import AutotuneError
 from autotune.findings import Finding
 from autotune.output.report.html import write_batch_report, write_report
 from autotune.preflight import readiness
-from autotune.preflight.trust import allow_stated, require_study
+from autotune.preflight.readiness import allow_stated, require_study
 from autotune.search.budget import changed_settings
 from autotune.search.device_agenda import DeviceAgenda
 from autotune.search.loop import SearchLoop
 from autotune.search.results.comparison import Comparison, read_comparisons
-from autotune.search.study.files import locked, studies_in
-from autotune.search.study.reader import Study, read_study
+from autotune.search.study.reader import Study, locked, read_study, studies_in
 from autotune.search.study.store import opened
 
 

@@ -72,12 +72,7 @@ def require_scheduler(settings: RunSettings, notify: Notify) -> None:
 
 class Session:
     def __init__(
-        self,
-        store: Store,
-        listener: Listener,
-        meter: Meter | None,
-        turn: Turn,
-        sampler: BaseSampler | None,
+        self, store: Store, listener: Listener, meter: Meter | None, turn: Turn, sampler: BaseSampler | None
     ) -> None:
         """`turn` is this study's part of a batch's time. `sampler` is the caller's own, if any."""
         self._store, self._study, self._listener = store, store.study, listener
@@ -214,10 +209,8 @@ class Session:
     def _progress(self, running: list[Work[Any]]) -> Progress:
         study = self._study
         if self._ranked_at != self._store.changes:
-            self._ranked_at, self._best = (
-                self._store.changes,
-                wording.best_so_far(rank(study, marks_front=False)),
-            )
+            self._ranked_at = self._store.changes
+            self._best = wording.best_so_far(rank(study, marks_front=False))
         ended = (result for result in study.trials.values() if result.status not in ("waiting", "running"))
         return Progress(
             name=study.spec.name,

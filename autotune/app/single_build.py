@@ -49,14 +49,13 @@ from autotune.output.text import advice, summary, table, wording
 from autotune.output.text.lines import section
 from autotune.preflight import readiness
 from autotune.preflight.problem.own_script import OwnScript, checked
+from autotune.preflight.readiness import require_command
 from autotune.preflight.resolve import resolve
 from autotune.preflight.space import graphs
-from autotune.preflight.trust import require_command
 from autotune.runtime.model import LABELS_FILE, MANIFEST
 from autotune.search.budget import new_settings
 from autotune.search.device_agenda import new_measurement
-from autotune.search.results.goal import Verdict, check_goal
-from autotune.search.results.speed import RUNS, Speed, measure_frame, speeds
+from autotune.search.results.goal import RUNS, Speed, Verdict, check_goal, measure_frame, speeds
 from autotune.search.study.spec import RunSettings, StudySpec
 
 _CUT = "recipe"

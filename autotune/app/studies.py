@@ -24,14 +24,20 @@ from autotune.hailo.device.meter import Meter
 from autotune.preflight import readiness
 from autotune.preflight.check import describe_space
 from autotune.preflight.earlier_search import Reused, read_reused, seeded
-from autotune.preflight.readiness import disk_findings
+from autotune.preflight.readiness import allow_stated, disk_findings, require_study
 from autotune.preflight.resolve import resolve
-from autotune.preflight.trust import allow_stated, require_study
 from autotune.search.budget import changed_settings, choose_machines, new_settings
 from autotune.search.results.goal import goal_with
-from autotune.search.study.files import DEFAULT_FILE, LEFT_OUT_FILE, files_of, locked, studies_in
 from autotune.search.study.outdated import mark_outdated
-from autotune.search.study.reader import Study, read_study
+from autotune.search.study.reader import (
+    DEFAULT_FILE,
+    LEFT_OUT_FILE,
+    Study,
+    files_of,
+    locked,
+    read_study,
+    studies_in,
+)
 from autotune.search.study.spec import RunSettings, StudySpec
 from autotune.search.study.store import create_study, opened
 

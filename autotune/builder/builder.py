@@ -19,7 +19,7 @@ from autotune.builder.spec import BuildSpec
 from autotune.builder.stages.cache import StageCache
 from autotune.builder.stages.runner import Chain, StageRunner
 from autotune.builder.stages.stage import Executor, Failure, Interrupted, StageFailed, StageProgress
-from autotune.model.quantization.precision import Sensitivity
+from autotune.model.quantization.layers import Sensitivity
 
 T = TypeVar("T")
 
@@ -99,17 +99,13 @@ class Builder:
         for part in parts:
             with part.blamed():
                 own = self.compiler.compile(context, part, result)
-            own.net_name, own.repeats, own.script = (
-                part.recipe.net_name,
-                part.repeats,
-                part.script.script.text,
-            )
+            own.net_name = part.recipe.net_name
+            own.repeats = part.repeats
+            own.script = part.script.script.text
             compiled.append(own)
         result.compiled = compiled
-        contexts, fps = (
-            [each.contexts or 0 for each in compiled],
-            [each.estimated_fps or 0 for each in compiled],
-        )
+        contexts = [each.contexts or 0 for each in compiled]
+        fps = [each.estimated_fps or 0 for each in compiled]
         result.contexts = max(contexts) if all(contexts) else None
         result.estimated_fps = result.frame_fps(fps) if all(fps) else None
 

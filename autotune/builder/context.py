@@ -13,22 +13,11 @@ from autotune.builder.recipe.recipe import Recipe
 from autotune.builder.recipe.repairs import DECONV_AS_CONV
 from autotune.builder.recipe.script import ModelScript
 from autotune.builder.result import BuildResult, Compiled
+from autotune.builder.scoring import stage
 from autotune.builder.scoring.samples import DATA, MODEL, HostRequest
 from autotune.builder.scoring.score import OWN_SCORE, Accuracy, Score, Stops
 from autotune.builder.scoring.score_command import score_files
-from autotune.builder.scoring.stage import (
-    CONTROL,
-    EARLIER,
-    PREDICTIONS,
-    REFERENCE,
-    TALLIES,
-    Backend,
-    ChosenBackend,
-    ScoreCommand,
-    Scoring,
-    view_file,
-    views_for,
-)
+from autotune.builder.scoring.stage import Backend, ChosenBackend, ScoreCommand, Scoring
 from autotune.builder.spec import BuildSpec
 from autotune.builder.stages.runner import Chain, Finished, Inputs, ReplyT
 from autotune.builder.stages.stage import EnvironmentFault, Input, StageFailed, Stored
@@ -151,9 +140,11 @@ class BuildContext:
         """Score each round of samples. A round gets the tallies of those before it."""
         spec, command, rounds = self.spec, self._command(), list[Finished[Score]]()
         for samples in itertools.pairwise([0, *self.stops]):
-            if rounds and not set(TALLIES) <= rounds[-1].files.keys():
+            if rounds and not set(stage.TALLIES) <= rounds[-1].files.keys():
                 break  # it could not be scored
-            inputs = {EARLIER + name: rounds[-1].files[name] for name in TALLIES} if rounds else {}
+            inputs = (
+                {stage.EARLIER + name: rounds[-1].files[name] for name in stage.TALLIES} if rounds else {}
+            )
             if not spec.is_tflite:
                 inputs |= self.model(resolution)
                 if division or resolution != spec.native:
@@ -178,10 +169,10 @@ class BuildContext:
         """What the float model gives for these samples at its native resolution."""
         so_far = replace(self, stops=[stop for stop in self.stops if stop <= samples[1]])
         files = so_far._rounds(self.spec.native, in_float)[-1].files
-        others = [view_file(index) for index in range(len(views_for(self.spec.accuracy)))]
+        others = [stage.view_file(index) for index in range(len(stage.views_for(self.spec.accuracy)))]
         if self.spec.goal.score_command:
-            others.append(CONTROL)
-        return {REFERENCE: files[PREDICTIONS], **{name: files[name] for name in others}}
+            others.append(stage.CONTROL)
+        return {stage.REFERENCE: files[stage.PREDICTIONS], **{name: files[name] for name in others}}
 
     def _command(self) -> ScoreCommand | None:
         line, folder = self.spec.goal.score_command, self.spec.score_folder

@@ -8,7 +8,7 @@ from autotune.builder.inputs import Extracted, Extraction, ExtractParts
 from autotune.builder.recipe.recipe import Recipe
 from autotune.builder.recipe.remedies import USUAL_CALIBSET
 from autotune.builder.stages.stage import Failure, StageFailed
-from autotune.hailo.alls import editing, settings
+from autotune.hailo.alls import settings, syntax
 from autotune.hailo.alls.commands import placements
 from autotune.hailo.alls.layer_names import names_in
 from autotune.hailo.alls.syntax import Script, parse
@@ -75,7 +75,7 @@ def share_4bit(parts: Sequence[ChipPart], shares: Sequence[float | None]) -> flo
 def _own_lines(context: BuildContext, recipe: Recipe, part: Extracted) -> tuple[Script, list[str]]:
     """Return the recipe's script as it applies to one part, and notes on the lines that it loses."""
     script, specs = parse(recipe.script), {spec.name: spec for spec in context.spec.inputs}
-    script = editing.without(script, [*script.find("normalization"), *placements(script)])
+    script = syntax.without(script, [*script.find("normalization"), *placements(script)])
     lost = [
         line
         for line in script.statements
@@ -86,9 +86,9 @@ def _own_lines(context: BuildContext, recipe: Recipe, part: Extracted) -> tuple[
         for line in lost
     ]
     normalization = normalization_lines([specs.get(name) for name in part.inputs])
-    script = parse(normalization + editing.without(script, lost).text)
+    script = parse(normalization + syntax.without(script, lost).text)
     if part.repeats > 1:  # the script counts frames, and the DFC counts slices
         frames = settings.number(script.setting(settings.CONFIG, "calibset_size", "calibration"))
         slices = str(int(frames or USUAL_CALIBSET) * part.repeats)
-        script = editing.set_argument(script, settings.CONFIG, "calibset_size", slices, "calibration")
+        script = syntax.set_argument(script, settings.CONFIG, "calibset_size", slices, "calibration")
     return script, notes

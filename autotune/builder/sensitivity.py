@@ -1,29 +1,93 @@
-"""The sensitivity stage: which layers quantization hurts. It needs no DFC, and no held-out sample."""
+"""The stages of autotune's own quantizer: a recipe's precision, the ranges, and the ranking of layers."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
 
 from autotune.builder.context import BuildContext
-from autotune.builder.recipe.precision import precision_of
 from autotune.builder.recipe.recipe import Recipe
+from autotune.builder.recipe.repairs import WIDE_OUTPUTS
 from autotune.builder.recipe.script import write_script
 from autotune.builder.scoring.samples import HostRequest, preprocessed
 from autotune.builder.stages.runner import Inputs
 from autotune.builder.stages.stage import Failure, StageFailed, Stored
 from autotune.errors import AutotuneError
 from autotune.hailo.alls import settings
-from autotune.hailo.alls.syntax import Script
+from autotune.hailo.alls.syntax import Script, Statement, Value
 from autotune.model.cuts import cut_at
-from autotune.model.quantization.layers import Network
-from autotune.model.quantization.precision import Precision, Sensitivity
-from autotune.model.quantization.probe import ErrorProbe
+from autotune.model.quantization.layers import PERCENTILES, Network, Precision, Sensitivity
+from autotune.model.quantization.probe import ErrorProbe, rank_for_4_bits, rank_for_16_bits
 from autotune.model.quantization.quantizer import Quantizer
 from autotune.model.quantization.ranges import CALIBRATION_SAMPLES, Statistics, measure
-from autotune.model.quantization.ranking import rank_for_4_bits, rank_for_16_bits
 from autotune.runtime.tasks.base import TaskSpec
 
+_BEFORE = "pre_quantization_optimization"
+_TYPE_GLOB = re.compile(r"[a-z_]*\*")
 RankingKind = Literal["activations", "4bit"]
 _SAMPLES_FOR_RANGES, _SAMPLES_TO_CHOOSE_FROM = 32, 8
+
+
+def precision_of(recipe: Recipe, script: Script) -> tuple[Precision, list[str]]:
+    """Read the precision, with a note on the script lines that cannot be followed."""
+    named = {"a16_w16": [*recipe.layers_16bit], "a8_w4": [*recipe.layers_4bit], "a8_w8": []}
+    clipped, outputs = [*recipe.layers_clipped], set(recipe.end_nodes * (WIDE_OUTPUTS in recipe.repairs))
+    ends = {f"output_layer{number}": node for number, node in enumerate(recipe.end_nodes, 1)}
+    skipped = []
+    if script.setting(settings.CONFIG, "output_16bit", "globals") == "enabled":
+        outputs.update(recipe.end_nodes)
+    for line in script.find("quantization_param"):
+        mode = line.word("precision_mode")
+        for name in _names(line.positional[0]) if mode and line.positional else ():
+            is_glob = name.startswith("{")
+            if mode not in named or not (is_glob or name in ends):
+                skipped.append(name)
+                continue
+            chosen = {node for end, node in ends.items() if name == end or _covers(name, end)}
+            outputs = outputs | chosen if mode == "a16_w16" else outputs - chosen
+            if is_glob:
+                for names in named.values():  # the later line wins
+                    names[:] = [old for old in names if not (old[0] == "{" and _covers(name, old[1:]))]
+                named[mode].append(name)
+    for line in script.find(_BEFORE, "activation_clipping"):
+        for name in _names(line.get("layers")):
+            (clipped if name.startswith("{") and _clips_as_usual(line) else skipped).append(name)
+    level = settings.number(settings.level_in(script)) or 0
+    equalization = script.setting(_BEFORE, "policy", "equalization")
+    correction = script.setting(settings.TUNING, "policy", "bias_correction")
+    precision = Precision(
+        layers_16bit=tuple(sorted(set(named["a16_w16"]))),
+        layers_4bit=tuple(sorted(set(named["a8_w4"]))),
+        share_4bit=0 if recipe.layers_4bit else int(settings.compression_in(script) or 0) / 5,
+        layers_clipped=tuple(sorted(set(clipped))),
+        outputs_16bit=tuple(sorted(outputs)),
+        equalize=equalization != "disabled" and (level >= 0 or equalization == "enabled"),
+        correct_bias=correction != "disabled" and (level >= 1 or correction == "enabled"),
+    )
+    ignored = ", ".join(list(dict.fromkeys(skipped))[:5])
+    note = (
+        f"A preview ignores the script's precision or clipping of {ignored}. "
+        "It follows only output layers and whole types such as {conv*}, in the usual modes."
+    )
+    return precision, [note] if skipped else []
+
+
+def _covers(glob: str, name: str) -> bool:
+    return glob.startswith("{") and name.startswith(glob[1:-2])
+
+
+def _names(value: Value | None) -> Iterator[str]:
+    """Yield the names without their scope. Only a glob for a whole type keeps its braces."""
+    for leaf in value.leaves() if value else ():
+        for part in leaf.text.strip("{}").split(","):
+            name = part.strip().rpartition("/")[2]
+            yield f"{{{name}}}" if _TYPE_GLOB.fullmatch(name) else name
+
+
+def _clips_as_usual(line: Statement) -> bool:
+    limits = line.get("clipping_values")
+    numbers = tuple(settings.number(leaf.text) for leaf in limits.leaves()) if limits else ()
+    return line.word("mode") == "percentile" and numbers == PERCENTILES
 
 
 class Ranges(HostRequest):

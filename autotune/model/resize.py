@@ -21,14 +21,7 @@ from autotune.model.graph import (
     label,
 )
 from autotune.model.runner import Runner
-from autotune.model.size_hazards import (
-    WINDOW_OPS,
-    Grid,
-    SizeChange,
-    Unsure,
-    decoding_constant,
-    reshape_target,
-)
+from autotune.model.size_hazards import Grid, SizeChange, Unsure
 from autotune.runtime.tasks.base import Array
 from autotune.values import Size
 
@@ -40,7 +33,7 @@ _INFERENCE_ERRORS = (onnx.shape_inference.InferenceError, onnx.defs.SchemaError,
 def stride_of(graph: Graph) -> int:
     """Return the scale of the smallest feature map. A resolution should be a multiple of it."""
     size, scale = graph.size, 1.0
-    for node in (node for node in graph.nodes if node.op_type in WINDOW_OPS):
+    for node in (node for node in graph.nodes if node.op_type in size_hazards.WINDOW_OPS):
         source, shape = graph.shapes[node.input[0]], graph.shapes.get(node.output[0], ())
         if size is None or len(shape) != 4 or not (node.op_type.endswith("Pool") or is_learned(graph, node)):
             continue
@@ -136,7 +129,7 @@ class _Resizer:
         changed = change.changed(source)
         if changed and op in ("Reshape", "Flatten", "Concat") and not change.changed(result):
             raise _SameArea(f"{op} node '{label(node)}' prevents it: it hides the new resolution.")
-        if changed and op in WINDOW_OPS and len(self.old[result]) == 4:
+        if changed and op in size_hazards.WINDOW_OPS and len(self.old[result]) == 4:
             self.grids.setdefault(self.old[result][2:], self.new[result][2:])
         if changed and op in ("TopK", "ArgMax", "ArgMin"):
             if int(attribute(node, "axis", -1 if op == "TopK" else 0)) % len(self.old[source]) in changed:
@@ -158,7 +151,9 @@ class _Resizer:
         if any(extent % math.prod(grid) == 0 for grid in turned for extent in result):
             raise Unsure("it reads a square feature map by columns, so height and width could be swapped")
         if old != new:
-            self._replace(node, 1, np.array(reshape_target(old, new, result, self.grids), np.int64))
+            self._replace(
+                node, 1, np.array(size_hazards.reshape_target(old, new, result, self.grids), np.int64)
+            )
 
     def _resize(self, node: NodeProto) -> None:
         source, old_out = node.input[0], self.old[node.output[0]]
@@ -188,7 +183,9 @@ class _Resizer:
             if axes and not in_tail:
                 raise Unsure("its constant has an entry per position, like a position embedding")
             for axis in axes:
-                value = decoding_constant(value, axis, new[axis], [] if is_map else self._levels())
+                value = size_hazards.decoding_constant(
+                    value, axis, new[axis], [] if is_map else self._levels()
+                )
             if axes:
                 self._replace(node, index, value)
 

@@ -15,20 +15,9 @@ from autotune.builder.recipe.recipe import Recipe
 from autotune.findings import Finding
 from autotune.search.results.ranking import quantization_loss
 from autotune.search.rules.history import History
-from autotune.search.study.files import studies_in
-from autotune.search.study.reader import Study, read_study
+from autotune.search.study import trial
+from autotune.search.study.reader import Study, read_study, studies_in
 from autotune.search.study.spec import EarlierTrial, StudySpec
-from autotune.search.study.trial import (
-    LEVELS,
-    OWN_TUNING,
-    name_of,
-    nodes_of,
-    remedies_in,
-    remedies_of,
-    repairs_of,
-    with_remedies,
-    with_repairs,
-)
 
 _MOST_TRIALS, _MOST_FAILED = 32, 12
 _ALIKE = 0.5  # the share of weight shapes that two models of one network have in common, at least
@@ -148,13 +137,13 @@ def _params_of(spec: StudySpec, recipe: Recipe) -> dict[str, str]:
     caps = params.get(MAX_UTILIZATION, "default")
     if caps not in spec.labels[MAX_UTILIZATION] and "all" in (shares := knobs.utilization_of(caps)):
         params[MAX_UTILIZATION] = str(shares["all"])  # a search adds the cap on memory by itself
-    remedies, level = remedies_in(recipe), params.get(OPTIMIZATION_LEVEL)
+    remedies, level = trial.remedies_in(recipe), params.get(OPTIMIZATION_LEVEL)
     if level not in spec.labels[OPTIMIZATION_LEVEL] and (
-        slow := [n for n, own in LEVELS.items() if own == level]
+        slow := [n for n, own in trial.LEVELS.items() if own == level]
     ):
         remedies, params[OPTIMIZATION_LEVEL] = remedies + slow, max(spec.space[OPTIMIZATION_LEVEL], key=int)
     own_repairs = (repair for repair in recipe.repairs if repair not in repairs.REMEDIES)
-    return with_remedies(with_repairs(params, own_repairs), remedies)
+    return trial.with_remedies(trial.with_repairs(params, own_repairs), remedies)
 
 
 def _within(spec: StudySpec, winner: Params, inputs: Path) -> tuple[dict[str, str] | None, list[str]]:
@@ -172,18 +161,20 @@ def _within(spec: StudySpec, winner: Params, inputs: Path) -> tuple[dict[str, st
     names = {node.name for node in _graph(spec, inputs).node}
     remedies = [
         remedy
-        for remedy in remedies_of(winner)
-        if name_of(remedy) in spec.remedies and names.issuperset(nodes_of(remedy))
+        for remedy in trial.remedies_of(winner)
+        if trial.name_of(remedy) in spec.remedies and names.issuperset(trial.nodes_of(remedy))
     ]
-    if left_out := dict.fromkeys(name_of(each) for each in remedies_of(winner) if each not in remedies):
+    if left_out := dict.fromkeys(
+        trial.name_of(each) for each in trial.remedies_of(winner) if each not in remedies
+    ):
         notes.append(
             f"Left out of the earlier winner, since this search or model lacks them: {', '.join(left_out)}."
         )
-    fitting = [repair for repair in repairs_of(winner) if _carries_over(repair, names)]
-    if dropped := [repair for repair in repairs_of(winner) if repair not in fitting]:
+    fitting = [repair for repair in trial.repairs_of(winner) if _carries_over(repair, names)]
+    if dropped := [repair for repair in trial.repairs_of(winner) if repair not in fitting]:
         notes.append(f"Left out of the earlier winner, since its layers may differ: {', '.join(dropped)}.")
-    params = with_remedies(with_repairs(params, fitting), remedies)
-    return spec.with_own_tuning(params) if OWN_TUNING in winner else params, notes
+    params = trial.with_remedies(trial.with_repairs(params, fitting), remedies)
+    return spec.with_own_tuning(params) if trial.OWN_TUNING in winner else params, notes
 
 
 def _carries_over(repair: str, nodes: set[str]) -> bool:

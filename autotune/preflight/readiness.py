@@ -1,9 +1,10 @@
-"""Whether this machine can start or continue a study: its compiler, sandbox, device, disk and inputs."""
+"""Whether this machine can, and may, start or continue a study."""
 
 import math
+import os
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,9 +12,10 @@ from autotune.builder.compilers.registry import COMPILERS
 from autotune.builder.config.schema import Device
 from autotune.builder.context import Installation
 from autotune.builder.recipe import knobs
+from autotune.builder.spec import BuildSpec
 from autotune.data.sources import fingerprint
 from autotune.errors import AutotuneError
-from autotune.files import file_hash
+from autotune.files import file_hash, is_remembered, remember
 from autotune.findings import Finding
 from autotune.hailo.alls import settings as script_settings
 from autotune.hailo.alls.syntax import parse
@@ -22,7 +24,7 @@ from autotune.hailo.device.meter import Meter, connect
 from autotune.hailo.device.remote_hef import find_python
 from autotune.hailo.sandbox.process import why_no_isolation
 from autotune.preflight.resolve import Resolved
-from autotune.search.study.reader import Study
+from autotune.search.study.reader import Study, studies_in
 from autotune.search.study.recipes import bias_correction_samples
 from autotune.search.study.spec import RunSettings, StudySpec
 from autotune.values import is_same_chip
@@ -30,6 +32,7 @@ from autotune.values import is_same_chip
 _USUAL_TRIALS = 45
 _HAR_PER_MODEL = 6  # a quantized HAR holds the weights in several forms
 _CACHE_PER_VALUE = 74  # bytes of bias correction's cache for each input value; the larger of two reports
+_ALLOWED = "may run"
 
 
 def same_compiler(study: Study, python: str | None) -> Installation:
@@ -130,10 +133,8 @@ def disk_findings(resolved: Resolved, settings: RunSettings, inputs: Path) -> It
     """`inputs` holds the study's copies, on the disk that the study will be on."""
     copies = sum(file.stat().st_size for file in inputs.iterdir())
     more = _bytes_of_stages(resolved, settings, (inputs / resolved.spec.model.name).stat().st_size)
-    free, size = (
-        shutil.disk_usage(inputs).free,
-        f"Disk: this search needs about {max(0.1, (copies + more) / 2**30):.1f} GB",
-    )
+    free = shutil.disk_usage(inputs).free
+    size = f"Disk: this search needs about {max(0.1, (copies + more) / 2**30):.1f} GB"
     if more > free:
         fix = "Free some space, put --study on another disk, or lower limits.disk."
         yield Finding("warning", f"{size}, and only {(copies + free) / 2**30:.1f} GB are free. {fix}")
@@ -146,10 +147,8 @@ def _bytes_of_stages(resolved: Resolved, settings: RunSettings, model: int) -> f
     shares = [spec.pixel_share(resolution) for resolution in spec.labels[knobs.RESOLUTION]]
     if not COMPILERS[spec.compiler].makes_hef:
         return model * len(shares)
-    levels, trials = (
-        spec.labels[knobs.OPTIMIZATION_LEVEL],
-        min(settings.budget.trials or _USUAL_TRIALS, spec.space_size),
-    )
+    levels = spec.labels[knobs.OPTIMIZATION_LEVEL]
+    trials = min(settings.budget.trials or _USUAL_TRIALS, spec.space_size)
     used = {
         script_settings.images_used(script_settings.with_level(parse(spec.script), level)) for level in levels
     }
@@ -166,3 +165,48 @@ def _bytes_of_stages(resolved: Resolved, settings: RunSettings, model: int) -> f
     )
     running = max(shares) * (sample * (max(counts) + spec.held_out_count) + passing)
     return min(kept, settings.limits.disk) + running * (settings.jobs or 1) + trials * model
+
+
+def allow_stated(spec: BuildSpec | None, *programs: str | None) -> None:
+    """Remember what this user has stated, so that it needs no --trust later."""
+    if spec and spec.goal.score_command:
+        remember(_ALLOWED, spec.goal.score_command, os.path.realpath(spec.score_folder))
+    for program in programs:
+        if program:
+            remember(_ALLOWED, program)
+
+
+def require_command(source: Path, command: str | None, folder: str | Path, *, trust: bool) -> None:
+    """The same words mean another script in another folder, so the folder is part of what is allowed."""
+    if command:
+        folder = os.path.realpath(folder)
+        _require(source, f"a score_command, to be run in {folder}", (command, folder), trust=trust)
+
+
+def require_study(study: Study, programs: Iterable[str | None], *, trust: bool) -> None:
+    """Check the study's command, and those of `programs` that came along with it."""
+    require_command(study.path, study.spec.goal.score_command, study.spec.score_folder, trust=trust)
+    home = Path(os.path.realpath(study.path)).parent
+    if len(studies_in(home.parent)) > 1:  # a batch
+        home = home.parent
+    for program in programs:
+        if program and _lies_in(home, program):
+            _require(study.path, "a program that lies in its own folder", (program,), trust=trust)
+
+
+def _lies_in(home: Path, program: str) -> bool:
+    path = Path(os.path.expanduser(program))
+    if not path.is_absolute():
+        return "/" in program
+    # A virtual environment's python is a link that leads out of it, and still runs its code.
+    return any(Path(os.path.realpath(each)).is_relative_to(home) for each in (path, *path.parents))
+
+
+def _require(source: Path, what: str, fact: tuple[str, ...], *, trust: bool) -> None:
+    if trust:
+        remember(_ALLOWED, *fact)
+    elif not is_remembered(_ALLOWED, *fact):
+        raise AutotuneError(
+            f"{source} holds {what}. You have not stated it on this machine:\n  {fact[0]}\n"
+            "Nothing was run. If you trust it, run the same command again with --trust."
+        )

@@ -19,10 +19,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from autotune.builder.builder import Builder
 from autotune.builder.chip.check import check_build
-from autotune.builder.compilers.dfc.installation import (
-    has_private_environment,
-    works_without_private_environment,
-)
+from autotune.builder.compilers.dfc import installation
 from autotune.builder.compilers.registry import DFC
 from autotune.builder.config.loader import Origin
 from autotune.builder.config.schema import Limits, SearchFile
@@ -153,8 +150,8 @@ def _builds(
 
     started = time.monotonic()
     if not builds() and dfc.python:
-        works_without_private_environment(dfc.python, builds)
-    if dfc.python and not has_private_environment(dfc.python):
+        installation.works_without_private_environment(dfc.python, builds)
+    if dfc.python and not installation.has_private_environment(dfc.python):
         yield Finding("note", "This DFC needs its own VIRTUAL_ENV, so its stages share that one.")
     plain = build(spec, {})
     if plain.failure:

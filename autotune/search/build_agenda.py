@@ -62,11 +62,9 @@ class BuildAgenda:
     ) -> None:
         """A new trial must also fit in `seconds_to_plan`, but only `seconds_left` stops a running one."""
         self._proposer, self._builder, self._room = proposer, builder, room
-        self._store, self._study, self._screening = (
-            proposer.store,
-            proposer.store.study,
-            Screening(proposer.store),
-        )
+        self._store = proposer.store
+        self._study = proposer.store.study
+        self._screening = Screening(proposer.store)
         self._stop, self._seconds_left, self._seconds_to_plan = stop, seconds_left, seconds_to_plan
         self._on_result, self._clock, self._seconds_at_start = on_result, clock, seconds_left()
         self._is_stopped = self._is_screened = False

@@ -13,8 +13,8 @@ from autotune.errors import AutotuneError
 from autotune.findings import Finding, Notify
 from autotune.hailo.device.faults import DeviceError
 from autotune.hailo.device.meter import Meter, Reading, connect
+from autotune.search.results.goal import CHANGED_PACE, RUNS, measure_frame, speeds
 from autotune.search.results.ranking import RankedTrial, rank
-from autotune.search.results.speed import CHANGED_PACE, RUNS, measure_frame, speeds
 from autotune.search.study.spec import Measurement, Purpose
 from autotune.search.study.store import Store
 from autotune.search.study.trial import TrialResult

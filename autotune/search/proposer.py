@@ -203,10 +203,8 @@ class Proposer:
             return None
         score = partial(default_score, state)
         if has_many_extras(state.history):
-            candidates, score = (
-                _with_any_extras(state, _best(candidates, score), reserved),
-                partial(extras_score, state),
-            )
+            candidates = _with_any_extras(state, _best(candidates, score), reserved)
+            score = partial(extras_score, state)
         if state.is_overlapping and not state.can_begin(candidates := _best(candidates, score))[0]:
             return None
         trial = self.store.ask(ScoredSampler(candidates, score))

@@ -9,7 +9,7 @@ from typing import Generic, Literal, TypeVar
 
 from autotune.builder.stages.stage import StageProgress, Stored
 from autotune.files import write_text
-from autotune.search.study.files import files_of
+from autotune.search.study.reader import files_of
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 from autotune.builder.recipe import knobs
-from autotune.hailo.alls import editing, settings
+from autotune.hailo.alls import settings, syntax
 from autotune.hailo.alls.checks import check_script
 from autotune.hailo.alls.syntax import parse
 
@@ -31,7 +31,7 @@ KNOBS = (
     ],
 )
 def test_set_argument(before, after):
-    assert editing.set_argument(parse(before), "f", "a", "2").text == after
+    assert syntax.set_argument(parse(before), "f", "a", "2").text == after
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_set_argument(before, after):
     ],
 )
 def test_remove_arguments(before, after):
-    assert editing.remove_arguments(parse(before), "f", ["a"]).text == after
+    assert syntax.remove_arguments(parse(before), "f", ["a"]).text == after
 
 
 def test_a_variant():

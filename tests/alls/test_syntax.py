@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from autotune.builder.recipe.knobs import read_settings
 from autotune.errors import AutotuneError
-from autotune.hailo.alls import editing
+from autotune.hailo.alls import syntax
 from autotune.hailo.alls.checks import check_script
 from autotune.hailo.alls.commands import essence, placements
 from autotune.hailo.alls.syntax import MOST_BYTES, ScriptSyntaxError, parse, read_script_text
@@ -112,7 +112,7 @@ def calls_made(text):
     sys.setprofile(tally)
     try:
         check_script(text, "script", None)
-        read_settings(editing.remove_arguments(parse(text), "resources_param", ["max_utilization"]))
+        read_settings(syntax.remove_arguments(parse(text), "resources_param", ["max_utilization"]))
     finally:
         sys.setprofile(None)
     return count

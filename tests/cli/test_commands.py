@@ -10,7 +10,7 @@ import typer
 
 from autotune.app.cli.main import app
 from autotune.output.text.table import COLUMNS
-from autotune.search.study.files import locked
+from autotune.search.study.reader import locked
 from tests.project import COMMAND, Project
 from tests.studies import built, failed, make_study, save
 

@@ -11,7 +11,7 @@ import time
 import pytest
 
 from autotune.app.cli import live
-from autotune.search.study.files import holder
+from autotune.search.study.reader import holder
 from autotune.search.work import Activity, Progress
 from tests.project import COMMAND, wait_for
 

@@ -6,8 +6,7 @@ from autotune.builder.compilers.preview import rough_fps
 from autotune.builder.scoring.stage import SnrMeter
 from autotune.model.cuts import cut_at, propose_cuts
 from autotune.model.graph import fold
-from autotune.model.quantization.layers import Network
-from autotune.model.quantization.precision import Precision
+from autotune.model.quantization.layers import Network, Precision
 from autotune.model.quantization.quantizer import Quantizer
 from autotune.model.quantization.ranges import measure
 from autotune.model.runner import Runner

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from autotune.runtime.comparison import box_mismatch, box_rows, value_mismatch
+from autotune.runtime.self_test import box_mismatch, box_rows, value_mismatch
 
 RANDOM = np.random.default_rng(0)
 VALUES = RANDOM.normal(0, 1, (4, 500))

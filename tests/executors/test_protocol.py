@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from autotune.builder.compilers.dfc.requests import Parse, Parsed
+from autotune.builder.compilers.dfc.compiler import Parse, Parsed
 from autotune.builder.config.schema import Budget, Device, Limits
 from autotune.builder.executors.local import LocalExecutor
 from autotune.builder.stages.stage import Input, Interrupted, Stage, StageProgress

@@ -25,7 +25,7 @@ from autotune.model.graph import fold
 from autotune.output.export import programs
 from autotune.output.export.deployment import Build
 from autotune.output.export.folder import write_export
-from autotune.runtime import answers
+from autotune.runtime import model
 from autotune.runtime.frames import sample_of
 from autotune.runtime.tasks.base import Prediction
 from autotune.search.results.ranking import rank
@@ -257,7 +257,7 @@ def test_keypoints_corners_and_masks_are_given_for_the_photo():
         "corners": np.full((1, 4, 2), 0.25),
         "masks": mask[None],
     }
-    [found] = answers.objects(Prediction(np.array([[0, 0, 1, 1, 0.8, 2]]), parts), Size(100, 200), str, 0)
+    [found] = model.objects(Prediction(np.array([[0, 0, 1, 1, 0.8, 2]]), parts), Size(100, 200), str, 0)
     assert (found["box"], found["keypoints"], found["corners"]) == (
         [0, 0, 200, 100],
         [[100, 50, 0.9]],
@@ -267,7 +267,7 @@ def test_keypoints_corners_and_masks_are_given_for_the_photo():
 
 
 def test_a_semantic_map_is_listed_by_class_with_the_largest_first():
-    found = answers.regions(Prediction(np.zeros(1), {"classes": np.array([[0, 4], [4, 4]])}), str)
+    found = model.regions(Prediction(np.zeros(1), {"classes": np.array([[0, 4], [4, 4]])}), str)
     assert [(each["class"], each["share"], each["mask"]["counts"]) for each in found] == [
         (4, 0.75, [1, 3]),
         (0, 0.25, [0, 1, 3]),

@@ -10,8 +10,8 @@ from autotune.builder.config.schema import Device
 from autotune.hailo.device.faults import FAULTS, DeviceError
 from autotune.hailo.device.meter import Reading
 from autotune.search import device_agenda
+from autotune.search.results.goal import CHANGED_PACE
 from autotune.search.results.ranking import rank
-from autotune.search.results.speed import CHANGED_PACE
 from tests.project import wait_for
 from tests.studies import built, make_study
 

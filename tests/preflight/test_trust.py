@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from autotune.errors import AutotuneError
-from autotune.preflight.trust import allow_stated, require_study
+from autotune.preflight.readiness import allow_stated, require_study
 from autotune.search.study.reader import read_study
 
 STORED = Path(__file__).parent.parent / "stored"

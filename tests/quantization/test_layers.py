@@ -5,12 +5,10 @@ import pytest
 
 from autotune.model.cuts import cut_at, propose_cuts
 from autotune.model.graph import fold, label
-from autotune.model.quantization.layers import Network, can_raise, group_of
-from autotune.model.quantization.precision import Precision
-from autotune.model.quantization.probe import ErrorProbe
+from autotune.model.quantization.layers import Network, Precision, can_raise, group_of
+from autotune.model.quantization.probe import ErrorProbe, rank_for_4_bits, rank_for_16_bits
 from autotune.model.quantization.quantizer import Quantizer
 from autotune.model.quantization.ranges import measure
-from autotune.model.quantization.ranking import rank_for_4_bits, rank_for_16_bits
 from autotune.model.runner import Runner
 from autotune.runtime.tasks.base import Layout, TaskSpec
 from autotune.runtime.tasks.registry import recognize_layout

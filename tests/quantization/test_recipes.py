@@ -10,14 +10,14 @@ from autotune.builder.builder import Builder
 from autotune.builder.compilers.registry import PREVIEW
 from autotune.builder.config.loader import load_search
 from autotune.builder.executors.local import LocalExecutor
-from autotune.builder.recipe.precision import precision_of
 from autotune.builder.recipe.recipe import Recipe
 from autotune.builder.recipe.repairs import WIDE_OUTPUTS
+from autotune.builder.sensitivity import precision_of
 from autotune.builder.stages.cache import StageCache
 from autotune.builder.stages.runner import StageRunner
 from autotune.builder.stages.stage import StageFailed, StageProgress
 from autotune.hailo.alls.syntax import parse
-from autotune.model.quantization.precision import Precision
+from autotune.model.quantization.layers import Precision
 from autotune.preflight.resolve import resolve
 from autotune.search.study.recipes import recipe_for
 from tests.runs.support import small_project

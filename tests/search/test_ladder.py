@@ -3,7 +3,7 @@
 import pytest
 
 from autotune.builder.config.schema import Goal
-from autotune.model.quantization.precision import Sensitivity, Suspect
+from autotune.model.quantization.layers import Sensitivity, Suspect
 from autotune.search.rules.history import History
 from autotune.search.rules.remedies import Analysis, next_remedy
 from autotune.search.rules.state import SearchState

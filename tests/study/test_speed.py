@@ -1,5 +1,5 @@
 from autotune.hailo.device.hailortcli import SMALLER_CHIP
-from autotune.search.results.speed import DRIFTED, speeds
+from autotune.search.results.goal import DRIFTED, speeds
 from tests.studies import make_study, measured
 
 

@@ -17,8 +17,7 @@ from autotune.builder.stages.stage import EnvironmentFault
 from autotune.errors import AutotuneError
 from autotune.preflight.resolve import resolve
 from autotune.search.budget import new_settings
-from autotune.search.study.files import holder, locked
-from autotune.search.study.reader import Study, read_study
+from autotune.search.study.reader import Study, holder, locked, read_study
 from autotune.search.study.spec import FORMAT, Measurement
 from autotune.search.study.store import create_study, opened
 from autotune.search.study.trial import Proposal

@@ -24,8 +24,7 @@ from autotune.output.text.on_chip import lacking_a_check
 from autotune.output.text.summary import progress_lines
 from autotune.search.results.comparison import compare, rival_groups
 from autotune.search.results.ranking import Ranking, rank
-from autotune.search.study.files import studies_in
-from autotune.search.study.reader import Study
+from autotune.search.study.reader import Study, studies_in
 from autotune.search.work import Progress
 
 _PLAIN_EVERY = 300  # seconds between progress lines in a log
@@ -164,10 +163,7 @@ def _batch_lines(batch: Batch) -> list[str]:
     if unfinished:
         paths = [batch.folder] if batch.folder else [study.path for study in unfinished]
         more = max(map(commands.more_budget, unfinished), key=len)
-        lines += [
-            "To continue the whole batch:",
-            commands.line("resume", *paths, *more),
-        ]
+        lines += ["To continue the whole batch:", commands.line("resume", *paths, *more)]
     # Limits suit one model, so each study gets a command of its own.
     if held_back := [study for study in studies if study.stop_reason and study.stop_reason.limits_needed]:
         lines += ["To try the variants that need longer limits:", *map(commands.resume, held_back)]

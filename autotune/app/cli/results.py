@@ -55,10 +55,7 @@ def rank(
 
     if as_json and as_csv:
         raise AutotuneError("Choose one of --json and --csv.")
-    comparisons = read_comparisons(
-        study,
-        Flags.of(locals()),
-    )
+    comparisons = read_comparisons(study, Flags.of(locals()))
     if as_json:
         printing.say_json(table.json_rows(comparisons))
     elif as_csv:

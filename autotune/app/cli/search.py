@@ -67,8 +67,7 @@ def status(study: options.StudyOrBatch) -> None:
     from autotune.output.text.summary import status_lines
     from autotune.search.results.comparison import read_comparisons
     from autotune.search.results.ranking import read_ranking
-    from autotune.search.study.files import holder, studies_in
-    from autotune.search.study.reader import read_study
+    from autotune.search.study.reader import holder, read_study, studies_in
 
     members = studies_in(study.expanduser())
     for path in members or [study]:
@@ -155,8 +154,7 @@ def clean(study: options.StudyOrBatch) -> None:
     """Free disk space: delete a study's intermediate files. Results, logs and HEFs stay."""
     from autotune.builder.stages.cache import StageCache
     from autotune.files import remove_left_over
-    from autotune.search.study.files import locked, studies_in
-    from autotune.search.study.reader import read_study
+    from autotune.search.study.reader import locked, read_study, studies_in
 
     freed, folders = 0, {Path.cwd(), *Path.cwd().glob("*/")}
     for found in map(read_study, studies_in(study.expanduser()) or [study]):

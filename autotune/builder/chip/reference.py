@@ -15,9 +15,8 @@ from autotune.hailo.alls.settings import has_nms
 from autotune.hailo.alls.syntax import Script
 from autotune.model.graph import Graph, label
 from autotune.model.runner import Runner
-from autotune.runtime.comparison import sure_boxes
 from autotune.runtime.inputs import InputSpec
-from autotune.runtime.self_test import EXPECTED, USUAL_BOX_NOISE, Reference, float_boxes
+from autotune.runtime.self_test import EXPECTED, USUAL_BOX_NOISE, Reference, float_boxes, sure_boxes
 from autotune.runtime.steps import RAW, Entry, entering
 from autotune.runtime.tasks.base import Array, TaskSpec, Tensors, activated
 from autotune.runtime.tasks.detection import NMS_OUTPUT

@@ -10,20 +10,18 @@ import numpy as np
 from autotune.builder.context import BuildContext, ChipPart, Installation
 from autotune.builder.parts import share_4bit
 from autotune.builder.recipe import knobs
-from autotune.builder.recipe.precision import precision_of
 from autotune.builder.recipe.recipe import Recipe
 from autotune.builder.recipe.script import ModelScript, write_script
 from autotune.builder.result import BuildResult, Compiled
 from autotune.builder.scoring.samples import HostRequest
 from autotune.builder.scoring.score import Score
 from autotune.builder.scoring.stage import Backend, SnrMeter
-from autotune.builder.sensitivity import ranges_for, samples_for
+from autotune.builder.sensitivity import precision_of, ranges_for, samples_for
 from autotune.findings import Finding
 from autotune.model.cuts import Cut
 from autotune.model.graph import label
 from autotune.model.parts import Step
-from autotune.model.quantization.layers import Network
-from autotune.model.quantization.precision import Precision
+from autotune.model.quantization.layers import Network, Precision
 from autotune.model.quantization.quantizer import Quantizer
 from autotune.model.quantization.ranges import Statistics
 from autotune.model.runner import Runner

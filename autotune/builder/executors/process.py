@@ -126,10 +126,7 @@ class StageMonitor:
         self._stall: str | None = None
         self._started, self._is_overdue = clock(), False
         request = {"stage": stage.name, "compiler_version": stage.compiler_version, **stage.request}
-        for name, text in {
-            **stage.texts,
-            REQUEST: json.dumps(request),
-        }.items():
+        for name, text in {**stage.texts, REQUEST: json.dumps(request)}.items():
             (folder / name).write_bytes(text.encode(errors="replace"))
 
     @property

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from autotune import values
-from autotune.hailo.alls import editing, settings
+from autotune.hailo.alls import settings, syntax
 from autotune.hailo.alls.commands import CAP_KEYWORDS, stage_of
 from autotune.hailo.alls.syntax import Script, parse
 
@@ -111,8 +111,8 @@ def _allocator_knob(name: str, keyword: str, description: str) -> Knob:
         if choice == read(script):
             return script
         if choice == "default":
-            return editing.remove_arguments(script, "allocator_param", [keyword])
-        return editing.set_argument(script, "allocator_param", keyword, choice)
+            return syntax.remove_arguments(script, "allocator_param", [keyword])
+        return syntax.set_argument(script, "allocator_param", keyword, choice)
 
     return Knob(
         name,

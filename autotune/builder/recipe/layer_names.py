@@ -6,7 +6,7 @@ import math
 from autotune.builder.recipe.recipe import Recipe
 from autotune.builder.recipe.repairs import layer_of, with_layer
 from autotune.errors import AutotuneError
-from autotune.hailo.alls import editing, nms
+from autotune.hailo.alls import nms, syntax
 from autotune.hailo.alls.commands import placements
 from autotune.hailo.alls.layer_names import Layers, Renaming, last_layers, names_in, retarget, with_own_heads
 from autotune.hailo.alls.syntax import parse
@@ -34,7 +34,7 @@ def in_layers(recipe: Recipe, layers: Layers, written_for: Layers | None) -> tup
             tied = [line for command in _TIED_TO_END_NODES for line in script.find(command)]
             tied = [line for line in tied if line.feature.rpartition("/")[2] not in last_layers(layers)]
             notes += [f"Dropped {line.command}: it needs the end nodes it was written for." for line in tied]
-            recipe = recipe.model_copy(update={"script": editing.without(script, tied).text})
+            recipe = recipe.model_copy(update={"script": syntax.without(script, tied).text})
     named = {name for name in _named_layers(recipe) if name in layers}
     named |= {last for name in named if layers[name].type == "output_layer" for last in layers[name].inputs}
     pinned = {name: layer for name, layer in layers.items() if name in named}
@@ -60,7 +60,7 @@ def _follow(recipe: Recipe, layers: Layers) -> tuple[Recipe, list[str]]:
     notes = [f"The layers have other numbers in this model: {', '.join(moved[:10])}."]
     notes += ["Dropped the placement lines, which fit only the old graph."] if placements(script) else []
     update = {
-        "script": editing.without(script, placements(script)).text,
+        "script": syntax.without(script, placements(script)).text,
         "repairs": [with_layer(repair, names.get(layer_of(repair))) for repair in recipe.repairs],
     }
     return _renamed(recipe.model_copy(update=update), rename)[0], notes
@@ -98,4 +98,4 @@ def with_fitting_factors(recipe: Recipe, layers: Layers) -> tuple[Recipe, list[s
                 fitting = max(each for each in range(1, min(asked, common) + 1) if common % each == 0)
                 edits.append((factor.start, factor.end, str(fitting)))
                 notes.append(f"At this resolution, {names[0]} is divided by {fitting} and not by {asked}.")
-    return recipe.model_copy(update={"script": editing.apply(script, edits).text}), notes
+    return recipe.model_copy(update={"script": syntax.apply(script, edits).text}), notes

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from autotune.builder.recipe.recipe import Recipe
 from autotune.builder.recipe.repairs import LONGER_TUNING, MORE_CALIBRATION, TRANSFORMER_LINES, WIDE_OUTPUTS
-from autotune.hailo.alls import editing, settings
+from autotune.hailo.alls import settings, syntax
 from autotune.hailo.alls.layer_names import Layers, last_layers
 from autotune.hailo.alls.syntax import Script, Value
 from autotune.model.cuts import LAYOUT_OPS
@@ -104,15 +104,15 @@ class _Writer:
 
     def calibrate(self, images: int) -> None:
         count = str(min(images, _LARGE_CALIBSET))
-        script = editing.set_argument(self.script, settings.CONFIG, "calibset_size", count, "calibration")
+        script = syntax.set_argument(self.script, settings.CONFIG, "calibset_size", count, "calibration")
         at = next(s.start for s in script.find(settings.CONFIG, "calibration") if s.get("calibset_size"))
         newline = "\r\n" if "\r\n" in script.text else "\n"
-        self.script = editing.apply(script, [(at, at, f"# More images, for better value ranges{newline}")])
+        self.script = syntax.apply(script, [(at, at, f"# More images, for better value ranges{newline}")])
 
     def tune(self, images: int) -> None:
         """Replace the line that the small_batch repair may have added, and keep its batch size."""
         batch = self.script.setting(settings.FLAVOR, "batch_size")
-        self.script = editing.without(self.script, self.script.find(settings.TUNING, "finetune"))
+        self.script = syntax.without(self.script, self.script.find(settings.TUNING, "finetune"))
         arguments = f"learning_rate=0.0001, epochs=8, dataset_size={min(images, _MOST_TUNING_IMAGES)}"
         arguments += f", batch_size={batch}" if batch else ""
         why = "Longer fine-tuning, as in the Model Zoo, to win accuracy back"
@@ -230,7 +230,7 @@ class _Writer:
     def _add(self, why: str, nodes: Sequence[str], line: str, *, known: bool = True) -> None:
         comment = f"# {why}: {_quoted(nodes)}" if nodes else f"# {why}"
         lines = [comment, line] if known else [comment, f"# {NEEDS_PARSE}", f"# {line}"]
-        self.script = editing.append(self.script, "\n".join(lines))
+        self.script = syntax.append(self.script, "\n".join(lines))
 
 
 def _nodes(chosen: dict[str, list[str]]) -> list[str]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from urllib.parse import quote, unquote
 
 from autotune import values
-from autotune.hailo.alls import editing, settings
+from autotune.hailo.alls import settings, syntax
 from autotune.hailo.alls.commands import placements
 from autotune.hailo.alls.layer_names import Layers, bare, last_layers, references
 from autotune.hailo.alls.proposals import usable
@@ -58,7 +58,7 @@ def of_line(line: str) -> str | None:
     if len(named) > 1 or "+" in script.text:
         return None
     edits = [(each.offset, each.offset + len(each.name), "LAYER") for each in named]
-    return with_layer(editing.apply(script, edits).text, bare(named[0].name) if named else None)
+    return with_layer(syntax.apply(script, edits).text, bare(named[0].name) if named else None)
 
 
 def line_of(repair: str) -> str | None:
@@ -68,7 +68,7 @@ def line_of(repair: str) -> str | None:
 
 def apply_repair(script: Script, repair: str, layers: Layers) -> Script:
     if line := line_of(repair):
-        return editing.append(script, line)
+        return syntax.append(script, line)
     name, _, layer = repair.partition(":")
     return _LAYER_EDITS[name](script, layer, layers) if layer else _EDITS[name](script)
 
@@ -85,12 +85,12 @@ def parse_repair(value: object) -> str:
 
 def _with_small_batch(script: Script) -> Script:
     if settings.level_in(script) == "2" and not script.find(settings.TUNING, "finetune"):
-        script = editing.append(script, f"{settings.TUNING}(finetune, policy=enabled)")
+        script = syntax.append(script, f"{settings.TUNING}(finetune, policy=enabled)")
     for method in ("finetune", "adaround"):
         if script.find(settings.TUNING, method):
-            script = editing.set_argument(script, settings.TUNING, "batch_size", _SMALL_BATCH_SIZE, method)
-    script = editing.set_argument(script, settings.CONFIG, "batch_size", _SMALL_BATCH_SIZE, "calibration")
-    return editing.set_argument(script, settings.FLAVOR, "batch_size", _SMALL_BATCH_SIZE)
+            script = syntax.set_argument(script, settings.TUNING, "batch_size", _SMALL_BATCH_SIZE, method)
+    script = syntax.set_argument(script, settings.CONFIG, "batch_size", _SMALL_BATCH_SIZE, "calibration")
+    return syntax.set_argument(script, settings.FLAVOR, "batch_size", _SMALL_BATCH_SIZE)
 
 
 def _with_16_bits(script: Script, layer: str, layers: Layers) -> Script:
@@ -99,7 +99,7 @@ def _with_16_bits(script: Script, layer: str, layers: Layers) -> Script:
     named = (
         f"[{', '.join(heads)}]" if settings.has_nms(script) and layer in heads and len(heads) > 1 else layer
     )
-    return editing.append(script, f"quantization_param({named}, precision_mode=a16_w16)")
+    return syntax.append(script, f"quantization_param({named}, precision_mode=a16_w16)")
 
 
 def _with_pool_in_steps(script: Script, layer: str, layers: Layers) -> Script:
@@ -108,17 +108,17 @@ def _with_pool_in_steps(script: Script, layer: str, layers: Layers) -> Script:
     divisors = ([n for n in range(1, side + 1) if side % n == 0] for side in sides)
     factors = [min(each, key=lambda n: abs(math.log(n / 4))) for each in divisors]
     arguments = f"global_avgpool_reduction, layers={layer}, division_factors={factors}"
-    return editing.append(script, f"pre_quantization_optimization({arguments})")
+    return syntax.append(script, f"pre_quantization_optimization({arguments})")
 
 
 _LAYER_EDITS = {SIXTEEN_BITS: _with_16_bits, POOL_REDUCTION: _with_pool_in_steps}
 _EDITS: dict[str, Callable[[Script], Script]] = {
     DECONV_AS_CONV: lambda script: script,
-    NO_TUNING: lambda script: editing.without(script, script.find(settings.TUNING)),
-    NO_PLACEMENTS: lambda script: editing.without(script, placements(script)),
-    FORCED_CONTEXTS: lambda script: editing.set_argument(script, "context_switch_param", "mode", "enabled"),
+    NO_TUNING: lambda script: syntax.without(script, script.find(settings.TUNING)),
+    NO_PLACEMENTS: lambda script: syntax.without(script, placements(script)),
+    FORCED_CONTEXTS: lambda script: syntax.set_argument(script, "context_switch_param", "mode", "enabled"),
     SMALL_BATCH: _with_small_batch,
-    NO_NOISE_ANALYSIS: lambda script: editing.set_argument(
+    NO_NOISE_ANALYSIS: lambda script: syntax.set_argument(
         script, settings.CONFIG, "policy", "disabled", "checker_cfg"
     ),
 }

@@ -9,7 +9,7 @@ from autotune.builder.recipe import knobs
 from autotune.builder.recipe.recipe import Recipe
 from autotune.builder.recipe.remedies import USUAL_CALIBSET, with_remedies
 from autotune.builder.recipe.repairs import REMEDIES, apply_repair
-from autotune.hailo.alls import editing, nms, settings
+from autotune.hailo.alls import nms, settings, syntax
 from autotune.hailo.alls.commands import stage_of
 from autotune.hailo.alls.layer_names import Layers
 from autotune.hailo.alls.syntax import Script, parse
@@ -30,7 +30,7 @@ class ModelScript:
 
     def for_optimizing(self) -> Script:
         """The script without its compile lines, which the DFC would store in a HAR that others share."""
-        return editing.without(self.script, [s for s in self.script.statements if stage_of(s) != "optimize"])
+        return syntax.without(self.script, [s for s in self.script.statements if stage_of(s) != "optimize"])
 
 
 def write_script(
@@ -45,10 +45,10 @@ def write_script(
     script = knobs.write_settings(script, recipe.settings)
     own_count = settings.number(script.setting(settings.CONFIG, "calibset_size", "calibration"))
     count = min(calibration_count, int(own_count or USUAL_CALIBSET))
-    script = editing.set_argument(script, settings.CONFIG, "calibset_size", str(count), "calibration")
+    script = syntax.set_argument(script, settings.CONFIG, "calibset_size", str(count), "calibration")
     unchecked = settings.level_in(script) == "0" and settings.noise_analysis_policy(script) is None
     if written.has_nms and unchecked:  # behind NMS, the noise analysis is the only source of SNR
-        script = editing.set_argument(script, settings.CONFIG, "policy", "enabled", "checker_cfg")
+        script = syntax.set_argument(script, settings.CONFIG, "policy", "enabled", "checker_cfg")
     for repair in (repair for repair in recipe.repairs if repair not in REMEDIES):
         script = apply_repair(script, repair, layers or {})
     script, notes = with_remedies(script, own, recipe, calibration_count, layers)
@@ -76,7 +76,7 @@ def _with_nms(script: Script, head: Head, layers: Layers) -> ModelScript:
         decoders.append({"name": f"bbox_decoder{number}", **branch.anchors, "stride": branch.stride, **names})
         # As in the Model Zoo, a combined layer gets no such line: it also holds the boxes.
         for layer in (names[key] for key in ("objectness_layer", "cls_layer") if key in names):
-            script = editing.append(script, f"change_output_activation({layer}, sigmoid)")
+            script = syntax.append(script, f"change_output_activation({layer}, sigmoid)")
     by_family: dict[str, nms.NmsConfig] = {
         "yolov8": {
             "background_removal": False,
@@ -96,9 +96,9 @@ def _with_nms(script: Script, head: Head, layers: Layers) -> ModelScript:
         "bbox_decoders": decoders,
     }
     if head.meta_arch == "yolov5":
-        script = editing.append(script, "change_output_activation(sigmoid)")
+        script = syntax.append(script, "change_output_activation(sigmoid)")
     line = f'nms_postprocess("{nms.FILE_NAME}", meta_arch={head.meta_arch}, engine=cpu)'
-    return ModelScript(editing.append(script, line), config)
+    return ModelScript(syntax.append(script, line), config)
 
 
 def _with_nms_file(written: ModelScript, resolution: str) -> tuple[Script, nms.NmsConfig | None]:
@@ -106,6 +106,6 @@ def _with_nms_file(written: ModelScript, resolution: str) -> tuple[Script, nms.N
     script, config = written.script, written.nms_config
     paths = [path for statement in script.find("nms_postprocess") if (path := nms.path_argument(statement))]
     config = config if paths else None
-    script = editing.apply(script, [(path.start, path.end, f'"{nms.FILE_NAME}"') for path in paths if config])
+    script = syntax.apply(script, [(path.start, path.end, f'"{nms.FILE_NAME}"') for path in paths if config])
     size = values.size_or_none(resolution)
     return nms.with_setting(script, config, "image_dims", list(size)) if size else (script, config)

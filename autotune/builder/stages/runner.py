@@ -138,12 +138,10 @@ class Finished(Generic[ReplyT]):
 
 class Chain:
     def __init__(self, runner: StageRunner, progress: StageProgress) -> None:
-        self.cache, self.files, self._runner, self._progress = (
-            runner.cache,
-            runner.cache.root,
-            runner,
-            progress,
-        )
+        self.cache = runner.cache
+        self.files = runner.cache.root
+        self._runner = runner
+        self._progress = progress
         self.runs: dict[str, StageRun] = {}
         self._outcomes: dict[str, StageResult] = {}
         self._evicted: set[str] = set()

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from autotune.hailo.alls import editing, nms
+from autotune.hailo.alls import nms, syntax
 from autotune.hailo.alls.commands import COMMANDS, stage_of
 from autotune.hailo.alls.syntax import Script, Statement, Value
 
@@ -110,19 +110,19 @@ def retarget(script: Script, rename: Renaming) -> tuple[Script, list[str]]:
             continue
         changes = _statement_edits(script, statement, rename)
         if changes is None:
-            edits.append(editing.removal(script, statement))
+            edits.append(syntax.removal(script, statement))
             dropped.append(" ".join(script.source(statement).split()))
         else:
             edits += changes
-    return editing.apply(script, edits), dropped
+    return syntax.apply(script, edits), dropped
 
 
-def _statement_edits(script: Script, statement: Statement, rename: Renaming) -> list[editing.Edit] | None:
+def _statement_edits(script: Script, statement: Statement, rename: Renaming) -> list[syntax.Edit] | None:
     def source(value: Value) -> str:
         return script.text[value.start : value.end]
 
-    def listing(value: Value, items: Iterable[str]) -> editing.Edit:
-        return editing.replacement(script, value.start, value.end, f"[{', '.join(items)}]")
+    def listing(value: Value, items: Iterable[str]) -> syntax.Edit:
+        return syntax.replacement(script, value.start, value.end, f"[{', '.join(items)}]")
 
     changes = [(target, _rescoped(target.text, rename.scope)) for target in statement.targets]
     edits = []
@@ -258,7 +258,7 @@ def with_own_heads(
     named = list(references(script, None))
     if not _is_corrected(named, decoders):
         edits = [(each.offset, each.offset + len(each.name), _by_role(each.name, names)) for each in named]
-        script = editing.apply(script, edits)
+        script = syntax.apply(script, edits)
         others = dict.fromkeys(name for each in named if (name := bare(each.name)) not in names)
         if doubtful := [name for name in others if name in layers and "put_layer" not in name]:
             notes.append(

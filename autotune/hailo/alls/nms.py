@@ -7,7 +7,7 @@ from typing import Any
 
 from autotune.errors import AutotuneError
 from autotune.files import read_text
-from autotune.hailo.alls import editing
+from autotune.hailo.alls import syntax
 from autotune.hailo.alls.syntax import Script, Statement, Value
 
 FILE_NAME = "nms_config.json"
@@ -93,7 +93,7 @@ def with_setting(
     """Change a setting wherever it is written. A new one goes in the file, if there is a file."""
     in_command = script.setting("nms_postprocess", key) is not None
     if in_command:
-        script = editing.set_argument(script, "nms_postprocess", key, json.dumps(value))
+        script = syntax.set_argument(script, "nms_postprocess", key, json.dumps(value))
     if config is not None and (key in config or not in_command):
         config = {**config, key: list(value) if isinstance(value, tuple) else value}
     return script, config

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
-from autotune.hailo.alls import editing
+from autotune.hailo.alls import syntax
 from autotune.hailo.alls.checks import FORCED_RANGES, check_script, numbers_in
 from autotune.hailo.alls.commands import COMMANDS
 from autotune.hailo.alls.syntax import ScriptSyntaxError, parse
@@ -44,5 +44,5 @@ def usable(line: str, widening: float = 1) -> str | None:
         ends = [end * widening for end in numbers_in(value)]
         if len(ends) == 2 and (widening != 1 or not ends[0] <= 0 <= ends[1]):
             edits.append((value.start, value.end, f"[{min(ends[0], 0):.3f}, {max(ends[1], 0):.3f}]"))
-    line = editing.apply(script, edits).text
+    line = syntax.apply(script, edits).text
     return None if any(found.severity == "error" for found in check_script(line, "", None)) else line

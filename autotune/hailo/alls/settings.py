@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from autotune.errors import AutotuneError
-from autotune.hailo.alls import editing
+from autotune.hailo.alls import syntax
 from autotune.hailo.alls.commands import CAP_KEYWORDS
 from autotune.hailo.alls.syntax import Script, Statement
 from autotune.runtime.inputs import FROM_YUV, PACKED
@@ -101,45 +101,45 @@ def images_wanted(script: Script) -> int:
 
 
 def with_level(script: Script, level: str) -> Script:
-    return editing.set_argument(script, FLAVOR, "optimization_level", level)
+    return syntax.set_argument(script, FLAVOR, "optimization_level", level)
 
 
 def with_compression(script: Script, level: str) -> Script:
     """Set the level and its ratio. The level alone may be ignored for a small model."""
-    script = editing.set_argument(script, FLAVOR, "compression_level", level)
+    script = syntax.set_argument(script, FLAVOR, "compression_level", level)
     if _ratio(script) is not None and compression_in(script) == level:
         return script
     ratio = f"{int(level) / 5:g}"
-    return editing.set_argument(script, CONFIG, "auto_4bit_weights_ratio", ratio, "compression_params")
+    return syntax.set_argument(script, CONFIG, "auto_4bit_weights_ratio", ratio, "compression_params")
 
 
 def with_effort(script: Script, effort: str) -> Script:
     if effort_in(script) == effort:
         return script
-    script = editing.remove_arguments(script, "performance_param", _EFFORT_KEYWORDS[1:])
-    script = editing.set_argument(script, "performance_param", _EFFORT_KEYWORDS[0], effort)
+    script = syntax.remove_arguments(script, "performance_param", _EFFORT_KEYWORDS[1:])
+    script = syntax.set_argument(script, "performance_param", _EFFORT_KEYWORDS[0], effort)
     if effort not in EXHAUSTIVE_EFFORTS:
         return script
-    script = editing.without(script, script.find("resources_param"))
-    return editing.remove_arguments(script, "context_switch_param", CAP_KEYWORDS.values())
+    script = syntax.without(script, script.find("resources_param"))
+    return syntax.remove_arguments(script, "context_switch_param", CAP_KEYWORDS.values())
 
 
 def with_fps_target(script: Script, target: str) -> Script:
     if fps_target_in(script) == target:
         return script
     if target == "none":
-        return editing.remove_arguments(script, "performance_param", ["fps"])
-    return editing.set_argument(script, "performance_param", "fps", target)
+        return syntax.remove_arguments(script, "performance_param", ["fps"])
+    return syntax.set_argument(script, "performance_param", "fps", target)
 
 
 def with_utilization(script: Script, caps: dict[str, float]) -> Script:
     if utilization_in(script) == caps:
         return script
-    script = editing.remove_arguments(script, "context_switch_param", CAP_KEYWORDS.values())
+    script = syntax.remove_arguments(script, "context_switch_param", CAP_KEYWORDS.values())
     for name, cap in caps.items():
-        script = editing.set_argument(script, "resources_param", CAP_KEYWORDS[name], str(cap))
+        script = syntax.set_argument(script, "resources_param", CAP_KEYWORDS[name], str(cap))
     unused = [keyword for name, keyword in CAP_KEYWORDS.items() if name not in caps]
-    return editing.remove_arguments(script, "resources_param", unused)
+    return syntax.remove_arguments(script, "resources_param", unused)
 
 
 def normalizations(script: Script) -> list[tuple[list[float], list[float], str | None]]:

@@ -64,10 +64,8 @@ class RemoteHef:
         )
 
     def run(self, frames: Iterable[StreamArrays]) -> Iterator[StreamArrays]:
-        size, waiting = (
-            sum(4 * math.prod(stream.shape) for stream in self.inputs + self.outputs),
-            iter(frames),
-        )
+        size = sum(4 * math.prod(stream.shape) for stream in self.inputs + self.outputs)
+        waiting = iter(frames)
         while chunk := list(itertools.islice(waiting, max(1, min(CHUNK_BYTES // size, _CHUNK_FRAMES)))):
             results = self._session(chunk)
             for number in range(len(chunk)):

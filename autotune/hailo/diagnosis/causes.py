@@ -8,19 +8,8 @@ from dataclasses import dataclass, replace
 
 from autotune.hailo.alls.proposals import proposed_in
 from autotune.hailo.device.faults import FAULTS
-from autotune.hailo.diagnosis.kinds import (
-    EFFORT_0,
-    FORCE_CONTEXTS,
-    HEAD_CONVS,
-    HIGHER_UTILIZATION,
-    KINDS,
-    SEARCH_FORUM,
-    USE_CPU,
-    Dependence,
-    Fix,
-    Kind,
-    kind_named,
-)
+from autotune.hailo.diagnosis import kinds
+from autotune.hailo.diagnosis.kinds import Dependence, Fix, Kind
 
 UNKNOWN_LAYER, UNKNOWN_NMS_LAYER = "unknown_layer", "unknown_nms_layer"  # found from the parse
 INNER_LAYER, INNER_NMS_LAYER = "inner_layer", "inner_nms_layer"
@@ -36,7 +25,7 @@ class Cause:
 def _cause(kind: str, summary: str, *fixes: Fix | str) -> Cause:
     """A fix that is given as plain text is unconfirmed."""
     own = tuple(Fix(fix) if isinstance(fix, str) else fix for fix in fixes)
-    return Cause(kind, replace(KINDS[kind], summary=summary or KINDS[kind].summary, fixes=own))
+    return Cause(kind, replace(kinds.KINDS[kind], summary=summary or kinds.KINDS[kind].summary, fixes=own))
 
 
 def _with(cause: Cause, depends_on: Dependence, *, repeats: bool = False) -> Cause:
@@ -44,7 +33,7 @@ def _with(cause: Cause, depends_on: Dependence, *, repeats: bool = False) -> Cau
 
 
 def _unknown(stage: str | None, depends_on: Dependence | None, summary: str, *fixes: str) -> Cause:
-    return Cause("unknown", Kind(stage, depends_on, summary, (*map(Fix, fixes), SEARCH_FORUM)))
+    return Cause("unknown", Kind(stage, depends_on, summary, (*map(Fix, fixes), kinds.SEARCH_FORUM)))
 
 
 _EXPORT_AGAIN = "export the model again with fixed shapes, batch size 1 and opset 15 to 17."
@@ -133,14 +122,14 @@ CAUSES: dict[str, Cause] = {
     "nms_layers_not_found": _cause(
         "nms_config",
         "The compiler cannot find the head convolutions that NMS needs",
-        Fix(f"put this parse's layer names in the NMS file, and {HEAD_CONVS}", True, "end_at_heads"),
+        Fix(f"put this parse's layer names in the NMS file, and {kinds.HEAD_CONVS}", True, "end_at_heads"),
         "remove nms_postprocess and decode on the host.",
     ),
     "no_such_layer": _cause(
         "nms_config",
         "The script or its NMS file names a layer that the parsed model does not have",
         "use this parse's layer names. They change with the end nodes and with the export.",
-        Fix(f"if the name is in the NMS file, {HEAD_CONVS}", change="end_at_heads"),
+        Fix(f"if the name is in the NMS file, {kinds.HEAD_CONVS}", change="end_at_heads"),
     ),
     "in_nms": _with(
         _cause(
@@ -148,7 +137,7 @@ CAUSES: dict[str, Cause] = {
             "The NMS that nms_postprocess adds failed",
             "check the NMS file against this network: reg_layer and cls_layer of each stride, classes and "
             "regression_length. Layer names change with the model's size and export.",
-            Fix(HEAD_CONVS, change="end_at_heads"),
+            Fix(kinds.HEAD_CONVS, change="end_at_heads"),
             "remove nms_postprocess and decode on the host.",
         ),
         "graph",
@@ -207,36 +196,36 @@ CAUSES: dict[str, Cause] = {
         "gpu_out_of_memory",
         "The GPU ran out of memory during fine-tuning",
         Fix("a smaller batch: post_quantization_optimization(finetune, policy=enabled, batch_size=2).", True),
-        KINDS["gpu_out_of_memory"].fixes[0],
+        kinds.KINDS["gpu_out_of_memory"].fixes[0],
     ),
     "no_cudnn": _cause(
         "gpu_unusable",
         "TensorFlow sees the GPU but cannot start cuDNN: the libraries are wrong, or the GPU is full",
-        Fix(f"install tensorflow[and-cuda] in the DFC's own TensorFlow version, or {USE_CPU}", True),
+        Fix(f"install tensorflow[and-cuda] in the DFC's own TensorFlow version, or {kinds.USE_CPU}", True),
     ),
     # Compile.
     "concat_too_large": _cause(
         "layer_infeasible",
         "",
-        Fix(f"cut the model before this concat. For a detector, {HEAD_CONVS}", True, "end_at_heads"),
+        Fix(f"cut the model before this concat. For a detector, {kinds.HEAD_CONVS}", True, "end_at_heads"),
         Fix("a lower resolution.", True),
     ),
     "layer_too_large": _cause(
         "layer_infeasible",
         "",
         Fix("a lower resolution, or another tensor layout.", True),
-        KINDS["layer_infeasible"].fixes[1],
+        kinds.KINDS["layer_infeasible"].fixes[1],
     ),
     "kernel_refused": _cause(
         "layer_infeasible",
         "The chip cannot run one layer in its present form",
-        Fix(f"cut the model before that layer. For a detector, {HEAD_CONVS}", change="end_at_heads"),
+        Fix(f"cut the model before that layer. For a detector, {kinds.HEAD_CONVS}", change="end_at_heads"),
         "if the message mentions 16 bits, use 8 bits for that layer.",
     ),
     "every_partition_failed": _cause(
         "no_valid_partition",
         "",
-        Fix(HIGHER_UTILIZATION, change="raise_max_utilization"),
+        Fix(kinds.HIGHER_UTILIZATION, change="raise_max_utilization"),
         "a lower resolution, or other end_nodes.",
     ),
     "attention_matmul": _cause(
@@ -245,13 +234,13 @@ CAUSES: dict[str, Cause] = {
         "other end_nodes, a model without attention (YOLOv8-seg for YOLO11-seg), or a Hailo-10H.",
     ),
     "placement_timeout": _cause(
-        "mapping_timeout", "", Fix(FORCE_CONTEXTS, True), EFFORT_0, "a lower resolution."
+        "mapping_timeout", "", Fix(kinds.FORCE_CONTEXTS, True), kinds.EFFORT_0, "a lower resolution."
     ),
     "failed_assertion": _cause(
         "compiler_crash",
         "",
         Fix("change the graph, for example with other end_nodes or another backbone.", True),
-        KINDS["compiler_crash"].fixes[1],
+        kinds.KINDS["compiler_crash"].fixes[1],
     ),
     # The installation and the machine.
     "disk_full": _cause("environment", "The disk is full", "free space in the working folder and in TMPDIR."),
@@ -433,7 +422,7 @@ def meaning_of(kind: str, cause: str | None, lines: Iterable[str] = ()) -> Kind:
 
     A cause of another kind, or of a newer release, is ignored.
     """
-    meaning, known = kind_named(kind), CAUSES.get(cause or "")
+    meaning, known = kinds.kind_named(kind), CAUSES.get(cause or "")
     if known and known.kind == kind:
         meaning = known.meaning
     elif known and cause == NOISE_ANALYSIS:  # this step can fail in any way, and skipping it avoids them all

@@ -1,4 +1,4 @@
-"""The chip's part of a graph as the layers that the DFC would make of it, and what 16 bits cost in each."""
+"""A model's layers, how many bits each gets, and which of them that hurts."""
 
 import math
 from collections.abc import Iterable
@@ -9,6 +9,7 @@ from onnx import NodeProto
 from autotune.model.cuts import LAYOUT_OPS, Cut, is_learned, with_activation
 from autotune.model.graph import Graph, ancestors, attribute, label, reads
 
+PERCENTILES = (0.01, 99.99)
 _LONE_ACTIVATIONS = ("Sigmoid", "HardSigmoid", "Tanh", "Gelu", "Softplus", "Mish")
 # The DFC's names for the types. A glob in a script matches these.
 _TYPES = {
@@ -29,6 +30,46 @@ _COST_OF_KERNEL, _COST_OF_1X1 = 18.0, 6.5
 _COSTS = {"dw": 1.1, "ew_mult": 7.0, "ew_add": 2.5, **dict.fromkeys(_MOVING, 2.0)}
 _RAISED_BY_THE_ZOO = ("conv", "dw", "ew_add")
 ATTENTION = ("matmul", "softmax")  # 16 bits next to these have crashed the DFC
+
+
+@dataclass(frozen=True)
+class Precision:
+    """A layer is named by one of its ONNX nodes. A glob such as `{conv*}` names every layer of a type."""
+
+    layers_16bit: tuple[str, ...] = ()
+    layers_4bit: tuple[str, ...] = ()
+    share_4bit: float = 0  # the largest layers fill what the named ones leave of it
+    layers_clipped: tuple[str, ...] = ()
+    outputs_16bit: tuple[str, ...] = ()  # end nodes
+    equalize: bool = False
+    correct_bias: bool = False
+
+
+@dataclass(frozen=True)
+class Suspect:
+    node: str
+    group: list[str]  # all nodes that must change with it, and itself
+    error: float  # its share of the error of the task's answers
+    cost: float  # the compute that its group adds in 16 bits, as a share of the whole model's
+    weights: int
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    layers: list[Suspect] = field(default_factory=list)
+    error_left: list[float] = field(
+        default_factory=list
+    )  # the share that remains with the first 1, 2, ... groups in 16 bits
+    total_weights: int = 0
+
+    def least_sensitive(self, share: float) -> list[str]:
+        """List the first layers of a ranking for 4 bits that hold this share of all weights."""
+        chosen, missing = [], share * self.total_weights
+        for layer in self.layers:
+            if missing > 0:
+                chosen.append(layer.node)
+                missing -= layer.weights
+        return chosen
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,8 +9,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper, version_converter
 
 from autotune.model import onnx_file
 from autotune.model.graph import attribute
-from autotune.model.quantization.layers import Layer, Network
-from autotune.model.quantization.precision import Precision
+from autotune.model.quantization.layers import Layer, Network, Precision
 from autotune.model.quantization.ranges import Statistics
 from autotune.runtime.tasks.base import Array
 

@@ -14,8 +14,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from autotune.model import onnx_file
 from autotune.model.cuts import LAYOUT_OPS, Cut, head_nodes
 from autotune.model.graph import WEIGHTED_OPS, Graph, ancestors
-from autotune.model.quantization.layers import Network
-from autotune.model.quantization.precision import PERCENTILES
+from autotune.model.quantization.layers import PERCENTILES, Network
 from autotune.model.runner import Runner
 from autotune.runtime.tasks.base import Array, Tensors
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from autotune.builder.compilers.dfc.requests import Parsed
+from autotune.builder.compilers.dfc.compiler import Parsed
 from autotune.builder.config.schema import Goal
 from autotune.builder.parts import FRAME_FPS
 from autotune.builder.recipe.layer_names import in_layers

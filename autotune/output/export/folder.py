@@ -1,30 +1,36 @@
-"""Writing an export, and the manifest that says where it came from and how to feed it."""
+"""Writing an export: its folder, its recipe, and the manifest that says how to feed it."""
 
+import json
 import os
 import shutil
+from contextlib import suppress
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import yaml
+from jinja2 import Environment, PackageLoader
+
 from autotune.builder.builder import Builder
 from autotune.builder.config.flags import Options
-from autotune.builder.config.recipe_file import RECIPE_FILE
+from autotune.builder.config.recipe_file import RECIPE_FILE, RECIPE_FORMAT
 from autotune.builder.config.schema import Limits
 from autotune.builder.pipeline import preprocessing_of
+from autotune.builder.recipe import knobs
 from autotune.builder.spec import BuildSpec
 from autotune.builder.stages.cache import StageCache
 from autotune.errors import AutotuneError
 from autotune.files import scratch_folder
 from autotune.output.export import deployment, programs, runnable
 from autotune.output.export.deployment import Build
-from autotune.output.export.recipe_file import write_recipe_file
 from autotune.output.export.steps import NEVER_COMPILED, WrittenSteps, write_steps
 from autotune.output.export.target import beside, hashes_in, record_in, require_room, swap_in, write_record
 from autotune.output.text import on_chip
 from autotune.runtime.model import MANIFEST
 from autotune.runtime.self_test import SAMPLES_FILE
 from autotune.runtime.steps import Entry
+from autotune.search.results.goal import minimums
 
 
 def write_export(build: Build, folder: Path, options: Options) -> list[str]:
@@ -145,3 +151,41 @@ def _sources(spec: BuildSpec, resolution: str) -> dict[str, dict[str, str]]:
     return {
         role: {"name": Path(source.origin).name, "sha256": sha256} for role, (source, sha256) in found.items()
     }
+
+
+def write_recipe_file(build: Build, path: Path, final_folder: Path) -> None:
+    recipe, settings = build.portable_recipe(), {}
+    for name, choice in recipe.settings.items():
+        written = knobs.as_written({name: choice})[name]
+        with suppress(ValueError):  # a choice that only a script can state is in the script
+            settings[name] = (knobs.KNOBS[name].parse(written), written)[1]
+    first = next((spec for spec in build.spec.inputs if spec.mean), build.spec.inputs[0])
+    environment = Environment(
+        loader=PackageLoader(__package__, "."), trim_blocks=True, keep_trailing_newline=True
+    )
+    text = environment.get_template("recipe.yaml.j2").render(
+        format=RECIPE_FORMAT,
+        title=" ".join(build.title.split()),
+        recipe=recipe,
+        native=build.spec.native,
+        first=first,
+        settings=settings,
+        knobs=knobs.KNOBS,
+        nms_config=recipe.nms_config and json.dumps(recipe.nms_config, indent=2),
+        goal=build.goal,
+        has_minimum=bool(minimums(build.goal)),
+        outputs=build.spec.outputs,
+        score_folder=os.path.relpath(Path(build.spec.score_folder).resolve(), final_folder.resolve()),
+        flow=lambda value: yaml.safe_dump([value], default_flow_style=True, width=1e9, allow_unicode=True)[
+            1:-2
+        ],
+        quoted=lambda text: yaml.safe_dump(text, default_style='"', width=1e9, allow_unicode=True).strip(),
+        block=_block,
+    )
+    path.write_bytes(text.encode(errors="replace"))
+
+
+def _block(text: str) -> str:
+    """The text as a YAML block. PyYAML writes one only if no line ends in a space."""
+    lines = "".join(f"{line.rstrip()}\n" for line in text.expandtabs(4).splitlines())
+    return yaml.safe_dump(lines, default_style="|", allow_unicode=True).removesuffix("...\n").rstrip("\n")

@@ -190,10 +190,8 @@ def _reference(build: Build, graph: Graph | None, pipeline: list[Entry], *, with
     if emulated and emulated.noise.get(NMS_OUTPUT, 0) > USUAL_BOX_NOISE:
         # Quantization alone would take away most boxes of generated frames.
         return Reference([], emulated.noise, is_float=True)
-    steps, inputs = (
-        [step for step in pipeline if step["on"] == "chip"],
-        spec.inputs_at(build.recipe.resolution),
-    )
+    steps = [step for step in pipeline if step["on"] == "chip"]
+    inputs = spec.inputs_at(build.recipe.resolution)
     answers = FloatAnswers(
         graph, inputs, steps, spec.task, score, Dataset(build.files / spec.data.input.path)
     )

@@ -8,7 +8,7 @@ from typing import Any
 from plotly.colors import qualitative
 
 from autotune.builder.stages.stage import STAGE_KINDS, StageRun
-from autotune.model.quantization.precision import Suspect
+from autotune.model.quantization.layers import Suspect
 from autotune.output.text import comparison as words
 from autotune.output.text import wording
 from autotune.search.results.comparison import Comparison, Contestant, Row

@@ -20,8 +20,7 @@ from autotune.runtime.tasks.registry import detects
 from autotune.search.results.comparison import Comparison, Contestant
 from autotune.search.results.goal import minimums
 from autotune.search.results.ranking import Ranking, rank
-from autotune.search.study.files import DEFAULT_FILE
-from autotune.search.study.reader import Study
+from autotune.search.study.reader import DEFAULT_FILE, Study
 from autotune.values import format_seconds
 
 REPORT_FILE = "report.html"

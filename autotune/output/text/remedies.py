@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from autotune.builder.recipe.knobs import OPTIMIZATION_LEVEL
 from autotune.builder.scoring.score import on_same_samples
-from autotune.model.quantization.precision import Suspect
+from autotune.model.quantization.layers import Suspect
 from autotune.output.text import wording
 from autotune.search.results.goal import shortfall
 from autotune.search.results.ranking import RankedTrial, Ranking

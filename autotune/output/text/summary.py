@@ -17,8 +17,7 @@ from autotune.output.text.lines import Verbatim
 from autotune.output.text.remedies import remedy_lines
 from autotune.output.text.table import share
 from autotune.search.results.ranking import RankedTrial, Ranking
-from autotune.search.study.files import holder
-from autotune.search.study.reader import Study
+from autotune.search.study.reader import Study, holder
 from autotune.search.study.trial import TrialResult
 from autotune.search.work import Progress, read_progress
 from autotune.values import format_seconds

@@ -59,11 +59,9 @@ def built_lines(study: Study, ranking: Ranking, rows: Sequence[RankedTrial], wid
     table = _table(values + [(knob.replace("_", "\n"), cells) for knob, cells in by_knob])
     if console.measure(table, options=console.options.update_width(width + 1)).maximum > width:
         table = _table([*values, ("against the baseline", [_differences(study, row) for row in rows])])
-        table.columns[-1].justify, table.columns[-1].no_wrap, table.columns[-1].overflow = (
-            "left",
-            False,
-            "fold",
-        )
+        table.columns[-1].justify = "left"
+        table.columns[-1].no_wrap = False
+        table.columns[-1].overflow = "fold"
     return _lines(table, console) + textwrap.wrap(_legend(spec, values, varied), width)
 
 

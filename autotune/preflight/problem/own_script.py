@@ -9,7 +9,7 @@ from autotune.builder.config.schema import SearchFile
 from autotune.builder.recipe.remedies import NEEDS_PARSE
 from autotune.errors import AutotuneError
 from autotune.findings import Finding
-from autotune.hailo.alls import editing, nms
+from autotune.hailo.alls import nms, syntax
 from autotune.hailo.alls.checks import check_script
 from autotune.hailo.alls.settings import has_nms
 from autotune.hailo.alls.syntax import HEADER, Script, parse, read_script_text
@@ -45,7 +45,7 @@ def read_own_script(search: SearchFile) -> OwnScript | None:
         )
     if search.nms == "off" and has_nms(script):
         findings.append(Finding("note", "Dropped the script's nms_postprocess line, since nms is off."))
-        script = editing.without(script, script.find("nms_postprocess"))
+        script = syntax.without(script, script.find("nms_postprocess"))
     path = nms.config_path(script, folder)
     return OwnScript(script, nms.read_config(path) if path else None, findings, search.nms == "on")
 
@@ -81,7 +81,7 @@ def fit_to_head(own: OwnScript, head: Head | None, classes: int = 0) -> OwnScrip
     warnings = [Finding("warning", f"{change} The model's value is used.") for change in changes]
     if head and head.meta_arch == "yolox" and (lines := _missing_sigmoids(script, config)):
         at = script.find("nms_postprocess")[0].start
-        script = editing.apply(script, [(at, at, lines)])
+        script = syntax.apply(script, [(at, at, lines)])
         why = "A Model Zoo YOLOX ends at its sigmoids, and these end nodes lie before them."
         warnings.append(Finding("note", f"Added a sigmoid to the script for each score layer. {why}"))
     return OwnScript(script, config, own.findings + warnings, own.add_nms)

@@ -76,12 +76,10 @@ def shift_of(size: Size) -> int:
 
 def evidence_for(layout: Layout, photos: Sequence[Views], size: Size) -> TypicalOverlaps:
     task, whole = Detection(TaskSpec(layout, CONFIDENT / 2, 0.6)), (0, 0, size.width, size.height)
-    shift, moved, mirrored, neighbours = (
-        shift_of(size) / size.width,
-        list[float](),
-        list[float](),
-        list[float](),
-    )
+    shift = shift_of(size) / size.width
+    moved = list[float]()
+    mirrored = list[float]()
+    neighbours = list[float]()
     for views in photos:
         plain, after_shift, after_mirror = (task.decode(each, size, whole).values for each in views)
         plain = boxes.best_first(plain[plain[:, 4] > CONFIDENT], _BEST_BOXES)
@@ -208,10 +206,8 @@ def _views(
 ) -> Iterator[Views]:
     """Run the first photos in which some reading sees an object again, shifted and mirrored."""
     spec, left = inputs[0], _PHOTOS
-    axis, tasks = (
-        3 if spec.channels_first else 2,
-        [Detection(TaskSpec(each, CONFIDENT, 1)) for each in readings],
-    )
+    axis = 3 if spec.channels_first else 2
+    tasks = [Detection(TaskSpec(each, CONFIDENT, 1)) for each in readings]
     for sample in preprocessed(dataset, dataset.held_out[:_MOST_PHOTOS], inputs):
         [plain] = model([sample])
         if any(len(task.decode(plain, size, (0, 0, size.width, size.height)).values) for task in tasks):

@@ -10,7 +10,7 @@ from autotune.builder.recipe.knobs import COMPILER_EFFORT, COMPRESSION_LEVEL, FP
 from autotune.builder.recipe.remedies import can_apply, has_attention
 from autotune.errors import AutotuneError
 from autotune.findings import Finding
-from autotune.hailo.alls import editing, settings
+from autotune.hailo.alls import settings, syntax
 from autotune.hailo.alls.checks import check_script
 from autotune.hailo.alls.commands import placements, stage_of
 from autotune.hailo.alls.syntax import Script, parse
@@ -67,7 +67,7 @@ def script_knobs(
 
 def default_script(normalization: str, cut: Cut | None) -> Script:
     """Return the script of a search that has none of its own."""
-    return editing.append(parse(normalization), remedies.DEFAULT_WIDE_OUTPUTS * has_one_to_one_head(cut))
+    return syntax.append(parse(normalization), remedies.DEFAULT_WIDE_OUTPUTS * has_one_to_one_head(cut))
 
 
 def _knobs_in_use(search: SearchFile, script: Script, known: SpaceContext) -> list[knobs.Knob]:

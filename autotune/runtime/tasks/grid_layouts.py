@@ -67,10 +67,8 @@ def _strides_of(array: Array, size: Size, frame: Layout, stated: Stated) -> tupl
         return next((each for each in single if fits and grid_of(size, each[0]) == sides), ())
     if array.ndim not in (2, 3):
         return ()
-    rows, choices = (
-        array.shape[-1 if frame.channels_first else -2],
-        [stated.strides] if stated.strides else PYRAMIDS,
-    )
+    rows = array.shape[-1 if frame.channels_first else -2]
+    choices = [stated.strides] if stated.strides else PYRAMIDS
     return next((each for each in (*single, *choices) if cell_count(size, each) * frame.per_cell == rows), ())
 
 

@@ -159,10 +159,8 @@ def _nanodet(table: Array, cells: Cells, layout: Layout, size: Size) -> Proposal
 
 
 def _fastestdet(table: Array, cells: Cells, layout: Layout, size: Size) -> Proposals:
-    centres, sides = (
-        (cells.at + np.tanh(table[:, 1:3])) * cells.strides,
-        sigmoid(table[:, 3:5]) * layout.anchors[0],
-    )
+    centres = (cells.at + np.tanh(table[:, 1:3])) * cells.strides
+    sides = sigmoid(table[:, 3:5]) * layout.anchors[0]
     objects, classes = table[:, :1].clip(0, 1), table[:, 5:].clip(0, 1)
     scores = objects**0.6 * classes**0.4 * (classes == classes.max(axis=1, keepdims=True))
     return Proposals(boxes.corners(np.hstack([centres, sides])), scores, table[:, :0])

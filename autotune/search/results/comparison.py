@@ -20,8 +20,7 @@ from autotune.files import value_hash
 from autotune.runtime.tasks.registry import class_count, detects, task_name
 from autotune.search.results.goal import goal_with
 from autotune.search.results.ranking import RankedTrial, Ranking, rank
-from autotune.search.study.files import never_started, studies_in
-from autotune.search.study.reader import Study, read_study
+from autotune.search.study.reader import Study, never_started, read_study, studies_in
 
 
 def why_accuracy_differs(studies: dict[str, Study]) -> str | None:

@@ -16,6 +16,7 @@ from autotune.builder.config.schema import Goal
 from autotune.builder.result import ChipCheck
 from autotune.builder.scoring.score import Score
 from autotune.search.results.goal import (
+    Speed,
     Verdict,
     check_goal,
     context_misses,
@@ -23,8 +24,8 @@ from autotune.search.results.goal import (
     goal_with,
     metric_name,
     minimums,
+    speeds,
 )
-from autotune.search.results.speed import Speed, speeds
 from autotune.search.study.reader import Study, read_study
 from autotune.search.study.spec import StudySpec
 from autotune.search.study.trial import TrialResult

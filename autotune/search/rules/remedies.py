@@ -32,12 +32,10 @@ from autotune.search.study.trial import (
     with_remedies,
 )
 
-TAKE_BACK, CARRIED_OVER, COMPILERS_LAYERS, HIGHER_LEVEL = (
-    "take_back",
-    "carried_over",
-    "compilers_layers",
-    "higher_level",
-)
+TAKE_BACK = "take_back"
+CARRIED_OVER = "carried_over"
+COMPILERS_LAYERS = "compilers_layers"
+HIGHER_LEVEL = "higher_level"
 _TRIES_IN_VAIN = 2  # after which a step is left out for every variant
 _WORTH_RESCUING = 0.03  # more speed than the leader's, as a logarithm
 _MOST_OF_THE_BUDGET = 0.5  # for rescuing faster variants, while one already meets the minimums

@@ -143,10 +143,8 @@ class SearchState:
         """
         self.is_overlapping = is_overlapping
         self.history = history
-        self.space, self.seconds_left = (
-            history.space,
-            seconds_left - min(seconds_to_confirm(history), most_kept),
-        )
+        self.space = history.space
+        self.seconds_left = seconds_left - min(seconds_to_confirm(history), most_kept)
         self.durations = Durations(history)
         if is_overlapping:
             running = self.space.coded(result.params for result in history.running)

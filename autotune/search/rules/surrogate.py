@@ -13,16 +13,8 @@ from functools import cache, partial
 
 import numpy as np
 
-from autotune.builder.recipe.knobs import (
-    COMPRESSION_LEVEL,
-    END_NODES,
-    EXTRA,
-    KNOBS,
-    OPTIMIZATION_LEVEL,
-    RESOLUTION,
-    Knob,
-    Params,
-)
+from autotune.builder.recipe import knobs
+from autotune.builder.recipe.knobs import Knob, Params
 from autotune.runtime.tasks.registry import detects
 from autotune.samplers.acquisition import chance_above
 from autotune.samplers.gaussian_process import Floats, Term, posterior
@@ -54,9 +46,9 @@ def features_of(history: History, knob: Knob, choices: Sequence[str]) -> list[tu
     """Each comes with how far apart its ends are, in the unit of the knob's distances."""
     if len(choices) == 1:
         return []
-    if knob.name.startswith(EXTRA):
+    if knob.name.startswith(knobs.EXTRA):
         return [(each, _SPAN_OF_NUMBERS if each.ordered else 1) for each in features_of_lines(tuple(choices))]
-    if knob.name == RESOLUTION:
+    if knob.name == knobs.RESOLUTION:
         places = np.array([math.log(history.pixel_shares[size]) for size in choices])
     elif knob.position:
         places = np.array([knob.position(choice) for choice in choices])
@@ -107,7 +99,7 @@ class _Model:
 
 def _spread_by_extras(history: History) -> float:
     """How much the log FPS varies among trials that differ only in the user's own knobs."""
-    others = [knob.name for knob in history.space.knobs if knob.distances.fps and knob.name in KNOBS]
+    others = [knob.name for knob in history.space.knobs if knob.distances.fps and knob.name in knobs.KNOBS]
     groups = defaultdict(list)
     for trial, value in itertools.islice(history.known_log_fps.items(), _MOST_OBSERVED):
         params = history.study.trials[trial].params
@@ -166,8 +158,8 @@ class Surrogate:
 
     def _effects_on_log_fps(self, pool: Points) -> list[Floats]:
         return [
-            pool.values(RESOLUTION, lambda size: -_FPS_EXPONENT * self._log_share(size)),
-            pool.values(END_NODES, lambda cut: -0.03 * (cut != self._first_cut)),
+            pool.values(knobs.RESOLUTION, lambda size: -_FPS_EXPONENT * self._log_share(size)),
+            pool.values(knobs.END_NODES, lambda cut: -0.03 * (cut != self._first_cut)),
             *(pool.values(knob.name, knob.fps_effect) for knob in self._knobs),
         ]
 
@@ -178,15 +170,15 @@ class Surrogate:
                 0 if cut == self._first_cut else 3 if cut == "outputs" and detects(self._spec.task) else 0.7
             )
 
-        per_compression = pool.values(OPTIMIZATION_LEVEL, lambda level: 0.5 if int(level) >= 2 else 0.8)
+        per_compression = pool.values(knobs.OPTIMIZATION_LEVEL, lambda level: 0.5 if int(level) >= 2 else 0.8)
         return [
-            pool.values(OPTIMIZATION_LEVEL, lambda level: _LOSS_BY_LEVEL.get(level, 0)),
-            pool.values(COMPRESSION_LEVEL, float) * per_compression,
-            pool.values(END_NODES, of_cut),
+            pool.values(knobs.OPTIMIZATION_LEVEL, lambda level: _LOSS_BY_LEVEL.get(level, 0)),
+            pool.values(knobs.COMPRESSION_LEVEL, float) * per_compression,
+            pool.values(knobs.END_NODES, of_cut),
         ]
 
     def _effects_on_chance(self, pool: Points) -> list[Floats]:
-        return [pool.values(END_NODES, lambda cut: -0.25 * (cut != self._first_cut))]
+        return [pool.values(knobs.END_NODES, lambda cut: -0.25 * (cut != self._first_cut))]
 
     def _predict(
         self, model: _Model, pool: Points, observed: Observed, earlier: Observed = ()
@@ -202,10 +194,7 @@ class Surrogate:
         points = Points(pool.space, np.vstack([known.codes, pool.codes[rows]]))
         is_earlier = np.zeros(len(points))
         is_earlier[len(own) : len(known)] = 1
-        terms = [
-            Term(is_earlier, _EARLIER_DISTANCE, main_effect=model.level),
-            *self._terms(model, points),
-        ]
+        terms = [Term(is_earlier, _EARLIER_DISTANCE, main_effect=model.level), *self._terms(model, points)]
         mean, std = posterior(
             terms, surprises - centre, level=model.level, amplitude=model.amplitude, noise=model.noise
         )
@@ -214,7 +203,7 @@ class Surrogate:
     def _terms(self, model: _Model, points: Points) -> Iterator[Term]:
         for knob in (knob for knob in self._knobs if knob.name in model.distances):
             codes = points.of(knob.name)
-            weight = model.of_extras if knob.name.startswith(EXTRA) else 1
+            weight = model.of_extras if knob.name.startswith(knobs.EXTRA) else 1
             features = features_of(self._history, knob, self._history.space.labels[knob.name])
             for feature, span in features:
                 yield Term(feature.coordinates[codes], span * model.distances[knob.name] * min(weight, 1))
@@ -259,10 +248,8 @@ class Surrogate:
             if metric in each.losses
         ]
         log_loss, std = self._predict(self._loss, pool, observed, earlier)
-        ceiling, known = (
-            pool.values(RESOLUTION, partial(in_float, study, metric=metric)),
-            self._known(pool, metric),
-        )
+        ceiling = pool.values(knobs.RESOLUTION, partial(in_float, study, metric=metric))
+        known = self._known(pool, metric)
         room = np.maximum(ceiling - minimum, SMALLEST_LOSS / 2)
         chance = chance_above(-log_loss, np.hypot(std, self._loss.noise), -np.log(room)).clip(_LEAST_CHANCE)
         unknown, loss = np.isnan(known), np.exp(np.minimum(log_loss, 0))
@@ -292,10 +279,8 @@ class Surrogate:
 
     def chance_usable(self, pool: Points) -> Floats:
         """Of building, and of keeping to the goal's bounds on contexts and latency."""
-        goal, failed = (
-            self._history.goal,
-            [row for row in reversed(self._history.failures) if row.status == "failed"],
-        )
+        goal = self._history.goal
+        failed = [row for row in reversed(self._history.failures) if row.status == "failed"]
         observed = [
             (row.result.params, _CHANCE_AFTER_A_CRASH * (row.failure.kind == "compiler_crash"))
             for row in failed[: _MOST_OBSERVED // 2]

@@ -10,9 +10,9 @@ from autotune.builder.recipe import knobs, repairs
 from autotune.builder.recipe.knobs import OPTIMIZATION_LEVEL, Params
 from autotune.builder.spec import BuildSpec
 from autotune.builder.stages.stage import Stored
-from autotune.hailo.alls import editing, settings
+from autotune.hailo.alls import settings, syntax
 from autotune.hailo.alls.syntax import Statement, parse
-from autotune.model.quantization.precision import Sensitivity
+from autotune.model.quantization.layers import Sensitivity
 from autotune.search.study.trial import OWN_TUNING, with_repairs
 
 FORMAT = 3
@@ -67,7 +67,7 @@ class StudySpec(BuildSpec):
 
     def without_tuning(self, params: Params) -> dict[str, str]:
         """The same, but with none of the script's tuning, which is slow."""
-        rest = editing.without(parse(self.script), self.overriding_lines(params))
+        rest = syntax.without(parse(self.script), self.overriding_lines(params))
         needed = len(self.space[OPTIMIZATION_LEVEL]) > 1 and settings.is_tuned(rest)
         return with_repairs(params, [repairs.NO_TUNING] if needed else [])
 

@@ -9,16 +9,8 @@ from autotune.builder.recipe.recipe import Recipe
 from autotune.builder.spec import BuildSpec
 from autotune.builder.stages.stage import Failure, StageFailed
 from autotune.errors import AutotuneError
-from autotune.hailo.alls import nms
-from autotune.hailo.alls.layer_names import (
-    LayerMention,
-    Layers,
-    inner_layers,
-    last_layers,
-    nearest_layers,
-    unknown_layers,
-    with_own_heads,
-)
+from autotune.hailo.alls import layer_names, nms
+from autotune.hailo.alls.layer_names import LayerMention, Layers
 from autotune.hailo.alls.settings import outer_size
 from autotune.hailo.alls.syntax import Script, parse, position, read_script_text
 from autotune.hailo.device.hef import Hef, UnreadableHef, read_hef
@@ -37,7 +29,7 @@ def require_own_layers(context: BuildContext, recipe: Recipe, layers: Layers) ->
             classes = nms.settings_in(parse(recipe.script), recipe.nms_config).get("classes")
             if script.setting("nms_postprocess", "classes") and classes:
                 script = nms.with_setting(script, None, "classes", classes)[0]
-            script, config, _ = with_own_heads(script, recipe.nms_config, layers)
+            script, config, _ = layer_names.with_own_heads(script, recipe.nms_config, layers)
             _require(script, config, layers, file.origin, as_cut=recipe.end_nodes == recipe.script_end_nodes)
 
 
@@ -51,8 +43,8 @@ def _require(
 ) -> None:
     """`as_cut` says that the build ends where this parse does."""
     wrong: dict[str, LayerMention] = {}
-    unknown = unknown_layers(script, config, layers) if layers else []
-    for reference in unknown or (inner_layers(script, config, layers) if as_cut else ()):
+    unknown = layer_names.unknown_layers(script, config, layers) if layers else []
+    for reference in unknown or (layer_names.inner_layers(script, config, layers) if as_cut else ()):
         wrong.setdefault(reference.name, reference)
     if not wrong:
         return
@@ -62,10 +54,14 @@ def _require(
     number = position(script.text, first.offset or statement.start)[0]
     place = f"line {number} of {file}, `{line}`" if file else f"the line `{line}`"
     place = place if first.statement else f"the NMS file of {place}"
-    usable = layers if unknown else {name: layers[name] for name in last_layers(layers) if name in layers}
+    usable = (
+        layers
+        if unknown
+        else {name: layers[name] for name in layer_names.last_layers(layers) if name in layers}
+    )
     summary = (
         f"The parsed model has no {'layer' if unknown else 'output'} '{first.name}', which is named in "
-        f"{place}. The nearest names are {', '.join(nearest_layers(first.name, usable))}."
+        f"{place}. The nearest names are {', '.join(layer_names.nearest_layers(first.name, usable))}."
     )
     if others:
         more = f" and {len(others) - _MOST_NAMED} more" if len(others) > _MOST_NAMED else ""
@@ -74,7 +70,7 @@ def _require(
         kind, cause = "script_invalid_reference", UNKNOWN_LAYER if unknown else INNER_LAYER
     else:
         kind, cause = "nms_config", UNKNOWN_NMS_LAYER if unknown else INNER_NMS_LAYER
-        heads = {name: layers[name].shape for name in last_layers(layers) if name in layers}
+        heads = {name: layers[name].shape for name in layer_names.last_layers(layers) if name in layers}
         listed = (f"{name} ({'x'.join(map(str, shape))})" if shape else name for name, shape in heads.items())
         summary += f" Its outputs are {', '.join(listed)}."
     raise StageFailed(Failure(stage="script", kind=kind, cause=cause, summary=summary, layer=first.name))

@@ -1,4 +1,4 @@
-"""A recipe's way through the DFC: parse, optimize, emulate, score and compile."""
+"""A recipe's way through the DFC: parse, optimize, emulate and compile. worker.py runs each request."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,18 +11,6 @@ import numpy as np
 from autotune.builder.compilers.dfc.checks import check_hef, require_layers, require_own_layers
 from autotune.builder.compilers.dfc.emulator import Emulator
 from autotune.builder.compilers.dfc.installation import find_dfc
-from autotune.builder.compilers.dfc.requests import (
-    Analyze,
-    Analyzed,
-    Compile,
-    Emulate,
-    Emulated,
-    Optimize,
-    Optimized,
-    Parse,
-    Parsed,
-    Profiled,
-)
 from autotune.builder.context import BuildContext, ChipPart, Installation, Round
 from autotune.builder.inputs import Written
 from autotune.builder.parts import share_4bit
@@ -31,12 +19,12 @@ from autotune.builder.recipe.layer_names import in_layers, with_fitting_factors
 from autotune.builder.recipe.recipe import Recipe
 from autotune.builder.recipe.repairs import DECONV_AS_CONV, layer_of
 from autotune.builder.recipe.script import ModelScript, nms_text, write_script
-from autotune.builder.result import BuildResult, Compiled
+from autotune.builder.result import BuildResult, Compiled, ParsedModel
 from autotune.builder.scoring.samples import MODEL
 from autotune.builder.scoring.score import Score
 from autotune.builder.scoring.stage import Backend, ChosenBackend, Unreadable
 from autotune.builder.stages.runner import Finished, Inputs, ReplyT
-from autotune.builder.stages.stage import Request, StageFailed
+from autotune.builder.stages.stage import LogFacts, Request, StageFailed, Stored
 from autotune.hailo.alls import nms, settings
 from autotune.hailo.alls.commands import essence
 from autotune.hailo.alls.layer_names import Layers
@@ -48,6 +36,61 @@ from autotune.runtime.inputs import PACKED
 
 _OF_ONE_LAYER = ("parse_unsupported_op", "unsupported_layer_mapping", "layer_infeasible")
 _FENCE = 1.5  # interquartile ranges below the first quartile
+
+
+class DfcReply(Stored):
+    notes: list[str] = []
+    log: LogFacts = LogFacts()
+
+
+class Parse(Request):
+    stage = "parse"
+    model: str
+    arch: str
+    net_name: str
+    start_nodes: list[str]
+    end_nodes: list[str]
+
+
+class Parsed(DfcReply, ParsedModel):
+    pass
+
+
+class Emulate(Request):
+    stage = "emulate"
+    data: dict[str, str]  # the file for each input layer
+    outer_size: list[int] | None
+
+
+class Emulated(DfcReply):
+    outputs: int
+
+
+class Optimize(Emulate):
+    stage = "optimize"
+    snr_layers: list[str]
+
+
+class Optimized(DfcReply):
+    share_4bit: float | None
+    snr_db: dict[str, float]
+
+
+class Analyze(Emulate):
+    stage = "analyze"
+
+
+class Analyzed(DfcReply):
+    snr_db: dict[str, float]  # by layer of the optimized graph
+
+
+class Compile(Request):
+    stage = "compile"
+
+
+class Profiled(DfcReply):
+    fps: float | None = None
+    contexts: float | None = None
 
 
 class Dfc:

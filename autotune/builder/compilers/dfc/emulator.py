@@ -19,8 +19,7 @@ from autotune.builder.stages.cache import StageCache
 from autotune.builder.stages.stage import Input
 from autotune.model.graph import label
 from autotune.model.parts import Step, joined
-from autotune.runtime.comparison import box_rows, without_partner
-from autotune.runtime.self_test import EXPECTED, Reference
+from autotune.runtime.self_test import EXPECTED, Reference, box_rows, without_partner
 from autotune.runtime.steps import RAW
 from autotune.runtime.tasks.base import Array, Tensors, activated, logits_of
 from autotune.runtime.tasks.detection import NMS_OUTPUT

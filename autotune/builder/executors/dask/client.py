@@ -84,12 +84,7 @@ class Workers:
                 self._fault = f"The Dask scheduler at {address} stopped answering. Start it again."
                 return
             if had_workers and not present:
-                self._notify(
-                    Finding(
-                        "note",
-                        f"Waiting for a worker to join {self._cluster.scheduler}.",
-                    )
-                )
+                self._notify(Finding("note", f"Waiting for a worker to join {self._cluster.scheduler}."))
             had_workers = bool(present)
             closed.wait(_POLL_SECONDS)
 
