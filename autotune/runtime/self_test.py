@@ -34,9 +34,9 @@ EXPECTED = "expected:"  # before the name of what the chip should give
 USUAL_BOX_NOISE = 0.2  # allowed between the float model's boxes and the chip's, on top of the search's rule
 
 
-# The emulator is not bit-exact, and how far a healthy chip is from it is not public. One report puts a healthy
-# chip within 3 quantization steps of the bit-exact emulator, and the known faults at 14 dB or less. So an
-# output differs only if it is far from the emulator's, and further than quantization itself explains.
+# The emulator is not bit-exact, and how far a healthy chip is from it is not public. One report puts a
+# healthy chip within 3 quantization steps of the bit-exact emulator, and the known faults at 14 dB or less.
+# So an output differs only if it is far from the emulator's, and further than quantization itself explains.
 # The float model may stand in for the emulator. Quantization's own error is then allowed on top, so that what
 # passes against the emulator passes there too.
 

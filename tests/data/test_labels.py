@@ -370,3 +370,49 @@ def test_real_coco_photos(gather):
     assert (len(data.labels), len(data.calibration), len(data.class_names), warnings) == (128, 128, 80, "")
     lines = sum(len(file.read_text().splitlines()) for file in (DATA / "coco/labels/val2017").iterdir())
     assert sum(len(labels.boxes) for labels in data.labels) == lines
+
+
+def test_coco_boxes_as_two_corners_are_refused(tmp_path, validate):
+    with pytest.raises(AutotuneError, match="two corners"):
+        validate(coco_set(tmp_path / "set", annotation={"bbox": [20, 5, 38, 18]}))
+
+
+def test_a_class_list_in_another_order_than_the_data_yaml_is_refused(tmp_path, gather):
+    listed = yolo_set(tmp_path / "set")
+    write(tmp_path / "set/labels/val/classes.txt", "hot dog\ncat\n")
+
+    with pytest.raises(AutotuneError, match="another order"):
+        gather(listed)
+
+
+def test_of_two_class_lists_only_the_labelling_tools_own_is_taken(tmp_path, validate):
+    yolo_set(tmp_path / "set").unlink()
+    write(tmp_path / "set/coco.names", "person\ncar\n")
+    own = write(tmp_path / "set/obj.names", "dog\ncat\n")
+
+    assert validate(tmp_path / "set/images/val")[0].class_names == ["dog", "cat"]
+    own.rename(own.with_stem("pets"))
+    with pytest.raises(AutotuneError, match="list classes"):
+        validate(tmp_path / "set/images/val")
+
+
+def test_a_label_left_beside_its_photo_is_counted_as_unused(tmp_path, gather):
+    listed = yolo_set(tmp_path / "set")
+    (tmp_path / "set/labels/val/v1.txt").rename(tmp_path / "set/images/val/v1.txt")
+
+    assert "1 files left unused" in gather(listed)[1]
+
+
+@needs_data
+def test_a_fixed_cameras_frames_in_two_formats_are_no_copies(tmp_path, gather):
+    scene = Image.open(min((DATA / "coco/images/val2017").iterdir())).convert("RGB")
+    for number, name in enumerate(["train/a.jpg", "train/b.jpg", "val/c.png"]):
+        frame = scene.copy()
+        frame.paste((200, 30, 30), (50 * number, 40, 50 * number + 16, 56))
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        frame.save(tmp_path / name)
+    Image.open(tmp_path / "val/c.png").save(tmp_path / "train/copy.jpg")
+
+    data, _ = gather(tmp_path / "train", tmp_path / "val")
+
+    assert names_in(data, data.calibration) == ["a.jpg", "b.jpg"]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from autotune.builder.compilers.dfc.emulator import match_outputs
-from autotune.builder.scoring.samples import stacking
+from autotune.builder.scoring.samples import Stacker
 from autotune.builder.scoring.score_command import run_score_command
 from autotune.builder.scoring.stage import SnrMeter
 from autotune.errors import AutotuneError
@@ -58,7 +58,7 @@ def score(tmp_path, tmp_path_factory, monkeypatch):
 
     def run(code, **arrays):
         (tmp_path / "my score.py").write_text(code)
-        with stacking() as stacker:
+        with Stacker() as stacker:
             stacker.save(stored, arrays)
         return run_score_command(f"'{sys.executable}' 'my score.py'", str(tmp_path), stored)
 

@@ -187,16 +187,16 @@ def test_a_weight_counts_as_that_many_copies():
     for seed in range(5):
         drawn = np.random.default_rng(seed).integers(30, size=12)
         weighted = measure.value(tally, np.bincount(drawn, minlength=30))
-        assert weighted == pytest.approx(measure.value(tally.take(drawn)))
+        assert weighted == pytest.approx(measure.value(Tally(tuple(tally.records[at] for at in drawn))))
 
 
 @pytest.mark.parametrize("count", [0, 1, 30])
 def test_a_tally_is_stored_as_the_same_bytes_however_it_was_made(count, tmp_path):
     measure, tally = tallied("pose")
-    tally = tally[:count]
+    tally = Tally(tally.records[:count])
     tally.save(tmp_path / "whole")
     loaded = Tally.load(tmp_path / "whole")
-    Tally.join([loaded[:7], loaded[7:]]).save(tmp_path / "joined")
+    Tally.join([Tally(loaded.records[:7]), Tally(loaded.records[7:])]).save(tmp_path / "joined")
     assert len(loaded) == count and measure.details(loaded) == measure.details(tally)
     assert (tmp_path / "whole").read_bytes() == (tmp_path / "joined").read_bytes()
 

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from autotune.builder.config.flags import Flags
 from autotune.builder.config.loader import load_search
-from autotune.builder.scoring.samples import stacking
+from autotune.builder.scoring.samples import Stacker
 from autotune.errors import AutotuneError
 from autotune.model.heads import Branch
 from autotune.preflight.inspection import inspect_file
@@ -149,7 +149,7 @@ def test_a_text_reader_must_give_the_same_text(shape):
 
 def test_score_command_gets_samples_along_the_first_axis(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with stacking() as stacker:
+    with Stacker() as stacker:
         list(stacker.passing([{"bare": np.zeros((68, 18)), "usual": np.zeros((1, 5))}] * 3))
         stacker.save(tmp_path / "a.npz", {})
     assert [array.shape for array in np.load("a.npz").values()] == [(3, 68, 18), (3, 5)]

@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Any
@@ -127,18 +127,18 @@ class Rows(Sequence[Array]):
         return np.fromfile(self._path, self._dtype, count, offset=offset).reshape(self.shape[1:])
 
 
-class Stacker:
+class Stacker(ExitStack):
     """Joins each output's samples along the first axis. An output whose shape varies is left out."""
 
-    def __init__(self, files: ExitStack) -> None:
-        self._files = files
+    def __init__(self) -> None:
+        super().__init__()
         self._stacks: dict[str, tuple[IO[bytes], list[tuple[tuple[int, ...], str]]]] = {}
 
     def passing(self, samples: Iterable[Mapping[str, Array]]) -> Iterator[Any]:
         for tensors in samples:
             for name, array in tensors.items():
                 if name not in self._stacks:
-                    self._stacks[name] = self._files.enter_context(tempfile.TemporaryFile(dir=".")), []  # noqa: SIM115
+                    self._stacks[name] = self.enter_context(tempfile.TemporaryFile(dir=".")), []  # noqa: SIM115
                 rows = np.ascontiguousarray(array)
                 self._stacks[name][0].write(rows.tobytes())
                 self._stacks[name][1].append((rows.shape, rows.dtype.str))
@@ -159,9 +159,3 @@ class Stacker:
                         np.lib.format.write_array_header_1_0(member, header)
                         file.seek(0)
                         shutil.copyfileobj(file, member)
-
-
-@contextmanager
-def stacking() -> Iterator[Stacker]:
-    with ExitStack() as files:
-        yield Stacker(files)

@@ -17,12 +17,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from autotune.builder.scoring.samples import MODEL, HostRequest, Predictions, decoded, stacking
+from autotune.builder.scoring.samples import MODEL, HostRequest, Predictions, Stacker, decoded
 from autotune.builder.scoring.score import OWN_SCORE, Accuracy, AccuracySpec, Score
 from autotune.builder.scoring.score_command import run_score_command
 from autotune.builder.stages.stage import Stored
 from autotune.data.dataset import Dataset
-from autotune.data.metrics.base import LabelledMeasure, Measure, Tally, accuracy_kept
+from autotune.data.metrics.base import Measure, Tally, accuracy_kept
 from autotune.data.metrics.measures import estimate_for, labelled_measure
 from autotune.errors import AutotuneError
 from autotune.model.parts import Division, Step
@@ -198,7 +198,7 @@ class Scoring(HostRequest):
 
     def _predict(self, backend: Backend, score: Score, file: str, command_file: str) -> Predictions:
         """Memory does not grow with the number of samples: what must be kept is kept on the disk."""
-        with stacking() as raw:
+        with Stacker() as raw:
             outputs = self._outputs(backend, score)
             predictions = self._answers(
                 raw.passing(outputs) if self.command and not self.has_nms else outputs, file
@@ -264,7 +264,7 @@ def view_file(index: int) -> str:
     return f"view.{index}.npz"
 
 
-def measure_with_labels(task: str, labels: Sequence[Labels]) -> LabelledMeasure | None:
+def measure_with_labels(task: str, labels: Sequence[Labels]) -> Measure | None:
     example = next((each for each in labels if len(each.classes) or each.class_map is not None), None)
     return labelled_measure(task, example) if example else None
 

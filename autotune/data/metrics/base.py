@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 
@@ -24,12 +24,6 @@ class Tally:
 
     def __len__(self) -> int:
         return len(self.records)
-
-    def __getitem__(self, samples: slice) -> Tally:
-        return Tally(self.records[samples])
-
-    def take(self, indices: Iterable[int]) -> Tally:
-        return Tally(tuple(self.records[index] for index in indices))
 
     @staticmethod
     def join(tallies: Iterable[Tally]) -> Tally:
@@ -56,39 +50,44 @@ class Tally:
         return Tally(tuple(dict(zip(names, each, strict=True)) for each in zip(*tables, strict=True)))
 
 
-class Measure(Protocol):
-    @property
-    def name(self) -> str: ...
+class Measure:
+    """A metric that keeps a record of each sample, so that a bootstrap can weigh the samples anew.
+
+    Without labels, the float model's answers for other `views` of the photo take their place. The variant
+    and the float model both differ from those, so only the ratio of their values has a meaning.
+    """
+
+    name: str
+    views: tuple[View, ...] = ()
 
     def tally(self, predictions: Iterable[Prediction], truth: Iterable[Labels]) -> Tally:
-        """Compare each prediction with its labels, one sample at a time."""
+        return Tally(tuple(self._record(*pair) for pair in zip(predictions, truth, strict=True)))
 
     def value(self, tally: Tally, weights: Array | None = None) -> float:
         """Return the metric, or NaN if nothing counts. `weights` says how often each sample counts."""
+        if not len(tally):
+            return math.nan
+        return self._value(tally, np.ones(len(tally)) if weights is None else np.asarray(weights, np.float64))
 
-
-class LabelledMeasure(Measure, Protocol):
     def metrics(self, tally: Tally) -> dict[str, float]:
         """The measure's own value, and any others that users know."""
+        return {self.name: self.value(tally)}
 
     def by_class(self, tally: Tally) -> dict[int, float]:
-        """Its own value, for each class that the labels hold."""
+        raise NotImplementedError
 
-    def samples_by_class(self, tally: Tally) -> dict[int, int]: ...
-
-
-class Estimate(Measure, Protocol):
-    """A measure whose labels are the float model's answers for other views of the photo.
-
-    The variant and the float model both differ from those, so merely differing cancels in their ratio.
-    Only that ratio has a meaning.
-    """
-
-    @property
-    def views(self) -> tuple[View, ...]: ...
+    def samples_by_class(self, tally: Tally) -> dict[int, int]:
+        raise NotImplementedError
 
     def reference(self, predictions: Sequence[Prediction], size: Size) -> Labels:
         """Make one sample's labels from its prediction in each view."""
+        raise NotImplementedError
+
+    def _record(self, prediction: Prediction, labels: Labels) -> Record:
+        raise NotImplementedError
+
+    def _value(self, tally: Tally, weights: Array) -> float:
+        raise NotImplementedError
 
 
 def accuracy_kept(

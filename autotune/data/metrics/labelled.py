@@ -2,14 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import ClassVar
 
 import numpy as np
 
-from autotune.data.metrics.base import Record, Tally
+from autotune.data.metrics.base import Measure, Record, Tally
 from autotune.data.metrics.matching import cells, match
 from autotune.runtime.tasks.base import Array, Labels, Prediction
 from autotune.runtime.tasks.boxes import IOU_STEPS
@@ -64,29 +61,10 @@ def _sums(values: Array, starts: Array, lasts: Array | slice) -> Array:
 curves_of = lru_cache(maxsize=4)(Curves)
 
 
-class _BySample:
-    def tally(self, predictions: Iterable[Prediction], truth: Iterable[Labels]) -> Tally:
-        return Tally(tuple(self._record(*pair) for pair in zip(predictions, truth, strict=True)))
-
-    def value(self, tally: Tally, weights: Array | None = None) -> float:
-        if not len(tally):
-            return math.nan
-        return self._value(tally, np.ones(len(tally)) if weights is None else np.asarray(weights, np.float64))
-
-    def _record(self, prediction: Prediction, labels: Labels) -> Record:
-        raise NotImplementedError
-
-    def _value(self, tally: Tally, weights: Array) -> float:
-        raise NotImplementedError
-
-
-@dataclass(frozen=True)
-class MeanAveragePrecision(_BySample):
-    kinds: tuple[str, ...]  # box, mask, keypoint or oriented; the first one gives the value
-
-    @property
-    def name(self) -> str:
-        return f"{_prefix(self.kinds[0])}mAP50-95"
+class MeanAveragePrecision(Measure):
+    def __init__(self, kinds: tuple[str, ...]) -> None:
+        """Each kind is box, mask, keypoint or oriented. The first one gives the value."""
+        self.kinds, self.name = kinds, f"{_prefix(kinds[0])}mAP50-95"
 
     def _record(self, prediction: Prediction, labels: Labels) -> Record:
         record = {}
@@ -113,13 +91,8 @@ class MeanAveragePrecision(_BySample):
         return _samples_by_class(*tally.table(f"{self.kinds[0]} truth"))
 
 
-class _ByCounts(_BySample):
+class _ByCounts(Measure):
     """A measure whose rows hold a class, then how much of it is right, judged and labelled."""
-
-    name: ClassVar[str]
-
-    def metrics(self, tally: Tally) -> dict[str, float]:
-        return {self.name: self.value(tally)}
 
     def by_class(self, tally: Tally) -> dict[int, float]:
         classes, right, judged, _ = self._totals(tally, np.ones(len(tally)))

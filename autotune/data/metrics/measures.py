@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autotune.data.metrics.base import Estimate, LabelledMeasure, Tally
+from autotune.data.metrics.base import Measure, Tally
 from autotune.data.metrics.labelled import MeanAveragePrecision, MeanIoU, TopClass, curves_of, mean
 from autotune.data.metrics.matching import run_lengths
 from autotune.runtime.tasks.base import Array, Labels, Prediction, View
@@ -92,7 +92,7 @@ class EstimatedIoU(MeanIoU):
         return float(np.average(right / judged, weights=np.sqrt(labelled))) if len(judged) else math.nan
 
 
-def labelled_measure(task_name: str, labels: Labels) -> LabelledMeasure | None:
+def labelled_measure(task_name: str, labels: Labels) -> Measure | None:
     """Return the measure for labels like this sample's, or None if they cannot score the task."""
     if task_name == "classification":
         plain = labels.boxes is None and labels.corners is None and labels.class_map is None
@@ -111,7 +111,7 @@ def labelled_measure(task_name: str, labels: Labels) -> LabelledMeasure | None:
     return MeanAveragePrecision(kinds) if kinds else None
 
 
-def estimate_for(task_name: str) -> Estimate | None:
+def estimate_for(task_name: str) -> Measure | None:
     """Return the measure that needs no labels, or None if the task has no metric of its own."""
     if task_name == "classification":
         return EstimatedTopClass()

@@ -3,7 +3,8 @@
 import json
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,26 +22,6 @@ from autotune.runtime.tasks.detection import Detection
 from autotune.runtime.tasks.registry import task_name
 from autotune.runtime.tasks.similarity import Vector
 
-# Each has a folder of templates. Ultralytics knows a Hailo model by the folder's name.
-FOLDERS = {
-    "frigate": "frigate",
-    "rpicam": "rpicam",
-    "hailo-apps": "hailo-apps",
-    "ultralytics": "ultralytics_hailo_model",
-}
-_USAGE = {
-    "frigate": "For Frigate, copy this folder to /config/autotune in its container. frigate/config.yml "
-    "replaces `detectors` and `model` in your configuration. It shows at most 20 boxes, from a score of 0.4.",
-    "rpicam": "For rpicam-apps, run this in the folder. It shows boxes from a score of 0.5, and needs a "
-    "sensor of at least twice the model's height and width:\n"
-    "  rpicam-hello -t 0 --post-process-file rpicam/detect.json",
-    "hailo-apps": "For hailo-apps, run this in the folder, with `--input usb` for a USB camera. It uses its "
-    "own thresholds: a score of 0.3 and an IoU of 0.45.\n"
-    '  hailo-detect --hef-path "$PWD/model.hef" --labels-json "$PWD/hailo-apps/labels.json" --input rpi',
-    "ultralytics": "For Ultralytics, run this in the folder:\n"
-    "  yolo predict model=ultralytics_hailo_model source=PHOTO",
-}
-_FITS = {"frigate": "stretch", "rpicam": "stretch", "hailo-apps": "letterbox", "ultralytics": "letterbox"}
 _MOST_CLASSES = 255  # the label library of rpicam-apps and hailo-apps counts in 8 bits
 
 _LABEL_BUFFER = 4096  # that library crashes on a file of this many bytes
@@ -53,10 +34,71 @@ _FRIGATE_ATTRIBUTES = {
 _COCO_CLASSES = 80
 
 
+def _frigate_problems(names: list[str]) -> Iterator[str]:
+    if len(names) == 1:
+        yield "Frigate takes the boxes of a single class for a batch, and fails. Train with a second class."
+
+
+def _label_library_problems(names: list[str]) -> Iterator[str]:
+    if len(names) > _MOST_CLASSES:
+        yield f"It has {len(names)} classes. Search a model with at most {_MOST_CLASSES}."
+    elif (size := len(_labels_json(names).encode()) + 1) >= _LABEL_BUFFER:
+        yield (
+            f"Its class names take {size} bytes, and that program crashes from {_LABEL_BUFFER}. Shorten the "
+            "names in the model and in the data set."
+        )
+
+
+@dataclass(frozen=True)
+class Program:
+    """A program that can run an export. Its files are the templates in the folder of its name."""
+
+    folder: str  # in the export
+    fit: str  # how it resizes frames
+    usage: str
+    class_problems: Callable[[list[str]], Iterable[str]] = lambda names: ()
+    needs_hailo8: bool = False
+
+
+PROGRAMS = {
+    "frigate": Program(
+        "frigate",
+        "stretch",
+        "For Frigate, copy this folder to /config/autotune in its container. frigate/config.yml replaces "
+        "`detectors` and `model` in your configuration. It shows at most 20 boxes, from a score of 0.4.",
+        _frigate_problems,
+        needs_hailo8=True,
+    ),
+    "rpicam": Program(
+        "rpicam",
+        "stretch",
+        "For rpicam-apps, run this in the folder. It shows boxes from a score of 0.5, and needs a sensor of "
+        "at least twice the model's height and width:\n"
+        "  rpicam-hello -t 0 --post-process-file rpicam/detect.json",
+        _label_library_problems,
+    ),
+    "hailo-apps": Program(
+        "hailo-apps",
+        "letterbox",
+        "For hailo-apps, run this in the folder, with `--input usb` for a USB camera. It uses its own "
+        "thresholds: a score of 0.3 and an IoU of 0.45.\n"
+        '  hailo-detect --hef-path "$PWD/model.hef" --labels-json "$PWD/hailo-apps/labels.json" --input rpi',
+        _label_library_problems,
+    ),
+    "ultralytics": Program(
+        "ultralytics_hailo_model",  # it knows a Hailo model by this name
+        "letterbox",
+        "For Ultralytics, run this in the folder:\n  yolo predict model=ultralytics_hailo_model source=PHOTO",
+        needs_hailo8=True,
+    ),
+}
+
+
 def write(program: str, build: Build, pipeline: list[Entry], folder: Path) -> list[str]:
     """Add the program's folder to an export, and return how to use it."""
-    if program not in FOLDERS:
-        raise AutotuneError(f"--for: unknown program '{program}'.{suggestion(program, FOLDERS)}")
+    if program not in PROGRAMS:
+        raise AutotuneError(f"--for: unknown program '{program}'.{suggestion(program, PROGRAMS)}")
+    own = PROGRAMS[program]
     names, taken = runnable.labels(build), deployment.input_formats(build, pipeline)[0]
     classifies = program == "ultralytics" and task_name(build.spec.task) == Vector.name
     problems = list(_input_problems(build, pipeline))
@@ -64,14 +106,16 @@ def write(program: str, build: Build, pipeline: list[Entry], folder: Path) -> li
         problems += _output_problems(build, pipeline, folder, classifies=classifies)
     else:  # its outputs are not those that the DFC would give
         problems += _preview_problems(build, classifies=classifies)
-    problems += _program_problems(program, build, names)
+    if own.needs_hailo8 and not build.recipe.arch.startswith("hailo8"):
+        problems.append(f"That program does not run on a {build.recipe.arch}. Use --arch hailo8 or hailo8l.")
+    problems += own.class_problems(names)
     if problems:
         ending = "Nothing was written. Without --for, the export's own infer.py runs this model."
         raise AutotuneError(
             "\n".join([f"This export cannot work in {program}:", *(f"- {p}" for p in problems), ending])
         )
     height, width, _ = taken["shape"]
-    target = folder / FOLDERS[program]
+    target = folder / own.folder
     is_coco = len(names) == _COCO_CLASSES and "person" in names
     _render(
         program,
@@ -86,8 +130,8 @@ def write(program: str, build: Build, pipeline: list[Entry], folder: Path) -> li
     )
     if program == "ultralytics":
         shutil.copyfile(folder / "model.hef", target / "model.hef")
-    sentence, *command = _USAGE[program].split("\n")
-    lines, fit = [sentence, *map(Command, command)], "crop" if classifies else _FITS[program]
+    sentence, *command = own.usage.split("\n")
+    lines, fit = [sentence, *map(Command, command)], "crop" if classifies else own.fit
     if program == "frigate":  # its crops are square, so only a rectangle is distorted
         if height != width:
             lines.append(
@@ -184,18 +228,3 @@ def _gives_chances(build: Build, pipeline: list[Entry], folder: Path) -> bool:
     graph = onnx_file.read_onnx(folder / build.spec.model.name).graph
     ends_so = any(node.op_type == "Softmax" and graph.output[0].name in node.output for node in graph.node)
     return ends_so or "softmax" in build.verdict.result.score.activations.values()
-
-
-def _program_problems(program: str, build: Build, names: list[str]) -> Iterator[str]:
-    classes, size = len(names), len(_labels_json(names).encode()) + 1
-    if program in ("frigate", "ultralytics") and not build.recipe.arch.startswith("hailo8"):
-        yield f"That program does not run on a {build.recipe.arch}. Search with --arch hailo8 or hailo8l."
-    if program == "frigate" and classes == 1:
-        yield "Frigate takes the boxes of a single class for a batch, and fails. Train with a second class."
-    if program in ("rpicam", "hailo-apps") and classes > _MOST_CLASSES:
-        yield f"It has {classes} classes. Search a model with at most {_MOST_CLASSES}."
-    elif program in ("rpicam", "hailo-apps") and size >= _LABEL_BUFFER:
-        yield (
-            f"Its class names take {size} bytes, and that program crashes from {_LABEL_BUFFER}. Shorten the "
-            "names in the model and in the data set."
-        )
