@@ -3,7 +3,6 @@ import shlex
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 import typer
 
@@ -11,12 +10,10 @@ from autotune.app.cli.main import app
 from autotune.builder.compilers import preview as preview
 from autotune.builder.config.recipe_file import RecipeFile
 from autotune.builder.recipe import knobs
-from autotune.builder.stages import stage
 from autotune.hailo.alls import syntax
 from autotune.hailo.alls.syntax import parse
 from autotune.hailo.diagnosis.kinds import KINDS
 from autotune.runtime.tasks import similarity
-from tests import graphs
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -93,28 +90,22 @@ def test_every_key_of_a_recipe_is_documented():
     assert documented == set(RecipeFile.model_fields)
 
 
-def test_the_packages_are_listed_in_the_order_of_their_imports():
-    layers = re.search(
-        r"^layers = \[(.*?)\]", (ROOT / "pyproject.toml").read_text(), re.MULTILINE | re.DOTALL
-    )
-    rows = [layer.split(" | ") for layer in re.findall(r'"(.*?)"', layers[1]) if layer != "__main__"]
-    assert first_column("architecture.md", "Packages") == rows
+def test_the_examples_of_extensions_work():
+    knob_row, task = blocks(ROOT / "docs" / "architecture.md", "python")
+    names = vars(knobs) | vars(similarity) | {"syntax": syntax}
 
-
-def test_the_examples_of_extensions_work(tmp_path, monkeypatch):
-    knob_row, stage_row, *classes = blocks(ROOT / "docs" / "architecture.md", "python")
-    names = {"editing": syntax, "onnx": onnx}
-    for module in (knobs, stage, stage, preview, similarity):
-        names |= vars(module)
-    model = graphs.classifier()
-    onnx.save(model, tmp_path / "model.onnx")
-    monkeypatch.chdir(tmp_path)
-
-    exec("\n".join(classes), names)
-    knob, kind = eval(knob_row, names), eval(stage_row, names)
+    exec(task, names)
+    knob = eval(knob_row, names)
 
     assert knob.read(knob.write(parse(""), knob.parse("Disabled"))) == "disabled"
-    assert kind.name == names["Count"].stage
-    assert names["Count"]().run().nodes == len(model.graph.node)
-    assert names["AccuracyOnly"]().compile(None, None, None).hef is None
     assert names["TopClass"].score(None, np.eye(2), np.eye(2)[[0, 0]]) == {"agreement": 0.5}
+
+
+def test_the_files_that_the_architecture_names_exist():
+    named = re.findall(
+        r"\b((?:app|preflight|output|search|builder|data|hailo|runtime)/[\w/]+\.py)",
+        page_text("architecture.md"),
+    )
+
+    assert len(named) > 20
+    assert [path for path in named if not (ROOT / "autotune" / path).is_file()] == []

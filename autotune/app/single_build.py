@@ -11,7 +11,7 @@ from autotune import values
 from autotune.app.session import Listener, stopping_on_signals
 from autotune.builder.builder import Builder
 from autotune.builder.chip.check import check_build
-from autotune.builder.compilers.registry import DFC, PREVIEW
+from autotune.builder.compilers.registry import chosen_compiler
 from autotune.builder.config.flags import Flags, Options
 from autotune.builder.config.loader import Origin, is_model, override, refuse_other_file, validate
 from autotune.builder.config.recipe_file import RECIPE_FILE, RecipeFile, read_recipe_file
@@ -82,7 +82,7 @@ def build_recipe(source: Path, model: Path, output: Path, options: Options, list
     """Write the export, and return what the user should know. Raises NoWinner if it misses the goal."""
     file, origin = read_recipe_file(source, options.flags)
     require_own_command(file, origin, trust=options.trust)
-    recipe, compiler = file.recipe(origin), PREVIEW if options.preview else DFC
+    recipe, compiler = file.recipe(origin), chosen_compiler(options)
     search, origin = as_search(file, recipe, origin, model, options.flags)
     own = own_script(recipe, origin)
     require_room(output, _IN_EVERY_EXPORT, force=options.force)

@@ -13,7 +13,7 @@ from optuna.samplers import BaseSampler
 
 from autotune import values
 from autotune.app.session import SAMPLERS, require_scheduler
-from autotune.builder.compilers.registry import DFC, PREVIEW
+from autotune.builder.compilers.registry import chosen_compiler
 from autotune.builder.config.flags import Options, user_path
 from autotune.builder.config.loader import is_model, load_search
 from autotune.builder.stages.cache import StageCache
@@ -65,7 +65,7 @@ def create(
     among_others: bool,
 ) -> Ready:
     search, origin = load_search(source, options.flags)
-    settings, compiler = _with_options(new_settings(search), options), PREVIEW if options.preview else DFC
+    settings, compiler = _with_options(new_settings(search), options), chosen_compiler(options)
     if not isinstance(options.seed, int) or options.seed < 0:
         raise AutotuneError(f"--seed must be a whole number, 0 or more, not {options.seed}.")
     reused = read_reused(user_path(options.reuse)) if options.reuse else Reused()

@@ -12,8 +12,8 @@ import psutil
 from autotune import values
 from autotune.builder.builder import Builder
 from autotune.builder.compilers.dfc.installation import DfcNotFound, find_dfc, gpus
-from autotune.builder.compilers.registry import DFC, PREVIEW
-from autotune.builder.config.flags import Flags
+from autotune.builder.compilers.registry import DFC, chosen_compiler
+from autotune.builder.config.flags import Flags, Options
 from autotune.builder.config.loader import load_search, override
 from autotune.builder.config.schema import Device, Limits
 from autotune.builder.context import ChipPart, Compiler, Installation
@@ -50,14 +50,14 @@ def describe_space(spec: StudySpec) -> Finding:
     )
 
 
-def check_file(path: Path, flags: Flags, python: str | None, *, preview: bool) -> Iterator[Finding]:
+def check_file(path: Path, options: Options) -> Iterator[Finding]:
     try:
         if path.suffix.lower() == ".alls":
             findings = check_script(read_script_text(path), str(path), path.parent)
         elif is_nms_file(path):
             findings = check_nms_file(path)
         else:
-            findings = list(_check_search(path, flags, PREVIEW if preview else DFC, python))
+            findings = list(_check_search(path, options.flags, chosen_compiler(options), options.dfc_python))
     except AutotuneError as error:
         findings = [Finding("error", str(error))]
     yield from findings
@@ -103,12 +103,13 @@ def _trials_bought(spec: StudySpec, settings: RunSettings) -> Finding:
     )
 
 
-def check_machine(flags: Flags, python: str | None, *, preview: bool) -> Iterator[Finding]:
+def check_machine(options: Options) -> Iterator[Finding]:
     """Check the DFC, the hardware, the sandbox and the device, and then build a tiny model."""
+    flags = options.flags
     arch, findings, dfc = _arch(flags), list[Finding](), None
     try:
-        if not preview:
-            found = find_dfc(python)
+        if not options.preview:
+            found = find_dfc(options.dfc_python)
             chip = arch or ("hailo10h" if found.release >= (5,) else "hailo8l")
             dfc = found.for_arch(chip)
             findings += dfc.findings

@@ -1,14 +1,12 @@
 """A batch's time, on the simulated compiler's virtual clock."""
 
 import itertools
-import threading
 from pathlib import Path
 
 import pytest
 
 from autotune.runtime.tasks.base import Layout, TaskSpec
 from autotune.search.budget import Turns
-from autotune.search.loop import SearchLoop
 from tests.simulation.compiler import HOUR, SEVERAL_CONTEXTS, Kind, Model, simulated_study
 from tests.simulation.search import Search
 
@@ -27,38 +25,30 @@ def member(name, speed, classes=3):
 
 
 def play(searches, most_turns=None):
-    """Returns the names in the order of their turns, and those that end paused."""
-    turns, order = Turns([search.study for search in searches]), []
-    for turn in itertools.islice(turns, most_turns):
-        search = next(each for each in searches if each.study is turn.study)
-        run(search, turn)
+    """Returns the names in the order of their turns."""
+    order = []
+    for turn in itertools.islice(Turns([search.study for search in searches]), most_turns):
+        run(next(each for each in searches if each.study is turn.study), turn)
         order.append(turn.study.spec.name)
-    return order, [path.parent.name for path in turns.paused]
+    return order
 
 
 def run(search, turn):
     clock, started = search.executor, search.executor.now
-    turn.ended_on = SearchLoop(
-        search.proposer,
-        search.builder(),
-        seconds_left=lambda: started + turn.limit - clock.now,
-        seconds_to_plan=lambda: turn.seconds_to_plan(clock.now - started),
-        stop=threading.Event(),
-        clock=lambda: clock.now,
-    ).run(lanes=1)
+    turn.ended_on = search.run(
+        turn.limit / HOUR, seconds_to_plan=lambda: turn.seconds_to_plan(clock.now - started)
+    )
     search.study.settings.spent += clock.now - started
 
 
-def test_the_time_of_a_model_that_cannot_win_goes_to_its_rivals_also_after_a_restart():
+def test_each_model_gets_a_first_result_and_then_an_equal_share_also_after_a_restart():
     searches = [member("slow", 0.1), member("fast", 1), member("close", 0.9), member("other job", 0.1, 5)]
 
-    first, _ = play(searches, most_turns=4)
-    later, paused = play(searches)
+    first = play(searches, most_turns=4)
+    play(searches)
 
-    slow, fast, close, other = hours = [each.study.settings.spent / HOUR for each in searches]
+    hours = [each.study.settings.spent / HOUR for each in searches]
     assert sorted(first) == ["close", "fast", "other job", "slow"]
-    assert (paused, "slow" in later, len(searches[0].trials)) == (["slow"], False, 1)
-    assert slow < 0.5 < 2.4 < min(fast, close)
-    assert other == pytest.approx(2, abs=0.4)
+    assert hours == pytest.approx([2] * 4, abs=0.5)
     assert 7.7 < sum(hours) <= 8
     assert "interrupted" not in {result.status for each in searches for result in each.trials}

@@ -34,7 +34,7 @@ class Search:
     def builder(self):
         return Builder(self.study.spec, self.cache.root, Limits(), self.executor)
 
-    def run(self, hours=8, until=lambda result: False):
+    def run(self, hours=8, until=lambda result: False, **more):
         stop, end = threading.Event(), self.executor.now + hours * HOUR
         agenda = BuildAgenda(
             self.proposer,
@@ -44,6 +44,7 @@ class Search:
             stop=stop,
             on_result=lambda result: until(result) and stop.set(),
             clock=lambda: self.executor.now,
+            **more,
         )
         SearchLoop(agenda, None, stop=stop).run()
         return agenda.stop_reason()

@@ -154,14 +154,13 @@ def check(
     isolate: options.Isolate = None,
 ) -> None:
     """Find mistakes before a long search."""
-    flags = Flags.of(locals())
+    chosen = Options.of(locals())
     paths, faulty = [path.expanduser() for path in files or ()], False
     for path in paths:
         require_file(path, "file")
     from autotune.preflight.check import check_file, check_machine
 
-    checks = [check_file(path, flags, dfc_python, preview=preview) for path in paths]
-    for findings in checks or [check_machine(flags, dfc_python, preview=preview)]:
+    for findings in [check_file(path, chosen) for path in paths] or [check_machine(chosen)]:
         for finding in findings:
             printing.say([f"{finding.severity}: {finding.message}"], wrap=False)
             faulty |= finding.severity == "error"
