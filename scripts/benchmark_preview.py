@@ -25,8 +25,11 @@ from autotune.builder.config.flags import Flags
 from autotune.builder.config.loader import load_search
 from autotune.builder.inputs import SOURCE, Prepare
 from autotune.builder.scoring.samples import MODEL, preprocessed
-from autotune.builder.scoring.stage import PREDICTIONS, REFERENCE
+from autotune.builder.scoring.score import Score
+from autotune.builder.scoring.stage import PREDICTIONS, REFERENCE, Backend, ChosenBackend, Scoring
 from autotune.builder.sensitivity import Ranges
+from autotune.model.parts import Division
+from autotune.model.quantization.layers import Precision
 from autotune.model.quantization.quantizer import Quantizer
 from autotune.model.quantization.ranges import CALIBRATION_SAMPLES
 from autotune.preflight.resolve import resolve
@@ -43,9 +46,8 @@ class Samples(quantization.CalibrationDataReader):
         return next(self.feeds, None)
 
 
-def with_quantize_static(request: dict) -> Previewed:
-    """The product's preview stage with only its quantizer replaced."""
-    stage = Preview(**request)
+def with_quantize_static(stage: Scoring) -> Score:
+    """The product's own stage, with only its quantizer replaced."""
 
     def body(quantizer: Quantizer) -> onnx.ModelProto:
         onnx.save(quantizer.network.cut.body(), "body.onnx")
@@ -65,23 +67,18 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - started, reply
 
 
-def prepared_request(model: Path, photos: Path) -> dict:
+def prepared_stage(model: Path, photos: Path) -> Scoring:
     """Leaves the stage's files in the working folder."""
     search, origin = load_search(model, Flags(calib=photos, arch="hailo8l", resolution="native"))
     spec = resolve(search, origin, Path.cwd(), PREVIEW, lambda: PREVIEW.find(search.arch, None)).spec
-    request = {
-        "inputs": spec.inputs,
-        "task": spec.task,
-        "native": True,
-        "command": None,
-        "start_nodes": [],
-        "end_nodes": next(iter(spec.cuts.values())),
-        "share_4bit": 0.0,
-    }
+    division = Division([], next(iter(spec.cuts.values())), [])
     os.rename(MODEL, SOURCE)
-    Prepare(**request).run()
+    Prepare(inputs=spec.inputs).run()
+    common = {"inputs": spec.inputs, "task": spec.task}
+    Scoring(**common, backend=ChosenBackend.of(Backend())).run()
     os.rename(PREDICTIONS, REFERENCE)
-    return request
+    print(f"Ranges, once a size: {timed(Ranges(**common, end_nodes=division.end_nodes).run)[0]:.2f} s")
+    return Scoring(**common, division=division, backend=ChosenBackend.of(Preview(precision=Precision())))
 
 
 def main() -> int:
@@ -94,13 +91,12 @@ def main() -> int:
     logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        request, ratios = prepared_request(model, photos), []
-        print(f"Ranges, once a size: {timed(Ranges(**request).run)[0]:.2f} s")
+        stage, ratios = prepared_stage(model, photos), []
         for _ in range(options.rounds):  # in turns, so that other load falls on both sides
-            ours = timed(Preview(**request).run)
-            theirs = timed(lambda: with_quantize_static(request))
+            ours = timed(stage.run)
+            theirs = timed(lambda: with_quantize_static(stage))
             for name, (seconds, reply) in (("preview", ours), ("quantize_static", theirs)):
-                snr, agreement = min(reply.snr_db.values()), reply.metrics["agreement"]
+                snr, agreement = reply.snr_db, reply.agreement
                 print(f"{name:16} {seconds:6.2f} s  SNR {snr:.1f} dB  agreement {agreement:.3f}")
             ratios.append(theirs[0] / ours[0])
     print(f"The preview is {statistics.median(ratios):.1f} times faster (median).")

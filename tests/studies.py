@@ -11,6 +11,7 @@ from autotune.builder.stages.stage import Failure, Input
 from autotune.runtime.tasks.base import AGREEMENT
 from autotune.runtime.tasks.detection import MAP_50_95
 from autotune.search.study.reader import Study, read_study
+from autotune.search.study.recipes import recipe_for
 from autotune.search.study.spec import Measurement, RunSettings, StopReason, StudySpec
 from autotune.search.study.store import create_study, opened
 from autotune.search.study.trial import TrialResult
@@ -116,6 +117,7 @@ def make_study(*trials, measurements=(), stop_reason=ENDED, budget=None, **spec_
         hef = fields.pop("hef", f"stages/compile-{number}/model.hef" if has_hef else None)
         defaults = {
             "role": "search" if number else "baseline",
+            "recipe": recipe_for(spec, fields["params"]),
             "compiled": [Compiled(file=Input(path=hef, sha256="0"))] if hef else [],
         }
         study.trials[number] = TrialResult(**{**defaults, **fields}, trial=number)

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from autotune.builder.compilers.registry import COMPILERS
 from autotune.builder.config.schema import Limits
-from autotune.builder.context import BuildContext, ChipPart, Installation, in_float
+from autotune.builder.context import BuildContext, ChipPart, Compiler, Installation, in_float
 from autotune.builder.executors.local import LocalExecutor
 from autotune.builder.parts import chip_parts
 from autotune.builder.recipe.recipe import Recipe
@@ -36,11 +36,16 @@ class Builder:
         batch_size: int = 1,
     ) -> None:
         """`files` holds the inputs, and gets the stages. Without an `executor`, those run here, in turn."""
-        self.spec, self.files, self.compiler = spec, files.absolute(), COMPILERS[spec.compiler]
+        self.spec, self.files = spec, files.absolute()
         dfc = dfc or Installation("none")
         executor = executor or LocalExecutor(1, limits, dfc.python, use_gpu=dfc.has_gpu)
         self._runner = StageRunner(StageCache(self.files), executor, limits.disk)
         self._batch_size = batch_size
+
+    @property
+    def compiler(self) -> Compiler:
+        """Scoring alone needs none."""
+        return COMPILERS[self.spec.compiler]
 
     def run(
         self,

@@ -20,7 +20,7 @@ def narrow_mobilenet_weights(width=8):
     random, weights = np.random.default_rng(0), {}
 
     def add(conv, norm=None, inputs=width, side=1):
-        weights[f"{conv}.weight"] = random.normal(0, (2 / demo) ** 0.5 / side, (width, demo, side, side))
+        weights[f"{conv}.weight"] = random.normal(0, (2 / inputs) ** 0.5 / side, (width, inputs, side, side))
         weights[f"{conv}.bias"] = np.zeros(width)
         for name, value in {"weight": 1, "bias": 0, "running_mean": 0, "running_var": 1}.items():
             weights[f"{norm}.{name}"] = np.full(width, value)

@@ -37,7 +37,7 @@ def test_ten_compile_variants_cost_one_optimization_and_store_what_happened(proj
     baseline = results[0]
     assert (baseline.role, baseline.applied_level, baseline.contexts) == ("baseline", 0, 1)
     assert baseline.share_4bit > 0.3
-    assert baseline.snr_source == "noise analysis (statistics)"
+    assert baseline.score.snr_source == "noise analysis (statistics)"
     assert baseline.nms_config["image_dims"] == [64, 64]
     assert len({result.estimated_fps for result in results}) > 3
 
@@ -101,7 +101,12 @@ def test_calls_that_the_contract_doubts_cost_a_figure_and_not_the_trial(project)
     assert project.run().code == 1
 
     [result] = project.results()
-    assert (result.status, result.snr_db, result.agreement, result.share_4bit) == ("ok", None, None, None)
+    assert (result.status, result.score.snr_db, result.score.agreement, result.share_4bit) == (
+        "ok",
+        None,
+        None,
+        None,
+    )
     assert len(result.notes) == 5
     assert json.loads(project.cli("rank", project.study, "--json").out)[0]["snr_db"] is None
 
@@ -113,8 +118,8 @@ def test_a_weak_output_gets_16_bits(project):
     assert project.run().code == 0
 
     weak, repaired = project.results()
-    assert weak.snr_db < 10 < repaired.snr_db
-    assert (repaired.snr_source, len(repaired.snr_by_output)) == ("emulator", 6)
+    assert weak.score.snr_db < 10 < repaired.score.snr_db
+    assert (repaired.score.snr_source, len(repaired.score.snr_by_output)) == ("emulator", 6)
     assert repaired.repairs == [f"16_bits:{weak.weakest_layer}"]
 
 
@@ -131,7 +136,7 @@ def test_a_users_script_is_followed_across_a_resize_and_a_conversion(new_project
     assert project.run().code == 0
 
     native, larger = project.results()
-    assert native.agreement > 0.9
+    assert native.score.agreement > 0.9
     assert (larger.status, larger.notes) == ("ok", [])
     assert [call["size"] for call in project.calls("compile")] == ["64x64", "96x96"]
 
@@ -145,7 +150,7 @@ def test_the_nms_of_an_undecoded_head_gives_the_decoders_boxes(new_project, buil
 
     [result] = project.results()
     assert f"meta_arch={meta_arch}" in result.script
-    assert result.agreement > 0.9
+    assert result.score.agreement > 0.9
 
 
 def test_a_yolov5_head_gets_nms_inside_bubblewrap(new_project):
@@ -158,7 +163,7 @@ def test_a_yolov5_head_gets_nms_inside_bubblewrap(new_project):
 
     [result] = project.results()
     assert "meta_arch=yolov5" in result.script
-    assert result.agreement > 0.9
+    assert result.score.agreement > 0.9
 
 
 @pytest.mark.slow
@@ -169,7 +174,7 @@ def test_an_emulator_short_of_memory_costs_no_score(project):
     assert project.run().code == 0
 
     [result] = project.results()
-    assert result.agreement > 0.8
+    assert result.score.agreement > 0.8
     assert [bool(call["error"]) for call in project.calls("infer", "end")][:2] == [True, False]
 
 
@@ -182,8 +187,12 @@ def test_a_noise_analysis_that_crashes_costs_no_winner(project):
     assert project.run().code == 0
 
     crashed, repaired = project.results()
-    assert (crashed.status, repaired.repairs, repaired.snr_db) == ("failed", ["no_noise_analysis"], None)
-    assert repaired.agreement > 0.8
+    assert (crashed.status, repaired.repairs, repaired.score.snr_db) == (
+        "failed",
+        ["no_noise_analysis"],
+        None,
+    )
+    assert repaired.score.agreement > 0.8
 
 
 @pytest.mark.parametrize(
@@ -222,8 +231,8 @@ def test_a_chance_crash_does_not_switch_snr_off_for_later_trials(project):
     assert project.run().code == 0
 
     crashed, repaired, later = project.results()
-    assert (crashed.status, repaired.snr_db, later.repairs) == ("failed", None, [])
-    assert later.snr_db > 0
+    assert (crashed.status, repaired.score.snr_db, later.repairs) == ("failed", None, [])
+    assert later.score.snr_db > 0
     assert any("noise analysis, which is off" in note for note in repaired.notes)
     rows = json.loads(project.cli("rank", project.study, "--min-snr", "1", "--json").out)
     assert [row["trial"] for row in rows if row["meets_goal"]] == [later.trial]
@@ -282,7 +291,7 @@ def test_a_score_command_that_breaks_midway_stops_the_search_and_costs_no_varian
     (project.folder / "mounted").touch()
     assert project.cli("clean", project.study).code == 0
     assert project.cli("resume", project.study).code == 0
-    assert [(result.status, result.agreement) for result in project.results()][-1] == ("ok", 1)
+    assert [(result.status, result.score.agreement) for result in project.results()][-1] == ("ok", 1)
 
 
 def tflite_search(project, **goal):
@@ -299,7 +308,7 @@ def test_a_tflite_model_is_scored_against_the_emulated_float_model(project):
 
     assert ran.code == 0, ran.out + ran.err
     [result] = project.results()
-    assert (result.status, result.agreement > 0.5, result.snr_db > 10) == ("ok", True, True)
+    assert (result.status, result.score.agreement > 0.5, result.score.snr_db > 10) == ("ok", True, True)
 
 
 @pytest.mark.parametrize(("fails_if", "code"), [("False", 0), ("not is_original", 1), ("True", 2)])

@@ -7,11 +7,8 @@ import pytest
 from autotune.builder.builder import Builder
 from autotune.builder.compilers.registry import COMPILERS
 from autotune.builder.config.loader import load_search
-from autotune.builder.executors.local import LocalExecutor
 from autotune.builder.recipe import knobs
 from autotune.builder.recipe.recipe import Recipe
-from autotune.builder.stages.cache import StageCache
-from autotune.builder.stages.runner import StageRunner
 from autotune.builder.stages.stage import StageProgress
 from autotune.hailo.device.hef import read_hef
 from autotune.preflight.resolve import resolve
@@ -33,9 +30,9 @@ def built(request, tmp_path_factory):
 
     def build(recipe, progress=None):
         """Builds share nothing but the files."""
-        executor = LocalExecutor(1, search.limits, installation.python)
-        runner = StageRunner(StageCache(files), executor, search.limits.disk)
-        return Builder(spec, compiler, runner).build(recipe, progress or StageProgress())
+        return Builder(spec, files, search.limits, dfc=installation).build(
+            recipe, progress or StageProgress()
+        )
 
     recipe = recipe_for(spec, spec.baseline)
     return SimpleNamespace(
@@ -53,8 +50,8 @@ def test_a_recipe_builds(built):
     assert (result.status, result.failure) == ("ok", None)
     assert "normalization" in result.script
     assert result.estimated_fps > 0
-    assert result.agreement > 0.9
-    assert result.snr_db > 10
+    assert result.score.agreement > 0.9
+    assert result.score.snr_db > 10
 
 
 def test_an_equal_recipe_is_served_from_the_cache(built):
@@ -71,14 +68,14 @@ def test_another_recipe_shares_only_the_stages_that_it_leaves_alone(built):
 
     assert other.stage("prepare").cached
     assert other.share_4bit > built.result.share_4bit
-    assert other.snr_db < built.result.snr_db
+    assert other.score.snr_db < built.result.score.snr_db
 
 
 def test_metrics_carry_their_source(built):
-    sources = {metric.name: metric.source for metric in built.result.metrics}
+    score = built.result.score
 
-    assert sources == dict.fromkeys(task_for(built.spec.task).metrics, METRIC_SOURCES[built.compiler.name])
-    assert built.result.snr_source == METRIC_SOURCES[built.compiler.name]
+    assert score.metrics.keys() == task_for(built.spec.task).metrics.keys()
+    assert score.source == score.snr_source == METRIC_SOURCES[built.compiler.name]
 
 
 def test_there_is_a_hef_exactly_when_the_compiler_makes_one(built):

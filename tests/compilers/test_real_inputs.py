@@ -48,7 +48,7 @@ def test_snr_is_read_under_the_name_that_the_parser_gave_the_network(resized):
     [result] = resized.results()
     log = read_study(resized.study).files / result.stage("parse").folder / "console.log"
     assert "model net_9conv" in log.read_text()
-    assert (len(result.snr_by_output), result.snr_source) == (6, "noise analysis (statistics)")
+    assert (len(result.score.snr_by_output), result.score.snr_source) == (6, "noise analysis (statistics)")
 
 
 def test_a_prepared_model_has_an_ir_version_that_every_dfc_reads(resized):
@@ -86,7 +86,7 @@ def test_a_packed_input_is_fed_as_the_script_means_it(new_project, lines, shape)
 
     [result], [call] = project.results(), project.calls("optimize")
     assert (result.status, call["calibration_shape"][1:]) == ("ok", shape)
-    assert result.agreement > 0.8, result.notes
+    assert result.score.agreement > 0.8, result.notes
 
 
 @pytest.mark.parametrize(
@@ -113,4 +113,4 @@ def test_a_row_of_tokens_is_arranged_as_the_parse_states(new_project):
 
     assert ran.code == 0, ran.out + ran.err
     assert project.calls("optimize")[0]["calibration_shape"][1:] == [1, 6, 16]
-    assert project.results()[0].agreement > 0.95
+    assert project.results()[0].score.agreement > 0.95

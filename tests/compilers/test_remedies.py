@@ -12,10 +12,7 @@ from autotune.builder.builder import Builder
 from autotune.builder.compilers.dfc.compiler import suspects
 from autotune.builder.compilers.registry import DFC
 from autotune.builder.config.loader import load_search
-from autotune.builder.executors.local import LocalExecutor
 from autotune.builder.recipe import repairs
-from autotune.builder.stages.cache import StageCache
-from autotune.builder.stages.runner import StageRunner
 from autotune.builder.stages.stage import StageProgress
 from autotune.hailo.alls.layer_names import ParsedLayer
 from autotune.hailo.alls.syntax import parse
@@ -37,8 +34,7 @@ def opened(folder, model):
     installation = DFC.find(search.arch, str(project.dfc.python))
     (files / "inputs").mkdir(parents=True)
     spec = resolve(search, origin, files / "inputs", DFC, lambda: installation).spec
-    executor = LocalExecutor(1, search.limits, installation.python)
-    builder = Builder(spec, DFC, StageRunner(StageCache(files), executor, search.limits.disk))
+    builder = Builder(spec, files, search.limits, dfc=installation)
 
     def recipe(**changes):
         return recipe_for(spec, spec.baseline).model_copy(update=changes)
@@ -60,8 +56,8 @@ def test_16_bits_cure_only_the_layer_that_the_dfc_suspects(fragile):
 
     assert list(found) == ["fragile"]
     assert fragile.project.calls("analyze_noise")[0]["analyze_mode"] == "advanced"
-    assert fragile.build(layers_16bit=["relu1"], layers_clipped=["fragile"]).snr_db < 10
-    assert fragile.build(layers_16bit=list(found)).snr_db > 25
+    assert fragile.build(layers_16bit=["relu1"], layers_clipped=["fragile"]).score.snr_db < 10
+    assert fragile.build(layers_16bit=list(found)).score.snr_db > 25
 
 
 @pytest.mark.parametrize(("kind", "node"), [("segfault", "conv1"), ("gpu_out_of_memory", "conv2")])
@@ -116,7 +112,7 @@ def test_a_transformer_builds_with_every_remedy(tmp_path):
 def test_a_one_to_one_head_builds_with_its_default_16_bit_outputs(tmp_path):
     result = opened(tmp_path, graphs.one_to_one()).build()
 
-    assert (result.status, result.snr_db > 35) == ("ok", True)
+    assert (result.status, result.score.snr_db > 35) == ("ok", True)
     assert "quantization_param({output_layer*}, precision_mode=a16_w16)" in result.script
 
 

@@ -69,7 +69,7 @@ def test_the_next_hef_wins_when_the_fastest_is_wrong(searched):
     assert wrong["failure"]["kind"] == "chip_mismatch"
     slow, fast = searched.results()
     assert fast.estimated_fps > slow.estimated_fps
-    assert winner["accuracy_kept"] == pytest.approx(slow.accuracy_kept, abs=0.03)
+    assert winner["accuracy_kept"] == pytest.approx(slow.score.accuracy_kept, abs=0.03)
     said = words(searched.ran)
     assert "Winner: trial 0" in said
     assert (
@@ -79,7 +79,7 @@ def test_the_next_hef_wins_when_the_fastest_is_wrong(searched):
 
 
 def test_show_the_report_and_the_manifest_say_what_was_checked(searched):
-    assert "4 frames match the emulator" in words(searched.cli("show", searched.study, 0))
+    assert "4 frames give what they should" in words(searched.cli("show", searched.study, 0))
     assert "Accuracy comes from the chip for trial 0" in searched.study.with_name("report.html").read_text()
     assert searched.cli("export", searched.study, "-o", "winner", "--force").code == 0
     manifest = json.loads((searched.folder / "winner" / "manifest.json").read_text())
@@ -137,22 +137,14 @@ def test_without_the_binding_fps_is_measured_and_the_fix_is_named_once(copy, dev
     assert rows_of(copy)[0]["batch_size"] == 2
 
 
-def test_lost_emulator_outputs_let_no_hef_win_until_resume_has_made_them_again(copy, device, local):
+def test_without_the_emulators_outputs_the_chip_is_compared_with_the_float_model(copy, device, local):
     for sample in copy.study.parent.glob("*.files/stages/*/chip_sample.npz"):
         sample.write_bytes(b"")
     device.configure(miscompile=[{"script_has": FASTEST}])
-    python = device.install_python()
     with closing(sqlite3.connect(copy.study)) as database, database:
         database.execute("DELETE FROM study_user_attributes WHERE key LIKE 'chip_check.%'")
 
-    ended = measure(copy, device)
-    assert (
-        ended.code,
-        any(row["meets_goal"] for row in json.loads(copy.cli("rank", copy.study, "--json").out)),
-    ) == (1, False)
-    assert "`autotune resume` makes them again" in words(ended)
-
-    assert copy.resume("--device", "local", "--device-python", python).code == 0
+    assert measure(copy, device).code == 0
     first = json.loads(copy.cli("rank", copy.study, "--json").out)[0]
     assert (first["params"]["max_utilization"], first["chip_check"]) == ("default", "passed")
 

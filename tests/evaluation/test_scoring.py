@@ -30,8 +30,8 @@ def test_outputs_are_matched_whatever_their_order_layout_and_activation():
     found = [(match.index, match.activation) for match in matches.values()]
     assert found == [(3, "none"), (0, "sigmoid"), (2, "none"), (1, "softmax")]
     for name in ("boxes", "scores", "flat"):
-        restored = matches[name].before_activation(emulated[matches[name].index])
-        np.testing.assert_allclose(restored, expected[name], atol=1e-4)
+        arranged = matches[name].arranged(emulated[matches[name].index])
+        np.testing.assert_allclose(arranged, activated(expected[name], matches[name].activation), atol=1e-4)
 
 
 def test_without_a_clear_match_the_documented_reading_stands():

@@ -121,7 +121,7 @@ def test_gpus_are_kept_for_optimizing():
 
 
 def two_workers(notify):
-    pool = worker_pool.Workers(None, None, None, notify)
+    pool = worker_pool.Workers(None, None, notify)
     pool._workers = {name: idle(name) for name in "ab"}
     return pool
 
@@ -177,7 +177,7 @@ def test_files_travel_in_chunks_and_a_worker_keeps_a_finished_stage(tmp_path, mo
     (tmp_path / "big.har").write_bytes(b"0123456789")
     content = hashlib.sha256(b"0123456789").hexdigest()
     stage = Stage("compile", {}, {"big.har": Input("stages/a/big.har", content, 10)})
-    pool = worker_pool.Workers(None, None, None, print)
+    pool = worker_pool.Workers(None, None, print)
     visit = executor._RemoteRun(
         SimpleNamespace(run=run), pool, worker_pool.Worker("address", False), StageProgress()
     )

@@ -7,14 +7,13 @@ from types import SimpleNamespace
 import pytest
 
 from autotune.builder.compilers.dfc.compiler import Parse, Parsed
-from autotune.builder.config.schema import Budget, Device, Limits
+from autotune.builder.config.schema import Limits
+from autotune.builder.executors.dask import client
 from autotune.builder.executors.local import LocalExecutor
 from autotune.builder.stages.stage import Input, Interrupted, Stage, StageProgress
 from autotune.files import file_hash
-from autotune.search.study.spec import RunSettings
 from tests.project import wait_for
 from tests.runs.support import Cluster, processes_in, small_project
-from tests.studies import make_spec
 
 
 @contextlib.contextmanager
@@ -29,14 +28,8 @@ def dask(project):
 
     with Cluster(project.folder / "cluster") as cluster:
         cluster.add_worker("worker")
-        settings = RunSettings(
-            budget=Budget(),
-            limits=Limits(),
-            device=Device(),
-            scheduler=cluster.address,
-            dfc_python=str(project.dfc.python),
-        )
-        with ClusterExecutor(settings, make_spec(), print) as executor:
+        target = client.Cluster(cluster.address, str(project.dfc.python), "3.33.1")
+        with ClusterExecutor(target, Limits(), False, print) as executor:
             yield executor
 
 

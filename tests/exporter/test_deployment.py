@@ -13,6 +13,11 @@ def build_of(study):
     return Build("Trial 0", spec, study.files, recipe_for(spec, row.result.params), spec.goal, row, {})
 
 
+def pipeline(raw_pixels=True, has_front=False):
+    port = {"tensor": "inner" if has_front else "images", "raw_pixels": raw_pixels}
+    return [{"on": "host"}] * has_front + [{"on": "chip", "inputs": [port]}]
+
+
 @pytest.mark.parametrize(
     ("script", "on_chip", "has_front", "expected"),
     [
@@ -26,11 +31,13 @@ def build_of(study):
 def test_the_stated_input_is_what_the_user_must_feed(script, on_chip, has_front, expected):
     inputs = [{**IMAGE, "normalized_on_chip": on_chip}]
     study = make_study(built(size="320x320", script=script), inputs=inputs, has_front=has_front)
-    assert expected in host_steps(build_of(study), [], has_front=has_front)[0]
+    assert expected in host_steps(build_of(study), pipeline(on_chip, has_front), [])[0]
 
 
 def test_a_shape_is_in_the_layout_that_is_stated_with_it():
-    [taken] = input_formats(build_of(make_study(built(size="96x128"), inputs=[IMAGE], has_front=True)))
+    [taken] = input_formats(
+        build_of(make_study(built(size="96x128"), inputs=[IMAGE], has_front=True)), pipeline(has_front=True)
+    )
     assert (taken["layout"], taken["shape"]) == ("NCHW", [3, 96, 128])
 
 
@@ -39,7 +46,7 @@ def test_a_shape_is_in_the_layout_that_is_stated_with_it():
 )
 def test_a_table_is_transposed_only_if_the_chip_turned_it(axes, expected):
     taken = {"name": "table", "shape": [1, 80, 7], "stream": "net/conv1", "axes": axes}
-    steps = host_steps(build_of(make_study(built())), [taken], has_front=False)
+    steps = host_steps(build_of(make_study(built())), pipeline(), [taken])
     assert f"  table  1x80x7  from net/conv1: {expected}" in steps
 
 
@@ -49,4 +56,4 @@ def test_a_table_is_transposed_only_if_the_chip_turned_it(axes, expected):
 )
 def test_it_is_said_who_runs_the_nms(script, expected):
     study = make_study(built(script=script))
-    assert expected in host_steps(build_of(study), [], has_front=False)[-1]
+    assert expected in host_steps(build_of(study), pipeline(), [])[-1]

@@ -47,9 +47,7 @@ class Exported:
         self.manifest = json.loads((self.folder / "manifest.json").read_text())
         self.dataset = Dataset(self.study.files / self.study.spec.data.input.path)
         stage = self.study.files / self.study.trial(trial).stage("score").folder
-        self.scored = Predictions(
-            stage / (PREDICTIONS if (stage / PREDICTIONS).exists() else FIRST_PREDICTIONS)
-        )
+        self.scored = Predictions(stage / PREDICTIONS)
 
     @property
     def photos(self):
@@ -328,7 +326,7 @@ def test_nothing_is_written_for_a_program_that_cannot_run_it(detector, tmp_path,
         ({"hef": None}, 1, {}, "hailo8", "Search again with the DFC"),
         ({}, 2, {}, "hailo8", "one HEF"),
         ({"repeats": 19}, 1, {}, "hailo8", "one HEF"),
-        ({"inputs": [{"raw_pixels": False}]}, 1, {}, "hailo8", "`normalization`"),
+        ({"inputs": [{"tensor": "images", "raw_pixels": False}]}, 1, {}, "hailo8", "`normalization`"),
         ({}, 1, {"channels": "bgr"}, "hailo8", "bgr_to_rgb"),
         ({}, 1, {}, "hailo10h", "--arch hailo8"),
     ],

@@ -3,15 +3,18 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
-from autotune.builder.config.schema import Device
+from autotune.builder.stages.stage import StageProgress
 from autotune.hailo.device.faults import FAULTS, DeviceError
 from autotune.hailo.device.meter import Reading
 from autotune.search import device_agenda
+from autotune.search.loop import SearchLoop
 from autotune.search.results.goal import CHANGED_PACE
 from autotune.search.results.ranking import rank
+from autotune.search.work import Work
 from tests.project import wait_for
 from tests.studies import built, make_study
 
@@ -27,7 +30,7 @@ class Bench:
         for trial in self.study.trials:
             self.hef(trial).parent.mkdir(parents=True)
             self.hef(trial).write_text(str(trial))
-        self.settings, self.messages = Device(host="pi"), []
+        self.batch_size, self.python, self.messages = 1, None, []
         self.factor, self.fault, self.disturbances = lambda: 1, lambda trial: None, list
 
     def hef(self, trial):
@@ -40,15 +43,21 @@ class Bench:
         fps = self.study.trials[trial].estimated_fps / 2 * self.factor()
         return Reading([fps] * runs, {}, self.disturbances())
 
+    @property
+    def changes(self):
+        return len(self.study.measurements), len(self.study.trials)
+
+    def add_measurement(self, measurement):
+        self.study.measurements.append(measurement)
+
     def follow(self, *, ended=None, stop=None, patience=0.0):
-        if ended is None:
-            (ended := threading.Event()).set()
-        store = SimpleNamespace(
-            study=self.study, lock=threading.RLock(), add_measurement=self.study.measurements.append
-        )
-        return device_agenda.DeviceAgenda(
-            store, lambda finding: self.messages.append(finding.message)
-        ).follow(stop or threading.Event(), ended, patience)
+        """Run the real loop. Until `ended` is set, one build is running. Returns the device's fault."""
+        waiting = [Work("build", 0, ended.wait, lambda done: None, StageProgress())] if ended else []
+        builds = SimpleNamespace(next_work=lambda running: waiting and waiting.pop(), stop=lambda: None)
+        agenda = device_agenda.DeviceAgenda(self, lambda finding: self.messages.append(finding.message))
+        with mock.patch.object(device_agenda, "PATIENCE", patience):
+            SearchLoop(builds, agenda, stop=stop or threading.Event()).run()
+        return agenda.fault
 
     def taken(self, purpose):
         return [m.trial for m in self.study.measurements if m.purpose == purpose]

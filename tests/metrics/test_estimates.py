@@ -31,9 +31,9 @@ def test_the_same_model_keeps_1_a_different_one_about_1_and_a_worse_one_less(tas
         for noise, seed in ((0.005, 0), (0.005, 0), (0.005, 1), (0.06, 1))
     )
     assert estimate.value(native) < 1
-    assert vars(accuracy_kept(estimate, same, native)) == {"value": 1, "low": 1, "high": 1}
-    assert accuracy_kept(estimate, different, native).value == pytest.approx(1, abs=0.06)
-    assert accuracy_kept(estimate, worse, native).high < 0.8
+    assert accuracy_kept(estimate, same, native) == (1, (1, 1))
+    assert accuracy_kept(estimate, different, native)[0] == pytest.approx(1, abs=0.06)
+    assert accuracy_kept(estimate, worse, native)[1][1] < 0.8
 
 
 @pytest.mark.parametrize("task", DETECTORS)

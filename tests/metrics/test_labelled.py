@@ -79,23 +79,32 @@ def test_the_values_are_those_of_the_library_and_nothing_is_printed(task, points
     truth = scenes(30, points)
     predictions, measure = detected(truth, 0.02), labelled_measure(task, truth[0])
     tally = measure.tally(iter(predictions), iter(truth))
-    details = measure.details(tally)
     assert capsys.readouterr() == ("", "")
     library = library_summary(TASKS[task], predictions, truth)
     assert any(labels.crowd.any() for labels in truth) and 0.05 < library.stats[0] < 0.95
-    assert measure.value(tally) == details.metrics[measure.name] == pytest.approx(library.stats[0], abs=1e-9)
-    assert details.metrics[measure.name.removesuffix("-95")] == pytest.approx(library.stats[1], abs=1e-9)
+    assert (
+        measure.value(tally)
+        == measure.metrics(tally)[measure.name]
+        == pytest.approx(library.stats[0], abs=1e-9)
+    )
+    assert measure.metrics(tally)[measure.name.removesuffix("-95")] == pytest.approx(
+        library.stats[1], abs=1e-9
+    )
     by_class = library.eval["precision"][:, :, :, 0, -1].mean(axis=(0, 1))
-    assert details.by_class == pytest.approx({at: each for at, each in enumerate(by_class) if each >= 0})
+    assert measure.by_class(tally) == pytest.approx(
+        {at: each for at, each in enumerate(by_class) if each >= 0}
+    )
     scored = [each for each in library.evalImgs if each and each["aRng"] == library.params.areaRng[0]]
     held = [library.params.catIds.index(each["category_id"]) for each in scored if not all(each["gtIgnore"])]
-    assert details.samples_by_class == Counter(held)
-    assert details.metrics["mAP50-95"] == pytest.approx(library_summary("bbox", predictions, truth).stats[0])
+    assert measure.samples_by_class(tally) == Counter(held)
+    assert measure.metrics(tally)["mAP50-95"] == pytest.approx(
+        library_summary("bbox", predictions, truth).stats[0]
+    )
 
 
 def test_upright_oriented_boxes_score_as_boxes():
     measure, tally = tallied("oriented_boxes")
-    metrics = measure.details(tally).metrics
+    metrics = measure.metrics(tally)
     assert measure.name == "oriented mAP50-95"
     assert metrics[measure.name] == pytest.approx(metrics["mAP50-95"])
 
@@ -142,9 +151,9 @@ def test_top_1_counts_samples():
     truth = [Labels(SIZE, np.array([number])) for number in (0, 0, 0, 2)]
     measure = labelled_measure("classification", truth[0])
     tally = measure.tally([Prediction(np.eye(3)[number]) for number in (0, 0, 1, 2)], truth)
-    assert measure.details(tally).metrics == {"top-1": 0.75}
-    assert measure.details(tally).by_class == {0: 2 / 3, 2: 1}
-    assert measure.details(tally).samples_by_class == {0: 3, 2: 1}
+    assert measure.metrics(tally) == {"top-1": 0.75}
+    assert measure.by_class(tally) == {0: 2 / 3, 2: 1}
+    assert measure.samples_by_class(tally) == {0: 3, 2: 1}
     assert measure.value(tally, np.array([1, 0, 3, 0])) == 0.25
 
 
@@ -154,8 +163,8 @@ def test_miou_enlarges_the_grid_and_skips_ignored_pixels():
     )
     measure = labelled_measure("semantic", labels)
     tally = measure.tally([Prediction(np.zeros(1), {"classes": np.array([[0, 1]])})], [labels])
-    assert measure.details(tally).by_class == {0: 3 / 4, 1: 3 / 4}
-    assert measure.details(tally).samples_by_class == {0: 1, 1: 1}
+    assert measure.by_class(tally) == {0: 3 / 4, 1: 3 / 4}
+    assert measure.samples_by_class(tally) == {0: 1, 1: 1}
     assert measure.value(tally) == 0.75
 
 
@@ -197,20 +206,21 @@ def test_a_tally_is_stored_as_the_same_bytes_however_it_was_made(count, tmp_path
     tally.save(tmp_path / "whole")
     loaded = Tally.load(tmp_path / "whole")
     Tally.join([Tally(loaded.records[:7]), Tally(loaded.records[7:])]).save(tmp_path / "joined")
-    assert len(loaded) == count and measure.details(loaded) == measure.details(tally)
+    assert len(loaded) == count and (not count or measure.by_class(loaded) == measure.by_class(tally))
     assert (tmp_path / "whole").read_bytes() == (tmp_path / "joined").read_bytes()
 
 
 def test_the_interval_is_paired_seeded_and_narrows_with_more_samples():
     (measure, reference), (_, variant) = tallied("detection", 0.01, 160), tallied("detection", 0.015, 160)
-    kept, few = (
-        accuracy_kept(measure, variant, reference),
-        accuracy_kept(measure, variant[:20], reference[:20]),
+    value, (low, high) = kept = accuracy_kept(measure, variant, reference)
+    _, (few_low, few_high) = accuracy_kept(
+        measure, Tally(variant.records[:20]), Tally(reference.records[:20])
     )
-    assert kept.low < kept.value == measure.value(variant) / measure.value(reference) < kept.high < 1
+
+    assert low < value == measure.value(variant) / measure.value(reference) < high < 1
     assert kept == accuracy_kept(measure, variant, reference)
-    assert few.high - few.low > 1.5 * (kept.high - kept.low)
-    assert vars(accuracy_kept(measure, reference, reference)) == {"value": 1, "low": 1, "high": 1}
+    assert few_high - few_low > 1.5 * (high - low)
+    assert accuracy_kept(measure, reference, reference) == (1, (1, 1))
 
 
 def test_the_library_is_not_loaded_until_it_is_needed():

@@ -10,6 +10,7 @@ from autotune.model.cuts import cut_at, is_learned, propose_cuts
 from autotune.model.graph import fold, label
 from autotune.model.heads import recognize_head
 from autotune.model.onnx_file import read_onnx
+from autotune.model.parts import Division, run_steps
 from autotune.model.runner import Runner
 from autotune.runtime.tasks.base import sigmoid
 from autotune.values import Size
@@ -31,8 +32,11 @@ def assert_parts_make_the_whole(cut):
     random = np.random.default_rng(0)
     tensors = {name: random.random(cut.graph.shapes[name]) for name in cut.graph.inputs}
     wanted = Runner(cut.graph.whole())(tensors)
-    for part in filter(None, (cut.front(), cut.body(), cut.tail())):
-        tensors |= Runner(part)(tensors)
+    starts = [
+        node.name for node in cut.body_nodes if set(node.input) & set(cut.starts) - set(cut.graph.inputs)
+    ]
+    ends = [cut.graph.producers[end].name for end in cut.ends]
+    tensors = run_steps(Division(starts, ends, []).steps(cut.graph), tensors)
     for name, value in wanted.items():
         np.testing.assert_allclose(tensors[name], value, rtol=1e-3, atol=1e-3)
 

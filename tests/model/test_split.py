@@ -74,7 +74,9 @@ def test_the_parts_run_slice_by_slice_equal_the_model(middle, channels, expected
         return joined(list(map(Runner(step.model()), step.slices(tensors))))
 
     sample = {"image": np.random.default_rng(0).normal(size=(1, 3, 16, 16)).astype(np.float32)}
-    found = run_steps(steps_of(graph, parts), sample, chip)
+    found = dict(sample)
+    for step in steps_of(graph, parts):
+        found |= chip(step, found) if step.on_chip else step.in_float(found)
     for name, values in Runner(graph.whole())(sample).items():
         np.testing.assert_allclose(found[name], values, atol=1e-4)
 

@@ -79,7 +79,7 @@ def test_what_init_writes_passes_check_and_runs_with_the_manuals_metric(user):
         "run", path, "--preview", "--trials", 1, "--resolution", "native", "--study", user.study
     )
     assert result.code == 0, result.out + result.err
-    assert [(result.status, result.agreement) for result in user.results()] == [("ok", 1)]
+    assert [(result.status, result.score.agreement) for result in user.results()] == [("ok", 1)]
 
 
 def test_init_asks_for_what_the_model_does_not_say(user):

@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 from autotune.errors import AutotuneError
-from autotune.preflight.space import graphs
+from autotune.preflight.space.graphs import default_sizes
 from autotune.values import Size
 from tests import graphs
 from tests.shared import DATA, needs_data
@@ -137,7 +137,7 @@ def test_an_unknown_layout_keeps_its_size_unless_the_user_scores_it(draft):
 
 
 def test_default_sizes_keep_the_stride_and_fit_the_photos():
-    found = graphs.default_sizes(Size(640, 640), 32, 16 / 9)
+    found = default_sizes(Size(640, 640), 32, 16 / 9)
     assert found[:2] == [Size(640, 640), Size(384, 640)]
     assert all(side % 32 == 0 for size in found for side in size)
 

@@ -1,7 +1,5 @@
 """What the preview and the ranking make of a recipe and its script."""
 
-import json
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -9,12 +7,9 @@ import pytest
 from autotune.builder.builder import Builder
 from autotune.builder.compilers.registry import PREVIEW
 from autotune.builder.config.loader import load_search
-from autotune.builder.executors.local import LocalExecutor
 from autotune.builder.recipe.recipe import Recipe
 from autotune.builder.recipe.repairs import WIDE_OUTPUTS
 from autotune.builder.sensitivity import precision_of
-from autotune.builder.stages.cache import StageCache
-from autotune.builder.stages.runner import StageRunner
 from autotune.builder.stages.stage import StageFailed, StageProgress
 from autotune.hailo.alls.syntax import parse
 from autotune.model.quantization.layers import Precision
@@ -30,10 +25,16 @@ CLIPPING = (
 ).format
 
 
-def read(script, rules=2, **fields):
+def read(script, **fields):
     graph = {"resolution": "8x8", "start_nodes": [], "end_nodes": ["a", "b"]}
     recipe = Recipe(arch="hailo8", net_name="net", settings={}, script=script, **graph, **fields)
-    return precision_of(recipe, parse(script), rules)
+    return precision_of(recipe, parse(script))
+
+
+def precision(**fields):
+    return Precision(
+        **{"equalize": True} | {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
+    )
 
 
 @pytest.mark.parametrize(
@@ -52,15 +53,14 @@ def read(script, rules=2, **fields):
         (LEVEL(2) + CORRECTION("disabled"), {}),
     ],
 )
-def test_lines_that_need_no_parse_are_followed_but_not_in_older_studies(script, expected):
-    assert read(script) == (Precision(**{"equalize": True, **expected}), [])
-    assert read(script, rules=1) == (Precision(), [])
+def test_lines_that_need_no_parse_are_followed(script, expected):
+    assert read(script) == (precision(**expected), [])
 
 
 @pytest.mark.parametrize("script", [WIDE("conv42"), WIDE("{conv42*}"), CLIPPING("[conv42]", [0.01, 99.99])])
 def test_a_numbered_layer_gets_a_note(script):
-    precision, [note] = read(script)
-    assert precision == Precision(equalize=True)
+    found, [note] = read(script)
+    assert found == precision()
     assert "conv42" in note
 
 
@@ -68,7 +68,7 @@ def test_the_recipe_names_layers_and_outputs():
     script = "model_optimization_flavor(compression_level=3)"
     assert read(script)[0].share_4bit == 0.6
     named = {"layers_16bit": ["x"], "layers_4bit": ["y"], "layers_clipped": ["z"]}
-    expected = Precision(**named, outputs_16bit=["a", "b"], equalize=True)
+    expected = precision(**named, outputs_16bit=["a", "b"])
     assert read(script, repairs=[WIDE_OUTPUTS], **named)[0] == expected
 
 
@@ -78,9 +78,8 @@ def project(tmp_path_factory):
     search, origin = load_search(small_project(tmp_path_factory.mktemp("project")).folder / "search.yaml")
     (files / "inputs").mkdir()
     spec = resolve(search, origin, files / "inputs", PREVIEW, lambda: PREVIEW.find(search.arch, None)).spec
-    runner = StageRunner(StageCache(files), LocalExecutor(1, search.limits, None), search.limits.disk)
     return SimpleNamespace(
-        builder=Builder(spec, PREVIEW, runner), recipe=recipe_for(spec, spec.baseline), files=files
+        builder=Builder(spec, files, search.limits), recipe=recipe_for(spec, spec.baseline), files=files
     )
 
 
@@ -94,7 +93,7 @@ def test_ranked_layers_raise_the_snr_and_cost_fps(project):
     plain = builder.build(recipe, StageProgress())
     raised = builder.build(recipe.model_copy(update={"layers_16bit": nodes}), StageProgress())
 
-    assert sum(raised.snr_by_output.values()) > sum(plain.snr_by_output.values())
+    assert sum(raised.score.snr_by_output.values()) > sum(plain.score.snr_by_output.values())
     assert raised.estimated_fps < plain.estimated_fps
     assert builder.rank_layers(recipe, StageProgress(), "activations") == ranking
     assert len(list(project.files.glob("stages/sensitivity-*"))) == 1
@@ -105,18 +104,3 @@ def test_a_ranking_that_cannot_run_fails_as_a_stage(project):
     with pytest.raises(StageFailed) as failed:
         project.builder.rank_layers(recipe, StageProgress(), "4bit")
     assert "absent" in failed.value.failure.summary
-
-
-def test_an_older_study_keeps_the_settings_in_its_stage_keys(project):
-    older = replace(project.builder, spec=project.builder.spec.model_copy(update={"script_rules": 1}))
-    recipe = project.recipe.model_copy(update={"script": f"{project.recipe.script}\n{WIDE('{*}')}"})
-    result = older.build(recipe, StageProgress())
-    ranges, preview = (
-        json.loads((project.files / result.stage(name).folder / "request.json").read_text())
-        for name in ("ranges", "preview")
-    )
-
-    assert "end_nodes" in ranges
-    assert not ranges.keys() & {"samples", "by_channel", "layers_clipped"}
-    assert "share_4bit" in preview
-    assert "precision" not in preview

@@ -45,10 +45,10 @@ HOME = layers("boxes", "scores")
 def recipe(script=OWN, *, role="search", parsed=HOME, spec=None, **changes):
     base = simulated_study(script=script).spec.model_copy(update=spec or {})
     params = base.baseline | changes
-    chosen, notes = base.recipe_for(base.with_own_tuning(params) if role == "baseline" else params)
+    chosen = recipe_for(base, base.with_own_tuning(params) if role == "baseline" else params)
     chosen, dropped = in_layers(chosen, parsed, HOME)
     written = write_script(chosen, base.calibration_count, base.head_at(chosen.end_nodes), parsed)
-    return replace(written, notes=notes + dropped + written.notes)
+    return replace(written, notes=chosen.notes + dropped + written.notes)
 
 
 def test_the_baseline_is_the_users_script_with_its_levels_written_out():

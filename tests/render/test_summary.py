@@ -215,7 +215,7 @@ def closing_after_chip(*checks, **spec_fields):
     study = make_study(built(300), built(200, caps=0.8), built(100, caps=0.9), **spec_fields)
     for trial, fields in enumerate(checks):
         study.chip_checks[trial] = ChipCheck(
-            trial=trial, hef_sha256=None, host="pi", setup=("a", "4"), **fields
+            trial=trial, hef_hashes=["0"], host="pi", setup=("a", "4"), **fields
         )
     [comparison] = compare([study])
     return " ".join([*closing_lines(study, rank(study)), *caveats(comparison)])

@@ -50,7 +50,7 @@ _WRONG_ON_CHIP = [{"script_has": "max_utilization=0.85"}]  # the faster HEF
 _TRUE_CAUSES = {FULL_DISK: ("free some", "free space"), "term stage": ("something outside autotune",)}
 _PER_SEARCH = 24
 _DISK_BYTES = 512 << 20
-_HOST_CPU_SECONDS, _DFC_CPU_SECONDS = 0.5, 0.2  # about what a stage of the smallest model takes
+_HOST_CPU_SECONDS, _DFC_CPU_SECONDS = 0.1, 0.2  # about what a stage of the smallest model takes
 _LONGEST_RUN = 600
 
 
@@ -328,7 +328,8 @@ class _Victim:
 def _stage_process(search, folder):
     """The child of the warden that works in `folder`."""
     if (folder / "console.log").exists():
-        for warden in psutil.Process(search.pid).children():
+        servers = psutil.Process(search.pid).children()
+        for warden in (each for server in servers for each in server.children()):
             with contextlib.suppress(psutil.Error):
                 if warden.cwd() == str(folder):
                     return next(iter(warden.children()), None)

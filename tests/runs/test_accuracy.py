@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 import autotune
+from autotune.data.labels.names import numberings, possible_ids
 from autotune.search.study.reader import read_study
 from tests import graphs
 from tests.labelled import NAMES, write_set, yolo_line
@@ -88,12 +89,14 @@ def test_an_open_interval_gets_more_samples_and_the_winner_is_confirmed(project)
     project.write_search(calibration=str(data), goal={"min_accuracy_kept": 0.5})
     assert "samples that did not choose it" in " ".join(project.run("--preview").out.split())
     [clear] = project.results()
-    assert (clear.stops, clear.is_confirmed) == ([128, 260], True)
+    assert (clear.score.stops, clear.is_confirmed) == ([128, 260], True)
 
-    project.write_search(calibration=str(data), goal={"min_accuracy_kept": round(clear.accuracy.kept, 4)})
+    project.write_search(
+        calibration=str(data), goal={"min_accuracy_kept": round(clear.score.accuracy.kept, 4)}
+    )
     project.cli("run", "search.yaml", "--preview", "--study", "close.db")
     close = read_study(project.folder / "close.db").trials[0]
-    assert close.stops[:2] == [128, 256]
+    assert close.score.stops[:2] == [128, 256]
 
 
 def test_eval_needs_no_compiler_and_uses_all_the_data(project):
@@ -109,7 +112,7 @@ def test_eval_needs_no_compiler_and_uses_all_the_data(project):
 def test_evaluate_estimates_from_plain_photos(project):
     table = autotune.evaluate(project.folder / "model.onnx", calib=project.folder / "photos", resolution="32")
     assert list(table.accuracy_basis) == ["estimate"]
-    assert table.accuracy_kept[0] < 1
+    assert table.score.accuracy_kept[0] < 1
 
 
 def checked(project, **entries):
@@ -203,7 +206,7 @@ COCO_NAMES = ["person", *map(str, range(1, 79)), "toothbrush"]
     ],
 )
 def test_ids_are_tried_only_where_the_models_class_count_fits_them(names, ids, classes, last_numbers):
-    found = names.numberings(names.possible_ids(names, ids), classes)
+    found = numberings(possible_ids(names, ids), classes)
     assert [numbers[-1] for numbers in found] == last_numbers
 
 

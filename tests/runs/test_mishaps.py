@@ -75,7 +75,7 @@ def test_a_damaged_hef_is_not_exported_and_resume_builds_it_again(finished, dama
 
     assert finished.resume().code == finished.cli("export", finished.study).code == 0
     [result] = finished.results()
-    assert file_hash(finished.folder / "winner" / "model.hef") == result.hef_sha256
+    assert file_hash(finished.folder / "winner" / "model.hef") == result.hef_hashes[0]
     assert (len(finished.calls("compile")), finished.calls("optimize")) == (1, [])
 
 
@@ -178,7 +178,7 @@ def test_resume_ends_a_compiler_whose_search_and_warden_were_both_killed(finishe
 
 def test_a_preview_ranks_one_batch_size(fresh, monkeypatch):
     # Only a model with several contexts gains from a batch, and such a model is too slow for a test.
-    monkeypatch.setattr(preview, "rough_fps", lambda *cost, input_values, batch_size: 100.0 * batch_size)
+    monkeypatch.setattr(preview, "rough_fps", lambda *cost: 100.0 * cost[-1])
     write_search(fresh)
     fresh.run("--preview")
     [before] = fresh.results()
@@ -186,7 +186,7 @@ def test_a_preview_ranks_one_batch_size(fresh, monkeypatch):
     fresh.cli("resume", fresh.study, "--batch-size", 8)
 
     [after] = fresh.results()
-    assert (after.trial, after.agreement) == (0, before.agreement)
+    assert (after.trial, after.score.agreement) == (0, before.score.agreement)
     assert (before.estimated_fps, after.estimated_fps) == (100, 800)
 
 

@@ -52,7 +52,7 @@ def test_each_part_is_calibrated_on_all_that_reaches_it(split):
 
 def test_the_score_and_the_fps_are_for_the_whole_frame(split):
     [result], [row] = split.results(), json.loads(split.cli("rank", split.study, "--json").out)
-    first, second = result.parts
+    first, second = result.compiled
     assert 0.9 < row["agreement"] < 1
     assert 1 / row["fps"] == pytest.approx(
         1 / first.estimated_fps + SLICES / second.estimated_fps + result.host_seconds
@@ -180,8 +180,8 @@ def test_a_batch_at_the_input_is_one_hef_that_repeats(tmp_path):
     project.write_search(space={"end_nodes": None}, calibration="maps.npy")
     assert project.run("--preview").code == 0
     [result] = project.results()
-    assert [part.repeats for part in result.parts] == [SLICES]
-    assert 0.9 < result.agreement < 1
+    assert [part.repeats for part in result.compiled] == [SLICES]
+    assert 0.9 < result.score.agreement < 1
 
 
 def test_a_node_that_only_the_compiler_refuses_is_put_on_the_host(tmp_path):

@@ -27,7 +27,7 @@ def remedied(new_project):
 
 def test_the_ladder_stops_at_the_goal_and_compiles_nothing_that_misses(remedied):
     baseline, *steps = remedied.results()
-    assert baseline.agreement < 0.9
+    assert baseline.score.agreement < 0.9
     assert [(step.reason, step.status) for step in steps] == [
         ("16_bit_outputs", "pruned"),
         ("layers_16bit", "ok"),

@@ -53,7 +53,7 @@ def inside(folder):
 
 
 def warden_of(folder):
-    return next(process for process in inside(folder) if process.ppid() == os.getpid())
+    return next(process for process in inside(folder) if process.parent().ppid() == os.getpid())
 
 
 @pytest.fixture

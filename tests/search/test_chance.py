@@ -33,7 +33,7 @@ def test_a_killed_emulation_is_tried_again_and_its_true_score_counts():
     search.run()
 
     [result] = search.trials
-    assert (result.agreement < 0.95, rank(search.study).winner) == (True, None)
+    assert (result.score.agreement < 0.95, rank(search.study).winner) == (True, None)
 
 
 def test_a_variant_that_cannot_be_scored_is_built_but_never_wins():
@@ -140,4 +140,4 @@ def test_a_skipped_resolution_shows_no_score_of_an_older_score_command(monkeypat
 
     search.run()
 
-    assert [each.agreement for each in search.study.trials.values() if each.role == "screen"] == [shown]
+    assert [each.score.agreement for each in search.study.trials.values() if each.role == "screen"] == [shown]

@@ -67,7 +67,7 @@ def test_a_variant_that_meets_the_goal_gets_no_analysis():
 def test_what_was_not_needed_is_taken_back():
     climb = Climb(needs("b"))
     climb.add()
-    accurate = [step for step in climb.run() if step.agreement > 0.95]
+    accurate = [step for step in climb.run() if step.score.agreement > 0.95]
     assert len(accurate[0].remedies) == 3
     assert accurate[-1].remedies == ["layers_16bit:b"]
 
@@ -75,7 +75,7 @@ def test_what_was_not_needed_is_taken_back():
 def test_a_small_gain_from_several_groups_is_built_on():
     climb = Climb(lambda result: 0.935 + 0.004 * sum(":" in each for each in result.remedies), [LAYERS_16BIT])
     climb.add()
-    assert max(step.agreement for step in climb.run()) > 0.95
+    assert max(step.score.agreement for step in climb.run()) > 0.95
 
 
 def test_the_compiler_is_asked_only_where_the_own_ranking_fails():
@@ -139,5 +139,5 @@ def test_the_best_accuracy_gets_remedies_also_when_it_meets_the_minimum(minimum)
 
     steps = climb.run()
 
-    assert [each.agreement > 0.98 for each in steps] == [False, True]
+    assert [each.score.agreement > 0.98 for each in steps] == [False, True]
     assert {each.resolution for each in steps} == {"512x512"}

@@ -143,7 +143,7 @@ def test_an_inaccurate_variant_is_not_compiled_once_an_accurate_one_exists():
 
     search.run(hours=100)
 
-    missed = [result for result in search.trials if result.agreement < 0.95]
+    missed = [result for result in search.trials if result.score.agreement < 0.95]
     assert "0" in {result.params[OPTIMIZATION_LEVEL] for result in missed}
     assert {result.status for result in missed} == {"pruned"}
 
@@ -344,7 +344,7 @@ def test_a_bug_is_raised_and_blames_no_variant():
 
 def test_a_miss_at_the_best_level_spares_a_level_that_passed():
     search = search_of(varying={OPTIMIZATION_LEVEL: ["0", "2"], MAX_UTILIZATION: SPACE[MAX_UTILIZATION]})
-    search.executor.model.agreement = lambda params: 0.99 if params[OPTIMIZATION_LEVEL] == "0" else 0.9
+    search.executor.model.score.agreement = lambda params: 0.99 if params[OPTIMIZATION_LEVEL] == "0" else 0.9
 
     search.run(hours=100)
 
@@ -378,7 +378,7 @@ def test_a_repair_that_builds_is_not_given_up_for_missing_the_minimum():
 
     search.run(hours=100)
 
-    assert {result.graph[0] for result in search.trials if result.agreement is not None} == set(sizes)
+    assert {result.graph[0] for result in search.trials if result.score.agreement is not None} == set(sizes)
 
 
 def test_a_repair_of_the_baseline_keeps_its_tuning():

@@ -44,7 +44,7 @@ def test_a_clear_miss_rules_out_the_sizes_that_fit_in_it_and_no_other():
     assert prepared(search) == ["640x640", "384x640", "480x480", "256x640"]
     rows = {row.result.resolution: row for row in rank(search.study).rows if row.result.role == "screen"}
     assert rows.keys() == {"480x480", "416x416", "320x320", "256x320"}
-    assert rows["320x320"].result.agreement is None
+    assert rows["320x320"].result.score.agreement is None
     assert "not scored, since the larger 480x480" in rows["320x320"].failure.summary
 
 

@@ -1,4 +1,4 @@
-"""Writes the stored studies of one format. Usage: python -m tests.stored.make FOLDER FORMAT
+"""Writes the stored studies of one format. Usage: python -m tests.stored.make FOLDER FORMAT [NAME...]
 
 Run it in a checkout of the release that writes that format. Beside each study go its search file, its
 `rank --json`, and the manifest and recipe of its export.
@@ -143,12 +143,14 @@ def surface(project):
     }
 
 
-def main(stored, number):
+def main(stored, number, *only):
     os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
     folder = Path(tempfile.gettempdir(), "stored-study")
     for make in (killed, chip, split, preview, command, batch):
         target = Path(stored, f"format-{number}" if make is killed else f"format-{number}-{make.__name__}")
-        if target.exists():  # a released format's files are never made again
+        if target.exists() or (
+            only and make.__name__ not in only
+        ):  # a released format's files are never made again
             continue
         shutil.rmtree(folder, ignore_errors=True)
         graphs.write_photos(folder / "photos", count=10, size=(32, 32))

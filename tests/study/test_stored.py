@@ -21,7 +21,7 @@ from autotune.search.study.store import opened
 STORED = Path(__file__).parent.parent / "stored"
 KILLED = ["format-1-killed", "format-2"]
 WITH_DFC = ["format-2-chip", "format-2-split", "format-2-command"]
-ALL = ["format-1", *KILLED, *WITH_DFC, "format-2-preview"]
+ALL = ["format-1", *KILLED, *WITH_DFC, "format-2-preview", "format-3-chip"]
 
 
 def copied(project, name):
@@ -136,7 +136,8 @@ def test_resuming_repeats_no_finished_stage(project, name):
 
     again = project.results()[-1]
     assert (again.params, again.status) == (killed.params, "ok")
-    assert [run.name for run in again.stages if not run.cached] == ["compile"]
+    assert {call["call"] for call in project.dfc.calls()}.isdisjoint({"translate_onnx_model", "optimize"})
+    assert [again.stage(name).cached for name in ("parse", "optimize", "compile")] == [True, True, False]
 
 
 @pytest.mark.parametrize("name", KILLED)

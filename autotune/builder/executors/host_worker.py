@@ -1,6 +1,5 @@
 """Runs one of the stages that autotune computes itself. Like the DFC's, each runs in a sandboxed child."""
 
-import gc
 import json
 import pkgutil
 import sys
@@ -18,8 +17,6 @@ def main() -> None:
     try:
         settings = json.loads(Path(REQUEST).read_text())
         request = pkgutil.resolve_name(str(STAGE_KINDS[settings["stage"]].request)).model_validate(settings)
-        gc.freeze()  # collecting among the imported modules would take a third of a short stage
-        gc.enable()
         try:
             reply = request.run().model_dump()
         except DeviceError as error:

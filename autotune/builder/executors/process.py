@@ -5,7 +5,6 @@ import math
 import os
 import shutil
 import signal
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -38,11 +37,7 @@ from autotune.hailo.diagnosis.watchdog import Watchdog
 from autotune.hailo.sandbox.process import CONSOLE_LOG, Exit, isolated, memory_bytes, run_sandboxed
 from autotune.values import format_seconds
 
-_PACKAGE_PARENT = str(Path(__file__).parents[3])
-_HOST_WORKER = (
-    f"import gc, sys; gc.disable(); sys.path.append({_PACKAGE_PARENT!r}); "
-    "from autotune.builder.executors.host_worker import main; main()"
-)
+_HOST_WORKER = "autotune.builder.executors.host_worker:main"
 _QUICK_SECONDS = 120  # a DFC that lacks its own files fails at once
 _NEARLY_FULL = 32 << 20
 _OWN_FAULT = 256 << 20  # a stage that took this much leaves room for the others when it is cleared away
@@ -64,10 +59,17 @@ def run_stage(
     def run(*, is_private: bool) -> tuple[StageMonitor, Exit]:
         monitor = StageMonitor(stage, folder, limits, progress)
         seconds, memory = monitor.hard_limit, memory_bytes(limits.memory)
+        modules = [_HOST_WORKER, stage.kind.request] if stage.kind.request else []
         with _launch(stage, folder, limits, python, gpu, is_private=is_private) as (command, env):
             env = {name: value for name, value in env.items() if name not in unset}
             return monitor, run_sandboxed(
-                command, folder, env=env, seconds=seconds, memory=memory, keep_going=monitor.keep_going
+                command,
+                folder,
+                env=env,
+                seconds=seconds,
+                memory=memory,
+                modules=modules,
+                keep_going=monitor.keep_going,
             )
 
     dfc = python if stage.kind.needs_dfc else None
@@ -91,10 +93,10 @@ def _blames_private_environment(folder: Path, ended: Exit) -> bool:
 @contextmanager
 def _launch(
     stage: Stage, folder: Path, limits: Limits, python: str | None, gpu: str, *, is_private: bool
-) -> Iterator[tuple[list[str], dict[str, str]]]:
+) -> Iterator[tuple[list[str] | str, dict[str, str]]]:
     """The stage's command and environment."""
     if not stage.kind.needs_dfc or python is None:
-        yield [sys.executable, "-c", _HOST_WORKER], dict(os.environ)
+        yield _HOST_WORKER, dict(os.environ)
         return
     command = [python, str(installation.WORKER)]
     env = installation.stage_environment(python, gpu, folder, is_private=is_private)

@@ -208,7 +208,8 @@ class Scoring(HostRequest):
         return predictions
 
     def _score(self, backend: Backend, score: Score) -> None:
-        file = PREDICTIONS if detects(self.task) or self.is_float_model else "predictions.scratch"
+        is_kept = detects(self.task) or self.is_float_model or self.task.layout.kind == "vector"
+        file = PREDICTIONS if is_kept else "predictions.scratch"  # maps would fill the disk
         predictions = self._predict(backend, score, file, CONTROL if self.is_float_model else _OUTPUTS)
         truth = self._truth or predictions
         # Undoing a softmax that the script adds would magnify its rounding, so the truth gets one too.

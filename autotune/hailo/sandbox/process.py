@@ -2,26 +2,33 @@
 
 import json
 import os
+import select
 import shutil
 import signal
+import socket
 import subprocess
 import sys
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import IO, Any, Literal
 
 import psutil
 
 from autotune import values
 from autotune.files import write_text
-from autotune.hailo.sandbox.warden import STAGE_PREFIX
 
 CONSOLE_LOG = "console.log"
-_WARDEN = Path(__file__).with_name("warden.py")
+_SERVER = (
+    f"import sys; sys.path.append({str(Path(__file__).parents[3])!r}); "
+    "from autotune.hailo.sandbox.warden import serve; serve()"
+)
+_asking = threading.Lock()
 _TOKEN = "AUTOTUNE_SANDBOX"
 _POLL_SECONDS = 0.25
 _LONGEST_POLL = 5.0  # after a longer one, this process was stopped too
@@ -49,66 +56,88 @@ def memory_bytes(limit: str) -> int:
     return int(total * values.fraction(limit))
 
 
+@cache
+def _server(process_id: int) -> tuple[socket.socket, subprocess.Popen[bytes]]:
+    """A fork of this process gets its own."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        streams: dict[str, Any] = {
+            "stdin": theirs,
+            "stdout": subprocess.DEVNULL,
+            "stderr": subprocess.DEVNULL,
+        }
+        return ours, subprocess.Popen(
+            [sys.executable, "-c", _SERVER], cwd="/", start_new_session=True, **streams
+        )
+
+
+def _ask_for_warden(modules: Sequence[str], descriptors: list[int]) -> None:
+    with _asking:
+        if _server(os.getpid())[1].poll() is not None:
+            _server.cache_clear()
+        with suppress(OSError):  # the caller finds that no warden reports
+            socket.send_fds(_server(os.getpid())[0], [json.dumps(modules).encode()], descriptors)
+
+
 def run_sandboxed(
-    command: Sequence[str],
+    command: Sequence[str] | str,
     folder: Path,
     *,
     env: Mapping[str, str],
     seconds: float,
     memory: int,
+    modules: Sequence[str] = (),
     keep_going: Callable[[float], bool] = lambda cpu_seconds: True,
 ) -> Exit:
     """Run `command` in `folder`, with its output in CONSOLE_LOG. No process of it outlives the call.
 
+    A command of the form `module:function` is one of autotune's, and `modules` are kept loaded for it.
     `keep_going` is asked several times a second, with the CPU time that the tree has used.
     """
     token, started = uuid.uuid4().hex, time.monotonic()
-    staged = {STAGE_PREFIX + name: value for name, value in {**env, _TOKEN: token}.items()}
-    reading, writing = os.pipe()  # unlike a file, a pipe still carries the verdict when the disk is full
-    with open(reading, "rb") as pipe:
-        with open(writing, "wb"), (folder / CONSOLE_LOG).open("ab") as log:
-            warden = subprocess.Popen(
-                [sys.executable, str(_WARDEN), str(writing), str(seconds), str(memory), *command],
-                cwd=folder,
-                env={**os.environ, **staged},
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                pass_fds=[writing],
-                start_new_session=True,
-            )
-        assert warden.stdin is not None
+    job = {"command": command, "env": {**env, _TOKEN: token}, "seconds": seconds, "memory": memory}
+    # Unlike a file, a pipe still carries the verdict when the disk is full.
+    (verdict_out, verdict_in), (job_out, job_in) = os.pipe(), os.pipe()
+    with open(verdict_out, "rb", buffering=0) as verdicts, open(job_in, "wb", buffering=0) as lifeline:
+        with open(verdict_in, "wb"), open(job_out, "rb"), (folder / CONSOLE_LOG).open("ab") as log:
+            _ask_for_warden(modules, [job_out, log.fileno(), verdict_in])
+        if not (warden := int(verdicts.readline() or 0)):
+            return Exit("lost", None, time.monotonic() - started, 0)
         try:
-            listed, suspended, polled = ProcessList(folder), 0.0, time.monotonic()
-            while True:
-                has_ended = _ended_within(warden, _POLL_SECONDS)
-                tree = [] if has_ended else _tree(warden.pid)
-                gap, polled = time.monotonic() - polled, time.monotonic()
-                suspended += gap if gap > _LONGEST_POLL or any(map(_is_stopped, tree)) else 0
-                if has_ended:
-                    break
-                listed.update(tree)
-                if not keep_going(sum(map(_cpu_seconds, tree[1:]))):
-                    break
+            with suppress(BrokenPipeError):
+                lifeline.write(json.dumps({**job, "folder": str(folder.absolute())}).encode() + b"\n")
+            suspended = _follow(warden, verdicts, ProcessList(folder), keep_going)
         finally:
-            warden.stdin.close()
-            warden.send_signal(signal.SIGCONT)  # a stopped warden would never see that
-            if warden.wait() != 0:
-                _kill_orphans(warden.pid, token)
-        report = pipe.read()
+            lifeline.close()
+            if not select.select([verdicts], [], [], 0)[0]:
+                with suppress(ProcessLookupError):
+                    os.kill(warden, signal.SIGCONT)  # a stopped warden would never see that
+            if not (report := verdicts.read()):
+                _kill_orphans(warden, token)
     elapsed = time.monotonic() - started
     if not report:
-        return Exit("lost", warden.returncode, elapsed, 0)
+        return Exit("lost", None, elapsed, 0)
     verdict = json.loads(report)
     if command[0] == "bwrap" and 128 < (verdict["code"] or 0) < 128 + signal.NSIG:
         verdict["code"] = 128 - verdict["code"]  # bubblewrap reports a signal as a shell does
     return Exit(seconds=elapsed, suspended_seconds=suspended, **verdict)
 
 
-def _ended_within(warden: subprocess.Popen[bytes], seconds: float) -> bool:
-    with suppress(subprocess.TimeoutExpired):
-        warden.wait(seconds)
-    return warden.returncode is not None
+def _follow(
+    warden: int, verdicts: IO[bytes], listed: "ProcessList", keep_going: Callable[[float], bool]
+) -> float:
+    """Wait for the verdict. Return the seconds for which something outside had stopped the stage."""
+    suspended, polled = 0.0, time.monotonic()
+    while True:
+        has_ended = select.select([verdicts], [], [], _POLL_SECONDS)[0]
+        tree = [] if has_ended else _tree(warden)
+        gap, polled = time.monotonic() - polled, time.monotonic()
+        suspended += gap if gap > _LONGEST_POLL or any(map(_is_stopped, tree)) else 0
+        if has_ended:
+            return suspended
+        listed.update(tree)
+        if not keep_going(sum(map(_cpu_seconds, tree[1:]))):
+            return suspended
 
 
 def _tree(warden: int) -> list[psutil.Process]:

@@ -195,7 +195,7 @@ def timeline(study: Study) -> Figure | None:
     bars: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
     for start, (result, run) in zip(starts, runs, strict=True):
         failed = result.status == "failed" and run is result.stages[-1]
-        group = bars["failed" if failed else STAGE_KINDS[run.name].step]
+        group = bars["failed" if failed else STAGE_KINDS.get(run.name, STAGE_KINDS["score"]).step]
         group["y"].append(str(result.trial))
         group["base"].append(start / seconds)
         group["x"].append(run.seconds / seconds)

@@ -77,6 +77,8 @@ def _from_2(attributes: dict[str, Any], results: dict[int, Any], files: Path) ->
             if is_from_1:
                 recipe = recipe.model_copy(update={"calibration_samples": spec.calibration_count})
             result["recipe"] = recipe if is_from_1 else without_needless_work(spec, recipe)
+        for run in result.get("stages", ()):
+            run["name"] = "data" if run["name"] == "activations" else run["name"].removesuffix("_parts")
         scored = (
             run["folder"] for run in result.get("stages", ()) if run["name"].startswith(("score", "preview"))
         )
