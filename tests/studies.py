@@ -26,7 +26,7 @@ SPACE = {
     "end_nodes": ["heads", "outputs"],
 }
 BASELINE = {knob: choices[0] for knob, choices in SPACE.items()}
-ENDED = StopReason(code="space", message="Every variant has been tried or ruled out.")
+ENDED = StopReason(code="space", message="No further variant in this search space is likely to help.")
 _OF_BOTH = ("notes", "failure")
 _KNOBS = {
     "level": "optimization_level",
@@ -81,7 +81,7 @@ def make_spec(*, goal=None, space=None, **fields):
         "compiler": "dfc",
         "compiler_version": "3.33.1",
         "seed": 0,
-        "goal": Goal.model_validate(goal or {}),
+        "goal": Goal.model_validate({"min_agreement": 0.95, **(goal or {})}),
         "score_folder": ".",
         "model": source("model.onnx"),
         "exports": {},

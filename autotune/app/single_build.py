@@ -29,6 +29,7 @@ from autotune.hailo.device.faults import DeviceError
 from autotune.hailo.device.meter import Meter, connect
 from autotune.model import onnx_file
 from autotune.model.graph import is_resizable_as_exported
+from autotune.model.quantization.layers import is_glob
 from autotune.model.rewrites.layers import without_deconv
 from autotune.model.rewrites.rewriting import rewrite
 from autotune.model.split import end_nodes_of
@@ -284,7 +285,8 @@ def _require_nodes(recipe: Recipe, names: set[str], origin: Origin, model: Path)
     convs = (layer for layer in (recipe.layers or {}).values() if layer.type == "conv" and layer.nodes)
     lost = [layer.nodes[0] for layer in convs if names.isdisjoint(layer.nodes)]
     remedied = (*recipe.layers_16bit, *recipe.layers_4bit, *recipe.layers_clipped)
-    lost += [node for node in (*recipe.start_nodes, *recipe.end_nodes, *remedied) if node not in names]
+    named = (*recipe.start_nodes, *recipe.end_nodes, *(node for node in remedied if not is_glob(node)))
+    lost += [node for node in named if node not in names]
     lost += [
         node for part in recipe.parts for node in (*part.starts_after, *part.end_nodes) if node not in names
     ]
@@ -345,5 +347,5 @@ def _closing_lines(spec: StudySpec, verdict: Verdict, written: list[str]) -> lis
     lines += [f"Warning: {why}." for why in wording.disturbances(verdict)]
     if not verdict.failure:
         lines.append(f"Result: {wording.speed(verdict)}, {wording.accuracy(verdict)}.")
-        lines += summary.too_few_samples(result.score.accuracy, spec.goal) if result.score.accuracy else []
+        lines += summary.proof(result.score.accuracy, spec.goal.min_accuracy_kept)
     return lines

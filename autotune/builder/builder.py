@@ -1,12 +1,13 @@
 """Building one recipe, and scoring a model. Every command that runs a stage does it through a Builder."""
 
+import copy
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from autotune.builder.compilers.registry import COMPILERS
+from autotune.builder.compilers.registry import COMPILERS, PREVIEW
 from autotune.builder.config.schema import Limits
 from autotune.builder.context import BuildContext, ChipPart, Compiler, Installation, in_float
 from autotune.builder.executors.local import LocalExecutor
@@ -46,6 +47,12 @@ class Builder:
     def compiler(self) -> Compiler:
         """Scoring alone needs none."""
         return COMPILERS[self.spec.compiler]
+
+    def as_preview(self) -> "Builder":
+        """The same files and machines, with autotune's own quantizer in place of the compiler."""
+        preview = copy.copy(self)
+        preview.spec = self.spec.model_copy(update={"compiler": PREVIEW.name})
+        return preview
 
     def run(
         self,

@@ -15,7 +15,7 @@ from autotune.builder.recipe.script import ModelScript
 from autotune.builder.result import BuildResult, Compiled
 from autotune.builder.scoring import stage
 from autotune.builder.scoring.samples import DATA, MODEL, HostRequest
-from autotune.builder.scoring.score import OWN_SCORE, Accuracy, Score, Stops
+from autotune.builder.scoring.score import OWN_SCORE, Accuracy, Score, Stops, few_classes
 from autotune.builder.scoring.score_command import score_files
 from autotune.builder.scoring.stage import Backend, ChosenBackend, ScoreCommand, Scoring
 from autotune.builder.spec import BuildSpec
@@ -29,6 +29,7 @@ from autotune.model import onnx_file
 from autotune.model.graph import Graph, fold
 from autotune.model.parts import Division
 from autotune.runtime.inputs import PACKED
+from autotune.runtime.tasks.registry import class_count, detects
 
 Round = tuple[int, int]  # where a round of held-out samples starts and stops
 BackendFor = Callable[[Round], tuple[Backend, Inputs]]  # with the files that it reads
@@ -126,6 +127,7 @@ class BuildContext:
                 else None
             )
         score.accuracy, score.stops, score.folder = accuracy, self.stops, rounds[0].folder
+        score.notes += few_classes(accuracy, class_count(self.spec.task)) if accuracy else []
         score.snr_source = score.source if score.snr_by_output else None
         return score
 
@@ -148,7 +150,7 @@ class BuildContext:
             if not spec.is_tflite:
                 inputs |= self.model(resolution)
                 if division or resolution != spec.native:
-                    inputs |= self._reference(samples)
+                    inputs |= self._reference(samples, resolution if division else spec.native)
             backend, files = backend_for(samples)
             request = Scoring(
                 inputs=spec.inputs_at(resolution),
@@ -165,14 +167,17 @@ class BuildContext:
             self.chain.cache.discard(file for name, file in files.items() if name.endswith(".npy"))
         return rounds
 
-    def _reference(self, samples: Round) -> Inputs:
-        """What the float model gives for these samples at its native resolution."""
-        so_far = replace(self, stops=[stop for stop in self.stops if stop <= samples[1]])
-        files = so_far._rounds(self.spec.native, in_float)[-1].files
-        others = [stage.view_file(index) for index in range(len(stage.views_for(self.spec.accuracy)))]
-        if self.spec.goal.score_command:
+    def _reference(self, samples: Round, resolution: str) -> Inputs:
+        """The float model's answers at its native resolution, and for an estimate also at `resolution`."""
+        spec, so_far = self.spec, replace(self, stops=[stop for stop in self.stops if stop <= samples[1]])
+        files, views = so_far._rounds(spec.native, in_float)[-1].files, stage.views_for(spec.accuracy)
+        others = [stage.view_file(index) for index in range(len(views))]
+        if spec.goal.score_command:
             others.append(stage.CONTROL)
-        return {stage.REFERENCE: files[stage.PREDICTIONS], **{name: files[name] for name in others}}
+        found = {stage.REFERENCE: files[stage.PREDICTIONS], **{name: files[name] for name in others}}
+        if views and detects(spec.task) and resolution != spec.native:
+            found[stage.RESIZED] = so_far._rounds(resolution, in_float)[-1].files[stage.PREDICTIONS]
+        return found
 
     def _command(self) -> ScoreCommand | None:
         line, folder = self.spec.goal.score_command, self.spec.score_folder

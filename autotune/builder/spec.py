@@ -67,16 +67,10 @@ class BuildSpec(BaseModel):
         return [min(self.held_out_count, _FIRST_SAMPLES) if has_interval else self.held_out_count]
 
     def more_samples(self, score: Score) -> Stops | None:
-        """The next round, while the interval holds the minimum.
-
-        Of a large set, the last quarter is kept for confirming the winner.
-        """
-        stops, accuracy = score.stops, score.accuracy
-        if not (accuracy and accuracy.is_open_at(self.goal.min_accuracy_kept)):
-            return None
-        count = self.held_out_count
-        most = count - count // 4 if count >= 4 * _FIRST_SAMPLES else count
-        return [*stops, min(2 * stops[-1], most)] if stops and stops[-1] < most else None
+        """The next round, while the interval holds the minimum."""
+        stops, accuracy, count = score.stops, score.accuracy, self.held_out_count
+        is_open = accuracy and accuracy.is_open_at(self.goal.min_accuracy_kept)
+        return [*stops, min(2 * stops[-1], count)] if is_open and stops and stops[-1] < count else None
 
     def class_name(self, number: int) -> str:
         return (self.class_names[number] if 0 <= number < len(self.class_names) else "") or str(number)

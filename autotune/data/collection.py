@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from itertools import islice
 from pathlib import Path
 
 import joblib
 import numpy as np
-from PIL import Image
 
 from autotune.data import arrays, dataset, sources
 from autotune.data.labels.adjusting import made_uniform
+from autotune.data.scenes import Look, PhotoIdentity, Seen, scenes_of
 from autotune.data.split import NO_RANDOM, BadLabel, Split
 from autotune.errors import AutotuneError
 from autotune.files import file_hash, replacing, require_file
@@ -27,10 +26,8 @@ from autotune.runtime.tasks.base import Array, Labels
 from autotune.values import Size
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_LEAST_CALIBRATION, _MOSTLY_DISTINCT = 32, 0.8
 _MOST_BAD_LABELS = 0.25  # of the photos. More than that are a wrong format, and no slips
-_FINE_SIDE = 32
-_SIDE = 8
-_NOISE = 7  # by which a lossy format moves a value of the thumbnail
 
 
 def sources_in(path: Path) -> tuple[list[Path], list[Path]]:
@@ -72,15 +69,17 @@ def collect(
             if not writer.index:
                 found = f"{validation or path} contains no usable validation samples."
                 raise AutotuneError(" ".join([found, *collector.warnings()]))
+            validating = len(writer.index)
             count = most_calibration and collector.calibrate_beside(calibration, held_out, most_calibration)
             needed = "1 is needed besides the validation samples" if most_calibration and not count else None
         else:
             count = collector.add(calibration, most_calibration + dataset.MOST_HELD_OUT)
-            writer.hold_out(dataset.held_out_count(count, most_calibration))
+            validating = dataset.held_out_count(count, most_calibration)
             needed = "2 are needed" if count < 2 else None
         if needed:
             found = f"{path} contains {count} usable samples (without duplicates), and at least {needed}."
             raise AutotuneError(" ".join([found, *collector.warnings(), NO_RANDOM]))
+        collector.divide(validating, is_given=bool(held_out))
     return [*collector.counts, *(Finding("warning", text) for text in collector.warnings())]
 
 
@@ -105,6 +104,7 @@ class _Collector:
         self._skipped: list[str] = []
         self._validating = Seen()
         self.counts: list[Finding] = []
+        self.looks: list[Look | None] = []  # of each sample that was written
 
     def warnings(self) -> list[str]:
         skipped = list(dict.fromkeys(self._skipped))
@@ -121,11 +121,13 @@ class _Collector:
         self._warnings += split.warnings
         before = len(self._writer.index)
         pictures = (p for p in self._photos(split) if admits(p[0], len(p[1]), p[3]))
-        for file, data, size, _ in islice(pictures, most):
+        for file, data, size, identity in islice(pictures, most):
             self._writer.add_photo(split.name(file), data, size)
+            self.looks.append(identity.look)
         samples = (s for s in _array_samples(split.arrays, self._inputs) if admits(s[0], 0, s[3]))
-        for _, name, sample, _ in islice(samples, most):
+        for _, name, sample, identity in islice(samples, most):
             self._writer.add_arrays(name, sample)
+            self.looks.append(identity.look)
         return len(self._writer.index) - before
 
     def hold_out(self, split: Split) -> None:
@@ -145,6 +147,7 @@ class _Collector:
                     writer.add_class_map(len(writer.index), found.class_map)
                 labels.append(replace(found, class_map=None))
             writer.add_photo(split.name(file), data, size)
+            self.looks.append(identity.look)
             taken.append(file)
         if len(faults) > _MOST_BAD_LABELS * len(self._validating):
             raise faults[0]
@@ -156,6 +159,7 @@ class _Collector:
             self._validating.add(identity)
             if len(writer.index) < most:
                 writer.add_arrays(name, sample)
+                self.looks.append(identity.look)
         total = len(split.photos) or len(self._validating)
         if total > most == len(writer.index) + len(faults):
             self._warnings.append(f"Validation uses {most:,} of the {total:,} samples, which is the limit.")
@@ -163,7 +167,7 @@ class _Collector:
             self.counts.append(_counted(split, taken, labels))
         labels, warnings = made_uniform(labels)
         self._warnings += warnings
-        writer.hold_out(len(writer.index), labels, split.class_names, split.class_ids)
+        writer.describe(labels, split.class_names, split.class_ids)
 
     def calibrate_beside(self, split: Split, held_out: Split, most: int) -> int:
         """Add the calibration samples that do not validate, or that the user listed as both."""
@@ -196,6 +200,28 @@ class _Collector:
                 f"{split.name(left_out[0])}. They do not calibrate."
             )
         return count
+
+    def divide(self, validating: int, *, is_given: bool) -> None:
+        """Hold about so many samples out. Each scene stays on one side, if that leaves enough for both."""
+        scenes, samples = scenes_of(self.looks), range(len(self.looks))
+        held_out = list(samples[:validating])
+        if not is_given:
+            sizes, room, taken = Counter(scenes), validating, set()
+            for scene in (scene for scene in sizes if sizes[scene] <= room):
+                taken.add(scene)
+                room -= sizes[scene]
+            if 2 * room <= validating:
+                held_out = [at for at in samples if scenes[at] in taken]
+        held, others = {scenes[at] for at in held_out}, sorted(set(samples) - set(held_out))
+        calibration = [at for at in others if scenes[at] not in held]
+        if len(calibration) < min(len(others), _LEAST_CALIBRATION):
+            calibration = others
+        if len(held) < _MOSTLY_DISTINCT * len(held_out):
+            self._warnings.append(
+                f"The {len(held_out):,} held-out samples show only {len(held):,} different scenes. Many "
+                "are crops or frames of the same one. Each scene counts once. Give more varied photos."
+            )
+        self._writer.divide(held_out, calibration, [scenes[at] for at in held_out])
 
     def _photos(self, split: Split) -> Iterator[tuple[Path, bytes, Size, PhotoIdentity]]:
         """Yield each usable photo once, with its bytes and size."""
@@ -282,7 +308,14 @@ def _array_samples(
                 _stored(arrays.read_sample(array, index) * scale + offset, spec, file)
                 for array, (scale, offset), spec in zip(found, conversions, inputs, strict=True)
             ]
-            if (identity := PhotoIdentity.of(b"".join(array.tobytes() for array in sample))) not in seen:
+            picture = (
+                dataset.as_image(sample[0]).convert("RGB")
+                if inputs[0].size and inputs[0].shape[2] in (1, 3)
+                else None
+            )
+            if (
+                identity := PhotoIdentity.of(b"".join(array.tobytes() for array in sample), picture)
+            ) not in seen:
                 seen.add(identity)
                 yield file, f"{file.name}[{index}]", sample, identity
 
@@ -297,54 +330,3 @@ def _stored(sample: Array, spec: InputSpec, file: Path) -> Array:
             "Only raw pixels with a known mean and std can be resized."
         )
     return sample.astype(np.float32)
-
-
-@dataclass(frozen=True)
-class PhotoIdentity:
-    digest: str
-    size: Size | None = None
-    signature: bytes = b""  # the file's first bytes, which tell its format
-    thumbnail: bytes = b""
-    detail: bytes = b""  # a finer one, in which a small object shows
-
-    @classmethod
-    def of(cls, data: bytes, image: Image.Image | None = None, size: Size | None = None) -> PhotoIdentity:
-        digest = hashlib.sha256(data).hexdigest()
-        if image is None:
-            return cls(digest)
-        small = np.asarray(image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR))
-        is_blank = np.ptp(small, axis=(0, 1)).max() <= 2 * _NOISE  # so other photos may look the same
-        detail = image.resize((_FINE_SIDE, _FINE_SIDE), Image.Resampling.BILINEAR).tobytes()
-        return cls(digest) if is_blank else cls(digest, size, data[:2], small.tobytes(), detail)
-
-
-class Seen:
-    """A fixed camera's frames look alike too. So within one format, only equal bytes make a copy."""
-
-    def __init__(self) -> None:
-        self._digests: set[str] = set()
-        self._pictures: dict[Size | None, dict[bytes, tuple[bytearray, list[bytes]]]] = {}
-
-    def __len__(self) -> int:
-        return len(self._digests)
-
-    def add(self, sample: PhotoIdentity) -> None:
-        self._digests.add(sample.digest)
-        by_format = self._pictures.setdefault(sample.size, {})
-        thumbnails, details = by_format.setdefault(sample.signature, (bytearray(), []))
-        thumbnails.extend(sample.thumbnail)
-        details.append(sample.detail)
-
-    def __contains__(self, sample: PhotoIdentity) -> bool:
-        for signature, (thumbnails, details) in self._pictures.get(sample.size, {}).items():
-            if signature != sample.signature:
-                for alike in np.flatnonzero(_differences(sample.thumbnail, bytes(thumbnails)) <= _NOISE):
-                    if _differences(sample.detail, details[alike])[0] <= 3 * _NOISE:
-                        return True
-        return sample.digest in self._digests
-
-
-def _differences(picture: bytes, joined: bytes) -> Array:
-    """The largest difference of a value, against each of the joined pictures."""
-    mine = np.frombuffer(picture, np.uint8).astype(np.int16)
-    return np.asarray(np.abs(np.frombuffer(joined, np.uint8).reshape(-1, len(mine)) - mine).max(axis=1))

@@ -64,6 +64,7 @@ class DatasetWriter:
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
         self.index: list[tuple[str, Size | None]] = []
+        self._header: dict[str, object] = {}
 
     def store(self, member: str, data: bytes) -> None:
         self._archive.writestr(zipfile.ZipInfo(member), data)  # undated, so equal data gives an equal file
@@ -82,18 +83,21 @@ class DatasetWriter:
     def add_class_map(self, index: int, class_map: Array) -> None:
         self.store(*class_map_member(index, class_map))
 
-    def hold_out(
-        self,
-        count: int,
-        labels: Sequence[Labels] = (),
-        class_names: Sequence[str] = (),
-        class_ids: Sequence[int] = (),
+    def describe(
+        self, labels: Sequence[Labels], class_names: Sequence[str], class_ids: Sequence[int]
     ) -> None:
-        """Make the first samples the held-out part. Without this call, it is the first fifth."""
+        """The labels are those of the first samples."""
         for index, each in enumerate(labels):
             self.store(*labels_member(index, each))
-        header = {"count": count, "labelled": bool(labels), "class_names": list(class_names)}
-        header |= {"class_ids": list(class_ids)} if class_ids else {}
+        self._header = {
+            "labelled": bool(labels),
+            "class_names": list(class_names),
+            "class_ids": list(class_ids),
+        }
+
+    def divide(self, held_out: list[int], calibration: list[int], scenes: list[int]) -> None:
+        """Say which samples are used, and the scene of each held-out one."""
+        header = {**self._header, "count": len(held_out), "order": held_out + calibration, "scenes": scenes}
         self.store(f"{_HEADER}0.json", json.dumps(header).encode())
 
 
@@ -103,12 +107,15 @@ class Dataset:
     def __init__(self, path: Path) -> None:
         self._archive = archive = zipfile.ZipFile(path)  # stays open: its list of members is slow to read
         self._members = set(archive.namelist())
-        index = json.loads(archive.read(_INDEX))
+        stored = json.loads(archive.read(_INDEX))
+        header = json.loads(archive.read(headers[-1])) if (headers := _headers(archive)) else {}
+        self._order: Sequence[int] = header.get("order", range(len(stored)))
+        index = [stored[at] for at in self._order]
         self.names: list[str] = [name for name, _ in index]
         self.sizes = [Size(*(size or (1, 1))) for _, size in index]
-        header = json.loads(archive.read(headers[-1])) if (headers := _headers(archive)) else {}
         self.held_out = range(header.get("count", _a_fifth(len(index))))  # older studies store none
         self.calibration = range(len(self.held_out), len(index))
+        self.scenes: Sequence[int] = header.get("scenes", self.held_out)  # of the held-out samples
         self.class_names: list[str] = header.get("class_names", [])
         self.class_ids: list[int] = header.get("class_ids", [])
         self.labels: StoredLabels | None = None  # of the held-out samples
@@ -123,9 +130,9 @@ class Dataset:
         return [photos.placement(self.sizes[i], spec.size or Size(1, 1), spec.fit, view) for i in chosen]
 
     def picture(self, index: int) -> Image.Image:
-        if f"{index}.photo" in self._members:
-            return photos.decode(self._archive.read(f"{index}.photo"))[0]
-        return _as_image(self._array(index, 0)).convert("RGB")
+        if f"{self._order[index]}.photo" in self._members:
+            return photos.decode(self._archive.read(f"{self._order[index]}.photo"))[0]
+        return as_image(self._array(index, 0)).convert("RGB")
 
     def samples(
         self, indices: Sequence[int], inputs: Sequence[InputSpec], view: View | None = None
@@ -137,12 +144,12 @@ class Dataset:
                 yield from threads.map(lambda index: self._sample(index, inputs, view), batch)
 
     def _array(self, index: int, input_index: int) -> Array:
-        return np.asarray(np.load(io.BytesIO(self._archive.read(f"{index}.{input_index}.npy"))))
+        return np.asarray(np.load(io.BytesIO(self._archive.read(f"{self._order[index]}.{input_index}.npy"))))
 
     def _sample(self, index: int, inputs: Sequence[InputSpec], view: View | None) -> Sample:
         spec, size = inputs[0], inputs[0].size
-        if f"{index}.photo" in self._members and size:
-            image, photo = photos.decode_for(self._archive.read(f"{index}.photo"), size)
+        if f"{self._order[index]}.photo" in self._members and size:
+            image, photo = photos.decode_for(self._archive.read(f"{self._order[index]}.photo"), size)
             return [photos.as_input(image, photo, spec, view)]
         sample = [self._array(index, at) for at in range(len(inputs))]
         if size and sample[0].shape != spec.shape:
@@ -151,14 +158,14 @@ class Dataset:
                     f"The calibration arrays cannot be resized to {size}: only raw pixels with a known "
                     "mean and std can be resized. Give photos instead, or keep the model's own resolution."
                 )
-            return [photos.fitted(_as_image(sample[0]), self.sizes[index], size, spec.fit, view)]
+            return [photos.fitted(as_image(sample[0]), self.sizes[index], size, spec.fit, view)]
         return [_viewed(a, view) if view and each.size else a for a, each in zip(sample, inputs, strict=True)]
 
 
 def _viewed(array: Array, view: View) -> Array:
     size = Size(*array.shape[:2])
     if array.dtype == np.uint8:
-        return photos.fitted(_as_image(array), size, size, "stretch", view)
+        return photos.fitted(as_image(array), size, size, "stretch", view)
     # The scale of such data is unknown, so each channel's mean stands for grey.
     channels = [
         photos.fitted(Image.fromarray(channel), size, size, "stretch", view, grey=float(channel.mean()))
@@ -210,7 +217,7 @@ def renumber_classes(path: Path, names: Sequence[str]) -> list[Finding]:
     return [Finding("note", note)]
 
 
-def _as_image(pixels: Array) -> Image.Image:
+def as_image(pixels: Array) -> Image.Image:
     if pixels.dtype != np.uint8:  # only for showing: the scale of such data is unknown
         pixels = np.atleast_3d((pixels - pixels.min()) * 255 / (np.ptp(pixels) or 1)).astype(np.uint8)
     return Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0])

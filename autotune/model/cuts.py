@@ -21,8 +21,25 @@ _PARAMETER_OPS = (
     *("GroupNormalization", "RMSNormalization", "PRelu"),
 )
 _FUSED_OPS = ("BatchNormalization", "Relu", "LeakyRelu", "PRelu", "Clip", "HardSwish", "Elu")
-
-
+_POINTWISE = (
+    *(
+        "Add",
+        "Sub",
+        "Mul",
+        "Div",
+        "Pow",
+        "Min",
+        "Max",
+        "Neg",
+        "Exp",
+        "Log",
+        "Erf",
+        "Relu",
+        "LeakyRelu",
+        "Elu",
+    ),
+    *("Clip", "HardSwish", "HardSigmoid", "Sigmoid", "Tanh", "Gelu", "Softplus", "Mish"),
+)
 AFTER_SIGMOID = ".sigmoid"  # ends the name of a tail's input whose sigmoid the tail undoes
 
 
@@ -157,19 +174,37 @@ def last_layers(graph: Graph) -> list[NodeProto]:
     return [node for node in layers if tuple(node.output) not in upstream]
 
 
+def pointwise_run(graph: Graph, tensor: str, first: NodeProto | None = None) -> list[NodeProto]:
+    """The most nodes that together are one function of each value of a tensor, as an activation is.
+
+    They must be its only readers, unless the `first` of them is named.
+    """
+    nodes, known, found = list[NodeProto](), [tensor], list[NodeProto]()
+
+    def can_join(node: NodeProto) -> bool:
+        others = (name for name in node.input if name and name not in known)
+        are_scalars = all(name in graph.constants and math.prod(graph.shapes[name]) == 1 for name in others)
+        return node.op_type in _POINTWISE and node.output[0] not in known and are_scalars
+
+    readers = [first] if first else graph.consumers[tensor]
+    while node := next(filter(can_join, readers), None):
+        nodes.append(node)
+        inner, known = known[bool(first) :], [*known, node.output[0]]
+        readers = [reader for name in known for reader in graph.consumers[name]]
+        if all(
+            name not in graph.outputs and all(map(nodes.__contains__, graph.consumers[name]))
+            for name in inner
+        ):
+            found = nodes.copy()
+    return found
+
+
 def with_activation(graph: Graph, node: NodeProto) -> NodeProto:
     """Follow the layer through its bias, batch norm and activation, but not a plain sigmoid or softmax."""
     while node.output[0] not in graph.outputs:
-        tensor, followers = node.output[0], graph.consumers[node.output[0]]
-        by_op = {follower.op_type: follower for follower in followers}
-        gate = by_op.get("Sigmoid") or by_op.get("HardSigmoid")
-        if (
-            len(followers) == 2
-            and gate
-            and "Mul" in by_op
-            and set(by_op["Mul"].input) == {tensor, gate.output[0]}
-        ):
-            node = by_op["Mul"]
+        followers = graph.consumers[node.output[0]]
+        if len(followers) > 1 and (gated := pointwise_run(graph, node.output[0])):
+            node = gated[-1]
         elif len(followers) == 1 and (followers[0].op_type in _FUSED_OPS or _is_bias(graph, followers[0])):
             node = followers[0]
         else:

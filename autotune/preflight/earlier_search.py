@@ -13,6 +13,7 @@ from autotune.builder.recipe import knobs, repairs
 from autotune.builder.recipe.knobs import END_NODES, MAX_UTILIZATION, OPTIMIZATION_LEVEL, RESOLUTION, Params
 from autotune.builder.recipe.recipe import Recipe
 from autotune.findings import Finding
+from autotune.model.quantization.layers import is_glob
 from autotune.search.results.ranking import quantization_loss
 from autotune.search.rules.history import History
 from autotune.search.study import trial
@@ -162,7 +163,8 @@ def _within(spec: StudySpec, winner: Params, inputs: Path) -> tuple[dict[str, st
     remedies = [
         remedy
         for remedy in trial.remedies_of(winner)
-        if trial.name_of(remedy) in spec.remedies and names.issuperset(trial.nodes_of(remedy))
+        if trial.name_of(remedy) in spec.remedies
+        and all(node in names or is_glob(node) for node in trial.nodes_of(remedy))
     ]
     if left_out := dict.fromkeys(
         trial.name_of(each) for each in trial.remedies_of(winner) if each not in remedies

@@ -21,7 +21,8 @@ from autotune.search.results.ranking import why_screened_out
 from autotune.search.rules.exclusions import resolutions_that_miss_in_float
 from autotune.search.rules.history import History
 from autotune.search.rules.more_samples import unconfirmed, undecided
-from autotune.search.rules.remedies import Analysis, next_remedy
+from autotune.search.rules.rehearsal import Analysis
+from autotune.search.rules.remedies import next_remedy
 from autotune.search.rules.state import SearchState, allowed_variants, slow_stages
 from autotune.search.study.spec import LayerRanking, StopCode, StopReason
 from autotune.search.study.store import Store
@@ -31,7 +32,7 @@ from autotune.search.work import Work
 _MOST_KEPT_FOR_CONFIRMING = 0.1  # of the time
 _HEADROOM = 1.5  # of an advised limit over the forecast
 _MESSAGES = {
-    "space": "Every variant has been tried or ruled out.",
+    "space": "No further variant in this search space is likely to help.",
     "trials": "The study has reached its number of trials, {trials}.",
     "time": "The time is used up: no further trial could finish.",
     "interrupted": "Stopped on request.",
@@ -121,7 +122,7 @@ class BuildAgenda:
         if trial := self._new_trial(is_overlapping=is_full):
             return trial
         if not running and (winner := unconfirmed(self._history(), busy)):
-            return self._rescore(*winner, is_confirmed=True)
+            return self._rescore(*winner)
         return None
 
     def _screen(self, resolution: str, stops: Stops) -> Work[Score]:
@@ -155,7 +156,7 @@ class BuildAgenda:
             "build", started.trial, partial(build_trial, self._builder, started, progress), finish, progress
         )
 
-    def _rescore(self, old: TrialResult, stops: Stops, *, is_confirmed: bool = False) -> Work[BuildResult]:
+    def _rescore(self, old: TrialResult, stops: Stops) -> Work[BuildResult]:
         """Build a finished trial again under its own number. What has not changed comes from the cache."""
         old, progress = self._study.trials[old.trial], StageProgress(self._should_stop)
 
@@ -168,7 +169,7 @@ class BuildAgenda:
                 return
             result = old.model_copy(update=dict(built))
             result.seconds, result.stages = old.seconds, _stages_after(old, built)
-            result.is_confirmed, result.outdated = is_confirmed or old.is_confirmed, False
+            result.outdated = False
             self._store.revise(result)
             self._on_result(result)
 

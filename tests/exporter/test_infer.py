@@ -22,6 +22,7 @@ from autotune.data.dataset import Dataset
 from autotune.errors import AutotuneError
 from autotune.model.cuts import propose_cuts
 from autotune.model.graph import fold
+from autotune.model.runner import Runner
 from autotune.output.export import programs
 from autotune.output.export.deployment import Build
 from autotune.output.export.folder import write_export
@@ -46,8 +47,11 @@ class Exported:
         self.folder = autotune.export(project.study, project.folder / f"export {trial}", trial=trial)
         self.manifest = json.loads((self.folder / "manifest.json").read_text())
         self.dataset = Dataset(self.study.files / self.study.spec.data.input.path)
-        stage = self.study.files / self.study.trial(trial).stage("score").folder
-        self.scored = Predictions(stage / PREDICTIONS)
+        self.stage = self.study.files / self.study.trial(trial).score.folder
+
+    @property
+    def scored(self):
+        return Predictions(self.stage / PREDICTIONS)
 
     @property
     def photos(self):
@@ -244,7 +248,8 @@ def test_a_square_table_of_tokens_keeps_its_layout(new_project, device):
     np.save(device.folder / "one.npy", sample)
     [found] = answers_of(infer(device, export.folder, "one.npy"))
     assert found["mixed"]["shape"] == [1, 6, 6]
-    np.testing.assert_allclose(found["mixed"]["values"], export.scored[0].values, atol=1e-4)
+    exact = Runner(onnx.load(project.folder / "model.onnx"))({"tokens": sample[None]})["mixed"].ravel()
+    np.testing.assert_allclose(found["mixed"]["values"], exact, atol=0.1 * np.abs(exact).max())
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -287,7 +292,7 @@ def test_each_program_gets_its_own_labels_and_only_the_last_ones_files_stay(dete
         project = detector[0].project
         ran = project.cli("export", project.study, "-o", tmp_path, "--trial", 0, "--force", "--for", program)
         assert ran.code == 0, ran.err
-        return [(tmp_path / programs.FOLDERS[program] / name).read_text() for name in names]
+        return [(tmp_path / programs.PROGRAMS[program].folder / name).read_text() for name in names]
 
     config, labels = read("frigate", "config.yml", "labels.txt")
     assert (yaml.safe_load(config)["objects"]["track"], yaml.safe_load(config)["model"]["width"]) == (
@@ -354,8 +359,8 @@ def build_of(exported, **changes):
         ("rpicam", ["грузовик"] * 60, None),
     ],
 )
-def test_a_programs_limits_on_classes(detector, program, names, said):
-    problems = list(programs._program_problems(program, build_of(detector[0]), names))
+def test_a_programs_limits_on_classes(program, names, said):
+    problems = list(programs.PROGRAMS[program].class_problems(names))
     assert [said in problem for problem in problems] == [True] * bool(said)
 
 

@@ -7,7 +7,8 @@ from unittest import mock
 
 import pytest
 
-from autotune.builder.stages.stage import StageProgress
+from autotune.builder.stages.stage import Input, StageProgress
+from autotune.files import file_hash
 from autotune.hailo.device.faults import FAULTS, DeviceError
 from autotune.hailo.device.meter import Reading
 from autotune.search import device_agenda
@@ -30,6 +31,8 @@ class Bench:
         for trial in self.study.trials:
             self.hef(trial).parent.mkdir(parents=True)
             self.hef(trial).write_text(str(trial))
+            [compiled] = self.study.trials[trial].compiled
+            compiled.file = Input(compiled.file.path, file_hash(self.hef(trial)))
         self.batch_size, self.python, self.messages = 1, None, []
         self.factor, self.fault, self.disturbances = lambda: 1, lambda trial: None, list
 

@@ -186,7 +186,7 @@ def test_nothing_found_is_0_and_nothing_labelled_is_nan(task):
     empty = measure.tally(detected(truth, 0.02), [Labels(SIZE, np.zeros(0))] * 4)
     assert measure.value(missed) == 0
     assert all(
-        map(math.isnan, (measure.value(empty), measure.value(missed[:0]), measure.value(missed, [0] * 4)))
+        map(math.isnan, (measure.value(empty), measure.value(Tally(())), measure.value(missed, [0] * 4)))
     )
     assert accuracy_kept(measure, missed, missed) is accuracy_kept(measure, empty, empty) is None
 
@@ -205,7 +205,7 @@ def test_a_tally_is_stored_as_the_same_bytes_however_it_was_made(count, tmp_path
     tally = Tally(tally.records[:count])
     tally.save(tmp_path / "whole")
     loaded = Tally.load(tmp_path / "whole")
-    Tally.join([Tally(loaded.records[:7]), Tally(loaded.records[7:])]).save(tmp_path / "joined")
+    Tally(loaded.records[:7] + loaded.records[7:]).save(tmp_path / "joined")
     assert len(loaded) == count and (not count or measure.by_class(loaded) == measure.by_class(tally))
     assert (tmp_path / "whole").read_bytes() == (tmp_path / "joined").read_bytes()
 

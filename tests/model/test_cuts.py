@@ -121,7 +121,7 @@ def test_a_user_may_cut_early_and_start_late():
     assert list(map(label, cut.body_nodes)) == ["conv2", "relu2"]
     assert graph.cost(cut.body_nodes) == (16 * 8 * 9 + 16, 2 * 16 * 8 * 9 * 64)
     assert_parts_make_the_whole(cut)
-    assert cut_at(graph, ["fc"], ["conv1"]).front() is cut_at(graph, ["fc"], ["input"]).front() is None
+    assert all(Division([start], ["fc"], []).steps(graph)[0].on_chip for start in ("conv1", "input"))
 
 
 @pytest.mark.parametrize(

@@ -87,9 +87,9 @@ def test_without_labels_it_is_called_an_estimate(project):
 def test_an_open_interval_gets_more_samples_and_the_winner_is_confirmed(project):
     data = write_set(project.folder / "set", val=260, size=(48, 64))
     project.write_search(calibration=str(data), goal={"min_accuracy_kept": 0.5})
-    assert "samples that did not choose it" in " ".join(project.run("--preview").out.split())
+    assert "Proven: on 260 labelled samples" in " ".join(project.run("--preview").out.split())
     [clear] = project.results()
-    assert (clear.score.stops, clear.is_confirmed) == ([128, 260], True)
+    assert clear.score.stops == [128, 260]
 
     project.write_search(
         calibration=str(data), goal={"min_accuracy_kept": round(clear.score.accuracy.kept, 4)}
@@ -112,7 +112,7 @@ def test_eval_needs_no_compiler_and_uses_all_the_data(project):
 def test_evaluate_estimates_from_plain_photos(project):
     table = autotune.evaluate(project.folder / "model.onnx", calib=project.folder / "photos", resolution="32")
     assert list(table.accuracy_basis) == ["estimate"]
-    assert table.score.accuracy_kept[0] < 1
+    assert table.accuracy_kept[0] < 1
 
 
 def checked(project, **entries):

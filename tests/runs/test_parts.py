@@ -120,7 +120,7 @@ def test_a_device_measures_each_hef(split, device):
     shutil.copytree(split.study.parent, split.folder / "copy")
     assert split.cli("measure", "copy/study.db", "--device", "local").code == 0
     [row] = json.loads(split.cli("rank", "copy/study.db", "--json").out)
-    slowest = min(part.estimated_fps for part in split.results()[0].parts)
+    slowest = min(part.estimated_fps for part in split.results()[0].compiled)
     assert row["fps_source"] == "device"
     assert row["fps"] < slowest
     assert row["fps_note"].startswith("Computed from the measured FPS of each part")
@@ -146,7 +146,7 @@ def test_each_hef_is_compared_on_the_chip(split, device, tmp_path, is_wrong):
     assert split.cli("export", study, "-o", tmp_path / "export").code == 0
     note = json.loads((tmp_path / "export" / "manifest.json").read_text())["note"]
     for text in (said, note, (study / "report.html").read_text()):
-        assert "4 frames of each of its 2 HEFs match" in text
+        assert "4 frames of each of its 2 HEFs give" in text
     emulated = json.loads(split.cli("rank", split.study, "--json").out)[0]
     assert (emulated["accuracy_source"] != "device", row["accuracy_source"]) == (True, "device")
     assert row["agreement"] == pytest.approx(emulated["agreement"], abs=0.01)

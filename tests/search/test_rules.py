@@ -344,7 +344,7 @@ def test_a_bug_is_raised_and_blames_no_variant():
 
 def test_a_miss_at_the_best_level_spares_a_level_that_passed():
     search = search_of(varying={OPTIMIZATION_LEVEL: ["0", "2"], MAX_UTILIZATION: SPACE[MAX_UTILIZATION]})
-    search.executor.model.score.agreement = lambda params: 0.99 if params[OPTIMIZATION_LEVEL] == "0" else 0.9
+    search.executor.model.agreement = lambda params: 0.99 if params[OPTIMIZATION_LEVEL] == "0" else 0.9
 
     search.run(hours=100)
 

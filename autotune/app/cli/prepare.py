@@ -21,7 +21,7 @@ def demo(
     dfc_python: options.DfcPython = None,
     trials: options.Trials = None,
 ) -> None:
-    """Search a trained MobileNetV3, export the winner and run it on a photo."""
+    """Search a MobileNetV3 that reads digits, export the winner and run it on a photo."""
     from autotune.app.cli.live import search
     from autotune.app.demo.demo import MODEL, hand_over, limits, write_demo
     from autotune.app.studies import RESULTS
@@ -38,7 +38,7 @@ def demo(
     folder = RESULTS / f"demo-{time.strftime('%Y%m%d-%H%M%S')}"
     printing.say([f"Fetching {MODEL}, and writing the demo's inputs to {folder}"])
     arch = "hailo10h" if dfc and dfc.release >= (5,) else "hailo8l"
-    file = write_demo(folder, arch, trials=6 if dfc else 18)
+    file = write_demo(folder, arch, trials=6)
     chosen = Options(
         flags=Flags(trials=trials), dfc_python=dfc_python, study=study or folder, preview=not dfc
     )
@@ -48,7 +48,7 @@ def demo(
         printing.say([""])
         for line in hand_over(searched, ranking, folder):
             printing.say([line])
-        printing.say([*section("How far to trust it", limits(searched, ranking)), ""])
+        printing.say([*section("How far to trust it", limits(searched)), ""])
         if report_path(searched).exists():
             printing.say([f"Open in a browser: {report_path(searched)}"], wrap=False)
     own = commands.line(

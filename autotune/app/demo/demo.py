@@ -2,10 +2,9 @@
 
 import json
 import shlex
-import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -17,56 +16,82 @@ from autotune.app.demo.mobilenet import MobileNetV3
 from autotune.builder.compilers.registry import COMPILERS
 from autotune.builder.config.flags import Options
 from autotune.errors import AutotuneError
+from autotune.model.runner import Runner
 from autotune.output.export.runnable import SCRIPT
 from autotune.output.export.trial import export_trial
 from autotune.output.text import commands
 from autotune.output.text.lines import Command
+from autotune.runtime.tasks.base import Array
 from autotune.search.results.ranking import Ranking
 from autotune.search.study.reader import Study
-from autotune.values import rounded_down
 
 MODEL = "timm/mobilenetv3_small_100.lamb_in1k"
-_NAMES_FROM = "microsoft/resnet-50"  # it has the same ImageNet classes, and timm's files name none
-# From scikit-image, which lists each as CC0. Each shows one of the model's classes.
-PHOTOS = ("coffee.png", "chelsea.png", "camera.png")
-WHOLE_PHOTO = PHOTOS[0]
-_CROPS_EACH = 64
-_SEARCH = """\
-model: mobilenetv3.onnx
-arch: {arch}
+PHOTO = "digit.png"
+_SIDES = (128, 112, 96, 80)  # the first is the model's own
+_TO_VALIDATE, _TO_CALIBRATE = 640, 128
+_NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
+_SHARPNESS = 3  # turns the fitted scores, about -1 to 1, into logits
+_MEAN, _STD = 114.0, 58.0
+_SEARCH = f"""\
+model: digits.onnx
+arch: {{arch}}
 calibration:
-  data: photos
-  mean: [123.675, 116.28, 103.53]
-  std: [58.395, 57.12, 57.375]
-  fit: crop
+  data: train
+  mean: {_MEAN}
+  std: {_STD}
+  fit: stretch
+validation: val
 space:
-  resolution: [native, 160x160, 128x128, 96x96]
-  compression_level: [0, 2, 4]
+  resolution: [{", ".join(f"{side}x{side}" for side in _SIDES)}]
+  compression_level: [0, 2]
 budget:
-  trials: {trials}
+  trials: {{trials}}
 """
 _CLASSES_SHOWN = 3
 
 
 def write_demo(folder: Path, arch: str, trials: int) -> Path:
-    """Returns the search file."""
-    skimage = find_spec("skimage")
-    if not (skimage and skimage.origin and find_spec("huggingface_hub") and find_spec("safetensors")):
+    """Teach a pretrained network's last layer handwritten digits. Returns the search file."""
+    if not all(map(find_spec, ("sklearn", "huggingface_hub", "safetensors"))):
         raise AutotuneError(
             'The demo needs a few more packages. In the autotune checkout, run: pip install ".[demo]"'
         )
     from safetensors.numpy import load_file
+    from sklearn.datasets import load_digits
 
-    weights = load_file(_download(MODEL, "model.safetensors"))
-    synonyms = json.loads(_download(_NAMES_FROM, "config.json").read_bytes())["id2label"]
-    names = [synonyms[str(number)].partition(",")[0] for number in range(len(synonyms))]
-    source = Path(skimage.origin).with_name("data")
-    (folder / "photos").mkdir(parents=True, exist_ok=True)
-    onnx.save(MobileNetV3(weights).model(names), folder / "mobilenetv3.onnx")
-    _write_crops(source, folder / "photos")
-    shutil.copyfile(source / WHOLE_PHOTO, folder / WHOLE_PHOTO)
+    weights, digits = load_file(_download(MODEL, "model.safetensors")), load_digits()
+    order = np.random.RandomState(0).permutation(len(digits.target))
+    shades = (255 - digits.images * 255 / 16).astype(np.uint8)
+    images = {at: Image.fromarray(shades[at]).resize((128, 128), Image.Resampling.BICUBIC) for at in order}
+    validating, training = order[:_TO_VALIDATE], order[_TO_VALIDATE:]
+    for part, chosen in (("val", validating), ("train", training[:_TO_CALIBRATE])):
+        for at in chosen:
+            (own := folder / part / _NAMES[digits.target[at]]).mkdir(parents=True, exist_ok=True)
+            images[at].save(own / f"{at}.png")
+    images[validating[0]].save(folder / PHOTO)
+    head = _fitted_head(weights, [images[at] for at in training], digits.target[training])
+    model = MobileNetV3(weights).model(_SIDES[0], head)
+    onnx.helper.set_model_props(model, {"names": json.dumps(_NAMES)})
+    onnx.save(model, folder / "digits.onnx")
     (folder / "search.yaml").write_text(_SEARCH.format(arch=arch, trials=trials))
     return folder / "search.yaml"
+
+
+def _fitted_head(
+    weights: Mapping[str, Array], images: list[Image.Image], classes: Array
+) -> tuple[Array, Array]:
+    """It is fitted at several sizes, as training with random scales would."""
+    from sklearn.linear_model import RidgeClassifier
+
+    features = []
+    for side in _SIDES[::2]:
+        run = Runner(MobileNetV3(weights).model(side))
+        for image in images:
+            pixels = np.asarray(image.resize((side, side), Image.Resampling.BILINEAR), np.float32)
+            [pooled] = run({"images": np.tile((pixels - _MEAN) / _STD, (1, 3, 1, 1))}).values()
+            features.append(pooled[0])
+    fitted = RidgeClassifier(alpha=30).fit(features, np.tile(classes, len(_SIDES[::2])))
+    return (_SHARPNESS * fitted.coef_).astype(np.float32), (_SHARPNESS * fitted.intercept_).astype(np.float32)
 
 
 def _download(repository: str, file: str) -> Path:
@@ -81,24 +106,13 @@ def _download(repository: str, file: str) -> Path:
         ) from None
 
 
-def _write_crops(source: Path, folder: Path) -> None:
-    random = np.random.default_rng(0)
-    for name in PHOTOS:
-        with Image.open(source / name) as photo:
-            for index in range(_CROPS_EACH):
-                side = int(min(photo.size) * random.uniform(0.5, 1))
-                left, top = (int(random.integers(extent - side + 1)) for extent in photo.size)
-                crop = photo.convert("RGB").crop((left, top, left + side, top + side)).resize((256, 256))
-                crop.save(folder / f"{Path(name).stem}-{index}.jpg", quality=92)
-
-
 def hand_over(study: Study, ranking: Ranking, folder: Path) -> Iterator[str]:
     """Export the winner into the demo's folder, and run the export on a photo."""
     export = folder / "winner"
     yield "The demo now exports the winner, and runs its float model on a photo:"
     yield commands.export(study, ranking.goal, str(export))
     export_trial(study, ranking, export, Options())
-    arguments = [str(export / SCRIPT), "--cpu", str(folder / WHOLE_PHOTO)]
+    arguments = [str(export / SCRIPT), "--cpu", str(folder / PHOTO)]
     yield Command(f"  python3 {shlex.join(arguments)}")
     ran = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
     if ran.returncode:
@@ -107,13 +121,8 @@ def hand_over(study: Study, ranking: Ranking, folder: Path) -> Iterator[str]:
     yield "It answers: " + ", ".join(f"{each['label']} {each['score']:.0%}" for each in best)
 
 
-def limits(study: Study, ranking: Ranking) -> Iterator[str]:
-    yield f"The accuracy is an estimate, from the top class on crops of only {len(PHOTOS)} photos."
-    if ranking.winner and (agreement := ranking.winner.score.agreement) is not None:
-        yield f"Over all scores, the winner's agreement with the float model is {rounded_down(agreement, 3)}."
+def limits(study: Study) -> Iterator[str]:
+    yield f"The accuracy was measured on {study.spec.held_out_count} digits that the model never learnt from."
     if not COMPILERS[study.spec.compiler].makes_hef:
         yield "autotune's own quantizer rounded the model. Hailo's may lose more or less."
-        yield (
-            "No HEF was built. The FPS is a rough estimate, which jumps when 4-bit weights "
-            "make a model small enough for one context."
-        )
+        yield "No HEF was built, and the FPS is a rough estimate."

@@ -1,7 +1,6 @@
 """MobileNetV3-Small as ONNX, built from timm's weights without torch."""
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -68,22 +67,19 @@ class MobileNetV3:
         # The first block of a stage changes the shape, so it has no shortcut.
         return tensor if name.endswith(".0") else self._op("Add", f"{name}.add", source, tensor)
 
-    def model(self, class_names: Sequence[str]) -> onnx.ModelProto:
+    def model(self, side: int, head: tuple[Array, Array] | None = None) -> onnx.ModelProto:
+        """Without the weights and the bias of a `head`, it gives the pooled features."""
         weights, depthwise = self._weights, ".conv_dw.weight"
         tensor = self._conv("images", "conv_stem", "bn1", "HardSwish", 2)
         for block in sorted(key.removesuffix(depthwise) for key in weights if key.endswith(depthwise)):
             tensor = self._block(tensor, block)
         tensor = self._conv(tensor, "blocks.5.0.conv", "blocks.5.0.bn1", "HardSwish")
-        tensor = self._conv(self._op("GlobalAveragePool", "pool", tensor), "conv_head", "", "HardSwish")
-        tensor = self._op("Flatten", "flatten", tensor, axis=1)
-        tensor = self._op(
-            "Gemm", "classifier", tensor, weights["classifier.weight"], weights["classifier.bias"], transB=1
-        )
+        tensor = self._op("Flatten", "flatten", self._op("GlobalAveragePool", "pool", tensor), axis=1)
+        width = len(head[1] if head else weights["blocks.5.0.conv.weight"])
+        tensor = self._op("Gemm", "classifier", tensor, *head, transB=1) if head else tensor
         ends = [
             [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)]
-            for name, shape in (("images", [1, 3, 224, 224]), (tensor, [1, len(class_names)]))
+            for name, shape in (("images", [1, 3, side, side]), (tensor, [1, width]))
         ]
         graph = helper.make_graph(self._nodes, "mobilenetv3", ends[0], ends[1], self._constants)
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-        helper.set_model_props(model, {"names": json.dumps(list(class_names))})
-        return model
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)

@@ -9,9 +9,10 @@ from autotune.builder.recipe.recipe import Recipe
 from autotune.builder.recipe.repairs import LONGER_TUNING, MORE_CALIBRATION, TRANSFORMER_LINES, WIDE_OUTPUTS
 from autotune.hailo.alls import settings, syntax
 from autotune.hailo.alls.layer_names import Layers, last_layers
-from autotune.hailo.alls.syntax import Script, Value
+from autotune.hailo.alls.syntax import Script, Statement, Value
 from autotune.model.cuts import LAYOUT_OPS
 from autotune.model.graph import Graph
+from autotune.model.quantization.layers import EVERY_LAYER, is_glob
 
 USUAL_CALIBSET, _LARGE_CALIBSET = 256, 1024
 _TUNING_BATCH, _MOST_TUNING_IMAGES = 8, 4000
@@ -163,9 +164,14 @@ class _Writer:
         self._add_for(why, nodes if self.layers is None else _nodes(chosen), _4_BITS, chosen)
 
     def clip(self, nodes: Sequence[str]) -> None:
+        why = "Clipping, since rare large values make the 8-bit steps too coarse here"
+        if EVERY_LAYER in nodes and not (
+            self.script.find(_PRE, "activation_clipping") or _forced(self.script)
+        ):
+            self._add(why, [], _CLIPPING.format(EVERY_LAYER))
+            return
         chosen = self._find(nodes, "clipping", None)
         chosen = self._unless(chosen, "clipping", [name for name in chosen if _is_clipped(self.script, name)])
-        why = "Clipping, since rare large values make the 8-bit steps too coarse here"
         self._add_for(why, nodes if self.layers is None else _nodes(chosen), _CLIPPING, chosen)
 
     def _width(self, name: str) -> str | None:
@@ -200,9 +206,23 @@ class _Writer:
         if self.layers is None:
             return {}
         inner = {name: layer for name, layer in self.layers.items() if layer.type not in _PORTS}
-        held = {name: own for name, layer in inner.items() if (own := [n for n in nodes if n in layer.nodes])}
+        held = {
+            name: own
+            for name, layer in inner.items()
+            if (
+                own := [
+                    n
+                    for n in nodes
+                    if n in layer.nodes or (is_glob(n) and fnmatch.fnmatchcase(name, n[1:-1]))
+                ]
+            )
+        }
         chosen = {name: own for name, own in held.items() if types is None or inner[name].type in types}
-        self._note(what, [n for n in nodes if n not in _nodes(held)], "no layer on the chip holds the node")
+        self._note(
+            what,
+            [n for n in nodes if n not in _nodes(held) and not is_glob(n)],
+            "no layer on the chip holds the node",
+        )
         unsuited = [node for node in _nodes(held) if node not in _nodes(chosen)]
         self._note(what, unsuited, f"this is known to work only for the layer types {', '.join(types or ())}")
         return chosen
@@ -272,6 +292,9 @@ def _is_wide(mode: str | None) -> bool:
 
 def _is_clipped(script: Script, layer: str) -> bool:
     selectors = [line.get("layers") for line in script.find(_PRE, "activation_clipping")]
-    forced = (line for line in script.find("quantization_param") if line.get("force_range_out"))
-    selectors += [next(iter(line.positional), None) for line in forced]
+    selectors += [next(iter(line.positional), None) for line in _forced(script)]
     return any(_selects(selector, layer) for selector in selectors)
+
+
+def _forced(script: Script) -> list[Statement]:
+    return [line for line in script.find("quantization_param") if line.get("force_range_out")]

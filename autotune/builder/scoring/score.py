@@ -1,5 +1,6 @@
 """A score: how well a pipeline answers. A value that is not known is None, never zero."""
 
+import math
 from typing import Literal
 
 from autotune.builder.stages.stage import Failure, Stored
@@ -8,6 +9,7 @@ from autotune.values import rounded_down
 
 Stops = list[int]  # where each round of held-out samples ends
 Pair = tuple[float, float]  # the variant's value, and the float model's
+FEWEST_FOR_PROOF, FEWEST_ADVISED = 128, 256  # labelled samples
 OWN_SCORE = "score_command"  # the name of that command's metric
 
 
@@ -21,16 +23,19 @@ class Accuracy(Stored):
     kept: float
     interval: Pair | None = None  # 90%
     samples: int
-    kept_in_last_round: float | None = None
+    scenes: int | None = None  # among the samples. Crops or frames of one scene count once
     kept_so_far: dict[int, float] = {}  # after each earlier round, by its number of samples
     metrics: dict[str, Pair] = {}  # with labels; the main one comes first
     by_class: dict[int, Pair] = {}
     samples_by_class: dict[int, int] = {}
 
     @property
+    def is_estimate(self) -> bool:
+        return self.interval is not None and not self.metrics
+
+    @property
     def name(self) -> str:
-        """Without labels, it is always called an estimate."""
-        return "estimated accuracy kept" if self.interval and not self.metrics else "accuracy kept"
+        return "estimated accuracy kept" if self.is_estimate else "accuracy kept"
 
     @property
     def kept_by_samples(self) -> dict[int, float]:
@@ -40,6 +45,28 @@ class Accuracy(Stored):
     def is_open_at(self, minimum: float | None) -> bool:
         """Whether more samples could put it on the other side of the minimum."""
         return bool(minimum and self.interval and self.interval[0] < minimum <= self.interval[1])
+
+    def is_proven_at(self, minimum: float) -> bool:
+        """An estimate has an error of its own, and few samples give an interval that is too narrow."""
+        is_enough = bool(self.metrics) and (self.scenes or self.samples) >= FEWEST_FOR_PROOF
+        return is_enough and self.interval is not None and self.interval[0] >= minimum
+
+    def margin(self, samples: int | None = None) -> float:
+        """How far the interval reaches under the value, or how far it would with so many samples."""
+        return (
+            (self.kept - self.interval[0]) * (self.samples / (samples or self.samples)) ** 0.5
+            if self.interval
+            else 0
+        )
+
+    def samples_to_prove(self, minimum: float) -> int | None:
+        """About how many in all, if the value stays. None if it lies too near to the minimum."""
+        spare, margin = self.kept - minimum, self.margin()
+        if spare <= margin / 10:
+            return None
+        return math.ceil(
+            self.samples * max((margin / spare) ** 2, FEWEST_FOR_PROOF / (self.scenes or self.samples))
+        )
 
     def __str__(self) -> str:
         """The share kept, with its interval. Trials may differ in their number of samples."""
@@ -93,3 +120,13 @@ def on_same_samples(first: Score, second: Score) -> tuple[float | None, float | 
         if shared := ours.keys() & theirs.keys():
             return ours[max(shared)], theirs[max(shared)]
     return first.main_accuracy, second.main_accuracy
+
+
+def few_classes(accuracy: Accuracy, classes: int | None) -> list[str]:
+    seen = len(accuracy.samples_by_class)
+    if not seen or seen >= min(classes or 0, accuracy.samples) / 3:
+        return []
+    return [
+        f"Warning: the samples show only {seen} of the model's {classes:,} classes, so the accuracy kept "
+        "says nothing about the others. If you need those, give photos of them."
+    ]

@@ -22,12 +22,14 @@ from autotune.builder.scoring.score import OWN_SCORE, Accuracy, AccuracySpec, Sc
 from autotune.builder.scoring.score_command import run_score_command
 from autotune.builder.stages.stage import Stored
 from autotune.data.dataset import Dataset
-from autotune.data.metrics.base import Measure, Tally, accuracy_kept
+from autotune.data.metrics.base import Measure, Tallies, Tally, accuracy_kept
 from autotune.data.metrics.measures import estimate_for, labelled_measure
+from autotune.data.metrics.pictures import against_interpolation
 from autotune.errors import AutotuneError
 from autotune.model.parts import Division, Step
 from autotune.runtime.steps import RAW
 from autotune.runtime.tasks.base import (
+    AGREEMENT,
     Array,
     Labels,
     Layout,
@@ -43,9 +45,10 @@ from autotune.runtime.tasks.registry import detects, recognize_layout, task_for
 
 PREDICTIONS = "answers.npz"
 REFERENCE = "reference.npz"  # the predictions of the float model at its native resolution
+RESIZED = "resized.npz"  # and at the variant's
 CONTROL = "control.npz"  # what score_command got for that model
 _OUTPUTS = "outputs.scratch"  # and what it gets for a variant
-TALLIES = ("tally.npz", "float_tally.npz")  # of all the samples so far, for the next round to add to
+TALLIES = [f"tally.{name}.npz" for name in Tallies._fields]  # so far, for the next round to add to
 EARLIER = "earlier."  # starts the names under which that round gets them
 _EXTREME_DB = 120.0  # keeps identical or ruined outputs finite, which JSON and Optuna need
 
@@ -216,12 +219,23 @@ class Scoring(HostRequest):
         if self.task.layout.kind == "vector" and _is_softmax(predictions[0]) and not _is_softmax(truth[0]):
             truth = [Prediction(softmax(each.values)) for each in truth]
         metrics = task_for(self.task).score(predictions, truth)
+        if "pixels" in truth[0].parts and not self.is_float_model:
+            pixels = (sample[0] for sample in self.dataset.samples(self.dataset.held_out, self.inputs))
+            photos = zip(pixels, self.dataset.placements(self.inputs[0]), strict=True)
+            metrics[AGREEMENT] = min(metrics[AGREEMENT], against_interpolation(predictions, truth, photos))
         if self.command:
             metrics[OWN_SCORE] = self._own_score(self.command)
         elif self.accuracy:
             for index, view in enumerate(views_for(self.accuracy) if self.is_float_model else ()):
                 self._answers(self._outputs(backend, score, view), view_file(index), view)
-            score.accuracy = score_accuracy(self.accuracy, self.dataset, predictions, truth)
+            resized = (
+                Predictions(Path(RESIZED))
+                if Path(RESIZED).exists()
+                else truth
+                if self.division
+                else predictions
+            )
+            score.accuracy = score_accuracy(self.accuracy, self.dataset, [predictions, truth, resized])
         score.metrics = metrics
 
     def _own_score(self, command: ScoreCommand) -> float:
@@ -271,40 +285,43 @@ def measure_with_labels(task: str, labels: Sequence[Labels]) -> Measure | None:
 
 
 def score_accuracy(
-    spec: AccuracySpec, dataset: Dataset, predictions: Sequence[Prediction], floats: Sequence[Prediction]
+    spec: AccuracySpec, dataset: Dataset, answers: list[Sequence[Prediction]]
 ) -> Accuracy | None:
-    """Score one round of samples, in a stage's folder. It is None while the float model scores nothing."""
-    labels, estimate = dataset.labels if spec.basis == "labels" else None, estimate_for(spec.task)
-    labelled = measure_with_labels(spec.task, labels) if labels else None
-    measure: Measure | None = labelled or estimate
+    """Score one round of samples, in a stage's folder. It is None while the float model scores nothing.
+
+    `answers` are in the order of `Tallies`.
+    """
+    labels, rows = dataset.labels if spec.basis == "labels" else None, dataset.held_out
+    measure = measure_with_labels(spec.task, labels) if labels else estimate_for(spec.task)
     assert measure, "the study was made with this measure"
-    views = [Predictions(Path(view_file(index))) for index in range(len(views_for(spec)))]
+    views = [Predictions(Path(view_file(index))) for index in range(len(measure.views))]
 
     def truth() -> Iterator[Labels]:
-        for row, index in enumerate(dataset.held_out):
-            if labels:
-                yield labels[index]
-            elif estimate:
-                yield estimate.reference([view[row] for view in views], dataset.sizes[index])
+        for row, index in enumerate(rows):
+            yield (
+                labels[index]
+                if labels
+                else measure.reference([each[row] for each in views], dataset.sizes[index])
+            )
 
-    latest = [measure.tally(each, truth()) for each in (predictions, floats)]
-    tallies = [
-        Tally.join([Tally.load(Path(EARLIER + name)), tally]) if dataset.held_out.start else tally
-        for name, tally in zip(TALLIES, latest, strict=True)
-    ]
-    for name, tally in zip(TALLIES, tallies, strict=True):
-        tally.save(Path(name))
-    if (kept := accuracy_kept(measure, *tallies)) is None:
+    latest = {
+        id(each): measure.tally(each, truth()) for each in {id(each): each for each in answers}.values()
+    }
+    so_far = []
+    for name, found in zip(TALLIES, answers, strict=True):
+        earlier = Tally.load(Path(EARLIER + name)).records if rows.start else ()
+        so_far.append(Tally(earlier + latest[id(found)].records))
+        so_far[-1].save(Path(name))
+    tallies, scenes = Tallies(*so_far), dataset.scenes[: rows.stop]
+    if (kept := accuracy_kept(measure, tallies, scenes)) is None:
         return None
-    accuracy = Accuracy(kept=kept[0], interval=kept[1], samples=dataset.held_out.stop)
-    if dataset.held_out.start and (last := accuracy_kept(measure, *latest)):
-        accuracy.kept_in_last_round = last[0]
-    if labelled:
-        ours, theirs = map(labelled.metrics, tallies)
-        accuracy.metrics = {name: (ours[name], theirs[name]) for name in [labelled.name, *theirs]}
-        of_ours, of_theirs = map(labelled.by_class, tallies)
+    accuracy = Accuracy(kept=kept[0], interval=kept[1], samples=rows.stop, scenes=len(set(scenes)))
+    accuracy.samples_by_class = measure.samples_by_class(tallies.native)
+    if labels:
+        ours, theirs = map(measure.metrics, tallies[:2])
+        accuracy.metrics = {name: (ours[name], theirs[name]) for name in [measure.name, *theirs]}
+        of_ours, of_theirs = map(measure.by_class, tallies[:2])
         accuracy.by_class = {key: (of_ours.get(key, 0), value) for key, value in of_theirs.items()}
-        accuracy.samples_by_class = labelled.samples_by_class(tallies[1])
     return accuracy
 
 

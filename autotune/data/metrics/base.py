@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from autotune.values import Size
 Record = Mapping[str, Array]  # one sample's tables of numbers, by name
 _LENGTHS = "lengths"
 _RESAMPLES = 300
-_INTERVAL = (0.05, 0.95)
+_TAIL = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,10 +25,6 @@ class Tally:
 
     def __len__(self) -> int:
         return len(self.records)
-
-    @staticmethod
-    def join(tallies: Iterable[Tally]) -> Tally:
-        return Tally(tuple(record for tally in tallies for record in tally.records))
 
     def table(self, name: str) -> tuple[Array, Array]:
         """Return the rows of all samples, and the sample that each row belongs to."""
@@ -50,6 +47,14 @@ class Tally:
         return Tally(tuple(dict(zip(names, each, strict=True)) for each in zip(*tables, strict=True)))
 
 
+class Tallies(NamedTuple):
+    """Of the same samples."""
+
+    variant: Tally
+    native: Tally  # of the float model at its own resolution
+    resized: Tally  # of the float model at the variant's
+
+
 class Measure:
     """A metric that keeps a record of each sample, so that a bootstrap can weigh the samples anew.
 
@@ -68,6 +73,11 @@ class Measure:
         if not len(tally):
             return math.nan
         return self._value(tally, np.ones(len(tally)) if weights is None else np.asarray(weights, np.float64))
+
+    def kept(self, tallies: Tallies, weights: Array) -> float:
+        """The variant's share of the native float model's value, or NaN if that is 0."""
+        whole = self.value(tallies.native, weights)
+        return self.value(tallies.variant, weights) / whole if whole > 0 else math.nan
 
     def metrics(self, tally: Tally) -> dict[str, float]:
         """The measure's own value, and any others that users know."""
@@ -91,22 +101,18 @@ class Measure:
 
 
 def accuracy_kept(
-    measure: Measure, variant: Tally, reference: Tally
+    measure: Measure, tallies: Tallies, scenes: Sequence[int]
 ) -> tuple[float, tuple[float, float]] | None:
-    """Divide the two values, with a paired bootstrap's 90% interval. It is None if the reference scores 0."""
-    if len(variant) != len(reference):
-        raise ValueError(
-            f"The tallies hold {len(variant)} and {len(reference)} samples, so they are no pair."
-        )
-    whole = measure.value(reference)
-    if not whole > 0:
+    """The share kept, with the 90% interval of a paired bootstrap that draws whole scenes."""
+    numbers, scene_of = np.unique(scenes, return_inverse=True)
+    value, count = measure.kept(tallies, np.ones(len(scenes))), len(numbers)
+    if math.isnan(value):
         return None
-    value, count = measure.value(variant) / whole, len(variant)
     random = np.random.RandomState(0)  # unlike the newer generators, its numbers never change
-    ratios = []
-    for _ in range(_RESAMPLES):
-        weights = np.bincount(random.randint(count, size=count), minlength=count)
-        if (drawn := measure.value(reference, weights)) > 0:
-            ratios.append(measure.value(variant, weights) / drawn)
-    low, high = np.quantile(ratios, _INTERVAL).tolist()
-    return value, (min(low, value), max(high, value))
+    draws = (np.bincount(random.randint(count, size=count), minlength=count) for _ in range(_RESAMPLES))
+    ratios = [value, *(measure.kept(tallies, times[scene_of]) for times in draws)]
+    low, high = np.nanquantile(ratios, (_TAIL, 1 - _TAIL)).tolist()
+    # A bootstrap knows only the samples that it has. This share of photos could differ, and all be missed.
+    unseen = 1 - _TAIL ** (1 / count)
+    below, above = math.hypot(max(value - low, 0), unseen * value), max(high - value, unseen * (1 - value), 0)
+    return value, (max(value - below, 0), value + above)

@@ -5,19 +5,24 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autotune.data.metrics.base import Measure, Tally
+from autotune.data.metrics.base import Measure, Record, Tallies, Tally
 from autotune.data.metrics.labelled import MeanAveragePrecision, MeanIoU, TopClass, curves_of, mean
 from autotune.data.metrics.matching import run_lengths
-from autotune.runtime.tasks.base import Array, Labels, Prediction, View
+from autotune.runtime.tasks.base import Array, Labels, Prediction, View, are_chances, softmax
 from autotune.runtime.tasks.boxes import IOU_STEPS, overlaps
 from autotune.values import Size
 
+ESTIMATE_ERROR = 0.03  # see docs/benchmarks.md
 _VIEWS = (View(scale=0.97),)
 _LEAST_SCORE = 0.2  # in one view
 SURE_SCORE = 0.5  # as a mean over the views
 _SAME_OBJECT = 0.55  # IoU
 # IoU 0.5 alone misses boxes that are badly placed. Above 0.7, a box that only differs counts as worse.
-_STEPS = slice(IOU_STEPS.index(0.7) + 1)
+_STEPS_FOR_SIZE = slice(IOU_STEPS.index(0.7) + 1)
+# Rounding moves the same boxes a little, and that costs at the stricter IoUs.
+_STEPS_FOR_ROUNDING = slice(IOU_STEPS.index(0.9) + 1)
+_SHARPER = 1.75  # a classifier's own chances favour its second choice too much
+_PARTS = 10_000  # of a sample, since counts are whole numbers
 _SEEN_KEYPOINT = 0.5
 _KINDS = {"detection": "box", "segmentation": "mask", "pose": "keypoint", "oriented_boxes": "oriented"}
 
@@ -45,8 +50,14 @@ class EstimatedPrecision(MeanAveragePrecision):
             corners=np.array(parts["corners"]) if "corners" in parts else None,
         )
 
-    def _value(self, tally: Tally, weights: Array) -> float:
-        return mean(curves_of(tally, self.kinds[0], True).areas(weights)[_STEPS])
+    def kept(self, tallies: Tallies, weights: Array) -> float:
+        """What the size keeps in float, times what rounding keeps at that size."""
+        ours, native, resized = (curves_of(each, self.kinds[0], True).areas(weights) for each in tallies)
+        whole, unrounded = mean(native[_STEPS_FOR_SIZE]), mean(resized[_STEPS_FOR_ROUNDING])
+        if not whole > 0:
+            return math.nan
+        by_rounding = mean(ours[_STEPS_FOR_ROUNDING]) / unrounded if unrounded else 0
+        return mean(resized[_STEPS_FOR_SIZE]) / whole * by_rounding
 
 
 def _fused(found: Sequence[Array]) -> tuple[Array, list[tuple[int, int]]]:
@@ -73,10 +84,20 @@ def _fused(found: Sequence[Array]) -> tuple[Array, list[tuple[int, int]]]:
 
 
 class EstimatedTopClass(TopClass):
-    views = _VIEWS
+    """An answer counts by its chance of being right, which varies less than a hit or a miss does."""
+
+    views = (View(), *_VIEWS)
 
     def reference(self, predictions: Sequence[Prediction], size: Size) -> Labels:
-        return Labels(size, np.array([predictions[0].values.argmax()]))
+        scores = (each.values.astype(np.float64) for each in predictions)
+        logits = (np.log(each.clip(1e-30)) if are_chances(each) else each for each in scores)
+        chances = np.mean([softmax(_SHARPER * each) for each in logits], axis=0)
+        return Labels(size, np.array([chances.argmax()]), chances=chances)
+
+    def _record(self, prediction: Prediction, labels: Labels) -> Record:
+        assert labels.chances is not None
+        right = round(_PARTS * labels.chances[prediction.values.argmax()])
+        return {"counts": np.array([[labels.classes[0], right, _PARTS, 1]], np.int64)}
 
 
 class EstimatedIoU(MeanIoU):

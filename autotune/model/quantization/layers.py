@@ -6,11 +6,10 @@ from dataclasses import dataclass, field, replace
 
 from onnx import NodeProto
 
-from autotune.model.cuts import LAYOUT_OPS, Cut, is_learned, with_activation
+from autotune.model.cuts import LAYOUT_OPS, Cut, is_learned, pointwise_run, with_activation
 from autotune.model.graph import Graph, ancestors, attribute, label, reads
 
 PERCENTILES = (0.01, 99.99)
-_LONE_ACTIVATIONS = ("Sigmoid", "HardSigmoid", "Tanh", "Gelu", "Softplus", "Mish")
 # The DFC's names for the types. A glob in a script matches these.
 _TYPES = {
     **dict.fromkeys((*LAYOUT_OPS, "DepthToSpace", "SpaceToDepth"), "format_conversion"),
@@ -29,7 +28,12 @@ _MOVING = (*FIXED_WIDTH, "format_conversion", "maxpool", "resize", "pad")
 _COST_OF_KERNEL, _COST_OF_1X1 = 18.0, 6.5
 _COSTS = {"dw": 1.1, "ew_mult": 7.0, "ew_add": 2.5, **dict.fromkeys(_MOVING, 2.0)}
 _RAISED_BY_THE_ZOO = ("conv", "dw", "ew_add")
+EVERY_LAYER, ALL_THAT_CAN_BE_RAISED = "{*}", [f"{{{kind}*}}" for kind in _RAISED_BY_THE_ZOO]
 ATTENTION = ("matmul", "softmax")  # 16 bits next to these have crashed the DFC
+
+
+def is_glob(name: str) -> bool:
+    return name.startswith("{") and name.endswith("*}")
 
 
 @dataclass(frozen=True)
@@ -128,7 +132,7 @@ class Network:
         """Find the layers for nodes and globs. A node that runs on the host has none."""
         found: set[Layer] = set()
         for name in names:
-            if name.startswith("{") and name.endswith("*}"):
+            if is_glob(name):
                 found.update(layer for layer in self.layers if layer.type.startswith(name[1:-2]))
             elif layer := self.layer_of.get(self.graph.node(name).output[0]):
                 found.add(layer)
@@ -160,19 +164,14 @@ class Network:
 
 def _layer(graph: Graph, first: NodeProto) -> Layer:
     kind, last = _type(graph, first), first
-    if kind not in _MOVING:
-        last = with_activation(graph, first)
-        after = graph.consumers[last.output[0]] if last.output[0] not in graph.outputs else []
-        last = after[0] if len(after) == 1 and after[0].op_type in _LONE_ACTIVATIONS else last
-    nodes = [first] if last is first else [first, *ancestors(graph.nodes, last.output, first.output)]
-    derived = set(first.output)
-    for node in nodes[1:]:
-        derived.update(
-            node.output if derived.issuperset(n for n in reads(node) if n not in graph.constants) else ()
-        )
-    if last.output[0] not in derived:  # the activation also needs another layer's result
-        nodes = [first]
     inputs = [name for name in dict.fromkeys(reads(first)) if name not in graph.constants]
+    if len(inputs) == 1 and (nodes := pointwise_run(graph, inputs[0], first)):
+        kind = "activation" if len(nodes) > 1 or kind != "normalization" else kind
+    else:
+        if kind not in _MOVING:
+            last = with_activation(graph, first)
+            last = (pointwise_run(graph, last.output[0]) or [last])[-1]
+        nodes = [first] if last is first else [first, *ancestors(graph.nodes, last.output, first.output)]
     outputs = [
         name
         for node in nodes

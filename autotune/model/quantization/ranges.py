@@ -75,7 +75,7 @@ def measure(
 
 def _stored_tensors(graph: Graph, cut_ends: Iterable[str]) -> list[str]:
     """What a chip would hold in 8 bits: tensors between layers, not before a fused activation."""
-    heads = [node.output[0] for node in head_nodes(graph)]
+    heads, cut_ends = [node.output[0] for node in head_nodes(graph)], list(cut_ends)
     network = {node.output[0] for node in ancestors(graph.nodes, heads)}
     names = [*heads, *cut_ends]
     for node in graph.nodes:
@@ -86,7 +86,9 @@ def _stored_tensors(graph: Graph, cut_ends: Iterable[str]) -> list[str]:
     floats = {
         name for name in graph.producers if graph.types.get(name, TensorProto.FLOAT) == TensorProto.FLOAT
     }
-    usable = floats.intersection(graph.shapes) - graph.variable
+    layers = Network(Cut(graph, graph.inputs, graph.outputs)).layers
+    inside = {name for layer in layers for name in layer.tensors if name not in layer.outputs}
+    usable = floats.intersection(graph.shapes) - graph.variable - (inside - {*heads, *cut_ends})
     return [name for name in dict.fromkeys(names) if name in usable]
 
 

@@ -9,7 +9,7 @@ from autotune.output.text import wording
 from autotune.search.results.goal import shortfall
 from autotune.search.results.ranking import RankedTrial, Ranking
 from autotune.search.study.reader import Study
-from autotune.search.study.trial import LAYERS_16BIT, SLOW, name_of, nodes_of, nodes_with, remedy_for
+from autotune.search.study.trial import SLOW, name_of, nodes_of, nodes_with, remedy_for
 from autotune.values import rounded_down
 
 _MOST_NAMED, _MOST_STEPS = 4, 8
@@ -102,16 +102,13 @@ def left_to_try(study: Study, ranking: Ranking) -> str | None:
     )
     if best is None or not study.spec.remedies:
         return None
-    tried = {name_of(each) for row in ranking.rows for each in row.result.remedies}
-    wide = nodes_with(LAYERS_16BIT, best.remedies)
-    ideas = [
-        wording.remedies([name]) for name in study.spec.remedies if name not in tried and "layers" not in name
-    ]
-    if narrow := [layer.node for layer in suspects(study) if layer.node not in wide][:_MOST_NAMED]:
-        ideas.insert(0, f"16 bits for {', '.join(narrow)}")
+    is_used_up, ideas = study.stop_reason and study.stop_reason.code == "space", []
+    if not is_used_up:
+        ideas.append("more trials with `autotune resume`, which goes on with the remedies")
     if study.spec.calibration_count < 1024:
         ideas.append("1,024 calibration photos or more")
     if not set(SLOW) & {*study.spec.remedies} and int(best.params[OPTIMIZATION_LEVEL]) < 2:
         ideas.append("optimization levels 2 to 4 in the DFC")
     ideas.append("retraining with quantization in mind")
-    return f"The most accurate is trial {best.trial}. Left to try: {'; '.join(ideas)}."
+    heading = "Beyond this search, these may help" if is_used_up else "Left to try"
+    return f"The most accurate is trial {best.trial}. {heading}: {'; '.join(ideas)}."

@@ -1,13 +1,15 @@
 """The answer to the user's question: where the search stands, the winner, and what to type next."""
 
 import difflib
+import math
 import time
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 
 from autotune.builder.compilers.registry import COMPILERS
-from autotune.builder.config.schema import Goal
 from autotune.builder.recipe import knobs
-from autotune.builder.scoring.score import Accuracy
+from autotune.builder.scoring.score import FEWEST_ADVISED, Accuracy
+from autotune.data.metrics.measures import ESTIMATE_ERROR
 from autotune.hailo.alls import settings
 from autotune.hailo.alls.syntax import parse
 from autotune.hailo.device.hailortcli import SMALLER_CHIP
@@ -18,12 +20,11 @@ from autotune.output.text.remedies import remedy_lines
 from autotune.output.text.table import share
 from autotune.search.results.ranking import RankedTrial, Ranking
 from autotune.search.study.reader import Study, holder
-from autotune.search.study.trial import TrialResult
+from autotune.search.study.spec import FORMAT
 from autotune.search.work import Progress, read_progress
 from autotune.values import format_seconds
 
 _MOST_SCRIPT_LINES = 10
-_FEWEST_FOR_AN_INTERVAL = 30  # samples; with fewer, a bootstrap gives one that is too narrow
 PREVIEW_NOTE = "This is a preview: nothing was compiled, and its rough FPS is often off by 1.5 times or more."
 
 
@@ -98,7 +99,7 @@ def caveats(study: Study, ranking: Ranking) -> list[str]:
     if study.stop_reason is None and ranking.rows:
         lines.append("The search has not ended, so this may change.")
     lines += _accuracy_notes(ranking)
-    lines += _certainty(study, ranking.goal, ranking.winner.result) if ranking.winner else []
+    lines += _certainty(study, ranking, ranking.winner) if ranking.winner else []
     if not COMPILERS[study.spec.compiler].makes_hef:
         return [*lines, PREVIEW_NOTE] if ranking.built else lines
     lines += [*_measuring_notes(study, ranking), *on_chip.caveats(study, ranking)]
@@ -112,31 +113,46 @@ def caveats(study: Study, ranking: Ranking) -> list[str]:
     return lines
 
 
-def _certainty(study: Study, goal: Goal, winner: TrialResult) -> list[str]:
-    accuracy, lines = winner.score.accuracy, []
+def _certainty(study: Study, ranking: Ranking, winner: RankedTrial) -> Iterator[str]:
+    accuracy, minimum = winner.score.accuracy, ranking.goal.min_accuracy_kept
+    if accuracy and accuracy.interval and accuracy.samples < study.spec.held_out_count:
+        yield "The winner is not yet scored on all the samples. `autotune resume` does that."
+    yield from proof(accuracy, minimum)
+    if minimum and (faster := ranking.passed_over) and (theirs := faster.score.accuracy) and theirs.interval:
+        earlier = " An earlier release named it the winner." if study.stored_format < FORMAT else ""
+        yield (
+            f"Trial {faster.result.trial} is faster, at {wording.speed(faster)}, but may keep only "
+            f"{share(theirs.interval[0])}.{earlier} {_to_settle(theirs, minimum)}"
+        )
+
+
+def proof(accuracy: Accuracy | None, minimum: float | None) -> list[str]:
+    """How sure it is that an accuracy meets its minimum."""
     if accuracy is None or accuracy.interval is None:
         return []
-    more_on_chip = winner.score.stops != study.trials[winner.trial].score.stops
-    if (winner.is_confirmed or more_on_chip) and accuracy.kept_in_last_round is not None:
-        fresh = winner.score.stops[-1] - winner.score.stops[-2]
-        kept = f"{accuracy.name} is {share(accuracy.kept_in_last_round)}"
-        lines.append(f"On {fresh} samples that did not choose it, its {kept}.")
-    elif accuracy.samples < study.spec.held_out_count:
-        lines.append("The winner is not yet confirmed on the other samples. `autotune resume` does that.")
-    elif sum(result.status == "ok" for result in study.trials.values()) > 1:
-        lines.append("No samples were left to confirm the winner, so its accuracy may be slightly too high.")
-    return lines + too_few_samples(accuracy, goal)
-
-
-def too_few_samples(accuracy: Accuracy, goal: Goal) -> list[str]:
-    if accuracy.interval and accuracy.samples < _FEWEST_FOR_AN_INTERVAL:
-        return [f"{accuracy.samples} samples are too few to tell its accuracy. Give a few hundred."]
-    if not accuracy.is_open_at(goal.min_accuracy_kept):
+    if accuracy.is_estimate:
+        return [
+            f"Not proven: an estimate has an error of its own, about {ESTIMATE_ERROR}. "
+            "Labels (--val) measure the accuracy."
+        ]
+    if minimum is None or accuracy.kept < minimum:
         return []
+    scenes = accuracy.scenes or accuracy.samples
+    basis = f"{accuracy.samples} labelled samples" + (
+        f" of {scenes} scenes" if scenes < accuracy.samples else ""
+    )
+    if accuracy.is_proven_at(minimum):
+        return [f"Proven: on {basis}, the whole 90% interval meets {minimum:g}."]
     return [
-        f"{accuracy.samples} samples are too few to tell if it really keeps {goal.min_accuracy_kept:g}: "
-        "the 90% interval holds that minimum. More validation data makes the interval narrower."
+        f"Not proven: {basis} are too few to tell if it keeps {minimum:g}. {_to_settle(accuracy, minimum)}"
     ]
+
+
+def _to_settle(accuracy: Accuracy, minimum: float) -> str:
+    if (needed := accuracy.samples_to_prove(minimum)) is None:
+        return "It lies too near to the minimum for more photos to settle it."
+    more = max(needed, FEWEST_ADVISED) if accuracy.is_estimate else max(needed - accuracy.samples, 1)
+    return f"About {math.ceil(more / 50) * 50:,} more labelled photos would settle it."
 
 
 def _accuracy_notes(ranking: Ranking) -> list[str]:

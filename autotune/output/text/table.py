@@ -56,6 +56,8 @@ COLUMNS = {
     "model": "object",
     "arch": "object",
     "fps_note": "object",
+    "samples": "Int64",
+    "accuracy_proven": "boolean",
 }
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -107,6 +109,7 @@ def json_values(spec: BuildSpec, row: Verdict) -> dict[str, Any]:
         "batch_size": row.speed.latest.batch_size if row.speed else None,
         "disturbed": "; ".join(wording.disturbances(row)) or None,
         **accuracy_values(spec, row.score),
+        "accuracy_proven": row.is_proven,
         "chip_check": row.chip_check,
     }
 
@@ -123,6 +126,7 @@ def accuracy_values(spec: BuildSpec, score: Score) -> dict[str, Any]:
         "metric": metric,
         "metric_value": value,
         "metric_float": of_float,
+        "samples": accuracy.samples if accuracy else None,
     }
 
 
@@ -140,7 +144,7 @@ def frame(comparisons: Sequence[Comparison]) -> pd.DataFrame:
 
 def csv(comparisons: Sequence[Comparison]) -> str:
     table = frame(comparisons).rename(columns=_inert)
-    for column in table.select_dtypes(exclude=["number", "bool"]):
+    for column in table.select_dtypes(exclude=["number", "bool", "boolean"]):
         table[column] = table[column].map(_inert)
     return table.to_csv(index=False, lineterminator="\n")
 

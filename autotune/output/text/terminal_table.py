@@ -24,6 +24,7 @@ _ESTIMATE = "an estimate of the share of the float model's accuracy"
 _MARKS = {
     "*": "Pareto front",
     "x": "misses the goal",
+    "~": "its interval reaches under the minimum",
     "u": "unverified: it has no score",
     "b": "baseline",
     "r": "repaired or remedied",
@@ -95,6 +96,7 @@ def _marks(row: RankedTrial, baseline: RankedTrial | None) -> str:
     applies = {
         "*": row.pareto,
         "x": not row.meets_goal,
+        "~": row.doubt,
         "u": not row.is_verified,
         "b": row is baseline,
         "r": row.result.repairs or row.result.remedies,

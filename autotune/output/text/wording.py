@@ -9,6 +9,7 @@ from autotune.builder.result import BuildResult
 from autotune.builder.scoring.score import Accuracy
 from autotune.builder.spec import BuildSpec
 from autotune.hailo.diagnosis.explanation import LOW_SNR_DB
+from autotune.model.quantization.layers import is_glob
 from autotune.search.results.goal import Verdict
 from autotune.search.results.ranking import RankedTrial, Ranking
 from autotune.search.study.spec import StudySpec
@@ -51,6 +52,9 @@ REASONS = {
     "deconv_as_conv": "replace each ConvTranspose, which some chips get wrong",
     "carried_over": "the remedies that helped another variant",
     "compilers_layers": "16 bits for the layers that the compiler suspects",
+    "rehearsed": "the cheapest remedies that were best in autotune's own quantizer",
+    "all_clipped": "clipping for all layers",
+    "all_16bit": "16 bits for all layers",
     "higher_level": "a higher optimization level",
     "take_back": "leave out a remedy that may not be needed",
     "16_bit_outputs": "16-bit outputs",
@@ -118,6 +122,7 @@ def remedies(chosen: list[str]) -> str:
     for name in dict.fromkeys(map(name_of, chosen)):
         nodes = nodes_with(name, chosen)
         named = ", ".join(nodes) if len(nodes) <= _MOST_NODES else f"{len(nodes)} layers"
+        named = "all layers" if any(map(is_glob, nodes)) else named
         words.append(f"{REASONS[name]} for {named}" if nodes else REASONS[name])
     return " and ".join(words)
 

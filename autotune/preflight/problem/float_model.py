@@ -10,6 +10,7 @@ from autotune.builder.config.schema import SearchFile
 from autotune.builder.recipe import knobs
 from autotune.builder.recipe.script import NMS_IOU, NMS_SCORE
 from autotune.builder.scoring.samples import DATA
+from autotune.builder.scoring.score import FEWEST_ADVISED
 from autotune.builder.scoring.score_command import score_files
 from autotune.builder.spec import BuildSpec, Source
 from autotune.data.collection import collect
@@ -140,7 +141,7 @@ def examine(
         *of_data,
         *of_labels,
         *of_accuracy,
-        *_data_findings(spec, script),
+        *_data_findings(spec, script, len(set(dataset.scenes))),
         *of_resolutions,
     ]
     doubts = [Finding("warning", doubt) for doubt in origin.doubts]
@@ -220,7 +221,7 @@ def nms_thresholds(config: nms.NmsConfig, *, has_nms: bool) -> tuple[float, floa
     return least_score, config.get("nms_iou_th", NMS_IOU)
 
 
-def _data_findings(spec: BuildSpec, script: Script) -> Iterator[Finding]:
+def _data_findings(spec: BuildSpec, script: Script, scenes: int) -> Iterator[Finding]:
     counts = f"{spec.held_out_count} held out"
     counts = f"{spec.calibration_count} to calibrate, {counts}" if spec.calibration_count else counts
     yield Finding("note", f"Samples: {counts}. {spec.accuracy_measure}")
@@ -230,7 +231,17 @@ def _data_findings(spec: BuildSpec, script: Script) -> Iterator[Finding]:
     if spec.task.layout.class_axes:
         note = "Agreement is also at most the share of samples whose best classes are all the float model's."
         yield Finding("note", f"The outputs hold class scores. {note}")
-    if spec.held_out_count < _FEW_HELD_OUT:
+    if (
+        spec.calibration_count
+        and spec.accuracy
+        and spec.accuracy.basis == "labels"
+        and scenes < FEWEST_ADVISED
+    ):
+        few = f"{scenes} different labelled photos are too few to prove much, so a slower variant may win."
+        yield Finding(
+            "warning", f"{few} Give --val at least {FEWEST_ADVISED}, and better {2 * FEWEST_ADVISED}."
+        )
+    elif spec.held_out_count < _FEW_HELD_OUT:
         few = f"Accuracy rests on only {spec.held_out_count} held-out samples."
         yield Finding("warning", f"{few} Give a few hundred images or more.")
     used = settings.number(script.setting(settings.CONFIG, "calibset_size", "calibration"))

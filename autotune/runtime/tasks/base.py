@@ -47,6 +47,7 @@ class Labels:
     corners: Array | None = None  # (objects, 4, 2)
     class_map: Array | None = None  # (height, width); 255 is ignored
     sigmas: Array | None = None  # how far each keypoint may be off, where the labels state it
+    chances: Array | None = None  # of each class, where the float model takes the place of labels
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from autotune.runtime.tasks.base import (
 from autotune.values import Size
 
 _MOST_VALUES = 150_000  # kept of one sample's maps or raw outputs
+_PIXELS_KEPT = 127  # a side. It is prime, so it favours no place within an enlarged pixel
 _MOST_CLASS_CELLS = 256  # a side
 _LEAST_CLASSES, _LONGEST_TEXT = 5, 256
 _EMBEDDING_LENGTHS = (128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048, 4096)
@@ -201,7 +202,16 @@ class Dense(Unknown):
             steps = max(4, min(192, int(math.sqrt(_MOST_VALUES / len(arrays) / len(maps)))))
             maps = over_photo(maps, size, placement, Size(steps, steps))
             values.append(np.asarray(maps - maps.mean(axis=(1, 2), keepdims=True), np.float32).ravel())
-        return Prediction(np.concatenate(values))
+        first = _maps(arrays[0], self.layout)
+        if len(first) not in (1, 3):
+            return Prediction(np.concatenate(values))
+        # It may be a picture, whose finest detail is what the model adds.
+        parts = {"pixels": some_pixels(first, size, placement), "shape": np.array(first.shape[1:])}
+        return Prediction(np.concatenate(values), parts)
+
+
+def some_pixels(maps: Array, size: Size, placement: Placement) -> Array:
+    return over_photo(maps, size, placement, Size(_PIXELS_KEPT, _PIXELS_KEPT), nearest=True)
 
 
 class Semantic(Dense):

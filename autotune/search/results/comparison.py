@@ -4,7 +4,7 @@ import heapq
 import math
 import os
 import zipfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -18,7 +18,7 @@ from autotune.builder.scoring.score import Accuracy
 from autotune.errors import AutotuneError
 from autotune.files import value_hash
 from autotune.runtime.tasks.registry import class_count, detects, task_name
-from autotune.search.results.goal import goal_with
+from autotune.search.results.goal import goal_with, safest_first
 from autotune.search.results.ranking import RankedTrial, Ranking, rank
 from autotune.search.study.reader import Study, never_started, read_study, studies_in
 
@@ -190,14 +190,26 @@ class Comparison:
     def built(self) -> list[Row]:
         """Best first. Each study's trials keep their own order, with its rules for ties."""
         each = [[Row(model, trial) for trial in model.ranking.built] for model in self.models]
-        return list(heapq.merge(*each, key=self._place if self.maximize else lambda row: ()))
+        if not self.maximize:
+            return [row for rows in each for row in rows]
+        tiers = defaultdict(list)
+        for row in (row for rows in each for row in rows):
+            trial = row.trial
+            tiers[
+                trial.meets_goal, trial.is_verified, trial.is_measured, trial.fps_source != "preview"
+            ].append(trial)
+        groups = (group for tier in sorted(tiers, reverse=True) for group in safest_first(tiers[tier]))
+        ordered: list[Row] = []
+        for ids in (set(map(id, group)) for group in groups):
+            ordered += heapq.merge(
+                *([row for row in rows if id(row.trial) in ids] for rows in each), key=self._place
+            )
+        return ordered
 
     def _place(self, row: Row) -> tuple[float, ...]:
-        trial = row.trial
-        tier = trial.meets_goal, trial.is_verified, trial.is_measured, trial.fps_source != "preview"
-        fps, value = trial.fps, self.value(row.model, trial.result.score.accuracy)
+        fps, value = row.trial.fps, self.value(row.model, row.trial.score.accuracy)
         figures = (fps, value) if self.maximize == "fps" else (value, fps)
-        return tuple(math.inf if each is None else -each for each in (*tier, *figures))
+        return tuple(math.inf if each is None else -each for each in figures)
 
     @property
     def ranked(self) -> list[tuple[int | None, Row]]:

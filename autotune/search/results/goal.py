@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from autotune.builder.compilers.registry import COMPILERS
 from autotune.builder.config.flags import Flags
@@ -28,6 +29,8 @@ RUNS = 3  # behind one value
 _NOISE = 0.05  # of the FPS; a change within this, or within twice the first measurement's spread, is noise
 _LATENCY = "latency_ms"
 CHIP_MISMATCH = "chip_mismatch"
+SAME_DOUBT = 0.005 + 1e-9
+RowT = TypeVar("RowT", bound="Verdict")
 UNCHECKED = "it could not be checked on the chip"
 _METRICS = [(key.removeprefix("min_"), key) for key in ACCURACY_MINIMUMS]
 
@@ -120,6 +123,8 @@ class Verdict:
     accuracy_misses: list[str] = field(default_factory=list)
     misses: list[str] = field(default_factory=list)  # those of accuracy too
     chip: ChipCheck | None = None
+    doubt: float = 0  # how far the interval reaches under a minimum that the value meets, if speed is the aim
+    is_proven: bool | None = None  # None without a minimum on the accuracy kept
 
     @property
     def score(self) -> Score:
@@ -177,6 +182,8 @@ def check_goal(
         on_chip = {key: getattr(chip.score, key) for key in ("source", "stops", "metrics", "accuracy")}
         result = result.model_copy(update={"score": result.score.model_copy(update=on_chip)})
     verdict, compiler = Verdict(result, result.status, result.failure, chip=chip), COMPILERS[spec.compiler]
+    accuracy, minimum = result.score.accuracy, goal.min_accuracy_kept
+    verdict.is_proven = None if minimum is None else bool(accuracy and accuracy.is_proven_at(minimum))
     if result.status != "ok":
         return verdict
     if speed:
@@ -190,7 +197,20 @@ def check_goal(
         verdict.misses += context_misses(goal, result)
     if chip and chip.could_not_run and not chip.frames:
         verdict.misses.append(UNCHECKED)
+    if verdict.meets_goal and goal.maximize != "accuracy" and minimum and accuracy and accuracy.interval:
+        verdict.doubt = max(minimum - accuracy.interval[0], 0)
     return verdict
+
+
+def safest_first(rows: Sequence[RowT]) -> list[list[RowT]]:
+    """Groups within which speed decides. First come the rows whose whole interval meets the minimum."""
+    groups: list[list[RowT]] = []
+    for row in sorted(rows, key=lambda row: row.doubt):
+        least = groups[-1][0].doubt if groups else None
+        if least is None or row.doubt > (least and least + SAME_DOUBT):
+            groups.append([])
+        groups[-1].append(row)
+    return groups
 
 
 def doubt_unchecked(rows: Sequence[Verdict]) -> None:

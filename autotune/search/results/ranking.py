@@ -24,6 +24,7 @@ from autotune.search.results.goal import (
     goal_with,
     metric_name,
     minimums,
+    safest_first,
     speeds,
 )
 from autotune.search.study.reader import Study, read_study
@@ -122,6 +123,21 @@ class Ranking:
         return next((row for row in self.rows if row.result.role == "baseline"), None)
 
     @property
+    def passed_over(self) -> RankedTrial | None:
+        """The fastest trial that meets the goal, if it lost only for the doubt about its accuracy."""
+        winner = self.winner
+        rivals = (
+            row
+            for row in self.built
+            if winner and row.doubt > winner.doubt and row.fps_source == winner.fps_source
+        )
+        fastest = max(rivals, key=lambda row: row.fps or 0, default=None)
+        is_faster = (
+            winner and fastest and (fastest.fps or 0) > (winner.fps or 0) and not fastest.ties_with(winner)
+        )
+        return fastest if is_faster else None
+
+    @property
     def built(self) -> list[RankedTrial]:
         return [row for row in self.rows if row.status == "ok"]
 
@@ -168,7 +184,8 @@ def rank(study: Study, goal: Goal | None = None, *, marks_front: bool = True) ->
     tiers = defaultdict(list)
     for row in built:
         tiers[row.meets_goal, row.is_verified, row.is_measured].append(row)
-    ordered = [row for tier in sorted(tiers, reverse=True) for row in _in_order(tiers[tier], goal)]
+    groups = (group for tier in sorted(tiers, reverse=True) for group in safest_first(tiers[tier]))
+    ordered = [row for group in groups for row in _in_order(group, goal)]
     for place, row in enumerate(ordered, 1):
         row.rank = place
     # A row of unknown FPS can be on a front only when no row's is known.

@@ -14,13 +14,14 @@ from autotune.builder.config.schema import Goal
 from autotune.builder.recipe import knobs
 from autotune.builder.recipe.knobs import END_NODES, OPTIMIZATION_LEVEL, RESOLUTION, Params
 from autotune.builder.recipe.repairs import NO_NOISE_ANALYSIS, NO_TUNING, host_nodes
+from autotune.builder.scoring.score import Score
 from autotune.hailo.alls import settings
 from autotune.hailo.alls.settings import noise_analysis_policy
 from autotune.hailo.alls.syntax import parse
 from autotune.hailo.diagnosis.causes import NOISE_ANALYSIS
 from autotune.samplers.gaussian_process import Indices, Mask
 from autotune.samplers.space import CodedSpace, Column, Points
-from autotune.search.results.goal import accuracy_misses, shortfall
+from autotune.search.results.goal import SAME_DOUBT, accuracy_misses, safest_first, shortfall
 from autotune.search.results.ranking import RankedTrial, rank
 from autotune.search.study.reader import Study
 from autotune.search.study.spec import StudySpec
@@ -245,9 +246,29 @@ class History:
         winner = self.ranking.winner
         if winner is None or self.goal.maximize != "fps":
             return winner
-        unmeasured = [row for row in self.built if row.meets_goal and not row.is_measured]
+        meeting = [row for row in self.built if row.meets_goal and row.is_verified == winner.is_verified]
+        safest = sorted(safest_first(meeting)[0], key=lambda row: row.rank or 0)
+        first_of_each = {row.is_measured: row for row in reversed(safest)}.values()
         return max(
-            [winner, *unmeasured[:1]], key=lambda row: self.known_log_fps.get(row.result.trial, -math.inf)
+            reversed(first_of_each), key=lambda row: self.known_log_fps.get(row.result.trial, -math.inf)
+        )
+
+    @cached_property
+    def lower_end_to_win(self) -> float:
+        """What an interval must reach, for its trial to compete with the leader on speed."""
+        doubt = self.leader.doubt if self.leader else 0
+        return (self.goal.min_accuracy_kept or 0) - (doubt and doubt + SAME_DOUBT)
+
+    def kept_to_win(self, resolution: str) -> float:
+        """The value that gives such an interval on all the samples. A new size adds to its width."""
+        minimum, count, leader = self.goal.min_accuracy_kept or 0, self.spec.held_out_count, self.leader
+        if not (leader and (ours := leader.score.accuracy)) or self.goal.maximize == "accuracy":
+            return minimum
+        if resolution == leader.result.resolution:
+            return max(minimum, min(ours.kept, self.lower_end_to_win + ours.margin(count)))
+        resized = self.study.float_scores.get(resolution, Score()).accuracy
+        return max(
+            minimum, self.lower_end_to_win + max(ours.margin(count), resized.margin(count) if resized else 0)
         )
 
     def unfinished(self) -> Iterator[Proposal]:

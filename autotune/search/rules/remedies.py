@@ -3,19 +3,16 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-from autotune.builder.builder import Builder
 from autotune.builder.compilers.registry import COMPILERS
 from autotune.builder.recipe.knobs import COMPRESSION_LEVEL, END_NODES, OPTIMIZATION_LEVEL, Params
 from autotune.builder.recipe.repairs import LONGER_TUNING, MORE_CALIBRATION, TRANSFORMER_LINES, WIDE_OUTPUTS
 from autotune.builder.scoring.score import on_same_samples
-from autotune.builder.stages.stage import StageFailed, StageProgress
 from autotune.search.results.goal import shortfall
 from autotune.search.rules.history import History, QuantizationGroup
+from autotune.search.rules.rehearsal import ALL_16BIT, ALL_CLIPPED, Analysis, best_rehearsed, can_16_bits_help
 from autotune.search.rules.state import MARGIN, SearchState
-from autotune.search.study.recipes import recipe_for
-from autotune.search.study.spec import LayerRanking, StudySpec
+from autotune.search.study.spec import LayerRanking
 from autotune.search.study.trial import (
     COST_SPEED,
     LAYERS_4BIT,
@@ -36,30 +33,12 @@ TAKE_BACK = "take_back"
 CARRIED_OVER = "carried_over"
 COMPILERS_LAYERS = "compilers_layers"
 HIGHER_LEVEL = "higher_level"
+REHEARSED = "rehearsed"
 _TRIES_IN_VAIN = 2  # after which a step is left out for every variant
 _WORTH_RESCUING = 0.03  # more speed than the leader's, as a logarithm
 _MOST_OF_THE_BUDGET = 0.5  # for rescuing faster variants, while one already meets the minimums
 _MOST_OF_THE_ERROR = 0.5  # such a layer's remedy is needed more than the others
 _FIRST_GROUPS, _CLIPPED = 3, 4
-
-
-@dataclass(frozen=True)
-class Analysis:
-    """A ranking of the layers that must be made, on this variant, before the next step."""
-
-    ranking: LayerRanking
-    params: Params
-
-    def run(self, builder: Builder, spec: StudySpec, progress: StageProgress) -> LayerRanking:
-        recipe, ranking = recipe_for(spec, self.params), self.ranking
-        if ranking.kind == "compiler":
-            return ranking.model_copy(update={"snr_db": builder.ask_compiler(recipe, progress)})
-        try:
-            return ranking.model_copy(
-                update={"sensitivity": builder.rank_layers(recipe, progress, ranking.kind)}
-            )
-        except StageFailed as failed:
-            return ranking.model_copy(update={"problem": failed.failure.summary})
 
 
 Attempt = tuple[str, Params] | Analysis  # a reason and the parameters to try
@@ -178,7 +157,8 @@ def _ranking(history: History, kind: str, base: TrialResult) -> LayerRanking | A
     wanted = LayerRanking.model_validate({"kind": kind, "cut": base.params[END_NODES]})
     # The compiler's analysis is of a build that exists, and autotune's own is of the plain variant.
     params = base.params if kind == "compiler" else with_remedies(base.params, [])
-    return history.study.layer_rankings.get(wanted.key) or Analysis(wanted, params)
+    aim = history.families.of(base).aim
+    return history.study.layer_rankings.get(wanted.key) or Analysis(wanted, params, aim)
 
 
 def _add_remedies(state: SearchState, family: QuantizationGroup) -> Iterator[Attempt]:
@@ -193,32 +173,43 @@ def _add_remedies(state: SearchState, family: QuantizationGroup) -> Iterator[Att
     yield from _least_sensitive_in_4_bits(history, base)
     if int(base.params[COMPRESSION_LEVEL]) > min(map(int, history.space.choices[COMPRESSION_LEVEL])):
         return  # less compression is the better remedy, and the search has it
+    if LAYERS_16BIT in allowed:
+        if isinstance(ranking := _ranking(history, "activations", base), Analysis):
+            yield ranking
+            return
+        if not any(each.reason == REHEARSED for each in family.trials):
+            yield _adding(base, REHEARSED, *best_rehearsed(ranking))
     if WIDE_OUTPUTS in allowed:
         yield _adding(base, WIDE_OUTPUTS, WIDE_OUTPUTS)
-    if LAYERS_16BIT in allowed:
-        yield from _on_layers(history, family, room / (room + family.shortfalls[base.trial]))
+    found = _ranking(history, "activations", base)
+    if isinstance(found, LayerRanking):
+        yield from _on_layers(history, family, found, room / (room + family.shortfalls[base.trial]))
     if MORE_CALIBRATION in allowed and base.params[OPTIMIZATION_LEVEL] != "1":  # which keeps each on the disk
         yield _adding(base, MORE_CALIBRATION, MORE_CALIBRATION)
     if TRANSFORMER_LINES in allowed:
         yield _adding(base, TRANSFORMER_LINES, TRANSFORMER_LINES)
     if int(level := state.best_level(base.params)) > int(base.params[OPTIMIZATION_LEVEL]):
         yield HIGHER_LEVEL, {**base.params, OPTIMIZATION_LEVEL: level}
+    if isinstance(found, LayerRanking) and found.rehearsed and can_16_bits_help(found):
+        yield _adding(base, "all_16bit", ALL_16BIT)
     quick = [remedy for remedy in base.remedies if remedy not in SLOW]
     yield from ((name, with_remedies(base.params, [*quick, name])) for name in SLOW if name in allowed)
 
 
-def _on_layers(history: History, family: QuantizationGroup, error_allowed: float) -> Iterator[Attempt]:
+def _on_layers(
+    history: History, family: QuantizationGroup, ranking: LayerRanking, error_allowed: float
+) -> Iterator[Attempt]:
     """16 bits for the worst layers, then for the compiler's suspects, then clipping."""
     base = family.best
-    if isinstance(ranking := _ranking(history, "activations", base), Analysis):
-        yield ranking
-        return
     found, wide = ranking.sensitivity, nodes_with(LAYERS_16BIT, base.remedies)
     narrow = [layer for layer in found.layers if layer.node not in wide]
     # At first as many as the ranking says are needed, and then twice as many each time.
     needed = next((n for n, left in enumerate(found.error_left, 1) if left <= error_allowed), _FIRST_GROUPS)
     count = len(found.layers) - len(narrow) or min(needed, _FIRST_GROUPS)
-    yield _adding(base, LAYERS_16BIT, *(remedy_for(LAYERS_16BIT, layer.group) for layer in narrow[:count]))
+    if can_16_bits_help(ranking) and ALL_16BIT not in base.remedies:
+        yield _adding(
+            base, LAYERS_16BIT, *(remedy_for(LAYERS_16BIT, layer.group) for layer in narrow[:count])
+        )
     helped = any(each.reason == LAYERS_16BIT and family.helped(each) for each in family.trials)
     if not helped and COMPILERS[history.spec.compiler].makes_hef:
         if isinstance(theirs := _ranking(history, "compiler", base), Analysis):
@@ -226,6 +217,8 @@ def _on_layers(history: History, family: QuantizationGroup, error_allowed: float
             return
         nodes = [node for node in theirs.snr_db if node not in wide][:_FIRST_GROUPS]
         yield _adding(base, COMPILERS_LAYERS, *(remedy_for(LAYERS_16BIT, [node]) for node in nodes))
+    if LAYERS_CLIPPED in history.spec.remedies:
+        yield _adding(base, "all_clipped", ALL_CLIPPED)
     if narrow and not nodes_with(LAYERS_CLIPPED, base.remedies):
         yield _adding(
             base, LAYERS_CLIPPED, remedy_for(LAYERS_CLIPPED, (layer.node for layer in narrow[:_CLIPPED]))

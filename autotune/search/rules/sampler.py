@@ -47,7 +47,8 @@ def acquisition_score(state: SearchState, pool: Points) -> Floats:
 
 
 def _log_fps_to_beat(history: History, forecast: Surrogate, forecasts: Floats) -> float:
-    meeting = [row.result for row in history.built if row.meets_goal]
+    doubt = history.leader.doubt if history.leader else 0
+    meeting = [row.result for row in history.built if row.meets_goal and row.doubt <= doubt]
     if known := [
         history.known_log_fps[result.trial] for result in meeting if result.trial in history.known_log_fps
     ]:

@@ -235,7 +235,7 @@ class Surrogate:
         )
         return np.array([*(result.score.value(metric) for result in scored), None], float)[rows]
 
-    def accuracy(self, pool: Points, metric: str, minimum: float) -> tuple[Floats, Floats, Floats]:
+    def accuracy(self, pool: Points, metric: str, minimum: Floats | float) -> tuple[Floats, Floats, Floats]:
         """The metric's mean and deviation, and its chance of reaching `minimum`."""
         study = self._history.study
         losses = (
@@ -272,7 +272,9 @@ class Surrogate:
         goal, scored = self._history.goal, self._history.scored
         chance = np.ones(len(pool))
         for metric, minimum in minimums(goal).items():
-            chance = chance * self.accuracy(pool, metric, minimum)[2]
+            is_kept = metric == "accuracy_kept"
+            needed = pool.values(knobs.RESOLUTION, self._history.kept_to_win) if is_kept else minimum
+            chance = chance * self.accuracy(pool, metric, needed)[2]
         if goal.min_snr_db is not None and any(result.score.snr_db is not None for result in scored):
             chance = chance * chance_above(*self.snr(pool), goal.min_snr_db)
         return np.asarray(chance)

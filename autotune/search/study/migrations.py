@@ -13,6 +13,8 @@ from autotune.builder.stages.cache import StageCache
 from autotune.builder.stages.stage import Input
 from autotune.files import file_hash
 from autotune.runtime.tasks.base import AGREEMENT
+from autotune.runtime.tasks.registry import task_name
+from autotune.runtime.tasks.similarity import Dense
 from autotune.search.study.recipes import plain_recipe, without_needless_work
 from autotune.search.study.spec import StudySpec
 
@@ -83,6 +85,8 @@ def _from_2(attributes: dict[str, Any], results: dict[int, Any], files: Path) ->
             run["folder"] for run in result.get("stages", ()) if run["name"].startswith(("score", "preview"))
         )
         result["score"] = _score(result) | {"folder": next(scored, "")}
+        if task_name(spec.task) == Dense.name and result["status"] == "ok":
+            result["outdated"] = True  # its agreement was not held against plain interpolation
         parts = result.get("parts") or []
         result["parts"] = [each["part"] for each in parts]
         if result["status"] == "ok":

@@ -29,6 +29,11 @@ def mark_outdated(study: Study, earlier_batch_size: int) -> list[Finding]:
         findings += [
             Finding("note", "score_command's files have changed, so every trial is scored again.")
         ] * (spec.score_files is not None)
+    if any(map(_is_old_estimate, study.float_scores.values())):
+        study.float_scores.clear()
+        findings.append(
+            Finding("note", "The estimate of accuracy has improved, so every trial is scored again.")
+        )
     for number, result in study.trials.items():
         changes: dict[str, Any] = {"score": Score(stops=result.score.stops)} if rescore else {}
         changes |= {"estimated_fps": None} if reestimate else {}
@@ -45,7 +50,7 @@ def mark_outdated(study: Study, earlier_batch_size: int) -> list[Finding]:
             }  # the machine may be fixed
         elif result.status == "ok" or (result.status == "pruned" and result.stages):
             is_in_doubt = changes or result.score.agreement is None or _lacks_chip_sample(study, result)
-            changes["outdated"] = bool(is_in_doubt or result.outdated)
+            changes["outdated"] = bool(is_in_doubt or result.outdated or _is_old_estimate(result.score))
         study.trials[number] = result.model_copy(update=changes)
     return findings
 
@@ -56,3 +61,8 @@ def _lacks_chip_sample(study: Study, result: TrialResult) -> bool:
     if not (result.hef and study.settings.device.host) or (check and check.frames):
         return False
     return not (has_float_answers(study.spec, parse(result.script)) or chip_sample(study.files, result.score))
+
+
+def _is_old_estimate(score: Score) -> bool:
+    """Earlier releases counted no scenes."""
+    return bool(score.accuracy and score.accuracy.is_estimate and score.accuracy.scenes is None)

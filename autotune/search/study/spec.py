@@ -107,6 +107,8 @@ class LayerRanking(Stored):
     cut: str
     sensitivity: Sensitivity = Sensitivity()  # by autotune's own quantizer
     snr_db: dict[str, float] = {}  # of the compiler's suspects
+    # How far each set of remedies, joined by +, stays under the minimums in autotune's own quantizer.
+    rehearsed: dict[str, float] = {}
     problem: str | None = None
 
     @property

@@ -82,7 +82,6 @@ class TrialResult(Proposal, BuildResult):
     recipe: Recipe | None = None  # from its start on. A row that only screens a resolution has none
     counted: bool = True  # towards --trials
     started: float = 0
-    is_confirmed: bool = False  # its last round had only samples that did not choose it
     outdated: bool = False  # it waits to be built again
 
 

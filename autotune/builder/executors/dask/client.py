@@ -233,7 +233,7 @@ class ClusterExecutor:
         return max(1, self._workers.count())
 
     def execute(self, stage: Stage, folder: Path, progress: StageProgress) -> StageResult:
-        if not stage.is_heavy or (self._has_score_command and not stage.kind.needs_dfc):
+        if not stage.kind.needs_dfc and (self._has_score_command or not stage.is_heavy):
             return self._local.execute(stage, folder, progress)
         losses = 0
         while losses < _MOST_LOSSES:
