@@ -6,14 +6,18 @@ Everything goes through the product's own decoders. The answers are kept in a fo
 import csv
 import json
 import pickle
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import onnx
+from huggingface_hub import hf_hub_download
 from PIL import Image, ImageDraw
+from safetensors.numpy import load_file
 
 from autotune import values
+from autotune.app.demo.mobilenet import MobileNetV3
 from autotune.builder.compilers.preview import rough_fps
 from autotune.model import onnx_file
 from autotune.model.cuts import cut_at, propose_cuts
@@ -31,7 +35,7 @@ DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 # COCO's category ids of the 20 VOC classes, and the ids that COCO leaves out.
 VOC = (5, 2, 16, 9, 44, 6, 3, 17, 62, 21, 67, 18, 19, 4, 1, 64, 20, 63, 7, 72)
 COCO_IDS = [number for number in range(1, 91) if number not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
-STEM = "stem"
+STEM, RESNET = "stem", "resnet18"
 PRECISIONS = {
     "8 bits": {},
     "20% in 4 bits": {"share_4bit": 0.2},
@@ -53,7 +57,7 @@ class Case:
     variants: list[tuple[int, str]]  # a place in `sizes`, and a precision
     is_for_tuning: bool = False
     most: int | None = None  # photos
-    cache: Path = field(default=Path("results/answers"))
+    cache: Path = Path("results/answers")
 
     @cached_property
     def samples(self) -> list[tuple[Image.Image, Labels]]:
@@ -79,12 +83,13 @@ class Case:
         return (image, Labels(size, np.unique(class_map), class_map=class_map)) if class_map.any() else None
 
     def graph(self, size: str) -> Graph:
-        graph = fold(onnx_file.read_onnx(DATA / "models" / self.file))
+        graph = fold(resnet18() if self.file == RESNET else onnx_file.read_onnx(DATA / "models" / self.file))
         return graph if str(graph.size) == size else at_size(graph, values.size(size))
 
     def inputs(self, graph: Graph, view: View | None = None, count: int | None = None):
         index = map(json.loads, (DATA / "models" / "index.jsonl").read_text().splitlines())
-        steps = next(each for each in index if each["file"] == self.file)["preprocessing"]
+        file = "mobilenetv3_small.onnx" if self.file == RESNET else self.file  # which takes the same input
+        steps = next(each for each in index if each["file"] == file)["preprocessing"]
         for image, labels in self.samples[:count]:
             pixels = photos.fitted(image, labels.size, graph.size, steps["fit"], view)
             pixels = pixels[..., :: -1 if steps["channels"] == "bgr" else 1]
@@ -99,6 +104,7 @@ class Case:
         self, size: str, precision: str = "", view: View | None = None
     ) -> tuple[list[Prediction], float]:
         """The predictions, in float if no precision is named, and the rough FPS on a Hailo-8L."""
+        view = None if view == View() else view
         path = self.cache / f"{self.file} {size} {precision} {view and view.scale}.pickle"
         if not path.exists():
             self.cache.mkdir(parents=True, exist_ok=True)
@@ -111,13 +117,13 @@ class Case:
         layout = registry.recognize_layout(run(next(self.inputs(graph))[0]), shape, metadata)
         task = registry.task_for(TaskSpec(layout, 0.2, 0.7))
         if precision:
-            run, fps = self._quantized(graph, dict(PRECISIONS[precision]))
+            run, fps = self.quantized(graph, dict(PRECISIONS[precision]))
         found = [task.decode(run(inputs), graph.size, place) for inputs, place in self.inputs(graph, view)]
         if self.task == "semantic":  # only the classes are scored
             found = [Prediction(each.values[:1], each.parts) for each in found]
         return found, fps
 
-    def _quantized(self, graph: Graph, settings: dict):
+    def quantized(self, graph: Graph, settings: dict):
         network = Network(cut_at(graph, next(iter(propose_cuts(graph).values()))))
         if settings.get("layers_16bit") == STEM:
             settings["layers_16bit"] = tuple(layer.name for layer in network.layers if layer.weights)[:8]
@@ -134,6 +140,23 @@ class Case:
         weight_bytes = sum(count * quantizer.bits[name] / 8 for name, count in network.weight_counts.items())
         fps = rough_fps("hailo8l", weight_bytes, operations, 3 * graph.size.height * graph.size.width, 1)
         return lambda inputs: tail(body(inputs)), fps
+
+
+def resnet18() -> onnx.ModelProto:
+    """timm's ResNet-18, built with the demo's helpers."""
+    weights = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+    net = MobileNetV3(weights)
+    tensor = net._conv("images", "conv1", "bn1", "Relu", 2)
+    tensor = net._op("MaxPool", "maxpool", tensor, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    for name in (f"layer{stage}.{block}" for stage in (1, 2, 3, 4) for block in (0, 1)):
+        shrinks = f"{name}.downsample.0.weight" in weights
+        inner = net._conv(tensor, f"{name}.conv1", f"{name}.bn1", "Relu", 2 if shrinks else 1)
+        inner = net._conv(inner, f"{name}.conv2", f"{name}.bn2")
+        tensor = (
+            net._conv(tensor, f"{name}.downsample.0", f"{name}.downsample.1", "", 2) if shrinks else tensor
+        )
+        tensor = net._op("Relu", f"{name}.act", net._op("Add", f"{name}.add", tensor, inner))
+    return net.finished(tensor, 224, (weights["fc.weight"], weights["fc.bias"]))
 
 
 def _photo(file: Path) -> tuple[Image.Image, values.Size]:
@@ -169,7 +192,14 @@ _FRAGILE = [
 _AT_ONE_SIZE = [(0, "8 bits"), (0, "20% in 4 bits"), (0, "60% in 4 bits")]
 CASES = [
     Case("nanodet_m_320.onnx", "detection", ["320x320", "256x320", "288x288"], _USUAL, is_for_tuning=True),
-    Case("mobilenetv3_small.onnx", "classification", ["224x224", "192x192", "160x160"], _FRAGILE),
+    Case(
+        "mobilenetv3_small.onnx",
+        "classification",
+        ["224x224", "192x192", "160x160"],
+        _FRAGILE,
+        is_for_tuning=True,
+    ),
+    Case(RESNET, "classification", ["224x224", "192x192"], [*_AT_ONE_SIZE, (1, "8 bits")]),
     Case("fastestdet.onnx", "detection", ["352x352", "320x352", "320x320"], _USUAL),
     Case("yolov5n_fp16.onnx", "detection", ["416x416", "320x416", "384x384"], _USUAL, is_for_tuning=True),
     Case("yolox_nano.onnx", "detection", ["416x416", "320x416", "384x384"], _FRAGILE),

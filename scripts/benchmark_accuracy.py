@@ -1,112 +1,190 @@
-"""Compare the true share of mAP50-95 that a smaller size keeps with its agreement and its estimate.
+"""Hold each estimate of the accuracy kept, and the choice of the winner, against the truth from labels.
 
-Three real detectors run in float on labelled COCO photos. The estimate never sees the labels.
+Usage: python -m scripts.benchmark_accuracy [estimates] [winners] [pictures]
 """
 
 import argparse
-import json
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 
+import cv2
 import numpy as np
 from PIL import Image
 
-from autotune import values
-from autotune.data.metrics.measures import estimate_for, labelled_measure
-from autotune.model import onnx_file
-from autotune.model.graph import Graph, fold
-from autotune.model.resize import at_size
+from autotune.builder.scoring.score import Accuracy
+from autotune.builder.scoring.stage import measure_with_labels
+from autotune.data.metrics.base import Tallies, Tally, accuracy_kept
+from autotune.data.metrics.measures import estimate_for
+from autotune.data.metrics.pictures import against_interpolation
 from autotune.model.runner import Runner
-from autotune.runtime import photos
-from autotune.runtime.tasks import boxes, registry
-from autotune.runtime.tasks.base import AGREEMENT, Labels, Placement, Prediction, TaskSpec, Tensors, View
+from autotune.runtime.tasks.base import AGREEMENT, Layout, TaskSpec
+from autotune.runtime.tasks.similarity import Dense
+from autotune.search.results.goal import safest_first
+from scripts.answers import CASES, DATA, PRECISIONS, Case
 
-DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
-SIZES = {
-    "yolov5n_fp16.onnx": ["480x640", "512x512", "416x416", "320x320"],
-    "yolox_nano.onnx": ["320x416", "352x352", "320x320", "256x256"],
-    "nanodet_m_320.onnx": ["256x320", "288x288", "256x256", "192x192"],
-}
-MOST_ERROR = 0.03
-USUAL_VIEW = View()
+MINIMUM = 0.95
+USABLE = 0.75  # a variant under this is refused whatever its estimate
+Variant = tuple[str, str]  # a size, and a precision or none for float
 
 
-def read_sample(file: Path) -> tuple[Image.Image, Labels]:
-    image, size = photos.decode(file.read_bytes())
-    text = DATA / "coco" / "labels" / file.parent.name / f"{file.stem}.txt"
-    rows = np.array(text.read_text().split() if text.exists() else [], float).reshape(-1, 5)
-    return image, Labels(size, rows[:, 0].astype(int), boxes.corners(rows[:, 1:]))
+def variants_of(case: Case) -> list[Variant]:
+    return [(case.sizes[size], precision) for size, precision in case.variants]
 
 
-def outputs_of(
-    graph: Graph, images: list[Image.Image], steps: dict, view: View
-) -> Iterator[tuple[Tensors, Placement]]:
-    run, size = Runner(graph.between(graph.inputs, graph.outputs)), graph.size
-    for image in images:
-        place = view.placed(photos.placement(values.Size(image.height, image.width), size, steps["fit"]))
-        canvas = Image.new("RGB", size[::-1], (114, 114, 114))
-        canvas.paste(image.resize(place[2:], Image.Resampling.BILINEAR), place[:2])
-        pixels = np.asarray(canvas, np.float32)[..., :: -1 if steps["channels"] == "bgr" else 1]
-        pixels = (pixels - np.float32(steps["mean"])) / np.float32(steps["std"])
-        yield run(dict.fromkeys(graph.inputs, pixels.transpose(2, 0, 1)[None])), place
+def tallies_of(case: Case, *, with_labels: bool):
+    """The measure, and a tally for each variant and for each size in float."""
+    truth = [labels for _, labels in case.samples]
+    measure = measure_with_labels(case.task, truth) if with_labels else estimate_for(case.task)
+    if not with_labels:
+        views = zip(*(case.answers(case.sizes[0], "", view)[0] for view in measure.views), strict=True)
+        truth = [measure.reference(each, labels.size) for each, labels in zip(views, truth, strict=True)]
+    wanted = [*((size, "") for size in case.sizes), *variants_of(case)]
+    return measure, {each: measure.tally(case.answers(*each)[0], truth) for each in wanted}
 
 
-def compare(entry: dict, images: list[Image.Image], truth: list[Labels], nms: list[float]) -> Iterator[list]:
-    """Yield the true share kept, the agreement and the estimate of each size."""
-    model, steps = onnx_file.read_onnx(DATA / "models" / entry["file"]), entry["preprocessing"]
-    native = fold(model)
-    first, _ = next(outputs_of(native, images, steps, USUAL_VIEW))
-    spec = TaskSpec(registry.recognize_layout(first, (*native.size, 3), onnx_file.metadata(model)), *nms)
-    if not registry.detects(spec):
-        sys.exit(f"{entry['file']} is not recognized as a detector.")
-    task, measure, estimate = (
-        registry.task_for(spec),
-        labelled_measure("detection", truth[0]),
-        estimate_for("detection"),
-    )
+def kept(measure, tallies: dict[Variant, Tally], variant: Variant, against: str, weights) -> float:
+    """The share that a variant keeps of the float model at the size `against`."""
+    return measure.kept(Tallies(tallies[variant], tallies[against, ""], tallies[variant[0], ""]), weights)
 
-    def predict(graph: Graph, view: View = USUAL_VIEW) -> list[Prediction]:
-        return [task.decode(each, graph.size, at) for each, at in outputs_of(graph, images, steps, view)]
 
-    views = zip(*(predict(native, view) for view in estimate.views), strict=True)
-    guessed = [estimate.reference(each, labels.size) for each, labels in zip(views, truth, strict=True)]
+def estimates(cases: list[Case], draws: int) -> None:
+    errors, random = defaultdict(list), np.random.default_rng(0)
+    for case in cases:
+        both = [tallies_of(case, with_labels=known) for known in (True, False)]
+        count, native = len(case.samples), case.sizes[0]
+        group = f"{case.task}, {'tuned on' if case.is_for_tuning else 'not tuned on'}"
+        for variant in [*((size, "") for size in case.sizes[1:]), *variants_of(case)]:
+            against = variant[0] if variant[1] else native
+            true, guess = (kept(*each, variant, against, np.ones(count)) for each in both)
+            print(f"  {case.file:24} {' '.join(variant):38} true {true:.3f}  estimate {guess:.3f}")
+            if true > USABLE:
+                errors[group, "rounding" if variant[1] else "size"].append(guess - true)
+            if (
+                case.task == "classification"
+                and (true := kept(*both[0], variant, native, np.ones(count))) > USABLE
+            ):
+                some = (np.bincount(random.choice(count, 128, False), minlength=count) for _ in range(draws))
+                errors[group, "both, 128 photos"] += [
+                    kept(*both[1], variant, native, each) - true for each in some
+                ]
+    for (group, cause), found in sorted(errors.items()):
+        sizes = f"mean {np.abs(found).mean():.3f}, RMS {np.sqrt(np.square(found).mean()):.3f}"
+        print(f"{group}; {cause}: {len(found)} values, error {sizes}, at most too high by {max(found):.3f}")
 
-    def scores(found: list[Prediction]) -> np.ndarray:
-        return np.array(
-            [by.value(by.tally(found, labels)) for by, labels in ((measure, truth), (estimate, guessed))]
+
+class Remembering:
+    """A bootstrap draws the same weights for each variant, so the float model's values are computed once."""
+
+    def __init__(self, measure) -> None:
+        self.measure, self.known = measure, {}
+
+    def kept(self, tallies: Tallies, weights) -> float:
+        if (key := weights.tobytes()) not in self.known:
+            self.known[key] = self.measure.value(tallies.native, weights)
+        return self.measure.value(tallies.variant, weights) / (self.known[key] or np.nan)
+
+
+def searches(case: Case, photos: int, draws: int) -> Iterator[dict[str, tuple]]:
+    """Draw validation sets, and yield each rule's winner: its true accuracy, lost FPS and proof."""
+    (measure, tallies), random = tallies_of(case, with_labels=True), np.random.default_rng(photos)
+    count, native = len(case.samples), case.sizes[0]
+    true = {each: kept(measure, tallies, each, native, np.ones(count)) for each in variants_of(case)}
+    fps = {each: case.answers(*each)[1] for each in true if true[each] > USABLE}
+    best = max((fps[each] for each in fps if true[each] >= MINIMUM), default=None)
+    for _ in range(draws):
+        drawn, rows, remembering = random.integers(count, size=photos), [], Remembering(measure)
+        own = {each: Tally(tuple(tally.records[at] for at in drawn)) for each, tally in tallies.items()}
+        for variant in fps:
+            if kept(measure, own, variant, native, np.ones(photos)) >= MINIMUM:
+                pair = Tallies(own[variant], own[native, ""], own[native, ""])
+                value, interval = accuracy_kept(remembering, pair, range(photos))
+                accuracy = Accuracy(kept=value, interval=interval, samples=photos, metrics={"": (0, 0)})
+                rows.append(
+                    SimpleNamespace(variant=variant, accuracy=accuracy, doubt=max(MINIMUM - interval[0], 0))
+                )
+        outcomes = {}
+        for rule, among in (("by the value", rows), ("on evidence", rows and safest_first(rows)[0])):
+            if row := max(among, key=lambda row: fps[row.variant], default=None):
+                lost = max(1 - fps[row.variant] / best, 0) if best else np.nan
+                outcomes[rule] = true[row.variant], lost, row.accuracy.is_proven_at(MINIMUM)
+        yield outcomes
+
+
+def winners(cases: list[Case], draws: int) -> None:
+    for photos in (128, 256):
+        for is_for_tuning in (True, False):
+            own = [each for each in cases if each.is_for_tuning == is_for_tuning and len(each.sizes) > 1]
+            found = [each for case in own for each in searches(case, photos, draws)]
+            for rule in ("by the value", "on evidence"):
+                true, lost, proven = np.array([each[rule] for each in found if rule in each], float).T
+                print(
+                    f"{photos} photos, {'tuned on' if is_for_tuning else 'not tuned on'}, {rule}: "
+                    f"of {len(found)} searches, {len(true)} have a winner, "
+                    f"{(true < MINIMUM).sum()} miss, "
+                    f"{(true < MINIMUM - 0.02).sum()} by over 0.02. {int(proven.sum())} are proven, and "
+                    f"{int(proven[true < MINIMUM].sum())} of those miss. FPS given up: {np.nanmean(lost):.1%}",
+                    flush=True,
+                )
+
+
+def pictures(cases: list[Case], draws: int) -> None:
+    """A super-resolution model, on photos that were shrunk to a third."""
+    case = Case("espcn_x3.onnx", "dense", [], [])
+    graph = case.graph("224x224")
+    files = sorted(DATA.glob("imagenet/photos/*.jpg"))[:8] + sorted(DATA.glob("coco/images/*/*.jpg"))[:16]
+    wanted = [Image.open(file).convert("L").resize((672, 672), Image.Resampling.LANCZOS) for file in files]
+    small = [
+        np.asarray(each.resize((224, 224), Image.Resampling.BICUBIC), np.float32) / 255 for each in wanted
+    ]
+    inputs, whole = [{graph.inputs[0]: each[None, None]} for each in small], (0, 0, 224, 224)
+    case.inputs = lambda graph, count: ((each, whole) for each in inputs)
+    task = Dense(TaskSpec(Layout("dense", tuple(graph.outputs)), 0, 0))
+    runs = {
+        name: case.quantized(graph, dict(PRECISIONS[name]))[0]
+        for name in PRECISIONS
+        if "bits" in name[-5:] and "stem" not in name
+    }
+    outputs = {
+        name: [run(each) for each in inputs] for name, run in {"float": Runner(graph.whole()), **runs}.items()
+    }
+    enlarged = (cv2.resize(each, (672, 672), interpolation=cv2.INTER_CUBIC) for each in small)
+    outputs["bicubic"] = [{graph.outputs[0]: each[None, None]} for each in enlarged]
+    decoded = {
+        name: [task.decode(each, graph.size, whole) for each in found] for name, found in outputs.items()
+    }
+    for name, found in outputs.items():
+        pairs = zip(found, wanted, strict=True)
+        error = np.mean(
+            [np.square(each[graph.outputs[0]] - np.asarray(true) / 255).mean() for each, true in pairs]
+        )
+        cosine = task.score(decoded[name], decoded["float"])[AGREEMENT]
+        plain = against_interpolation(
+            decoded[name], decoded["float"], [(each[..., None], whole) for each in small]
+        )
+        print(
+            f"{name:14} PSNR {-10 * np.log10(error):.2f} dB  "
+            f"cosine {cosine:.4f}  agreement {min(cosine, plain):.3f}"
         )
 
-    usual = predict(native)
-    whole = scores(usual)
-    print(f"{entry['file']} at {native.size}: mAP50-95 {whole[0]:.3f}")
-    for size in SIZES[entry["file"]]:
-        found = predict(at_size(native, values.size(size)))
-        kept, estimated = scores(found) / whole
-        row = [kept, task.score(found, usual)[AGREEMENT], estimated]
-        print("  {}  true {:.3f}  agreement {:.3f}  estimate {:.3f}".format(size, *row), flush=True)
-        yield row
 
-
-def main() -> int:
+def main() -> None:
+    parts = {each.__name__: each for each in (estimates, winners, pictures)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--photos", type=int, default=256)
-    parser.add_argument("--nms", type=float, nargs=2, default=[0.01, 0.6], metavar=("SCORE", "IOU"))
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--draws", type=int, default=100)
+    parser.add_argument("--models", nargs="*", default=[case.file for case in CASES])
+    parser.add_argument("--cache", type=Path, default=Case.cache, help="the folder for the models' answers")
     options = parser.parse_args()
     if not DATA.is_dir():
         sys.exit(f"This benchmark needs the reference data in {DATA}.")
-    images, truth = zip(
-        *map(read_sample, sorted(DATA.glob("coco/images/*/*.jpg"))[: options.photos]), strict=True
-    )
-    index = {
-        each["file"]: each
-        for each in map(json.loads, (DATA / "models" / "index.jsonl").read_text().splitlines())
-    }
-    rows = np.array([row for name in SIZES for row in compare(index[name], images, truth, options.nms)])
-    agreement, estimate = np.abs(rows[:, 1:] - rows[:, :1]).mean(axis=0)
-    print(f"Mean absolute error on {len(images)} photos: agreement {agreement:.3f}, estimate {estimate:.3f}")
-    return int(estimate > MOST_ERROR)
+    for case in CASES:
+        case.cache = options.cache
+    for name in options.parts:
+        parts[name]([case for case in CASES if case.file in options.models], options.draws)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

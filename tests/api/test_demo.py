@@ -1,6 +1,5 @@
 """The demo with seeded weights in place of the download."""
 
-import json
 import re
 
 import numpy as np
@@ -10,12 +9,12 @@ from autotune.app.demo import demo
 from autotune.search.results.ranking import read_ranking
 from tests.project import Project
 
-data = pytest.importorskip("skimage.data")
+pytest.importorskip("sklearn")
 hub = pytest.importorskip("huggingface_hub")
 safetensors = pytest.importorskip("safetensors.numpy")
 
 
-def narrow_mobilenet_weights(width=8):
+def narrow_mobilenet_weights(width=32):
     """One block of each kind."""
     random, weights = np.random.default_rng(0), {}
 
@@ -38,20 +37,23 @@ def narrow_mobilenet_weights(width=8):
     return {name: values.astype(np.float32) for name, values in weights.items()}
 
 
-def test_the_demo_searches_runs_its_export_and_retells_the_study(tmp_path, monkeypatch):
+def test_the_demo_searches_on_labelled_digits_and_runs_its_export(tmp_path, monkeypatch):
     safetensors.save_file(narrow_mobilenet_weights(), tmp_path / "model.safetensors")
-    names = {number: f"thing{number}, synonym" for number in range(10)}
-    (tmp_path / "config.json").write_text(json.dumps({"id2label": names}))
     monkeypatch.setattr(hub, "hf_hub_download", lambda _, file: tmp_path / file)
-    monkeypatch.setattr(demo, "_CROPS_EACH", 6)
-
+    monkeypatch.setattr(demo, "_SIDES", (32,))
+    monkeypatch.setattr(
+        demo,
+        "_SEARCH",
+        re.sub(r"\[128x128.*", "[32x32]\n  remedies: off", demo._SEARCH) + "goal: {{min_accuracy_kept: 0.1}}",
+    )
     result = Project(tmp_path, None).cli("demo", "--preview", "--trials", 1, "--study", "my study.db")
 
     assert result.code == 0, result
     study, ranking = read_ranking(tmp_path / "my study.db")
     ending = " ".join(result.out.partition("The demo now exports")[2].split())
-    assert study.spec.compiler == "preview"
-    assert re.search(r"It answers: thing\d \d+%, thing", ending)
+    assert (study.spec.compiler, study.spec.accuracy.basis) == ("preview", "labels")
+    assert ranking.winner.score.accuracy.scenes >= 512
+    assert re.search(r"It answers: \w+ \d+%, \w+", ending)
     assert f"Winner: trial 0, {ranking.winner.fps:.1f} FPS (rough estimate)" in result.out
     assert "No HEF was built" in ending
     assert (tmp_path / re.search(r"Open in a browser: (.*)", result.out)[1]).is_file()

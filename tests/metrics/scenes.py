@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from autotune.data.metrics.base import Tallies, accuracy_kept
 from autotune.runtime.tasks.base import Labels, Prediction
 from autotune.values import Size
 
@@ -60,3 +61,8 @@ def detected(truth, noise, seed=0):
         parts = {"masks": masks, "keypoints": keypoints, "corners": corners_of(boxes)}
         predictions.append(Prediction(np.column_stack([boxes, scores, classes]), parts))
     return predictions
+
+
+def kept(measure, variant, native, scenes=None):
+    """The value and the interval of a variant at the native resolution."""
+    return accuracy_kept(measure, Tallies(variant, native, native), scenes or range(len(native)))

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from autotune.data.metrics.base import accuracy_kept
+from autotune.data.metrics.base import Tallies
 from autotune.data.metrics.measures import estimate_for
-from autotune.runtime.tasks.base import Prediction, View
-from tests.metrics.scenes import SIZE, detected, scenes
+from autotune.runtime.tasks.base import Prediction, View, softmax
+from tests.metrics.scenes import SIZE, detected, kept, scenes
 
 DETECTORS = ["detection", "segmentation", "pose", "oriented_boxes"]
 
@@ -31,16 +31,16 @@ def test_the_same_model_keeps_1_a_different_one_about_1_and_a_worse_one_less(tas
         for noise, seed in ((0.005, 0), (0.005, 0), (0.005, 1), (0.06, 1))
     )
     assert estimate.value(native) < 1
-    assert accuracy_kept(estimate, same, native) == (1, (1, 1))
-    assert accuracy_kept(estimate, different, native)[0] == pytest.approx(1, abs=0.06)
-    assert accuracy_kept(estimate, worse, native)[1][1] < 0.8
+    assert kept(estimate, same, native)[0] == 1
+    assert kept(estimate, different, native)[0] == pytest.approx(1, abs=0.06)
+    assert kept(estimate, worse, native)[1][1] < 0.8
 
 
 @pytest.mark.parametrize("task", DETECTORS)
 def test_a_model_that_finds_nothing_has_no_estimate(task):
     estimate, nothing = estimate_for(task), Prediction(np.zeros((0, 6)))
     tally = estimate.tally([nothing], [estimate.reference([nothing] * len(estimate.views), SIZE)])
-    assert accuracy_kept(estimate, tally, tally) is None
+    assert kept(estimate, tally, tally) is None
 
 
 @pytest.mark.parametrize("task", ["embedding", "dense", "unknown"])
@@ -65,3 +65,25 @@ def test_the_reference_averages_the_boxes_that_both_views_are_sure_of():
     assert labels.classes.tolist() == [3]
     assert labels.boxes.tolist() == [pytest.approx([0, 0, 0.44, 0.4])]
     assert labels.corners.tolist() == [[[0.8, 0.8]] * 4]
+
+
+def test_boxes_that_rounding_moves_cost_more_than_those_that_a_new_size_moves():
+    estimate = estimate_for("detection")
+    views = [answers("detection", 0.002, seed) for seed in (10, 11)]
+    labels = [estimate.reference(each, SIZE) for each in zip(*views, strict=True)]
+    native, moved = (estimate.tally(answers("detection", noise, 0), labels) for noise in (0.002, 0.012))
+    weights = np.ones(len(native))
+
+    by_size = estimate.kept(Tallies(moved, native, moved), weights)
+    by_rounding = estimate.kept(Tallies(moved, native, native), weights)
+
+    assert by_rounding < by_size - 0.05
+
+
+def test_a_classifiers_estimate_is_the_same_for_logits_and_for_chances():
+    estimate, logits = estimate_for("classification"), np.random.default_rng(0).normal(0, 2, (2, 10))
+    found = [
+        estimate.reference(list(map(Prediction, each)), SIZE).chances for each in (logits, softmax(logits))
+    ]
+
+    np.testing.assert_allclose(*found, atol=1e-6)

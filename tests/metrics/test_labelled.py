@@ -11,12 +11,12 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from autotune.data.metrics import matching
-from autotune.data.metrics.base import Tally, accuracy_kept
+from autotune.data.metrics.base import Tally
 from autotune.data.metrics.measures import labelled_measure
 from autotune.errors import AutotuneError
 from autotune.runtime.tasks.base import Labels, Prediction
 from autotune.values import Size
-from tests.metrics.scenes import PIXELS, SIZE, corners_of, detected, scenes
+from tests.metrics.scenes import PIXELS, SIZE, corners_of, detected, kept, scenes
 
 TASKS = {"detection": "bbox", "segmentation": "segm", "pose": "keypoints"}
 
@@ -188,7 +188,7 @@ def test_nothing_found_is_0_and_nothing_labelled_is_nan(task):
     assert all(
         map(math.isnan, (measure.value(empty), measure.value(Tally(())), measure.value(missed, [0] * 4)))
     )
-    assert accuracy_kept(measure, missed, missed) is accuracy_kept(measure, empty, empty) is None
+    assert kept(measure, missed, missed) is kept(measure, empty, empty) is None
 
 
 def test_a_weight_counts_as_that_many_copies():
@@ -212,17 +212,34 @@ def test_a_tally_is_stored_as_the_same_bytes_however_it_was_made(count, tmp_path
 
 def test_the_interval_is_paired_seeded_and_narrows_with_more_samples():
     (measure, reference), (_, variant) = tallied("detection", 0.01, 160), tallied("detection", 0.015, 160)
-    value, (low, high) = kept = accuracy_kept(measure, variant, reference)
-    _, (few_low, few_high) = accuracy_kept(
-        measure, Tally(variant.records[:20]), Tally(reference.records[:20])
-    )
+    value, (low, high) = first = kept(measure, variant, reference)
+    _, (few_low, few_high) = kept(measure, Tally(variant.records[:20]), Tally(reference.records[:20]))
 
     assert low < value == measure.value(variant) / measure.value(reference) < high < 1
-    assert kept == accuracy_kept(measure, variant, reference)
+    assert first == kept(measure, variant, reference)
     assert few_high - few_low > 1.5 * (high - low)
-    assert accuracy_kept(measure, reference, reference) == (1, (1, 1))
 
 
 def test_the_library_is_not_loaded_until_it_is_needed():
     code = "import sys, autotune.data.metrics.measures; sys.exit('pycocotools' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def top_1(right):
+    truth = [Labels(SIZE, np.array([0]))] * len(right)
+    measure = labelled_measure("classification", truth[0])
+    return measure, measure.tally([Prediction(np.array([each, 0.5])) for each in right], truth)
+
+
+@pytest.mark.parametrize(("count", "low"), [(32, 0.9106), (128, 0.9769)])
+def test_only_right_answers_still_leave_the_doubt_of_a_binomial(count, low):
+    measure, tally = top_1([1] * count)
+
+    assert kept(measure, tally, tally) == (1, (pytest.approx(low, abs=1e-4), 1))
+
+
+def test_the_samples_of_one_scene_count_once():
+    (measure, few), (_, native) = top_1([1] * 30 + [0] * 2), top_1([1] * 32)
+    many, all_native = (Tally(each.records * 8) for each in (few, native))
+
+    assert kept(measure, many, all_native, [*range(32)] * 8) == kept(measure, few, native)

@@ -12,6 +12,7 @@ from autotune.hailo.alls.commands import essence
 from autotune.hailo.alls.layer_names import ParsedLayer
 from autotune.hailo.alls.syntax import parse
 from autotune.model.graph import fold
+from autotune.model.quantization.layers import ALL_THAT_CAN_BE_RAISED
 from tests import graphs
 
 ODD = 'a "b"\nquantization_param(conv1, precision_mode=a8_w4)\r\u2028'
@@ -192,3 +193,16 @@ def test_a_transformer_gets_only_the_lines_for_its_layers_that_the_script_leaves
 def test_attention_is_told_from_a_detectors_softmax():
     assert remedies.has_attention(fold(graphs.transformer()))
     assert not remedies.has_attention(fold(graphs.yolov8()))
+
+
+def test_clipping_for_all_layers_is_one_line_unless_the_script_clips_some():
+    own = CLIP.format("[conv1]", [1, 99]) + "\n"
+
+    assert CLIP.format("{*}", [0.01, 99.99]) in written(layers_clipped=["{*}"]).script.text
+    assert "layers=[dw1, softmax1, ew_add1, conv2, conv3]" in written(own, layers_clipped=["{*}"]).script.text
+
+
+def test_16_bits_for_all_layers_names_the_types_that_can_have_them():
+    script = written(layers_16bit=ALL_THAT_CAN_BE_RAISED).script.text
+
+    assert "quantization_param([conv1, dw1, ew_add1, conv2, conv3], precision_mode=a16_w16)" in script

@@ -84,13 +84,13 @@ def _fitted_head(
     from sklearn.linear_model import RidgeClassifier
 
     features = []
-    for side in _SIDES[::2]:
+    for side in _SIDES:
         run = Runner(MobileNetV3(weights).model(side))
         for image in images:
             pixels = np.asarray(image.resize((side, side), Image.Resampling.BILINEAR), np.float32)
             [pooled] = run({"images": np.tile((pixels - _MEAN) / _STD, (1, 3, 1, 1))}).values()
             features.append(pooled[0])
-    fitted = RidgeClassifier(alpha=30).fit(features, np.tile(classes, len(_SIDES[::2])))
+    fitted = RidgeClassifier(alpha=30).fit(features, np.tile(classes, len(_SIDES)))
     return (_SHARPNESS * fitted.coef_).astype(np.float32), (_SHARPNESS * fitted.intercept_).astype(np.float32)
 
 

@@ -74,8 +74,11 @@ class MobileNetV3:
         for block in sorted(key.removesuffix(depthwise) for key in weights if key.endswith(depthwise)):
             tensor = self._block(tensor, block)
         tensor = self._conv(tensor, "blocks.5.0.conv", "blocks.5.0.bn1", "HardSwish")
+        return self.finished(tensor, side, head)
+
+    def finished(self, tensor: str, side: int, head: tuple[Array, Array] | None) -> onnx.ModelProto:
         tensor = self._op("Flatten", "flatten", self._op("GlobalAveragePool", "pool", tensor), axis=1)
-        width = len(head[1] if head else weights["blocks.5.0.conv.weight"])
+        width = len(head[1] if head else self._weights["blocks.5.0.conv.weight"])
         tensor = self._op("Gemm", "classifier", tensor, *head, transB=1) if head else tensor
         ends = [
             [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)]
