@@ -125,7 +125,8 @@ def winners(cases: list[Case], draws: int) -> None:
                     f"of {len(found)} searches, {len(true)} have a winner, "
                     f"{(true < MINIMUM).sum()} miss, "
                     f"{(true < MINIMUM - 0.02).sum()} by over 0.02. {int(proven.sum())} are proven, and "
-                    f"{int(proven[true < MINIMUM].sum())} of those miss. FPS given up: {np.nanmean(lost):.1%}",
+                    f"{int(proven[true < MINIMUM].sum())} of those miss. "
+                    f"FPS given up: {np.nanmean(lost):.1%}",
                     flush=True,
                 )
 

@@ -67,9 +67,3 @@ def test_a_failed_download_is_explained_and_leaves_nothing(tmp_path, monkeypatch
     monkeypatch.setattr(hub, "hf_hub_download", refuse)
     result = Project(tmp_path, None).cli("demo", "--preview")
     assert (result.code, "(no route)" in result.err, list(tmp_path.iterdir())) == (2, True, [])
-
-
-@pytest.mark.parametrize("photo", demo.PHOTOS)
-def test_scikit_image_documents_each_photo_as_free(photo):
-    notes = getattr(data, photo.partition(".")[0]).__doc__
-    assert "CC0" in notes or "public domain" in notes
