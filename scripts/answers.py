@@ -205,5 +205,5 @@ CASES = [
     Case("yolox_nano.onnx", "detection", ["416x416", "320x416", "384x384"], _FRAGILE),
     Case("yolov8n.onnx", "detection", ["320x320", "256x320", "288x288"], _USUAL),
     Case("yolov8n-seg.onnx", "segmentation", ["320x320"], _AT_ONE_SIZE),
-    Case("deeplabv3_mnv2.onnx", "semantic", ["513x513"], _AT_ONE_SIZE, most=80),
+    Case("deeplabv3_mnv2.onnx", "semantic", ["257x257"], _AT_ONE_SIZE, most=80),
 ]
