@@ -53,6 +53,7 @@ from autotune.preflight.problem.own_script import OwnScript, checked
 from autotune.preflight.readiness import require_command
 from autotune.preflight.resolve import resolve
 from autotune.preflight.space import graphs
+from autotune.runtime.inputs import ANTIALIASED
 from autotune.runtime.model import LABELS_FILE, MANIFEST
 from autotune.search.budget import new_settings
 from autotune.search.device_agenda import new_measurement
@@ -249,7 +250,11 @@ def as_search(
     raw = {
         "model": model,
         "arch": recipe.arch,
-        "calibration": {"data": flags.calib, **file.preprocessing.model_dump()},
+        "calibration": {
+            **file.preprocessing.model_dump(),
+            "data": flags.calib,
+            "resampling": file.preprocessing.resampling or ANTIALIASED,  # all that earlier releases had
+        },
         "start_nodes": recipe.start_nodes or None,
         "space": {
             **{name: [choice] for name, choice in knobs.as_written(recipe.settings).items()},

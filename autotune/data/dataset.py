@@ -149,7 +149,7 @@ class Dataset:
     def _sample(self, index: int, inputs: Sequence[InputSpec], view: View | None) -> Sample:
         spec, size = inputs[0], inputs[0].size
         if f"{self._order[index]}.photo" in self._members and size:
-            image, photo = photos.decode_for(self._archive.read(f"{self._order[index]}.photo"), size)
+            image, photo = photos.decode_for(self._archive.read(f"{self._order[index]}.photo"), spec)
             return [photos.as_input(image, photo, spec, view)]
         sample = [self._array(index, at) for at in range(len(inputs))]
         if size and sample[0].shape != spec.shape:
@@ -158,7 +158,8 @@ class Dataset:
                     f"The calibration arrays cannot be resized to {size}: only raw pixels with a known "
                     "mean and std can be resized. Give photos instead, or keep the model's own resolution."
                 )
-            return [photos.fitted(as_image(sample[0]), self.sizes[index], size, spec.fit, view)]
+            image, how = as_image(sample[0]), spec.resampling
+            return [photos.fitted(image, self.sizes[index], size, spec.fit, view, resampling=how)]
         return [_viewed(a, view) if view and each.size else a for a, each in zip(sample, inputs, strict=True)]
 
 

@@ -17,12 +17,14 @@ from autotune.model.runner import Runner
 from autotune.runtime.tasks.base import Array, Layout, Tensors
 from autotune.runtime.tasks.detection import Detection, read
 from autotune.runtime.tasks.reading import CELL_KINDS, TABLE_KINDS, YOLOV5_RAW, Proposals, grid_of
+from autotune.values import Size
 
-# By the number of layers at a stride: the meta_arch, the layout that it decodes, and its keys for the layers.
+# By the layout and its number of layers at a stride: the meta_arch, and its keys for those layers.
 _FAMILIES = {
-    1: ("yolov8", "nanodet", ("combined_layer",)),
-    2: ("yolov8", "distances", ("reg_layer", "cls_layer")),
-    3: ("yolox", "yolox", ("reg_layer", "objectness_layer", "cls_layer")),
+    (YOLOV5_RAW, 1): ("yolov5", ("encoded_layer",)),
+    ("nanodet", 1): ("yolov8", ("combined_layer",)),
+    ("distances", 2): ("yolov8", ("reg_layer", "cls_layer")),
+    ("yolox", 3): ("yolox", ("reg_layer", "objectness_layer", "cls_layer")),
 }
 
 
@@ -55,30 +57,69 @@ def recognize_head(cut: Cut, layout: Layout | None = None) -> Head | None:
 
     Only those two say that a model takes RGB from 0 to 1.
     """
-    graph, size = cut.graph, cut.graph.size
     if layout and layout.kind in Detection.kinds and layout.task not in ("", Detection.name):
         return None  # NMS would drop the masks, keypoints or angles
-    if size is None or any(len(graph.shapes[end]) != 4 for end in cut.ends):
+    raw = raw_layout(cut, layout)
+    family = _FAMILIES.get((raw.kind, len(raw.outputs) // raw.pieces)) if raw else None
+    if not (raw and family) or (family[0] == "yolov8" and (raw.bins < 2 or raw.offset != 0.5)):
         return None
-    if any(graph.producers[end].op_type != "Conv" for end in cut.ends):
+    branches = []
+    for level, stride in enumerate(raw.strides):
+        ends = raw.outputs[level :: raw.pieces]
+        nodes = {key: label(cut.graph.producers[end]) for key, end in zip(family[1], ends, strict=True)}
+        sides = np.reshape(raw.anchors[level : level + 1], (-1, 2))
+        branches.append(_anchored_branch(stride, nodes, sides) if raw.anchors else Branch(stride, nodes))
+    return Head(family[0], raw.classes, branches, raw.bins if family[0] == "yolov8" else None)
+
+
+def raw_layout(cut: Cut, layout: Layout | None = None, *, only_scores: bool = False) -> Layout | None:
+    """How to read a detector's boxes from the ends of a cut, so that they equal those of the whole model."""
+    graph, size = cut.graph, cut.graph.size
+    ends = [end for end in cut.ends if not (layout and end == layout.prototypes)]
+    if size is None or any(
+        len(graph.shapes[end]) != 4 or graph.producers[end].op_type != "Conv" for end in ends
+    ):
         return None
     levels: dict[int, list[str]] = {}
-    for end in sorted(cut.ends, key=lambda end: -math.prod(graph.shapes[end][2:])):
+    for end in sorted(ends, key=lambda end: -math.prod(graph.shapes[end][2:])):
         # A size off the stride leaves part of a cell over, which matters least along the longer side.
         pixels, cells = max(zip(size, graph.shapes[end][2:], strict=True))
         levels.setdefault(2 ** max(0, round(math.log2(pixels / cells))), []).append(end)
     tail, random = Runner(cut.tail()) if cut.tail_nodes else dict, np.random.default_rng(0)
     noise = {end: random.normal(size=graph.shapes[end]).astype(np.float32) for end in cut.ends}
-    if len({len(ends) for ends in levels.values()}) > 1:
+    if len({len(own) for own in levels.values()}) != 1:
         return None
     outputs, name = tail(noise), graph.outputs[0]
     blank = tail({end: np.zeros_like(values) for end, values in noise.items()})[name]
-    for table, raw in _usual_layouts(name, blank, levels, noise):
-        if head := _like_decoder(cut, levels, noise, raw, read(outputs, table, size)):
-            return head
-    if layout and layout.kind in (*TABLE_KINDS, *CELL_KINDS):
-        return _like_decoder(cut, levels, noise, layout, read(outputs, layout, size))
+    tried = list(_usual_layouts(name, blank, levels, noise))
+    tried += [(layout, layout)] if layout and layout.kind in (*TABLE_KINDS, *CELL_KINDS) else []
+    for whole, hint in tried:
+        expected = read(outputs, whole, size)
+        for raw in _readings(hint, expected, levels, noise):
+            if found := _with_roles(raw, expected, levels, noise, size, only_scores=only_scores):
+                return found
     return None
+
+
+def _width(raw: Layout) -> int:
+    return raw.per_cell * (raw.classes + (5 if raw.kind in ("yolox", YOLOV5_RAW) else 4 * raw.bins))
+
+
+def _readings(
+    hint: Layout, expected: Proposals, levels: dict[int, list[str]], noise: Tensors
+) -> Iterator[Layout]:
+    """The layouts that the number of channels allows."""
+    classes, extras = expected.scores.shape[1], expected.extras.shape[1]
+    [channels, *others] = {sum(noise[end].shape[1] for end in own) for own in levels.values()}
+    usual = replace(hint, classes=classes, strides=tuple(levels), pieces=len(levels), logits=True)
+    usual = replace(
+        usual, channels_first=True, fractions=False, bins=max((channels - classes - extras) // 4, 1)
+    )
+    is_anchored = hint.kind == YOLOV5_RAW and hint.strides == usual.strides
+    for kind in [YOLOV5_RAW] if is_anchored else ["distances", "nanodet", "yolox"]:
+        raw = replace(usual, kind=kind) if is_anchored else replace(usual, kind=kind, per_cell=1, anchors=())
+        if not others and channels == _width(raw) + raw.per_cell * extras:
+            yield raw
 
 
 def _usual_layouts(
@@ -98,7 +139,7 @@ def _usual_layouts(
     if layers == 1 and blank.shape[2] > 5 and not rest:
         # A blank output decodes to the anchors themselves.
         sides = np.split(blank[0, :, 2:4], np.cumsum(cells)[:-1] * per_cell)
-        anchors = tuple(tuple(own[::count].ravel()) for own, count in zip(sides, cells, strict=True))
+        anchors = tuple(tuple(own[::count].ravel().tolist()) for own, count in zip(sides, cells, strict=True))
         table = Layout("yolov5", (name,), blank.shape[2] - 5)
         yield (
             table,
@@ -106,40 +147,30 @@ def _usual_layouts(
         )
 
 
-def _like_decoder(
-    cut: Cut, levels: dict[int, list[str]], noise: Tensors, layout: Layout, expected: Proposals
-) -> Head | None:
-    """Try each role for each layer, until the DFC's decoding gives the expected boxes and scores."""
-    size, classes, count = cut.graph.size, expected.scores.shape[1], len(next(iter(levels.values())))
-    is_anchored = layout.kind == YOLOV5_RAW
-    if size is None or count not in _FAMILIES or (is_anchored and tuple(levels) != layout.strides):
-        return None
-    meta_arch, kind, keys = ("yolov5", YOLOV5_RAW, ("encoded_layer",)) if is_anchored else _FAMILIES[count]
-    wanted, branches, at, lengths = np.hstack(expected[:2]), [], 0, set[int]()
+def _with_roles(
+    raw: Layout,
+    expected: Proposals,
+    levels: dict[int, list[str]],
+    noise: Tensors,
+    size: Size,
+    *,
+    only_scores: bool,
+) -> Layout | None:
+    """Try each role for each layer, until the decoding gives what is expected."""
+    compared, orders, at = slice(1, 2) if only_scores else slice(3), [], 0
+    wanted = np.hstack(expected[compared])
     for level, (stride, ends) in enumerate(levels.items()):
-        channels, anchors = sum(noise[end].shape[1] for end in ends), layout.anchors[level : level + 1]
-        bins = (channels - classes) // 4 if meta_arch == "yolov8" else 1
-        values = 4 * bins + classes if meta_arch == "yolov8" else layout.per_cell * (5 + classes)
-        if len(ends) != len(keys) or channels != values or (meta_arch == "yolov8" and bins < 2):
-            return None
         if any(noise[end].shape[2:] != grid_of(size, stride) for end in ends):
             return None
-        dfc = Layout(kind, (), classes, strides=(stride,), anchors=anchors, bins=bins, logits=True)
-        dfc = replace(dfc, per_cell=layout.per_cell if is_anchored else 1)
+        one = replace(raw, strides=(stride,), pieces=1, anchors=raw.anchors[level : level + 1])
         for order in itertools.permutations(ends):
-            decoded = np.hstack(read(noise, replace(dfc, outputs=order), size)[:2])
-            if _agrees(decoded, wanted[at : at + len(decoded)]):
+            decoded = np.hstack(read(noise, replace(one, outputs=order), size)[compared])
+            own = wanted[at : at + len(decoded)]
+            if decoded.shape == own.shape and np.allclose(decoded, own, rtol=1e-3, atol=1e-2):
                 break
         else:
             return None
-        nodes = {key: label(cut.graph.producers[end]) for key, end in zip(keys, order, strict=True)}
-        sides = np.reshape(anchors, (-1, 2))
-        branches.append(_anchored_branch(stride, nodes, sides) if anchors else Branch(stride, nodes))
-        at, lengths = at + len(decoded), lengths | {bins}
-    if at != len(wanted) or len(lengths) > 1:
-        return None
-    return Head(meta_arch, classes, branches, bins if meta_arch == "yolov8" else None)
-
-
-def _agrees(decoded: Array, expected: Array) -> bool:
-    return decoded.shape == expected.shape and bool(np.allclose(decoded, expected, rtol=1e-3, atol=1e-2))
+        orders.append(order)
+        at += len(decoded)
+    by_role = tuple(end for role in zip(*orders, strict=True) for end in role)
+    return replace(raw, outputs=by_role) if at == len(wanted) else None

@@ -15,7 +15,7 @@ from PIL import Image
 from autotune.errors import AutotuneError
 from autotune.runtime import photos
 from autotune.runtime.inputs import InputSpec
-from autotune.runtime.tasks.base import Placement, Tensors
+from autotune.runtime.tasks.base import Array, Placement, Tensors
 from autotune.values import Size
 
 Frame = Any  # a path, a Pillow image, RGB pixels as (height, width, 3) uint8, or arrays by input name
@@ -25,28 +25,25 @@ class PreparedFrame(NamedTuple):
     arrays: Tensors  # by input, before any normalization and with an image's channels last
     photo: Size
     placement: Placement
+    image: Any = None  # the RGB frame itself, for drawing on
 
 
-def sample_of(frame: Frame, inputs: Sequence[InputSpec]) -> PreparedFrame:
+def sample_of(frame: Frame, inputs: Sequence[InputSpec], *, bgr: bool = False) -> PreparedFrame:
     if isinstance(frame, (str, Path)):
         return _from_file(Path(frame), inputs)
     if isinstance(frame, Mapping):
         return _from_arrays(frame, inputs)
-    if (
-        isinstance(frame, np.ndarray)
-        and frame.ndim == 2
-        and _takes_photos(inputs)
-        and inputs[0].shape[2] == 3
-    ):
-        raise AutotuneError(
-            f"A frame of shape {frame.shape} may be NV12 or YUV420, and this model takes RGB. Convert it to "
-            "uint8 of shape (height, width, 3), as cv2.cvtColor does."
-        )
-    are_pixels = isinstance(frame, np.ndarray) and frame.dtype == np.uint8 and frame.ndim > 1 and frame.size
-    if are_pixels and frame.shape[2:] in ((), (1,), (3,)) and _takes_photos(inputs):
-        frame = Image.fromarray(frame[..., 0] if frame.shape[2:] == (1,) else frame)
     if isinstance(frame, Image.Image):
         return _from_image(frame.convert("RGB"), Size(frame.height, frame.width), inputs)
+    if isinstance(frame, np.ndarray) and _takes_photos(inputs):
+        if frame.ndim == 2 and inputs[0].shape[2] == 3:
+            raise AutotuneError(
+                f"A frame of shape {frame.shape} may be NV12 or YUV420, and this model takes RGB. Convert it "
+                "to uint8 of shape (height, width, 3), as cv2.cvtColor does."
+            )
+        if frame.dtype == np.uint8 and frame.ndim > 1 and frame.size and frame.shape[2:] in ((), (1,), (3,)):
+            pixels = frame if frame.shape[2:] == (3,) else np.atleast_3d(frame).repeat(3, axis=2)
+            return _from_image(pixels[..., ::-1] if bgr else pixels, Size(*frame.shape[:2]), inputs)
     return _from_arrays({inputs[0].name: frame}, inputs)
 
 
@@ -56,25 +53,25 @@ def _takes_photos(inputs: Sequence[InputSpec]) -> bool:
 
 def _from_file(path: Path, inputs: Sequence[InputSpec]) -> PreparedFrame:
     if (mimetypes.guess_type(path)[0] or "").startswith("video/"):
-        raise AutotuneError(f"{path} is a video. Name photos, or pass its frames to Model.answers in Python.")
+        raise AutotuneError(f"{path} is a video. Pass Source(path) to Model.answers.")
     try:
         data = path.read_bytes()
         if path.suffix.lower() in (".npy", ".npz"):
             arrays = np.load(io.BytesIO(data))
             return sample_of(arrays if isinstance(arrays, np.ndarray) else dict(arrays), inputs)
-        return _from_image(*photos.decode_for(data, inputs[0].size or Size(1, 1)), inputs)
+        return _from_image(*photos.decode_for(data, inputs[0]), inputs)
     except OSError as error:
         raise AutotuneError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except (ValueError, EOFError, zipfile.BadZipFile) as error:
         raise AutotuneError(f"Cannot use {path}: {str(error).rstrip('.')}. Name another file.") from None
 
 
-def _from_image(image: Image.Image, photo: Size, inputs: Sequence[InputSpec]) -> PreparedFrame:
+def _from_image(image: Image.Image | Array, photo: Size, inputs: Sequence[InputSpec]) -> PreparedFrame:
     spec = inputs[0]
     if not (spec.size and _takes_photos(inputs)):
         raise _mismatch(inputs)
     pixels = photos.as_input(image, photo, spec)
-    return PreparedFrame({spec.name: pixels}, photo, photos.placement(photo, spec.size, spec.fit))
+    return PreparedFrame({spec.name: pixels}, photo, photos.placement(photo, spec.size, spec.fit), image)
 
 
 def _from_arrays(given: Mapping[str, Any], inputs: Sequence[InputSpec]) -> PreparedFrame:
@@ -85,7 +82,7 @@ def _from_arrays(given: Mapping[str, Any], inputs: Sequence[InputSpec]) -> Prepa
             raise _mismatch(inputs)
         if spec.normalized_on_chip and not np.array_equal(array, array.astype(np.uint8)):
             raise AutotuneError(f"{spec.name} takes raw pixels from 0 to 255. Do not normalize them.")
-        arrays[spec.name] = array.reshape(spec.shape)
+        arrays[spec.name] = array.reshape(spec.shape).copy()  # the caller may fill it again
     size = inputs[0].size or Size(1, 1)
     return PreparedFrame(arrays, size, (0, 0, size.width, size.height))
 

@@ -11,6 +11,7 @@ from autotune.errors import AutotuneError
 from autotune.runtime.tasks.base import Array
 from autotune.values import Size
 
+ANTIALIASED, BILINEAR = "antialiased", "bilinear"  # as classifiers are trained, and as YOLOs are
 FROM_YUV = {"yuv_to_rgb", "nv12_to_rgb", "yuy2_to_rgb"}
 # The conversions whose input is not three full channels, and that input's format.
 PACKED = {
@@ -37,6 +38,7 @@ class InputSpec:
     normalized_on_chip: bool = False
     channels: str = "rgb"
     fit: str = "stretch"
+    resampling: str = ANTIALIASED
 
     @property
     def size(self) -> Size | None:

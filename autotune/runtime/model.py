@@ -6,12 +6,14 @@ import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from autotune.errors import AutotuneError
+from autotune.runtime.chip import FRAMES_IN_FLIGHT, real
 from autotune.runtime.frames import Frame, PreparedFrame, sample_of
 from autotune.runtime.inputs import InputSpec
 from autotune.runtime.steps import chip_steps, entering, host_step
@@ -40,20 +42,23 @@ _USUAL_MIN_SCORE = 0.2
 
 def objects(prediction: Prediction, photo: Size, label: Label, min_score: float) -> list[Item]:
     """List a detector's objects, best first."""
-    found, parts, scale = [], prediction.parts, [photo.width, photo.height]
-    for row in np.argsort(-prediction.values[:, 4], kind="stable"):
-        *box, score, number = prediction.values[row]
-        if score < min_score:
-            break
-        item = {"box": _rounded(np.multiply(box, scale * 2), 2), **_named(int(number), label, score=score)}
-        if "keypoints" in parts:
-            item["keypoints"] = _rounded(parts["keypoints"][row] * [*scale, 1], 2)
-        if "corners" in parts:
-            item["corners"] = _rounded(parts["corners"][row] * scale, 2)
-        if "masks" in parts:
-            item["mask"] = run_lengths(parts["masks"][row])
-        found.append(item)
-    return found
+    order = np.argsort(-prediction.values[:, 4], kind="stable")
+    order = order[prediction.values[order, 4] >= min_score]
+    values, parts, scale = prediction.values[order], prediction.parts, [photo.width, photo.height]
+    classes = values[:, 5].astype(int).tolist()
+    columns = {
+        "box": _rounded(values[:, :4] * (scale * 2), 2),
+        "score": _rounded(values[:, 4], 4),
+        "class": classes,
+        "label": list(map(label, classes)),
+    }
+    if "keypoints" in parts:
+        columns["keypoints"] = _rounded(parts["keypoints"][order] * [*scale, 1], 2)
+    if "corners" in parts:
+        columns["corners"] = _rounded(parts["corners"][order] * scale, 2)
+    if "masks" in parts:
+        columns["mask"] = [run_lengths(parts["masks"][row]) for row in order]
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def top_classes(prediction: Prediction, label: Label) -> list[Item]:
@@ -90,8 +95,8 @@ def summaries(outputs: Tensors) -> dict[str, Item]:
 
 def run_lengths(mask: Array) -> Item:
     """Encode a mask as COCO's uncompressed RLE: runs down the columns, starting with the zeros."""
-    changes = np.flatnonzero(np.diff(mask.ravel("F").astype(np.int8), prepend=0))
-    return {"size": list(mask.shape), "counts": np.diff([0, *changes, mask.size]).tolist()}
+    changes = np.flatnonzero(np.diff(mask.ravel("F"), prepend=False))
+    return {"size": list(mask.shape), "counts": np.diff(changes, prepend=0, append=mask.size).tolist()}
 
 
 def _named(number: int, label: Label, **values: float) -> Item:
@@ -109,7 +114,14 @@ def _rounded(values: Any, digits: int) -> Any:
 class ExportedModel:
     """Holds the chip until it is closed. Use it in a `with` block."""
 
-    def __init__(self, folder: Path, *, cpu: bool = False, min_score: float | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        cpu: bool = False,
+        min_score: float | None = None,
+        batch_size: int | None = None,
+    ) -> None:
         self.folder, self._held = folder, ExitStack()
         try:
             manifest = json.loads((folder / MANIFEST).read_bytes())
@@ -118,6 +130,8 @@ class ExportedModel:
             self.inputs = [InputSpec(**_with_tuples(each)) for each in preprocessing["inputs"]]
             pipeline = _on_cpu(manifest, self.inputs) if cpu else manifest["pipeline"]
             layout = self._decoding["layout"] and Layout(**_with_tuples(self._decoding["layout"]))
+            head = None if cpu else self._decoding["head"]
+            self.batch_size = batch_size or manifest["batch_size"] or 1
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise AutotuneError(
                 f"{folder} is not a whole export ({error}). Copy the whole folder, or export it again."
@@ -131,11 +145,16 @@ class ExportedModel:
         if self.has_nms:
             layout = Layout(NMS_OUTPUT, (NMS_OUTPUT,))
         self._layout: Layout | None = layout
+        self._head = head and task_for(
+            TaskSpec(Layout(**_with_tuples(head)), self.least_score, self._decoding["iou"])
+        )
         self._normalized = {name for step in pipeline for name in _normalized_inputs(step)}
         with ExitStack() as held:  # an error in a later step must release the chip
-            self.chip_steps = chip_steps(folder, on_chip, preprocessing, held)
+            self.chip_steps = chip_steps(folder, on_chip, preprocessing, held, self.batch_size)
             chips = iter(self.chip_steps)
-            self._steps = [next(chips) if step in on_chip else host_step(folder, step) for step in pipeline]
+            needed = pipeline[:-1] if head else pipeline
+            self._steps = [next(chips) if step in on_chip else host_step(folder, step) for step in needed]
+            self._tail = cache(partial(host_step, folder, pipeline[-1]))
             self._held = held.pop_all()
 
     def __enter__(self) -> ExportedModel:
@@ -147,26 +166,55 @@ class ExportedModel:
     def close(self) -> None:
         self._held.close()
 
-    def __call__(self, frame: Frame) -> Any:
+    def __call__(self, frame: Frame, *, bgr: bool = False) -> Any:
         """Return the answer for one frame. For many, `answers` is much faster."""
-        [answer] = self.answers([frame])
+        [answer] = self.answers([frame], bgr=bgr)
         return answer
 
-    def answers(self, frames: Iterable[Frame]) -> Iterator[Any]:
-        """Yield each frame's answer in order. The chip works on the next few frames meanwhile."""
-        for sample, outputs in self.run(sample_of(frame, self.inputs) for frame in frames):
-            if isinstance(self.task, Detection):
-                yield objects(self.decode(sample, outputs), sample.photo, self.label, self._min_score)
-            elif self.task.name == Vector.name:
-                yield top_classes(self.decode(sample, outputs), self.label)
-            elif self.task.name == Semantic.name:
-                yield regions(self.decode(sample, outputs), self.label)
-            else:
-                yield summaries(outputs)
+    def answers(self, frames: Iterable[Frame], *, bgr: bool = False) -> Iterator[Any]:
+        """Yield each frame's answer in order. Meanwhile another thread fits the next few, for the chip."""
+        return (answer for _, answer in self.with_frames(frames, bgr=bgr))
 
-    def outputs(self, frames: Iterable[Frame]) -> Iterator[Tensors]:
+    def with_frames(
+        self, frames: Iterable[Frame], *, bgr: bool = False
+    ) -> Iterator[tuple[PreparedFrame, Any]]:
+        # A frame that waits for the chip grows stale.
+        depth = (
+            max(2, self.batch_size)
+            if getattr(frames, "is_live", False)
+            else max(FRAMES_IN_FLIGHT, 2 * self.batch_size)
+        )
+        for step in self.chip_steps:
+            step.network.depth = depth
+        for sample, tensors in self.through_steps(sample_of(frame, self.inputs, bgr=bgr) for frame in frames):
+            yield sample, self.answer(sample, tensors)
+
+    def answer(self, sample: PreparedFrame, tensors: Tensors) -> Any:
+        if self._head:
+            found = self._head.decode(tensors, self.inputs[0].size, sample.placement)
+            return objects(found, sample.photo, self.label, self._min_score)
+        outputs = self._outputs(tensors)
+        if isinstance(task := self.task, Detection):
+            return objects(self.decode(sample, outputs), sample.photo, self.label, self._min_score)
+        if task.name == Vector.name:
+            return top_classes(self.decode(sample, outputs), self.label)
+        return (
+            regions(self.decode(sample, outputs), self.label)
+            if task.name == Semantic.name
+            else summaries(outputs)
+        )
+
+    def outputs(self, frames: Iterable[Frame], *, bgr: bool = False) -> Iterator[Tensors]:
         """Yield each frame's undecoded arrays, by name and in the ONNX model's layout."""
-        return (outputs for _, outputs in self.run(sample_of(frame, self.inputs) for frame in frames))
+        samples = (sample_of(frame, self.inputs, bgr=bgr) for frame in frames)
+        return (self._outputs(tensors) for _, tensors in self.through_steps(samples))
+
+    def _outputs(self, tensors: Tensors) -> Tensors:
+        tensors = next(self._tail()([tensors])) if self._head else tensors
+        names = [NMS_OUTPUT] if self.has_nms else self._decoding["outputs"]
+        outputs = {name: real(tensors[name]) for name in names}
+        self._layout = self._layout or recognize_layout(outputs, self.inputs[0].shape, {})
+        return outputs
 
     def label(self, number: int) -> str:
         return self.labels[number] if 0 <= number < len(self.labels) else str(number)
@@ -179,8 +227,8 @@ class ExportedModel:
     def decode(self, sample: PreparedFrame, outputs: Tensors) -> Prediction:
         return self.task.decode(outputs, self.inputs[0].size, sample.placement)
 
-    def run(self, samples: Iterable[PreparedFrame]) -> Iterator[tuple[PreparedFrame, Tensors]]:
-        """Pass the samples through every step, and yield each one with the model's outputs."""
+    def through_steps(self, samples: Iterable[PreparedFrame]) -> Iterator[tuple[PreparedFrame, Tensors]]:
+        """Pass the samples through the steps, except for a tail that `answer` does without."""
         waiting: deque[PreparedFrame] = deque()
 
         def enter(sample: PreparedFrame) -> Tensors:
@@ -190,11 +238,7 @@ class ExportedModel:
         stream: Iterable[Tensors] = map(enter, samples)
         for step in self._steps:
             stream = step(stream)
-        for tensors in stream:
-            names = [NMS_OUTPUT] if self._layout and self._layout.kind == NMS_OUTPUT else None
-            outputs = {name: tensors[name] for name in names or self._decoding["outputs"]}
-            self._layout = self._layout or recognize_layout(outputs, self.inputs[0].shape, {})
-            yield waiting.popleft(), outputs
+        return ((waiting.popleft(), tensors) for tensors in stream)
 
 
 def _on_cpu(manifest: dict[str, Any], inputs: list[InputSpec]) -> list[dict[str, Any]]:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import io
+import math
 import os
 import warnings
 from pathlib import Path
 
+import cv2
 import numpy as np
 from PIL import Image, ImageOps
 
 from autotune.errors import AutotuneError
-from autotune.runtime.inputs import InputSpec
+from autotune.runtime.inputs import ANTIALIASED, BILINEAR, InputSpec
 from autotune.runtime.tasks.base import Array, View
 from autotune.values import Size
 
@@ -76,16 +78,21 @@ def decode(data: bytes, *, at_least: int | None = None) -> tuple[Image.Image, Si
         raise ValueError("it is damaged, or is not an image") from None
 
 
-def decode_for(data: bytes, size: Size) -> tuple[Image.Image, Size]:
-    """Decode a photo with enough detail for an input of this size."""
-    return decode(data, at_least=2 * max(size))
+def decode_for(data: bytes, spec: InputSpec) -> tuple[Image.Image, Size]:
+    """Decode a photo with enough detail for this input. A JPEG that decodes smaller is antialiased."""
+    return decode(data, at_least=None if spec.resampling == BILINEAR else 2 * max(spec.size or (1,)))
 
 
-def as_input(image: Image.Image, photo: Size, spec: InputSpec, view: View | None = None) -> Array:
+def as_input(image: Image.Image | Array, photo: Size, spec: InputSpec, view: View | None = None) -> Array:
     """Return an RGB image's raw pixels at the input's size, and with its channels."""
-    image = image.convert("L") if spec.shape[2] == 1 else image
-    pixels = fitted(image, photo, Size(*spec.shape[:2]), spec.fit, view)
-    return pixels[..., ::-1] if spec.channels == "bgr" else pixels
+    if spec.shape[2] == 1:
+        image = (Image.fromarray(image) if isinstance(image, np.ndarray) else image).convert("L")
+    is_bgr = False
+    if isinstance(image, np.ndarray) and image.strides[2] < 0:  # `frame[..., ::-1]`, which is slow to copy
+        image, is_bgr = image[..., ::-1], True
+    pixels = fitted(image, photo, Size(*spec.shape[:2]), spec.fit, view, resampling=spec.resampling)
+    must_swap = spec.shape[2] == 3 and is_bgr != (spec.channels == "bgr")
+    return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB) if must_swap else pixels
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
@@ -116,37 +123,40 @@ def _deep_colours(image: Image.Image, png: bytes) -> Array:
 
 def placement(photo: Size, size: Size, fit: str, view: View | None = None) -> tuple[int, int, int, int]:
     """Return the left, top, width and height of the photo in the input. A crop extends outside it."""
-    width, height = size.width, size.height
-    if fit != "stretch":
-        scale = (min if fit == "letterbox" else max)(size.height / photo.height, size.width / photo.width)
-        width, height = max(1, round(photo.width * scale)), max(1, round(photo.height * scale))
+    scales = size.width / photo.width, size.height / photo.height
+    if fit == "square":  # it is padded to a square, which is stretched
+        scales = size.width / max(photo), size.height / max(photo)
+    elif fit != "stretch":
+        scales = ((min if fit == "letterbox" else max)(scales),) * 2
+    width, height = max(1, round(photo.width * scales[0])), max(1, round(photo.height * scales[1]))
     usual = (size.width - width) // 2, (size.height - height) // 2, width, height
     return view.placed(usual) if view else usual
 
 
 def fitted(
-    image: Image.Image,
+    image: Image.Image | Array,
     photo: Size,
     size: Size,
     fit: str,
     view: View | None = None,
     *,
     grey: float = _LETTERBOX_GREY,
+    resampling: str = ANTIALIASED,
 ) -> Array:
+    """Scoring and infer.py both resize with this."""
     left, top, width, height = placement(photo, size, fit, view)
-    canvas = Image.new(
-        image.mode, (size.width, size.height), (int(grey),) * 3 if image.mode == "RGB" else grey
-    )
+    rows, columns = image.shape[:2] if isinstance(image, np.ndarray) else image.size[::-1]
     # Only the visible part is scaled: a crop of a long strip would otherwise take gigabytes.
     x, y = max(0, -left), max(0, -top)
-    right, bottom = min(width, size.width - left), min(height, size.height - top)
-    box = (
-        x * image.width / width,
-        y * image.height / height,
-        right * image.width / width,
-        bottom * image.height / height,
-    )
-    if right > x and bottom > y:
-        shown = image.resize((right - x, bottom - y), Image.Resampling.BILINEAR, box)
-        canvas.paste(shown, (max(0, left), max(0, top)))
-    return np.asarray(canvas).reshape(*size, -1)
+    right, bottom = max(x + 1, min(width, size.width - left)), max(y + 1, min(height, size.height - top))
+    box = x * columns / width, y * rows / height, right * columns / width, bottom * rows / height
+    if resampling == BILINEAR:
+        source = np.asarray(image)[int(box[1]) : math.ceil(box[3]), int(box[0]) : math.ceil(box[2])]
+        shown: Array = cv2.resize(source, (right - x, bottom - y), interpolation=cv2.INTER_LINEAR)
+    else:
+        picture = Image.fromarray(image) if isinstance(image, np.ndarray) else image
+        shown = np.asarray(picture.resize((right - x, bottom - y), Image.Resampling.BILINEAR, box))
+    margins = max(0, top), size.height - top - bottom, max(0, left), size.width - left - right
+    if any(margins):
+        shown = cv2.copyMakeBorder(shown, *margins, cv2.BORDER_CONSTANT, value=(grey,) * 3)
+    return shown.reshape(*size, -1)

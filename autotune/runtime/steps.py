@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from autotune.errors import AutotuneError
-from autotune.runtime.chip import Chip, ChipError, ChipStream, NoBinding
+from autotune.runtime.chip import Chip, ChipError, ChipStream, NoBinding, real
 from autotune.runtime.inputs import InputSpec, before_conversion
 from autotune.runtime.tasks.base import Array, Tensors, logits_of
 from autotune.runtime.tasks.detection import NMS_OUTPUT
@@ -52,7 +52,8 @@ def host_step(folder: Path, step: Entry) -> StepRunner:
 
     def run(tensors: Tensors) -> Tensors:
         feed = {
-            name: np.ascontiguousarray(tensors[name], _NUMPY_TYPES.get(t, t)) for name, t in types.items()
+            name: np.ascontiguousarray(real(tensors[name]), _NUMPY_TYPES.get(t, t))
+            for name, t in types.items()
         }
         try:
             return tensors | dict(zip(step["outputs"], session.run(step["outputs"], feed), strict=True))
@@ -62,7 +63,9 @@ def host_step(folder: Path, step: Entry) -> StepRunner:
     return lambda samples: map(run, samples)
 
 
-def chip_steps(folder: Path, steps: Sequence[Entry], preprocessing: Entry, held: ExitStack) -> list[ChipStep]:
+def chip_steps(
+    folder: Path, steps: Sequence[Entry], preprocessing: Entry, held: ExitStack, batch_size: int
+) -> list[ChipStep]:
     """Load every HEF on one chip, which stays open until `held` is closed."""
     for step in steps:
         if not step["hef"]:
@@ -78,7 +81,8 @@ def chip_steps(folder: Path, steps: Sequence[Entry], preprocessing: Entry, held:
         found = []
         for step in steps:
             pixels = all(each.get("raw_pixels") for each in step["inputs"])
-            found.append(ChipStep(chip.load(folder / step["hef"], pixels=pixels), step, preprocessing))
+            network = chip.load(folder / step["hef"], pixels=pixels, integers=True, batch_size=batch_size)
+            found.append(ChipStep(network, step, preprocessing))
         return found
 
 
@@ -87,18 +91,19 @@ class LoadedHef(Protocol):
 
     inputs: list[ChipStream]
     outputs: list[ChipStream]
+    depth: int  # the most frames that are on their way
 
     def run(self, frames: Iterable[Tensors]) -> Iterator[Tensors]: ...
 
 
 class ChipStep:
     def __init__(self, network: LoadedHef, step: Entry, preprocessing: Entry) -> None:
-        self._network, self._step, self._preprocessing = network, step, preprocessing
+        self.network, self._step, self._preprocessing = network, step, preprocessing
         # A resize or a conversion in the script changes the input's shape. The chip checks it for each frame.
-        self._inputs = _paired(step["inputs"], self._network.inputs, check=len(step["inputs"]) > 1)
-        self._outputs = [] if step["nms"] else _paired(step["outputs"], self._network.outputs, check=True)
-        self._nms = [each.name for each in self._network.outputs if each.is_nms]
-        streams = {each.name: each for each in self._network.outputs}
+        self._inputs = _paired(step["inputs"], self.network.inputs, check=len(step["inputs"]) > 1)
+        self._outputs = [] if step["nms"] else _paired(step["outputs"], self.network.outputs, check=True)
+        self._nms = [each.name for each in self.network.outputs if each.is_nms]
+        streams = {each.name: each for each in self.network.outputs}
         self.output_streams = {each["tensor"]: streams[name] for each, name in self._outputs}
         if self._nms:
             self.output_streams[NMS_OUTPUT] = streams[self._nms[0]]
@@ -106,14 +111,18 @@ class ChipStep:
             raise AutotuneError(f"{step['hef']} and manifest.json disagree about NMS. Export them again.")
 
     def __call__(self, samples: Iterable[Tensors]) -> Iterator[Tensors]:
-        for tensors in self.raw_outputs(samples):
+        """Add the outputs to each sample's tensors. They may be `Quantized`."""
+        for tensors in self._answered(samples):
             for stream, _ in self._outputs:
                 if activation := stream.get("activation"):
-                    tensors[stream["tensor"]] = logits_of(tensors[stream["tensor"]], activation)
+                    tensors[stream["tensor"]] = logits_of(real(tensors[stream["tensor"]]), activation)
             yield tensors
 
     def raw_outputs(self, samples: Iterable[Tensors]) -> Iterator[Tensors]:
-        """Add the outputs to each sample's tensors, with any activation that the script added."""
+        """The same in float, and with any activation that the script added."""
+        return ({name: real(array) for name, array in each.items()} for each in self._answered(samples))
+
+    def _answered(self, samples: Iterable[Tensors]) -> Iterator[Tensors]:
         waiting: deque[Tensors] = deque()
 
         def frames() -> Iterator[Tensors]:
@@ -124,7 +133,7 @@ class ChipStep:
 
         results = []
         with _chip_errors():
-            for result in self._network.run(frames()):
+            for result in self.network.run(frames()):
                 results.append(result)
                 if len(results) == self._step["repeats"]:
                     yield waiting.popleft() | self._from_chip(results)
@@ -135,7 +144,7 @@ class ChipStep:
         if stream.get("raw_pixels"):
             array = tensors[RAW + name][repeat]
         else:
-            array = tensors[name].reshape(-1, *stream["shape"][1:])[repeat].transpose(stream["axes"])
+            array = real(tensors[name]).reshape(-1, *stream["shape"][1:])[repeat].transpose(stream["axes"])
         if name == preprocessing["inputs"][0]["name"]:
             return before_conversion(array, preprocessing["conversions"], preprocessing["outer_size"])
         return np.asarray(array)
@@ -144,8 +153,9 @@ class ChipStep:
         tensors = {NMS_OUTPUT: results[0][self._nms[0]]} if self._nms else {}
         for stream, name in self._outputs:
             sides, back = _sides_on_chip(stream), np.argsort(stream["axes"])
-            tensors[stream["tensor"]] = np.stack(
-                [each[name].reshape(sides).transpose(back) for each in results]
+            slices = [each[name].reshape(sides).transpose(back) for each in results]
+            tensors[stream["tensor"]] = (
+                slices[0][None] if len(slices) == 1 else np.stack([*map(real, slices)])
             )
         return tensors
 

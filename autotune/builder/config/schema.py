@@ -22,9 +22,11 @@ from pydantic import (
 from autotune import values
 from autotune.builder.recipe import knobs
 from autotune.hailo.sandbox.process import memory_bytes
+from autotune.runtime.inputs import ANTIALIASED, BILINEAR
 
 USUAL_COMPILE_LIMIT = 2 * 3600.0
 ACCURACY_MINIMUMS = ("min_accuracy_kept", "min_agreement")
+_FITS = ("letterbox", "stretch", "crop", "square")
 DEFAULT_MINIMUM = 0.95
 MOST_CHOICES = 64  # of one knob
 UNNAMED_CUT = "custom"
@@ -225,9 +227,12 @@ class Preprocessing(Section):
     channels: Annotated[str | None, _one_of("rgb", "bgr"), _hints("rgb", "bgr")] = Field(
         default=None, description="The channel order that the model takes."
     )
-    fit: Annotated[
-        str | None, _one_of("letterbox", "stretch", "crop"), _hints("letterbox", "stretch", "crop")
-    ] = Field(default=None, description="How a photo is fitted to the input resolution.")
+    fit: Annotated[str | None, _one_of(*_FITS), _hints(*_FITS)] = Field(
+        default=None, description="How a photo is fitted to the input resolution."
+    )
+    resampling: Annotated[str | None, _one_of(BILINEAR, ANTIALIASED), _hints(BILINEAR, ANTIALIASED)] = Field(
+        default=None, description="As in training. By default bilinear for a detector, and else antialiased."
+    )
 
 
 class Calibration(Preprocessing):

@@ -56,6 +56,8 @@ def find_python(meter: Meter, stop: threading.Event) -> list[str]:
 class RemoteHef:
     """A HEF on the device. Frames travel in chunks, each with a copy of the HEF."""
 
+    depth = _CHUNK_FRAMES
+
     def __init__(self, meter: Meter, python: list[str], hef: Path) -> None:
         self.meter, self.python, self.hef, self.stop = meter, python, hef, threading.Event()
         self.inputs, self.outputs = (

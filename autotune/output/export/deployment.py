@@ -26,6 +26,7 @@ from autotune.search.results.goal import Verdict
 _FITS = {
     "letterbox": "Scale each frame to fit {}, centre it, and pad with grey 114",
     "stretch": "Stretch each frame to {}",
+    "square": "Pad each frame to a square with grey 114, and stretch that to {}",
     "crop": "Scale each frame to cover {}, and crop its centre",
 }
 _RAW_RANGE = "0-255"
@@ -86,6 +87,7 @@ def _input_format(spec: InputSpec, script: Script, layout: str) -> dict[str, Any
         "mean": spec.mean,
         "std": spec.std,
         "fit": spec.fit,
+        "resampling": spec.resampling,
     }
 
 

@@ -121,7 +121,7 @@ def describe(build: Build, written: WrittenSteps) -> dict[str, Any]:
         "host_steps": deployment.host_steps(build, written.pipeline, written.tail_inputs),
         "pipeline": written.pipeline,
         "preprocessing": preprocessing_of(spec, recipe.resolution, build.script),
-        "decoding": _decoding(spec, written.pipeline),
+        "decoding": _decoding(spec, written.pipeline) | {"head": written.head and asdict(written.head)},
         "build": {  # what rebuild.py reads
             "arch": recipe.arch,
             "model": spec.model.name,

@@ -25,10 +25,13 @@ from autotune.hailo.alls.syntax import HEADER, parse
 from autotune.model import onnx_file
 from autotune.model.cuts import AFTER_SIGMOID, cut_at
 from autotune.model.graph import Graph, fold
+from autotune.model.heads import raw_layout
 from autotune.output.export.deployment import Build
 from autotune.runtime.self_test import SAMPLES_FILE, TEST_FRAMES, USUAL_BOX_NOISE, Reference
 from autotune.runtime.steps import Entry
+from autotune.runtime.tasks.base import Layout
 from autotune.runtime.tasks.detection import NMS_OUTPUT
+from autotune.runtime.tasks.registry import detects
 
 NEVER_COMPILED = "This is a preview's export: it was never compiled, and has no HEF."
 _ALLOCATION = "model.auto.alls"
@@ -39,6 +42,7 @@ class WrittenSteps:
     pipeline: list[Entry]
     builds: list[Entry] = field(default_factory=list)  # what rebuild.py needs to know of each HEF
     tail_inputs: list[Entry] = field(default_factory=list)
+    head: Layout | None = None  # how to read the chip's outputs without the tail
     warnings: list[str] = field(default_factory=list)
 
 
@@ -161,7 +165,11 @@ def _write_host_steps(
         # Users run this file on the chip's outputs as they are, so it undoes a sigmoid by itself.
         ports = written.pipeline[-2]["outputs"]
         undone = [port["tensor"] for port in ports if port.get("activation") == "sigmoid"]
-        onnx.save(cut_at(graph, recipe.end_nodes, recipe.start_nodes).tail(undone), folder / "tail.onnx")
+        cut = cut_at(graph, recipe.end_nodes, recipe.start_nodes)
+        onnx.save(cut.tail(undone), folder / "tail.onnx")
+        written.head = (
+            raw_layout(cut, build.spec.task.layout) if detects(build.spec.task) and not undone else None
+        )
         for port in (port for port in ports if port["tensor"] in undone):
             if reference:
                 reference.rename(port["tensor"], port["tensor"] + AFTER_SIGMOID)

@@ -1,13 +1,13 @@
 """What a report works out by itself: each knob's effect, and the photos to show."""
 
 import base64
-import io
 import statistics
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import Any
+
+import cv2
 
 from autotune.builder.recipe import knobs
 from autotune.builder.scoring.samples import Predictions
@@ -16,12 +16,16 @@ from autotune.data.dataset import Dataset
 from autotune.errors import AutotuneError
 from autotune.output.text import wording
 from autotune.output.text.table import varied_knobs
-from autotune.runtime.tasks.detection import confident
+from autotune.runtime.drawing import drawn
+from autotune.runtime.frames import PreparedFrame
+from autotune.runtime.model import objects
+from autotune.runtime.tasks.detection import CONFIDENT, confident
 from autotune.runtime.tasks.registry import detects
 from autotune.search.results.ranking import RankedTrial, Ranking
 from autotune.search.study.reader import Study
 from autotune.search.study.spec import StudySpec
 from autotune.search.study.trial import TrialResult
+from autotune.values import Size
 
 _SPEED_ONLY = [name for name, knob in knobs.KNOBS.items() if knob.affects == "compile"]
 _PHOTOS = 4
@@ -93,39 +97,37 @@ def _median_of_pairs(
 
 
 @dataclass(frozen=True)
-class PhotoPair:
-    name: str
+class Drawing:
+    caption: str
     jpeg: str  # base64
-    original: list[Any]  # x1, y1, x2, y2 in fractions, score, class
-    variant: list[Any]
 
 
-def comparisons(study: Study, result: TrialResult) -> list[PhotoPair]:
+def comparisons(study: Study, result: TrialResult) -> list[Drawing]:
     """The photos with the most boxes, and the one on which the two differ most."""
     native = study.float_scores.get(study.spec.native)
     if not (detects(study.spec.task) and result.score.folder and native):
         return []
     try:
         original, variant = (
-            [confident(found.values) for found in Predictions(study.files / folder / PREDICTIONS)]
-            for folder in (native.folder, result.score.folder)
+            Predictions(study.files / folder / PREDICTIONS) for folder in (native.folder, result.score.folder)
         )
+        counts = [[len(confident(each.values)) for each in side] for side in (original, variant)]
         dataset = Dataset(study.files / "inputs" / study.spec.data.name)
     except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile, AutotuneError):  # lost or damaged
         return []
-    worst = max(range(len(original)), key=lambda index: abs(len(original[index]) - len(variant[index])))
-    fullest = sorted(range(len(original)), key=lambda index: -len(original[index]))
-    found = []
+    worst = max(range(len(original)), key=lambda index: abs(counts[0][index] - counts[1][index]))
+    fullest, found = sorted(range(len(original)), key=lambda index: -counts[0][index]), []
     for index in list(dict.fromkeys([*fullest[: _PHOTOS - 1], worst, *fullest]))[:_PHOTOS]:
-        picture, buffer = dataset.picture(index), io.BytesIO()
+        picture = dataset.picture(index)
         picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-        picture.save(buffer, "JPEG", quality=80)
-        found.append(
-            PhotoPair(
-                dataset.names[index],
-                base64.b64encode(buffer.getvalue()).decode(),
-                original[index].tolist(),
-                variant[index].tolist(),
+        size = Size(picture.height, picture.width)
+        for whose, predictions in (("Original", original), (f"Trial {result.trial}", variant)):
+            answer = objects(predictions[index], size, study.spec.class_name, CONFIDENT)
+            image = drawn(PreparedFrame({}, size, (0, 0, 0, 0), picture), answer)
+            jpeg = cv2.imencode(".jpg", image, [cv2.IMWRITE_JPEG_QUALITY, 85])[1].tobytes()
+            found.append(
+                Drawing(
+                    f"{whose}, {dataset.names[index]}: {len(answer)} boxes", base64.b64encode(jpeg).decode()
+                )
             )
-        )
     return found

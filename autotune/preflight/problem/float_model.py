@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from autotune.builder.config.loader import Origin
@@ -31,7 +31,7 @@ from autotune.preflight.problem.own_script import OwnScript, fit_to_head, read_o
 from autotune.preflight.problem.source_model import OnnxSource, SourceModel, asked_sizes, can_resize
 from autotune.preflight.space import graphs
 from autotune.preflight.space.script_knobs import default_script
-from autotune.runtime.inputs import InputSpec, normalization_lines
+from autotune.runtime.inputs import ANTIALIASED, BILINEAR, InputSpec, normalization_lines
 from autotune.runtime.tasks.base import TaskSpec
 from autotune.runtime.tasks.detection import Detection
 from autotune.runtime.tasks.reading import TOP_K
@@ -97,6 +97,8 @@ def examine(
     as_in_hef = has_nms or bool(heads) or (among_others and bool(labels))
     thresholds = nms_thresholds(nms_settings, has_nms=as_in_hef) if model.for_chip else FULL_MAP
     task = TaskSpec(layout, *thresholds)
+    resampling = search.calibration.resampling or (BILINEAR if detects(task) else ANTIALIASED)
+    inputs = [replace(each, resampling=resampling) for each in inputs]
     accuracy, of_accuracy = choose_accuracy(search.goal, model, dataset, inputs, task, labels)
     resolutions, of_resolutions = _resolutions(search, origin, model, inputs, dataset, task)
 

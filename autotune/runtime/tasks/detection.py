@@ -24,6 +24,7 @@ from autotune.runtime.tasks.reading import (
     TABLE_KINDS,
     TOP_K,
     Proposals,
+    finite,
     read_chosen,
     read_grid,
     read_table,
@@ -33,22 +34,18 @@ from autotune.values import Size
 CONFIDENT = 0.25
 MAP_50_95 = "map_50_95"
 NMS_OUTPUT = "nms"  # the layout of the DFC's own NMS, and the name of that one output
-_HUGE = 1e6
 
 
 def confident(detections: Array) -> Array:
     return np.asarray(detections[detections[:, 4] > CONFIDENT])
 
 
-def finite(array: Array) -> Array:
-    values = np.asarray(array, np.float32)
-    return values if np.isfinite(values).all() else np.nan_to_num(values, posinf=_HUGE, neginf=-_HUGE)
-
-
-def read(outputs: Tensors, layout: Layout, size: Size) -> Proposals:
-    """Every box that a model proposes. It must be one that does not choose its boxes itself."""
-    arrays = [finite(outputs[name]) for name in layout.outputs]
-    return (read_grid if layout.kind in GRID_KINDS else read_table)(arrays, layout, size)
+def read(outputs: Tensors, layout: Layout, size: Size, least_score: float = 0) -> Proposals:
+    """The boxes that a model proposes, but for some weak ones. It must not choose its boxes itself."""
+    arrays = [outputs[name] for name in layout.outputs]
+    if layout.kind in GRID_KINDS:
+        return read_grid(arrays, layout, size, least_score)
+    return read_table(list(map(finite, arrays)), layout, size)
 
 
 def in_fractions(points: Array, placement: Placement) -> Array:
@@ -116,11 +113,11 @@ class Detection:
     def _candidates(self, outputs: Tensors, size: Size) -> tuple[Array, Array]:
         layout = self.layout
         if layout.kind == NMS_OUTPUT:
-            return self._behind_nms(finite(outputs[layout.outputs[0]]), size), np.zeros((1, 0))
+            return finite(self._behind_nms(outputs[layout.outputs[0]], size)).astype(float), np.zeros((1, 0))
         if layout.kind == TOP_K:
             found, extras = read_chosen([finite(outputs[name]) for name in layout.outputs], layout, size)
             return found[found[:, 4] >= self.least_score], extras
-        places, scores, extras = read(outputs, layout, size)
+        places, scores, extras = read(outputs, layout, size, self.least_score)
         found = boxes.candidates(places, scores, self.least_score)
         return (found if self._needs_nms else boxes.best_first(found)), extras
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from autotune.runtime.tasks import boxes
 from autotune.runtime.tasks.base import AGREEMENT, Array, Placement, Prediction, Tensors
-from autotune.runtime.tasks.detection import MAP_50_95, Detection, finite, in_fractions
+from autotune.runtime.tasks.detection import MAP_50_95, Detection, in_fractions
+from autotune.runtime.tasks.reading import finite
 from autotune.runtime.tasks.similarity import is_map, over_photo, photo_grid
 from autotune.values import Size
 
@@ -47,7 +48,7 @@ class Segmentation(Detection):
         if len(maps) != extras.shape[1] or not is_map(maps.shape[1:], (*size, 3)):
             maps = maps.transpose(2, 0, 1)
         grid = photo_grid(placement, _MASK_CELLS)
-        masks = np.tensordot(extras[best], over_photo(maps, size, placement, grid), 1) > 0
+        masks = over_photo(np.tensordot(extras[best], maps, 1), size, placement, grid) > 0
         y, x = ((np.arange(cells) + 0.5) / cells for cells in grid)
         masks &= ((found[:, :1] <= x) & (x < found[:, 2:3]))[:, None]
         masks &= ((found[:, 1:2] <= y) & (y < found[:, 3:4]))[:, :, None]

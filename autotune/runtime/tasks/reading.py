@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from autotune.runtime.chip import Quantized, real
 from autotune.runtime.tasks import boxes
 from autotune.runtime.tasks.base import Array, Layout, sigmoid, softmax
 from autotune.values import Size
@@ -17,6 +20,7 @@ TABLE_KINDS = ("yolov8", "yolov5", "boxes_and_scores", "detr", "yunet")
 YUNET_STRIDES = (8, 16, 32)
 YOLOV5_RAW = "yolov5_raw"
 _MOST_EXPONENT = 10
+_HUGE = 1e6
 
 
 def read_table(arrays: Sequence[Array], layout: Layout, size: Size) -> Proposals:
@@ -86,6 +90,7 @@ def grid_of(size: Size, stride: int) -> tuple[int, int]:
     return math.ceil(size.height / stride), math.ceil(size.width / stride)
 
 
+@lru_cache(maxsize=8)
 def cells_of(layout: Layout, size: Size) -> Cells:
     levels = []
     for level, stride in enumerate(layout.strides):
@@ -113,10 +118,46 @@ def table_of(arrays: Sequence[Array], layout: Layout) -> Array:
     return np.hstack([np.vstack(rows[at : at + layout.pieces]) for at in range(0, len(rows), layout.pieces)])
 
 
-def read_grid(arrays: Sequence[Array], layout: Layout, size: Size) -> Proposals:
+def finite(array: Array) -> Array:
+    values = np.asarray(real(array), np.float32)
+    is_finite = isinstance(array, Quantized) or np.isfinite(values).all()
+    return values if is_finite else np.nan_to_num(values, posinf=_HUGE, neginf=-_HUGE)
+
+
+def read_grid(arrays: Sequence[Array], layout: Layout, size: Size, least_score: float = 0) -> Proposals:
+    """Only the cells that can reach `least_score` are converted and decoded."""
     if layout.kind == "ssd":
-        return _ssd(arrays, layout, size)
-    return _READERS[layout.kind](table_of(arrays, layout), cells_of(layout, size), layout, size)
+        return _ssd(list(map(finite, arrays)), layout, size)
+    rows = [rows_of(array, layout) for array in arrays]
+    groups = [rows[at : at + layout.pieces] for at in range(0, len(rows), layout.pieces)]
+    chosen = _passing(groups, layout, least_score)
+    table = np.hstack(
+        [np.vstack([finite(piece[at]) for piece, at in zip(each, chosen, strict=True)]) for each in groups]
+    )
+    starts = itertools.accumulate(map(len, groups[0]), initial=0)
+    places = np.concatenate([start + at for start, at in zip(starts, chosen, strict=False)])
+    return _READERS[layout.kind](
+        table, Cells(*(each[places] for each in cells_of(layout, size))), layout, size
+    )
+
+
+def _passing(groups: list[list[Array]], layout: Layout, least_score: float) -> list[Array]:
+    """For each stride, the rows in which a class's score, or else the objectness, is high enough."""
+    start, count = {"distances": (4 * layout.bins, layout.classes), "nanodet": (0, layout.classes)}.get(
+        layout.kind, (4, 1)
+    )
+    if layout.kind == "fastestdet" or not 0 < least_score < 1:
+        return [np.arange(len(piece)) for piece in groups[0]]
+    for pieces in groups:
+        if start < pieces[0].shape[1]:
+            break
+        start -= pieces[0].shape[1]
+    least, chosen = (math.log(least_score / (1 - least_score)) if layout.logits else least_score) - 1e-4, []
+    for piece in pieces:
+        bound = math.floor(least / piece.scale + piece.zero) if isinstance(piece, Quantized) else least
+        passes = np.flatnonzero(np.asarray(piece)[:, start : start + count] >= bound)
+        chosen.append(np.unique(passes // count))
+    return chosen
 
 
 def _chances(values: Array, layout: Layout) -> Array:
@@ -144,11 +185,11 @@ def _distances(table: Array, cells: Cells, layout: Layout, size: Size) -> Propos
     """The distances from a point in the cell to the box's four edges come first, then the scores."""
     reach, scores, extras = np.split(table, [4 * layout.bins, 4 * layout.bins + layout.classes], axis=1)
     if layout.bins > 1:
-        reach = softmax(reach.reshape(len(reach), 4, -1)) @ np.arange(layout.bins, dtype=np.float32)
+        reach = softmax(reach.reshape(len(reach), 4, layout.bins)) @ np.arange(layout.bins, dtype=np.float32)
     if layout.keypoints:
-        points = extras.reshape(len(extras), layout.keypoints, -1)
+        points = extras.reshape(len(extras), layout.keypoints, extras.shape[1] // layout.keypoints)
         places = (points[..., :2] * 2 + cells.at[:, None]) * cells.strides[:, None]
-        extras = np.concatenate([places, sigmoid(points[..., 2:])], axis=2).reshape(len(extras), -1)
+        extras = np.concatenate([places, sigmoid(points[..., 2:])], axis=2).reshape(extras.shape)
     start = cells.at + layout.offset
     places = np.hstack([start - reach[:, :2], start + reach[:, 2:]]) * cells.strides
     return Proposals(places, _chances(scores, layout), extras)
