@@ -83,7 +83,9 @@ class PhotoIdentity:
     size: Size | None = None
     signature: bytes = b""  # the file's first bytes, which tell its format
     thumbnail: bytes = b""
-    detail: bytes = b""  # a finer one, in which a small object shows
+    detail: bytes = (
+        b""  # a finer one, in which a small object shows. It is grey, since lossy formats blur colours
+    )
     look: Look | None = None
 
     @classmethod
@@ -94,7 +96,7 @@ class PhotoIdentity:
         small = np.asarray(image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR))
         if size is None or np.ptp(small, axis=(0, 1)).max() <= 2 * _NOISE:  # blank photos look the same
             return cls(digest, look=Look.of(image))
-        detail = image.resize((_FINE_SIDE, _FINE_SIDE), Image.Resampling.BILINEAR).tobytes()
+        detail = image.resize((_FINE_SIDE, _FINE_SIDE), Image.Resampling.BILINEAR).convert("L").tobytes()
         return cls(digest, size, data[:2], small.tobytes(), detail, Look.of(image))
 
 

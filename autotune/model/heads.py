@@ -16,7 +16,8 @@ from autotune.model.graph import label
 from autotune.model.runner import Runner
 from autotune.runtime.tasks.base import Array, Layout, Tensors
 from autotune.runtime.tasks.detection import Detection, read
-from autotune.runtime.tasks.reading import CELL_KINDS, TABLE_KINDS, YOLOV5_RAW, Proposals, grid_of
+from autotune.runtime.tasks.reading import CELL_KINDS, TABLE_KINDS, YOLOV5_RAW, Proposals
+from autotune.values import Size
 
 # By the number of layers at a stride: the meta_arch, the layout that it decodes, and its keys for the layers.
 _FAMILIES = {
@@ -122,12 +123,13 @@ def _like_decoder(
         values = 4 * bins + classes if meta_arch == "yolov8" else layout.per_cell * (5 + classes)
         if len(ends) != len(keys) or channels != values or (meta_arch == "yolov8" and bins < 2):
             return None
-        if any(noise[end].shape[2:] != grid_of(size, stride) for end in ends):
+        if len(grids := {noise[end].shape[2:] for end in ends}) > 1:
             return None
+        covered = Size(*(cells * stride for cells in grids.pop()))  # a model may drop a part of a cell
         dfc = Layout(kind, (), classes, strides=(stride,), anchors=anchors, bins=bins, logits=True)
         dfc = replace(dfc, per_cell=layout.per_cell if is_anchored else 1)
         for order in itertools.permutations(ends):
-            decoded = np.hstack(read(noise, replace(dfc, outputs=order), size)[:2])
+            decoded = np.hstack(read(noise, replace(dfc, outputs=order), covered)[:2])
             if _agrees(decoded, wanted[at : at + len(decoded)]):
                 break
         else:

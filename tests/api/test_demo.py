@@ -44,7 +44,7 @@ def test_the_demo_searches_on_labelled_digits_and_runs_its_export(tmp_path, monk
     monkeypatch.setattr(
         demo,
         "_SEARCH",
-        re.sub(r"\[128x128.*", "[32x32]\n  remedies: off", demo._SEARCH) + "goal: {{min_accuracy_kept: 0.1}}",
+        re.sub(r"\[128x128.*", "[32x32]", demo._SEARCH) + "remedies: off\ngoal: {{min_accuracy_kept: 0.1}}",
     )
     result = Project(tmp_path, None).cli("demo", "--preview", "--trials", 1, "--study", "my study.db")
 

@@ -85,7 +85,7 @@ def test_bad_input_exits_2_with_its_cause_and_creates_nothing(user, arguments, m
 
 
 def test_status_tells_a_finished_study_from_one_in_use(user):
-    assert user.cli("status", "out").out.startswith("The search is not running. Every variant")
+    assert user.cli("status", "out").out.startswith("The search is not running. No further")
     with locked(user.study):
         assert user.cli("status", "out").out.startswith(f"Process {os.getpid()} is alive")
 

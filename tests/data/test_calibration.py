@@ -111,9 +111,11 @@ def test_photos_follow_the_inputs_size_and_channels(tmp_path, gather):
 
 
 @pytest.mark.parametrize(
-    ("count", "held_out", "calibration"), [(2, 1, 1), (20, 4, 16), (700, 128, 572), (1300, 128, 1024)]
+    ("count", "held_out", "calibration"), [(2, 1, 1), (20, 4, 16), (700, 128, 572), (1300, 276, 1024)]
 )
-def test_a_fifth_is_held_out_up_to_128(tmp_path, gather, count, held_out, calibration):
+def test_a_fifth_is_held_out_up_to_128_and_all_that_calibration_leaves(
+    tmp_path, gather, count, held_out, calibration
+):
     np.save(tmp_path / "a.npy", np.arange(count * 2.0).reshape(-1, 2))
     data, _ = gather(tmp_path / "a.npy", InputSpec("x", (2,), False))
     assert (len(data.held_out), len(data.calibration)) == (held_out, calibration)

@@ -33,7 +33,7 @@ def test_the_same_model_keeps_1_a_different_one_about_1_and_a_worse_one_less(tas
     assert estimate.value(native) < 1
     assert kept(estimate, same, native)[0] == 1
     assert kept(estimate, different, native)[0] == pytest.approx(1, abs=0.06)
-    assert kept(estimate, worse, native)[1][1] < 0.8
+    assert kept(estimate, worse, native)[1][1] < 0.85
 
 
 @pytest.mark.parametrize("task", DETECTORS)

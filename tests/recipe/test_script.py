@@ -55,9 +55,9 @@ def test_the_baseline_is_the_users_script_with_its_levels_written_out():
     written = recipe(role="baseline")
 
     assert written.script.text == OWN + (
+        "model_optimization_config(checker_cfg, policy=disabled)\n"
         "model_optimization_flavor(optimization_level=0, compression_level=0)\n"
         "model_optimization_config(compression_params, auto_4bit_weights_ratio=0)\n"
-        "model_optimization_config(checker_cfg, policy=disabled)\n"
         "model_optimization_config(calibration, calibset_size=256)\n"
     )
     assert written.notes == []

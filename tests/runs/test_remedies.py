@@ -28,10 +28,7 @@ def remedied(new_project):
 def test_the_ladder_stops_at_the_goal_and_compiles_nothing_that_misses(remedied):
     baseline, *steps = remedied.results()
     assert baseline.score.agreement < 0.9
-    assert [(step.reason, step.status) for step in steps] == [
-        ("16_bit_outputs", "pruned"),
-        ("layers_16bit", "ok"),
-    ]
+    assert [(step.reason, step.status) for step in steps] == [("rehearsed", "ok")]
     assert "16_bit_outputs" not in steps[-1].remedies
     assert len(remedied.calls("compile")) == 2
 
@@ -69,5 +66,5 @@ def test_the_search_file_switches_the_ladder_off(new_project):
 def test_an_unreachable_goal_ends_with_what_is_left_to_try(new_project):
     project = search(new_project, "--preview", goal={"min_agreement": 1})
     assert project.ended.code == 1
-    assert "Left to try" in project.said
+    assert "Beyond this search, these may help" in project.said
     assert "fragile" in project.said

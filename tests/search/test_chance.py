@@ -130,7 +130,9 @@ def test_after_a_crash_another_graph_is_tried_first(seed):
 @pytest.mark.parametrize(("new_score", "shown"), [(0.3, 0.3), (0.99, None)])
 def test_a_skipped_resolution_shows_no_score_of_an_older_score_command(monkeypatch, new_score, shown):
     search = search_of(replace(EASY, float_loss=0.5), varying={RESOLUTION: ["640x640", "320x320"]})
-    search.study.spec = search.study.spec.model_copy(update={"goal": Goal(score_command="score")})
+    search.study.spec = search.study.spec.model_copy(
+        update={"goal": Goal(score_command="score", min_agreement=0.95)}
+    )
     search.run()
     monkeypatch.setattr(type(search.study), "files", search.cache.root)
     monkeypatch.setattr(outdated, "score_files", lambda command, folder: {"score.py": "edited"})

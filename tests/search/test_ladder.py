@@ -5,7 +5,8 @@ import pytest
 from autotune.builder.config.schema import Goal
 from autotune.model.quantization.layers import Sensitivity, Suspect
 from autotune.search.rules.history import History
-from autotune.search.rules.remedies import Analysis, next_remedy
+from autotune.search.rules.rehearsal import Analysis
+from autotune.search.rules.remedies import next_remedy
 from autotune.search.rules.state import SearchState
 from autotune.search.study.spec import LayerRanking
 from autotune.search.study.trial import (
@@ -89,7 +90,7 @@ def test_every_step_is_tried_once_and_the_slow_ones_last():
     climb = Climb(lambda result: 0.5)
     climb.add()
     assert [step.reason for step in climb.run()] == [
-        *("16_bit_outputs", "layers_16bit", "compilers_layers", "layers_clipped"),
+        *("16_bit_outputs", "layers_16bit", "compilers_layers", "all_clipped", "layers_clipped"),
         *("more_calibration", "higher_level", "longer_tuning"),
     ]
 

@@ -150,7 +150,12 @@ def test_an_inaccurate_variant_is_not_compiled_once_an_accurate_one_exists():
 
 def test_a_graph_that_keeps_timing_out_gets_forced_contexts_though_it_builds_at_effort_0():
     search = search_of(varying={MAX_UTILIZATION: SPACE[MAX_UTILIZATION], COMPILER_EFFORT: ["0", "1"]})
-    failing(search, "compile", "mapping_timeout", lambda p: p[COMPILER_EFFORT] == "1" and not p["repair"])
+    failing(
+        search,
+        "compile",
+        "mapping_timeout",
+        lambda p: p[COMPILER_EFFORT] == "1" and "forced" not in p["repair"],
+    )
 
     search.run(hours=100)
 

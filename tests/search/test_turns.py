@@ -50,5 +50,5 @@ def test_each_model_gets_a_first_result_and_then_an_equal_share_also_after_a_res
     hours = [each.study.settings.spent / HOUR for each in searches]
     assert sorted(first) == ["close", "fast", "other job", "slow"]
     assert hours == pytest.approx([2] * 4, abs=0.5)
-    assert 7.7 < sum(hours) <= 8
+    assert 7.7 < sum(hours) < 8.1  # a simulated stage is not stopped at the deadline
     assert "interrupted" not in {result.status for each in searches for result in each.trials}

@@ -78,16 +78,17 @@ def _stored_tensors(graph: Graph, cut_ends: Iterable[str]) -> list[str]:
     heads, cut_ends = [node.output[0] for node in head_nodes(graph)], list(cut_ends)
     network = {node.output[0] for node in ancestors(graph.nodes, heads)}
     names = [*heads, *cut_ends]
+    whole = Network(Cut(graph, graph.inputs, graph.outputs))
+    activations = {name for layer in whole.layers if layer.type == "activation" for name in layer.tensors}
     for node in graph.nodes:
-        if node.op_type in (*WEIGHTED_OPS, "Add", "Softmax"):
+        if node.op_type in (*WEIGHTED_OPS, "Add", "Softmax") and node.output[0] not in activations:
             names += node.input
         if node.output[0] not in network and node.op_type not in LAYOUT_OPS:
             names += node.output
     floats = {
         name for name in graph.producers if graph.types.get(name, TensorProto.FLOAT) == TensorProto.FLOAT
     }
-    layers = Network(Cut(graph, graph.inputs, graph.outputs)).layers
-    inside = {name for layer in layers for name in layer.tensors if name not in layer.outputs}
+    inside = {name for layer in whole.layers for name in layer.tensors if name not in layer.outputs}
     usable = floats.intersection(graph.shapes) - graph.variable - (inside - {*heads, *cut_ends})
     return [name for name in dict.fromkeys(names) if name in usable]
 
