@@ -21,7 +21,7 @@ def answers(task, noise, seed):
     return [Prediction(each, {"classes": each.argmax(axis=-1)}) for each in scores]
 
 
-@pytest.mark.parametrize("task", [*DETECTORS, "classification", "semantic"])
+@pytest.mark.parametrize("task", [*DETECTORS, "classification"])
 def test_the_same_model_keeps_1_a_different_one_about_1_and_a_worse_one_less(task):
     estimate = estimate_for(task)
     views = [answers(task, 0.005, 10 + at) for at in range(len(estimate.views))]
@@ -87,3 +87,11 @@ def test_a_classifiers_estimate_is_the_same_for_logits_and_for_chances():
     ]
 
     np.testing.assert_allclose(*found, atol=1e-6)
+
+
+def test_a_semantic_map_loses_every_pixel_that_changes():
+    estimate, native = estimate_for("semantic"), answers("semantic", 0.005, 0)
+    labels = [estimate.reference([each], SIZE) for each in native]
+    own, other = (estimate.tally(each, labels) for each in (native, answers("semantic", 0.005, 1)))
+    assert estimate.value(own) == 1
+    assert kept(estimate, other, own)[0] < 0.99

@@ -101,7 +101,9 @@ class EstimatedTopClass(TopClass):
 
 
 class EstimatedIoU(MeanIoU):
-    views = _VIEWS
+    """Every pixel that changes counts as lost, so it errs low. Against another view, it was too high."""
+
+    views = (View(),)
 
     def reference(self, predictions: Sequence[Prediction], size: Size) -> Labels:
         class_map = predictions[0].parts["classes"]
