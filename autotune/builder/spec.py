@@ -19,7 +19,7 @@ from autotune.runtime.tasks.registry import detects, task_for
 _FIRST_SAMPLES = 128
 
 
-class Source(BaseModel):
+class KeptFile(BaseModel):
     """autotune's own copy of a user's file."""
 
     name: str  # under inputs/
@@ -41,11 +41,11 @@ class BuildSpec(BaseModel):
     goal: Goal
     score_folder: str  # where goal.score_command runs
     score_files: dict[str, str] | None = None  # the hashes of the files that it names
-    model: Source
-    exports: dict[str, Source]  # by resolution
-    data: Source
-    validation: Source | None = None  # its samples are in the same archive
-    script_file: Source | None
+    model: KeptFile
+    exports: dict[str, KeptFile]  # by resolution
+    data: KeptFile
+    validation: KeptFile | None = None  # its samples are in the same archive
+    script_file: KeptFile | None
     calibration_count: int
     held_out_count: int
     inputs: list[InputSpec]

@@ -16,7 +16,7 @@ from autotune.model.graph import label
 from autotune.model.runner import Runner
 from autotune.runtime.tasks.base import Array, Layout, Tensors
 from autotune.runtime.tasks.detection import Detection, read
-from autotune.runtime.tasks.reading import CELL_KINDS, TABLE_KINDS, YOLOV5_RAW, Proposals, grid_of
+from autotune.runtime.tasks.reading import CELL_KINDS, TABLE_KINDS, YOLOV5_RAW, Proposals
 from autotune.values import Size
 
 # By the layout and its number of layers at a stride: the meta_arch, and its keys for those layers.
@@ -96,7 +96,7 @@ def raw_layout(cut: Cut, layout: Layout | None = None, *, only_scores: bool = Fa
     for whole, hint in tried:
         expected = read(outputs, whole, size)
         for raw in _readings(hint, expected, levels, noise):
-            if found := _with_roles(raw, expected, levels, noise, size, only_scores=only_scores):
+            if found := _with_roles(raw, expected, levels, noise, only_scores=only_scores):
                 return found
     return None
 
@@ -152,19 +152,19 @@ def _with_roles(
     expected: Proposals,
     levels: dict[int, list[str]],
     noise: Tensors,
-    size: Size,
     *,
     only_scores: bool,
 ) -> Layout | None:
     """Try each role for each layer, until the decoding gives what is expected."""
     compared, orders, at = slice(1, 2) if only_scores else slice(3), [], 0
-    wanted = np.hstack(expected[compared])
+    wanted = np.hstack(list(expected[compared]))
     for level, (stride, ends) in enumerate(levels.items()):
-        if any(noise[end].shape[2:] != grid_of(size, stride) for end in ends):
+        if len(grids := {noise[end].shape[2:] for end in ends}) > 1:
             return None
+        covered = Size(*(cells * stride for cells in grids.pop()))  # a model may drop a part of a cell
         one = replace(raw, strides=(stride,), pieces=1, anchors=raw.anchors[level : level + 1])
         for order in itertools.permutations(ends):
-            decoded = np.hstack(read(noise, replace(one, outputs=order), size)[compared])
+            decoded = np.hstack(list(read(noise, replace(one, outputs=order), covered)[compared]))
             own = wanted[at : at + len(decoded)]
             if decoded.shape == own.shape and np.allclose(decoded, own, rtol=1e-3, atol=1e-2):
                 break

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 import cv2
 import numpy as np
 
-from autotune.builder.spec import Source
 from autotune.runtime.frames import Frame, sample_of
 from autotune.runtime.model import ExportedModel
+from autotune.runtime.sources import Source
 from autotune.values import Size
 
 T = TypeVar("T")

@@ -43,7 +43,7 @@ class ChipStream(NamedTuple):
 
 
 class Quantized(np.ndarray):  # type: ignore[type-arg, unused-ignore]
-    """Whole numbers from the chip. Views and selections keep their scale, so only those used are converted."""
+    """Whole numbers from the chip. A selection keeps its scale, so only those used are converted."""
 
     scale, zero = 1.0, 0.0
 
@@ -254,9 +254,9 @@ def _unpack_nms(packed: NDArray[np.float32], shape: tuple[int, ...]) -> NDArray[
     """Each class has a count and then that many rows, with no padding. What follows the last is junk."""
     boxes, flat, at = np.zeros(shape, np.float32), packed.ravel(), 0
     for number in range(shape[0]):
-        if not 0 <= (count := flat.item(at)) <= shape[2]:
-            raise ChipError(f"The NMS output counts {count} boxes in a class that holds {shape[2]}")
-        if count := int(count):
+        if not 0 <= (stated := flat.item(at)) <= shape[2]:
+            raise ChipError(f"The NMS output counts {stated} boxes in a class that holds {shape[2]}")
+        if count := int(stated):
             boxes[number, :, :count] = flat[at + 1 : at + 1 + 5 * count].reshape(count, 5).T
         at += 1 + 5 * count
     return boxes

@@ -19,12 +19,12 @@ import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from autotune.builder.spec import Source
 from autotune.errors import AutotuneError
 from autotune.runtime.benchmark import ADVICE, benchmark, slowest_step
 from autotune.runtime.drawing import Saver, drawn, show
 from autotune.runtime.model import ExportedModel
 from autotune.runtime.self_test import advice_for, self_test
+from autotune.runtime.sources import Source
 from autotune.values import count, size
 
 _HERE = Path(__file__).resolve().parent

@@ -149,8 +149,8 @@ def _from_photos(model: ExportedModel, photos: Sequence[Frame], stored: Referenc
         raise AutotuneError("Only a detector's HEF with NMS is tested on a photo. Pass --self-test alone.")
     frames = []
     with ExportedModel(model.folder, cpu=True) as on_cpu:
-        for sample, outputs in on_cpu.run(sample_of(photo, model.inputs) for photo in photos):
-            found = float_boxes(on_cpu.task, outputs, model.inputs[0])
+        for photo, outputs in zip(photos, on_cpu.outputs(photos), strict=True):
+            sample, found = sample_of(photo, model.inputs), float_boxes(on_cpu.task, outputs, model.inputs[0])
             frames.append({**entering(model.inputs, sample.arrays), EXPECTED + NMS_OUTPUT: found})
     return Reference(frames, {NMS_OUTPUT: max(stored.noise[NMS_OUTPUT], USUAL_BOX_NOISE)}, is_float=True)
 

@@ -97,13 +97,9 @@ class Source:
             self._reading.release()
 
     def __iter__(self) -> Iterator[Frame]:
-        return (
-            iter(self.photos)
-            if self.photos
-            else self._newest()
-            if self.is_live
-            else overlapped(self._frames(), 2)
-        )
+        if self.photos:
+            return iter(self.photos)
+        return self._newest() if self.is_live else overlapped(self._frames(), 2)
 
     def _frames(self) -> Iterator[Array]:
         for count in itertools.count():

@@ -85,7 +85,7 @@ def device(tmp_path):
 
 
 def infer(device, folder, *arguments, packages=("PIL", "onnxruntime")):
-    command = [device.install_python(*packages), folder / "infer.py", *arguments]
+    command = [device.install_python("cv2", *packages), folder / "infer.py", *arguments]
     return subprocess.run(command, cwd=device.folder, capture_output=True, text=True)
 
 

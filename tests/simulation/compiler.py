@@ -23,7 +23,7 @@ from autotune.builder.recipe.knobs import (
     OPTIMIZATION_LEVEL,
     RESOLUTION,
 )
-from autotune.builder.spec import Source
+from autotune.builder.spec import KeptFile
 from autotune.runtime.inputs import InputSpec
 from autotune.runtime.tasks.base import Layout, TaskSpec
 from autotune.search.study.reader import Study
@@ -178,7 +178,7 @@ class Model:
 
 def simulated_study(*, space=None, baseline=None, goal=None, script="", seed=0, trials=None):
     space = {**SPACE, **(space or {})}
-    nothing = Source(name="source", sha256=hashlib.sha256().hexdigest(), origin="", fingerprint="")
+    nothing = KeptFile(name="source", sha256=hashlib.sha256().hexdigest(), origin="", fingerprint="")
     spec = StudySpec(
         name="simulated",
         arch="hailo8l",

@@ -4,7 +4,7 @@ import pytest
 
 from autotune.builder.config.flags import Flags
 from autotune.builder.scoring.score import AccuracySpec
-from autotune.builder.spec import Source
+from autotune.builder.spec import KeptFile
 from autotune.data import dataset
 from autotune.output.text import comparison as words
 from autotune.search.results.comparison import compare, have_same_accuracy, rival_groups
@@ -50,7 +50,7 @@ def test_values_from_different_numbers_of_samples_are_scaled():
         (lambda spec: {"accuracy": AccuracySpec(basis="labels", task="", metric="top-1")}, "s: top-1"),
         (lambda spec: {"task": replace(spec.task, least_score=0.3)}, "s: score 0.3"),
         (
-            lambda spec: {"validation": Source(name="", sha256="", origin="", fingerprint="1")},
+            lambda spec: {"validation": KeptFile(name="", sha256="", origin="", fingerprint="1")},
             "labels differ",
         ),
     ],

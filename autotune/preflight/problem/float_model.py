@@ -12,7 +12,7 @@ from autotune.builder.recipe.script import NMS_IOU, NMS_SCORE
 from autotune.builder.scoring.samples import DATA
 from autotune.builder.scoring.score import FEWEST_ADVISED
 from autotune.builder.scoring.score_command import score_files
-from autotune.builder.spec import BuildSpec, Source
+from autotune.builder.spec import BuildSpec, KeptFile
 from autotune.data.collection import collect
 from autotune.data.dataset import Dataset, renumber_classes
 from autotune.data.labels.names import possible_ids
@@ -206,10 +206,10 @@ def _kept(
     write: Callable[[Path, Path], object] | None = None,
     *,
     as_validation: bool = False,
-) -> Source:
+) -> KeptFile:
     if write:
         write(original, copy)
-    return Source(
+    return KeptFile(
         name=copy.name,
         sha256=file_hash(copy),
         origin=str(original.absolute()),
