@@ -10,6 +10,7 @@ from typing import NamedTuple
 from autotune.errors import suggestion
 
 ARCHS_OF_DFC_3 = ("hailo8", "hailo8l", "hailo8r")
+AIMS = ("fps", "app_fps", "latency", "accuracy")
 ARCHS = (*ARCHS_OF_DFC_3, "hailo10h", "hailo10p", "hailo12l", "hailo15h", "hailo15m", "hailo15l")
 NO_SIZE = "native"  # the resolution of a model that takes no image
 LARGEST_SIDE = 16384

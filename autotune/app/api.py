@@ -30,11 +30,15 @@ def run(
     resolution: str | Sequence[str] | None = None,
     study: AnyPath | None = None,
     reuse: AnyPath | None = None,
+    against: AnyPath | None = None,
+    program: str | None = None,
+    classes: str | Sequence[str] | None = None,
     preview: bool = False,
     dfc_python: AnyPath | None = None,
     device: str | None = None,
     device_python: str | None = None,
-    batch_size: int | None = None,
+    batch_size: int | str | None = None,
+    frame: str | None = None,
     trials: int | None = None,
     hours: float | None = None,
     until: str | None = None,
@@ -46,6 +50,7 @@ def run(
     sampler: str | BaseSampler | None = None,
     maximize: str | None = None,
     min_fps: float | None = None,
+    max_latency: float | None = None,
     min_snr: float | None = None,
     min_agreement: float | None = None,
     min_accuracy_kept: float | None = None,
@@ -71,7 +76,8 @@ def resume(
     dfc_python: AnyPath | None = None,
     device: str | None = None,
     device_python: str | None = None,
-    batch_size: int | None = None,
+    batch_size: int | str | None = None,
+    frame: str | None = None,
     trials: int | None = None,
     hours: float | None = None,
     until: str | None = None,
@@ -82,6 +88,7 @@ def resume(
     sampler: str | BaseSampler | None = None,
     maximize: str | None = None,
     min_fps: float | None = None,
+    max_latency: float | None = None,
     min_snr: float | None = None,
     min_agreement: float | None = None,
     min_accuracy_kept: float | None = None,
@@ -104,6 +111,8 @@ def build(
     calib: AnyPath,
     val: AnyPath | None = None,
     arch: str | None = None,
+    program: str | None = None,
+    classes: str | Sequence[str] | None = None,
     preview: bool = False,
     dfc_python: AnyPath | None = None,
     device: str | None = None,
@@ -156,9 +165,12 @@ def evaluate(
     import pandas as pd
 
     from autotune.app.evaluation import score_resolutions
+    from autotune.app.own_hef import score_hef
     from autotune.output.text.terminal_table import json_rows
 
     flags = Flags.of(locals())
+    if user_path(model).suffix.lower() == ".hef":
+        return pd.DataFrame([score_hef(user_path(model), flags, _logging_listener().notify)])
     return pd.DataFrame(
         json_rows(*score_resolutions(user_path(model), flags, _logging_listener(), trust=trust))
     )
@@ -170,6 +182,7 @@ def results(
     arch: str | None = None,
     maximize: str | None = None,
     min_fps: float | None = None,
+    max_latency: float | None = None,
     min_snr: float | None = None,
     min_agreement: float | None = None,
     min_accuracy_kept: float | None = None,
@@ -193,6 +206,7 @@ def export(
     with_data: bool = False,
     maximize: str | None = None,
     min_fps: float | None = None,
+    max_latency: float | None = None,
     min_snr: float | None = None,
     min_agreement: float | None = None,
     min_accuracy_kept: float | None = None,

@@ -7,6 +7,7 @@ from autotune.builder.compilers.registry import COMPILERS
 from autotune.builder.config.flags import Flags
 from autotune.errors import AutotuneError
 from autotune.findings import Finding
+from autotune.output.export.trial import export_plain
 from autotune.output.report.html import write_batch_report, write_report
 from autotune.preflight import readiness
 from autotune.preflight.readiness import allow_stated, require_study
@@ -74,15 +75,15 @@ def measure(path: Path, flags: Flags, listener: Listener, *, trust: bool) -> Stu
         meter = readiness.device_for(study.spec, study.settings, must_answer=True)[0]
         listener.searching.set()
         device, before = study.settings.device, len(study.measurements)
-        checks = dict(study.chip_checks)
+        checks = dict(study.chip_checks), dict(study.profiles)
         listener.notify(Finding("note", f"Measuring on {device.host} at batch size {device.batch_size}."))
         with opened(study) as store:
-            agenda = DeviceAgenda(store, listener.notify, meter)
+            agenda = DeviceAgenda(store, listener.notify, export_plain, meter)
             SearchLoop(None, agenda, stop=listener.stop).run()
             # A device or batch size that gave no value must not become the next resume's.
-            if (
-                any(measurement.fps for measurement in study.measurements[before:])
-                or checks != study.chip_checks
+            if any(measurement.fps for measurement in study.measurements[before:]) or checks != (
+                study.chip_checks,
+                study.profiles,
             ):
                 store.save_settings()
         if agenda.fault:

@@ -21,6 +21,7 @@ from autotune.builder.stages.stage import EnvironmentFault, Executor
 from autotune.errors import AutotuneError
 from autotune.findings import Finding, Notify
 from autotune.hailo.device.meter import Meter
+from autotune.output.export.trial import export_plain
 from autotune.output.text import wording
 from autotune.search.budget import MOST_JOBS, Turn
 from autotune.search.build_agenda import BuildAgenda, Room, UnreachableGoal
@@ -82,7 +83,7 @@ class Session:
         self._turn, self._seconds = turn, min(turn.limit, settings.seconds_left())
         self._compiler, self._sampler = COMPILERS[self._study.spec.compiler], sampler
         measures = settings.device.host and self._compiler.makes_hef
-        self._device = DeviceAgenda(store, listener.notify, meter) if measures else None
+        self._device = DeviceAgenda(store, listener.notify, export_plain, meter) if measures else None
         self._noted: set[str] = set()
         self._saved = self._shown = -math.inf  # when the clock and the progress last were
         self._has_warned = False  # of a trial without a score
@@ -115,7 +116,11 @@ class Session:
             builds = BuildAgenda(
                 Proposer(self._store, self._sampler or self._named_sampler(), self._listener.notify),
                 Builder(
-                    study.spec, study.files, settings.limits, executor, batch_size=settings.device.batch_size
+                    study.spec,
+                    study.files,
+                    settings.limits,
+                    executor,
+                    batch_size=settings.device.usual_batch_size,
                 ),
                 self._room(executor),
                 stop=stop,

@@ -115,7 +115,7 @@ def build_recipe(source: Path, model: Path, output: Path, options: Options, list
             "resolution": spec.space[knobs.RESOLUTION][0],
         }
         recipe = recipe.model_copy(update=update)
-        dfc, batch_size = resolved.installation, settings.device.batch_size
+        dfc, batch_size = resolved.installation, settings.device.usual_batch_size
         builder = Builder(spec, files, settings.limits, dfc=dfc, batch_size=batch_size)
         with _keeping_hefs(files, output, listener.notify) as keep:
             result = builder.build(recipe, _Announced(notify=listener.notify), stops=[spec.held_out_count])
@@ -263,6 +263,8 @@ def as_search(
         "goal": file.goal.model_dump(exclude_unset=True),
         "outputs": file.outputs.model_dump(exclude_none=True),
         "validation": flags.val,
+        "program": flags.program,
+        "classes": flags.classes or file.classes,
     }
     search = validate(SearchFile, raw, origin, (), Path.cwd())
     sections = {name: override(getattr(search, name), name, flags) for name in ("limits", "device")}
@@ -274,6 +276,7 @@ def as_search(
     places["calibration",] = ("preprocessing",)
     labels = {key: origin.of(place).removesuffix(": ") for key, place in places.items()}
     labels.update({("calibration", "data"): "--calib", ("validation",): "--val", ("model",): str(model)})
+    labels.update({("program",): "--for"} | ({("classes",): "--classes"} if flags.classes else {}))
     return search.model_copy(update={"space": space, **sections}), Origin(
         origin.file, origin.lines, {**labels, **origin.flags}, folder=file.score_folder
     )

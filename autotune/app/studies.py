@@ -12,6 +12,7 @@ from pathlib import Path
 from optuna.samplers import BaseSampler
 
 from autotune import values
+from autotune.app.own_hef import with_rival
 from autotune.app.session import SAMPLERS, require_scheduler
 from autotune.builder.compilers.registry import chosen_compiler
 from autotune.builder.config.flags import Options, user_path
@@ -81,6 +82,8 @@ def create(
         )
         spec, of_earlier = seeded(resolved.spec, reused, scratch)
         spec = spec.model_copy(update={"is_one_of_several": among_others and is_model(source)})
+        if options.against:
+            spec = with_rival(spec, user_path(options.against), settings.device, scratch)
         settings.use(resolved.installation)
         of_chip = readiness.leave_other_chip(spec, settings) if in_batch else []
         meter, findings = _check_machines(spec, settings, notify, must_answer=True)
@@ -119,7 +122,7 @@ def reopen(source: Path, options: Options, locks: ExitStack, notify: Notify, *, 
     of_chip = readiness.leave_other_chip(study.spec, study.settings, earlier) if in_batch else []
     meter, of_machines = _check_machines(study.spec, study.settings, notify, must_answer=False)
     StageCache(study.files).discard_unfinished()  # which may be what fills the disk
-    of_results = mark_outdated(study, earlier.batch_size)
+    of_results = mark_outdated(study, earlier.usual_batch_size)
     with opened(study) as store:
         store.save_float_scores()
         store.save_spec()

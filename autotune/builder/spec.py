@@ -58,6 +58,7 @@ class BuildSpec(BaseModel):
     task: TaskSpec
     accuracy: AccuracySpec | None = None  # None if the task has only agreement
     class_names: list[str] = []
+    lacks_other_classes: bool = False  # the user's model has more
     outputs: dict[str, Any] = {}  # what the search file states about them
 
     @property

@@ -17,11 +17,13 @@ from autotune.data import arrays, dataset, sources
 from autotune.data.labels.adjusting import made_uniform
 from autotune.data.scenes import Look, PhotoIdentity, Seen, scenes_of
 from autotune.data.split import NO_RANDOM, BadLabel, Split
+from autotune.data.videos import differing_frames
 from autotune.errors import AutotuneError
 from autotune.files import file_hash, replacing, require_file
 from autotune.findings import Finding
 from autotune.runtime import photos
 from autotune.runtime.inputs import InputSpec
+from autotune.runtime.sources import is_video
 from autotune.runtime.tasks.base import Array, Labels
 from autotune.values import Size
 
@@ -225,6 +227,11 @@ class _Collector:
 
     def _photos(self, split: Split) -> Iterator[tuple[Path, bytes, Size, PhotoIdentity]]:
         """Yield each usable photo once, with its bytes and size."""
+        if split.photos and is_video(split.photos[0]):
+            for name, data in differing_frames(split.photos, self._skipped):
+                image, size = photos.decode(data, at_least=128)
+                yield name, data, size, PhotoIdentity.of(data, image, size)
+            return
         seen = Seen()
         with joblib.Parallel(n_jobs=-1, prefer="threads") as parallel:
             for start in range(0, len(split.photos), 32):

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from itertools import compress
 from pathlib import Path
 from typing import overload
 
@@ -209,13 +210,24 @@ def renumber_classes(path: Path, names: Sequence[str]) -> list[Finding]:
         note = "The labels' classes are matched to the model's by their names."
     if numbers == same:
         return []
+    _renumber(path, numbers, [*names, *lacking])
+    return [Finding("note", note)]
+
+
+def keep_classes(path: Path, kept: list[int], names: list[str]) -> None:
+    """Drop the labels of all other classes, and number these from 0."""
+    if (data := Dataset(path)).labels:
+        count = max(len(data.class_names), data.labels.highest_class() + 1)
+        _renumber(path, [kept.index(at) if at in kept else -1 for at in range(count)], names)
+
+
+def _renumber(path: Path, numbers: list[int], names: list[str]) -> None:
     with zipfile.ZipFile(path, "a") as archive:
         headers = _headers(archive)
         header = json.loads(archive.read(headers[-1]))
-        numbers = [numbers[stored] for stored in header.get("numbers", same)]
-        header |= {"class_names": [*names, *lacking], "class_ids": [], "numbers": numbers}
+        numbers = [numbers[stored] for stored in header.get("numbers", range(len(numbers)))]
+        header |= {"class_names": names, "class_ids": [], "numbers": numbers}
         DatasetWriter(archive).store(f"{_HEADER}{len(headers)}.json", json.dumps(header).encode())
-    return [Finding("note", note)]
 
 
 def as_image(pixels: Array) -> Image.Image:
@@ -301,4 +313,8 @@ class StoredLabels(Sequence[Labels]):
         }
         if self._numbers:
             arrays["classes"] = np.array(self._numbers)[arrays["classes"]]
-        return Labels(Size(*content["size"]), masks=content["masks"], **arrays)
+        if (stays := arrays["classes"] >= 0).all():
+            return Labels(Size(*content["size"]), masks=content["masks"], **arrays)
+        arrays = {name: each if name == "sigmas" else each[stays] for name, each in arrays.items()}
+        masks = content["masks"] and list(compress(content["masks"], stays))
+        return Labels(Size(*content["size"]), masks=masks, **arrays)

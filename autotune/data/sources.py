@@ -11,6 +11,7 @@ from autotune.data.labels.folders import with_classes
 from autotune.data.split import VAL_NAMES, Split, plain_files
 from autotune.errors import AutotuneError
 from autotune.files import file_hash, similar_path, value_hash
+from autotune.runtime.sources import is_video
 
 MOST_VALIDATION = 5000
 
@@ -95,7 +96,7 @@ def _validation_folder(folder: Path) -> Split:
         with suppress(coco.NotCoco):
             return coco.read_coco(files[0])
     split = plain_files(folder)
-    if split.arrays:
+    if split.arrays or is_video(split.photos[0]):
         return split
     labelled = yolo.with_labels(split, _format_near(folder))
     if labelled.read_labels:

@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from autotune.errors import AutotuneError
 from autotune.runtime import photos
+from autotune.runtime.sources import is_video
 from autotune.runtime.tasks.base import Labels
 from autotune.values import Size
 
@@ -74,7 +75,7 @@ def listed_photos(listed: Mapping[Path, Path]) -> Split:
 def plain_files(path: Path) -> Split:
     """Make a split of the photos or array files at `path`, without labels."""
     files = _shuffled(photos.find_files(path) if path.is_dir() else [path], path)
-    pictures = list(filter(is_photo, files))
+    pictures = list(filter(is_photo, files)) or list(filter(is_video, files))
     array_files = [file for file in files if file.suffix.lower() in _ARRAY_SUFFIXES]
     # Arrays among photos are labels or caches, and a single image among arrays is a preview.
     pictures, array_files = ([], array_files) if array_files and len(pictures) < 2 else (pictures, [])
@@ -82,7 +83,8 @@ def plain_files(path: Path) -> Split:
         others = [suffix for suffix, _ in Counter(file.suffix for file in files).most_common(4) if suffix]
         seen = f", only {', '.join(others)} files" if others else ""
         raise AutotuneError(
-            f"{path} holds no images (JPEG, PNG, BMP, TIFF, WebP, HEIC), .npy or .npz{seen}. {NO_RANDOM}"
+            f"{path} holds no images (JPEG, PNG, BMP, TIFF, WebP, HEIC), videos, .npy or .npz{seen}. "
+            f"{NO_RANDOM}"
         )
     return Split(path, pictures, array_files, unused=unreadable(files))
 

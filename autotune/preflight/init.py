@@ -16,10 +16,12 @@ from autotune.builder.compilers.dfc.installation import gpus
 from autotune.builder.compilers.registry import DFC
 from autotune.builder.config.flags import Flags
 from autotune.builder.config.loader import Origin, is_model, load_search, refuse_other_file
+from autotune.builder.config.programs import PROGRAMS
 from autotune.builder.config.schema import SearchFile, Space
 from autotune.builder.recipe import knobs
 from autotune.data.collection import holds_model_ready_floats, sources_in
 from autotune.data.sources import splits
+from autotune.data.split import is_photo
 from autotune.errors import AutotuneError
 from autotune.files import scratch_folder_here, write_text
 from autotune.hailo.alls.syntax import Script, parse
@@ -61,6 +63,10 @@ def write_search_file(
         search, source, zoo_notes = import_network(zoo, search, origin)
     else:
         source, zoo_notes = load_model(search, origin), []
+    if search.program and (
+        problems := PROGRAMS[search.program].problems(search.arch, search.classes or source.class_names)
+    ):
+        raise AutotuneError(" ".join(["--for:", *problems]))
     with origin.blame("script"):
         own = read_own_script(search)
     script = own.script if own else None
@@ -168,7 +174,7 @@ def _render(output: Path, **facts: Any) -> str:
 
 def _aspect(data: Path) -> float | None:
     found = []
-    for photo in sources_in(data)[0][:_PHOTOS_SAMPLED]:
+    for photo in filter(is_photo, sources_in(data)[0][:_PHOTOS_SAMPLED]):
         with suppress(ValueError, OSError):
             found.append(decode(photo.read_bytes(), at_least=64)[1])
     return graphs.photo_aspect(found) if found else None

@@ -9,8 +9,6 @@ from autotune.builder.config.loader import Origin
 from autotune.builder.config.schema import SearchFile
 from autotune.builder.context import Compiler, Installation
 from autotune.builder.recipe import knobs
-from autotune.builder.spec import BuildSpec
-from autotune.errors import AutotuneError
 from autotune.findings import Finding
 from autotune.hailo.alls import nms
 from autotune.hailo.alls.layer_names import scope_in
@@ -19,6 +17,7 @@ from autotune.preflight.problem.accuracy import with_default_minimum
 from autotune.preflight.problem.float_model import examine
 from autotune.preflight.problem.own_script import OwnScript
 from autotune.preflight.problem.source_model import load_model
+from autotune.preflight.program import only_with_nms, suited
 from autotune.preflight.space.script_knobs import SpaceContext, allowed_remedies, script_knobs
 from autotune.search.study.spec import StudySpec
 
@@ -49,9 +48,12 @@ def resolve(
     model = load_model(search, origin, compiler)
     examined = examine(search, origin, model, folder, own, among_others=among_others)
     base, script, resolutions = examined.spec, examined.script, examined.resolutions
-    if search.nms == "on" and not has_nms(script):
+    if search.program:
+        with origin.blame("program"):
+            base, script = suited(search.program, search.arch, model, base, script)
+    elif search.nms == "on" and not has_nms(script):
         with origin.blame("nms"):
-            base = _only_with_nms(base)
+            base = only_with_nms(base)
     installation = find()
     with origin.blame("space"):
         context = SpaceContext(
@@ -79,6 +81,7 @@ def resolve(
         rewrites=model.rewrites,
         chip_repairs=model.chip_repairs,
         arch=search.arch,
+        program=search.program,
         seed=seed,
         start_nodes=model.start_nodes,
         script=script.text,
@@ -89,15 +92,3 @@ def resolve(
     )
     findings = [*examined.findings, *of_goal, *of_space, *installation.findings]
     return Resolved(spec, installation, findings, model.output_values)
-
-
-def _only_with_nms(spec: BuildSpec) -> BuildSpec:
-    """Leave out the end nodes that give no NMS, so that the winner has it."""
-    if (first := next(iter(spec.cuts))) not in spec.heads:
-        raise AutotuneError(
-            f"NMS cannot be added: the end nodes '{first}' are no head that the DFC can decode. It decodes "
-            "the head convolutions of YOLOv5, YOLOv8, YOLO11, YOLOX and NanoDet, for plain boxes only. "
-            "Put such end nodes first, or set `nms: auto` and decode on the host."
-        )
-    cuts = {name: nodes for name, nodes in spec.cuts.items() if name in spec.heads}
-    return spec.model_copy(update={"cuts": cuts, "splits": {}})

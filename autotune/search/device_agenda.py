@@ -13,6 +13,7 @@ from autotune.errors import AutotuneError
 from autotune.findings import Finding, Notify
 from autotune.hailo.device.faults import DeviceError
 from autotune.hailo.device.meter import Meter, Reading, connect
+from autotune.search.profiling import CONTENDERS, Exporter, Profiler
 from autotune.search.results.goal import CHANGED_PACE, RUNS, measure_frame, speeds
 from autotune.search.results.ranking import RankedTrial, rank
 from autotune.search.study.spec import Measurement, Purpose
@@ -35,11 +36,12 @@ _CLOSE = 0.05  # of the leader's FPS
 
 
 class DeviceAgenda:
-    def __init__(self, store: Store, notify: Notify, meter: Meter | None = None) -> None:
+    def __init__(self, store: Store, notify: Notify, export: Exporter, meter: Meter | None = None) -> None:
         self._store, self._study, self._notify, self._meter = store, store.study, notify, meter
         self.fault: AutotuneError | None = None  # that made it give up
         self._stop_measuring, self._stop_checking = threading.Event(), threading.Event()
         self._winner = WinnerCheck(store, notify, self._stop_checking)
+        self._profiler = Profiler(store, export, self._stop_measuring)
         self._has_search_ended = False
         self._back_off, self._not_before, self._complaint = 0.0, 0.0, ""
         self._failing_since: float | None = None
@@ -89,7 +91,10 @@ class DeviceAgenda:
             if may_measure and (final := self._final_round(meter, own)):
                 return final
             check = self._winner.due(meter, may_score=True)
-        return check and self._guarded(check)
+        work: Work[Any] | None = check
+        if may_measure and not check:
+            work = self._profiler.due(meter, has_search_ended=self._has_search_ended)
+        return work and self._guarded(work)
 
     def _final_round(self, meter: Meter, own: list[Measurement]) -> Work[Any] | None:
         # The ranking follows the setup that was measured last, so a return to an earlier one must measure.
@@ -203,10 +208,10 @@ class DeviceAgenda:
         self._not_before = time.monotonic() + self._back_off
 
     def seconds_to_finish(self) -> float:
-        """For the last HEF, the finalists, and the winner's score on the chip."""
+        """For the last HEF, the finalists, the winner's score on the chip and the contenders' profiles."""
         run = statistics.median(self._pace) if self._pace else self._study.settings.device.seconds + _START_UP
         scoring = self._study.spec.held_out_count * _SAMPLE_SECONDS if self._study.chip_checks else 0
-        return run * RUNS * (2 + FINALISTS) + scoring
+        return run * RUNS * (2 + FINALISTS + 2 * CONTENDERS) + scoring
 
     def _own(self, meter: Meter) -> list[Measurement]:
         return [m for m in self._study.measurements if m.setup == (meter.identity, meter.batch_size)]
@@ -249,7 +254,7 @@ class DeviceAgenda:
         return [first, *(m for m in ran if m.purpose == "reference" and m.trial == first.trial)]
 
     def _finalists(self, own: list[Measurement]) -> list[RankedTrial]:
-        if self._study.spec.goal.maximize != "fps" or not own:
+        if not self._study.spec.goal.wants_speed or not own:
             return []
         rows = rank(self._study).rows
         measured = [row for row in rows if row.speed and self._has_hef(row.result)]

@@ -65,7 +65,7 @@ def _unfinished(history: History) -> Iterator[Proposal]:
         else:
             yield proposal
     leader = history.leader
-    if reopened and (leader is None or history.goal.maximize == "fps"):
+    if reopened and (leader is None or history.goal.wants_speed):
         to_beat = history.known_log_fps.get(leader.result.trial, -math.inf) if leader else -math.inf
         expected = Surrogate(history).log_fps(history.space.coded(each.params for each in reopened))[0]
         yield from (reopened[index] for index in (-expected).argsort() if expected[index] > to_beat)

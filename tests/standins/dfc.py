@@ -143,5 +143,5 @@ def installed_files(modules):
         origin = Path(spec.origin)
         top = origin.parents[name.count(".")] if spec.submodule_search_locations else origin
         yield top
-        yield from top.parent.glob(f"{'pillow' if name == 'PIL' else name}.libs")
+        yield from top.parent.glob({"PIL": "pillow", "cv2": "opencv*"}.get(name, name) + ".libs")
         yield from top.parent.glob(f"{name.split('.')[-1]}-*.dist-info")

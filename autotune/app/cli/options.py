@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from autotune.values import ARCHS
+from autotune.values import AIMS, ARCHS
 
-SAMPLES = "a data.yaml, a folder of photos, an .npy or an .npz"
+SAMPLES = "a data.yaml, photos, videos, an .npy or an .npz"
 
 StudyPath = Annotated[Path, Argument(metavar="STUDY", help="A study's .db file, or its folder.")]
 StudyOrBatch = Annotated[
@@ -66,7 +66,17 @@ DeviceOption = Annotated[
 DevicePython = Annotated[
     str | None, Option(metavar="PATH", help="The Python on the device that has hailo_platform.")
 ]
-BatchSize = Annotated[str | None, Option(metavar="N", help="The batch size to measure at.")]
+BatchSize = Annotated[
+    str | None, Option(metavar="N|auto", help="The batch size to measure at. auto finds each HEF's best.")
+]
+FrameOption = Annotated[
+    str | None, Option(metavar="HxW", help="The camera's size, for timing a program. By default 1080x1920.")
+]
+ForProgram = Annotated[
+    str | None,
+    Option("--for", metavar="PROGRAM", help="What will run it: frigate, rpicam, hailo-apps or ultralytics."),
+]
+Classes = Annotated[str | None, Option(metavar="NAME,...", help="Keep only these classes of a detector.")]
 
 Trials = Annotated[
     str | None,
@@ -102,8 +112,9 @@ Sampler = Annotated[
 
 Maximize = Annotated[
     str | None,
-    Option(metavar="fps|accuracy", help="What to rank by.", autocompletion=lambda: ["fps", "accuracy"]),
+    Option(metavar="AIM", help=f"What to rank by: {', '.join(AIMS)}.", autocompletion=lambda: list(AIMS)),
 ]
+MaxLatency = Annotated[str | None, Option(metavar="MS", help="The longest latency that meets the goal.")]
 MinFps = Annotated[str | None, Option(metavar="FPS", help="The minimum FPS that meets the goal.")]
 MinSnr = Annotated[
     str | None, Option(metavar="DB", help="The minimum signal-to-noise ratio of the worst output, in dB.")

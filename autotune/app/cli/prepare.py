@@ -82,8 +82,8 @@ def eval(
     model: Annotated[
         Path,
         Argument(
-            metavar="MODEL|EXPORT",
-            help="An ONNX file or a search file. Or an export's folder, with --device.",
+            metavar="MODEL|EXPORT|HEF",
+            help="An ONNX file or a search file. With --device, an export's folder or a detector's HEF.",
         ),
     ],
     val: options.Val = None,
@@ -97,10 +97,15 @@ def eval(
     """Score the float model at each resolution, or an export on the chip. No compiler is needed."""
     from autotune.app.cli.live import plain_listener
     from autotune.app.evaluation import score_resolutions
+    from autotune.app.own_hef import score_hef
     from autotune.output.text.terminal_table import json_rows, score_lines
 
-    flags = Flags.of(locals())
-    spec, scores = score_resolutions(model.expanduser(), flags, plain_listener(sys.stderr), trust=trust)
+    flags, listener = Flags.of(locals()), plain_listener(sys.stderr)
+    if model.suffix.lower() == ".hef":
+        row = score_hef(model.expanduser(), flags, listener.notify)
+        figures = ", ".join(f"{name} {value:.3f}" for name, value in row["metrics"].items())
+        return printing.say_json([row]) if as_json else printing.say([f"{model}: {figures}, on the chip."])
+    spec, scores = score_resolutions(model.expanduser(), flags, listener, trust=trust)
     if as_json:
         printing.say_json(json_rows(spec, scores))
     else:
@@ -119,6 +124,8 @@ def init(
     val: options.Val = None,
     arch: options.Arch = None,
     script: options.ScriptOption = None,
+    program: options.ForProgram = None,
+    classes: options.Classes = None,
     resolution: options.Resolution = None,
     device: options.DeviceOption = None,
     force: options.Force = False,
@@ -146,6 +153,8 @@ def check(
     val: options.Val = None,
     arch: options.Arch = None,
     script: options.ScriptOption = None,
+    program: options.ForProgram = None,
+    classes: options.Classes = None,
     resolution: options.Resolution = None,
     preview: options.PreviewOption = False,
     dfc_python: options.DfcPython = None,

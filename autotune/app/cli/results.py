@@ -42,6 +42,7 @@ def rank(
     arch: options.Archs = None,
     maximize: options.Maximize = None,
     min_fps: options.MinFps = None,
+    max_latency: options.MaxLatency = None,
     min_snr: options.MinSnr = None,
     min_agreement: options.MinAgreement = None,
     min_accuracy_kept: options.MinKept = None,
@@ -91,6 +92,7 @@ def report(
     ] = None,
     maximize: options.Maximize = None,
     min_fps: options.MinFps = None,
+    max_latency: options.MaxLatency = None,
     min_snr: options.MinSnr = None,
     min_agreement: options.MinAgreement = None,
     min_accuracy_kept: options.MinKept = None,
@@ -130,16 +132,12 @@ def export(
     trial: Annotated[
         int | None, Option(metavar="N", help="Export this trial, in place of the winner.")
     ] = None,
-    program: Annotated[
-        str | None,
-        Option(
-            "--for", metavar="PROGRAM", help="Add the files for frigate, rpicam, hailo-apps or ultralytics."
-        ),
-    ] = None,
+    program: options.ForProgram = None,
     force: options.Force = False,
     with_data: options.WithData = False,
     maximize: options.Maximize = None,
     min_fps: options.MinFps = None,
+    max_latency: options.MaxLatency = None,
     min_snr: options.MinSnr = None,
     min_agreement: options.MinAgreement = None,
     min_accuracy_kept: options.MinKept = None,
@@ -169,6 +167,8 @@ def build(
         list[str] | None,
         Option(metavar="CHIP", help="Another chip than the recipe's.", autocompletion=lambda: list(ARCHS)),
     ] = None,
+    program: options.ForProgram = None,
+    classes: options.Classes = None,
     preview: options.PreviewOption = False,
     dfc_python: options.DfcPython = None,
     device: options.DeviceOption = None,

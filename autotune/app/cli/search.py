@@ -8,6 +8,7 @@ from typer import Argument, Exit, Option
 
 from autotune.app.cli import options, printing
 from autotune.builder.config.flags import Flags, Options
+from autotune.errors import AutotuneError
 
 
 def run(
@@ -30,11 +31,18 @@ def run(
         Path | None,
         Option(metavar="STUDY|RECIPE", help="Start from an earlier search, also of a retrained model."),
     ] = None,
+    against: Annotated[
+        Path | None,
+        Option(metavar="MY.hef", help="The HEF that you use now, to measure beside the contenders."),
+    ] = None,
+    program: options.ForProgram = None,
+    classes: options.Classes = None,
     preview: options.PreviewOption = False,
     dfc_python: options.DfcPython = None,
     device: options.DeviceOption = None,
     device_python: options.DevicePython = None,
     batch_size: options.BatchSize = None,
+    frame: options.FrameOption = None,
     trials: options.Trials = None,
     hours: options.Hours = None,
     until: options.Until = None,
@@ -46,6 +54,7 @@ def run(
     sampler: options.Sampler = None,
     maximize: options.Maximize = None,
     min_fps: options.MinFps = None,
+    max_latency: options.MaxLatency = None,
     min_snr: options.MinSnr = None,
     min_agreement: options.MinAgreement = None,
     min_accuracy_kept: options.MinKept = None,
@@ -90,6 +99,7 @@ def resume(
     device: options.DeviceOption = None,
     device_python: options.DevicePython = None,
     batch_size: options.BatchSize = None,
+    frame: options.FrameOption = None,
     trials: options.Trials = None,
     hours: options.Hours = None,
     until: options.Until = None,
@@ -100,6 +110,7 @@ def resume(
     sampler: options.Sampler = None,
     maximize: options.Maximize = None,
     min_fps: options.MinFps = None,
+    max_latency: options.MaxLatency = None,
     min_snr: options.MinSnr = None,
     min_agreement: options.MinAgreement = None,
     min_accuracy_kept: options.MinKept = None,
@@ -113,21 +124,30 @@ def resume(
 
 
 def measure(
-    study: options.StudyOrBatch,
+    sources: Annotated[
+        list[Path], Argument(metavar="STUDY|HEF...", help="A study, a batch's folder, or HEF files.")
+    ],
     device: options.DeviceOption = None,
     device_python: options.DevicePython = None,
     batch_size: options.BatchSize = None,
+    frame: options.FrameOption = None,
     trust: options.Trust = False,
+    as_json: options.AsJson = False,
 ) -> None:
-    """Measure a study's HEFs on a device. No compiler is needed."""
-    from autotune.app import measuring
+    """Measure a study's HEFs on a device, or your own. No compiler is needed."""
+    from autotune.app import measuring, own_hef
     from autotune.app.cli.live import following
     from autotune.app.cli.results import print_comparison, print_ranking
     from autotune.output.text import on_chip
     from autotune.search.results.comparison import is_batch
     from autotune.search.results.ranking import rank
 
-    flags = Flags.of(locals())
+    flags, [study, *others] = Flags.of(locals()), sources
+    if all(each.suffix.lower() == ".hef" for each in sources):
+        rows, lines = own_hef.measure_hefs([each.expanduser() for each in sources], flags)
+        return printing.say_json(rows) if as_json else printing.say(lines)
+    if others or as_json:
+        raise AutotuneError("Measure one study at a time. For its JSON, use `autotune rank --json`.")
     if is_batch(study):
         with following() as listener:
             comparisons, is_complete = measuring.measure_batch(

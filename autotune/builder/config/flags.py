@@ -30,14 +30,18 @@ class Flags:
     arch: str | None = _sets("arch")
     script: AnyPath | None = _sets("script")
     resolution: str | Sequence[str] | None = _sets("space", "resolution")
+    program: str | None = _sets("program")
+    classes: str | Sequence[str] | None = _sets("classes")
     device: str | None = _sets("device", "host")
     device_python: str | None = _sets("device", "python")
     batch_size: Typed = _sets("device", "batch_size")
+    frame: str | None = _sets("device", "frame")
     trials: Typed = _sets("budget", "trials")
     hours: Typed = _sets("budget", "hours")
     until: str | None = _sets("budget", "until")
     maximize: str | None = _sets("goal", "maximize")
     min_fps: Typed = _sets("goal", "min_fps")
+    max_latency: Typed = _sets("goal", "max_latency_ms")
     min_snr: Typed = _sets("goal", "min_snr_db")
     min_agreement: Typed = _sets("goal", "min_agreement")
     min_accuracy_kept: Typed = _sets("goal", "min_accuracy_kept")
@@ -94,7 +98,8 @@ NO_FLAGS = Flags()
 
 
 def flag_for(key: Key) -> str | None:
-    return next((f"--{name.replace('_', '-')}" for name, target in _KEYS.items() if target == key), None)
+    name = next((name for name, target in _KEYS.items() if target == key), None)
+    return name and f"--{name.replace('_', '-').replace('program', 'for')}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,6 +107,7 @@ class Options:
     flags: Flags = NO_FLAGS  # those that override a search file
     study: AnyPath | None = None
     reuse: AnyPath | None = None
+    against: AnyPath | None = None
     preview: bool = False
     seed: int = 0
     dfc_python: str | None = None
@@ -109,7 +115,6 @@ class Options:
     scheduler: str | None = None
     sampler: str | BaseSampler | None = None
     trial: int | None = None
-    program: str | None = None
     force: bool = False
     with_data: bool = False
     trust: bool = False

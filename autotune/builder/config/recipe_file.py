@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, create_model
 from autotune import values
 from autotune.builder.config.flags import Flags
 from autotune.builder.config.loader import Origin, is_model, refuse_other_file, validate
-from autotune.builder.config.schema import Goal, Names, Outputs, Preprocessing, Section, UserPath
+from autotune.builder.config.schema import ClassNames, Goal, Names, Outputs, Preprocessing, Section, UserPath
 from autotune.builder.config.yaml_reader import read_yaml
 from autotune.builder.recipe import knobs
 from autotune.builder.recipe.recipe import Recipe
@@ -52,6 +52,7 @@ class RecipeFile(Section):
     rewrites: list[str] = []
     preprocessing: Preprocessing = Preprocessing()
     outputs: Outputs = Outputs()
+    classes: ClassNames = []
     settings: _Settings = _Settings()
     repairs: list[Annotated[str, BeforeValidator(parse_repair)]] = []
     layers_16bit: list[str] = []

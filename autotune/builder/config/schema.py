@@ -6,7 +6,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
@@ -20,6 +20,7 @@ from pydantic import (
 )
 
 from autotune import values
+from autotune.builder.config.programs import PROGRAMS, ULTRALYTICS
 from autotune.builder.recipe import knobs
 from autotune.hailo.sandbox.process import memory_bytes
 from autotune.runtime.inputs import ANTIALIASED, BILINEAR
@@ -185,6 +186,9 @@ def _auto_or_off(value: object) -> str:
 _Listed = BeforeValidator(_as_list)
 UserPath = Annotated[Path, BeforeValidator(_path), WithJsonSchema({"type": "string"})]
 Names = Annotated[list[Annotated[str, BeforeValidator(_name)]], _Listed, _list_schema()]
+ClassNames = Annotated[
+    list[Annotated[str, BeforeValidator(_name)]], BeforeValidator(_as_values), _list_schema()
+]
 Lines = Annotated[list[Annotated[str, BeforeValidator(_text)]], _Listed, _list_schema()]
 Numbers = Annotated[
     list[Annotated[float, BeforeValidator(values.number)]] | None, BeforeValidator(_as_values), _list_schema()
@@ -270,7 +274,7 @@ class Space(_ListedKnobs):  # type: ignore[misc]
 class Goal(Section):
     """What to maximize, and the limits that a winner must meet."""
 
-    maximize: Annotated[str, _one_of("fps", "accuracy"), _hints("fps", "accuracy")] = "fps"
+    maximize: Annotated[str, _one_of(*values.AIMS), _hints(*values.AIMS)] = "fps"
     # Before min_agreement, whose range depends on it.
     score_command: Annotated[str | None, _optional(_text)] = Field(
         default=None, description="Prints your own metric, in place of agreement."
@@ -283,6 +287,10 @@ class Goal(Section):
     min_fps: Annotated[float | None, _optional(_least_fps), _ANY] = None
     max_latency_ms: Annotated[float | None, _optional(_milliseconds), _ANY] = None
     max_contexts: Count = None
+
+    @property
+    def wants_speed(self) -> bool:
+        return self.maximize != "accuracy"
 
 
 class Budget(Section):
@@ -321,19 +329,31 @@ class Limits(Section):
         )
 
 
+def _batch_size(value: object) -> object:
+    return "auto" if values.word(value) == "auto" else values.count(value)
+
+
 class Device(Section):
     """Where FPS is measured."""
 
     host: Annotated[str | None, BeforeValidator(_host)] = Field(
         default=None, description="local, or an SSH destination."
     )
-    batch_size: Annotated[int, BeforeValidator(values.count), _ANY] = 1
+    batch_size: Annotated[int | Literal["auto"], BeforeValidator(_batch_size), _hints(1, 8, "auto")] = 1
+    frame: Annotated[str, BeforeValidator(lambda value: str(values.size(value))), _ANY] = Field(
+        default="1080x1920", description="The camera's size, as height x width."
+    )
     seconds: Annotated[int, BeforeValidator(values.count), _ANY] = Field(
         default=5, description="Length of one run."
     )
     python: Annotated[str | None, BeforeValidator(_device_python)] = Field(
         default=None, description="The Python on the device that has hailo_platform."
     )
+
+    @property
+    def usual_batch_size(self) -> int:
+        """With auto, the larger ones are tried afterwards."""
+        return 1 if self.batch_size == "auto" else self.batch_size
 
 
 def _anchors(value: object) -> object:
@@ -404,6 +424,10 @@ class SearchFile(Section):
         {}, description="A separate export for a resolution, as {HxW: path}."
     )
     nms: NmsChoice = Field("auto", description="auto adds NMS if it can and you give no script; on always.")
+    program: Annotated[
+        str | None, _optional(lambda name: values.one_of(name, tuple(PROGRAMS))), _hints(*PROGRAMS)
+    ] = Field(default=None, description="The program that will run the HEF.")
+    classes: ClassNames = Field([], description="Keep only these classes of a detector.")
     remedies: AutoOrOff = Field("auto", description="auto wins back accuracy that quantization loses.")
     outputs: Outputs = Field(default_factory=Outputs)
     space: Space = Field(default_factory=lambda: Space.model_validate({}))
@@ -411,6 +435,17 @@ class SearchFile(Section):
     budget: Budget = Field(default_factory=Budget)
     limits: Limits = Field(default_factory=Limits)
     device: Device = Field(default_factory=Device)
+
+    @model_validator(mode="after")
+    def _suit_the_program(self) -> "SearchFile":
+        """Ultralytics fits each task as its training did, which is the default."""
+        if not self.program:
+            return self
+        if self.nms == "off":
+            raise ValueError(f"{self.program} needs NMS in the HEF. Remove `nms: off`.")
+        fit = self.calibration.fit if self.program == ULTRALYTICS else PROGRAMS[self.program].fit
+        vars(self).update(nms="on", calibration=self.calibration.model_copy(update={"fit": fit}))
+        return self
 
 
 def keys_of(section: str | int | None, top: type[BaseModel] = SearchFile) -> list[str]:

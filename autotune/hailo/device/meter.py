@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -32,6 +32,7 @@ _RUNS_ON = {
     "hailo15h": ("hailo10h",),
 }
 _DEVICES = "/sys/bus/pci/devices"
+_BATCH_SIZES, _SWEEP_SECONDS = (1, 2, 4, 8, 16), 2
 _GEN_3 = 8  # GT/s
 
 
@@ -42,11 +43,20 @@ class Reading:
     disturbances: list[str]
 
 
+@dataclass(frozen=True)
+class BatchSpeed:
+    batch_size: int
+    fps: float
+    latency_ms: float | None
+
+
 class DeviceSettings(Protocol):
     host: str | None
-    batch_size: int
     seconds: int
     python: str | None
+
+    @property
+    def usual_batch_size(self) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -95,6 +105,19 @@ class Meter:
                 reading.extras.update(figures.values)
         return reading
 
+    def sweep(self, measure: Callable[["Meter"], Reading]) -> list[BatchSpeed]:
+        """Measure at each batch size. A HEF may refuse the larger ones."""
+        found = list[BatchSpeed]()
+        for size in _BATCH_SIZES:
+            try:
+                reading = measure(replace(self, batch_size=size, seconds=min(self.seconds, _SWEEP_SECONDS)))
+            except DeviceError as error:
+                if not found or error.fault.blame == "passing":
+                    raise
+                break
+            found.append(BatchSpeed(size, reading.fps[0], reading.extras.get("latency_ms")))
+        return found
+
     @contextmanager
     def turn(self, stop: threading.Event) -> Iterator[None]:
         """Queue behind other studies on this machine."""
@@ -108,6 +131,10 @@ class Meter:
                     if stop.wait(0.05):
                         raise DeviceError(FAULTS["device_busy"], self.host) from None
             yield
+
+
+def can_run(chip: str, built_for: str) -> bool:
+    return chip in (built_for, *_RUNS_ON.get(built_for, ()))
 
 
 def _first_error(output: str) -> str:
@@ -131,14 +158,14 @@ def connect(
     if not chips:
         raise DeviceError(FAULTS["no_chip"], host)
     chip = chips[0]
-    if arch and chip.arch not in (arch, *_RUNS_ON.get(arch, ())):
+    if arch and not can_run(chip.arch, arch):
         raise AutotuneError(
             f"Device {host} has a {chip.arch}, but the search is for {arch}. "
             f"Use --arch {chip.arch}, or another device."
         )
     identity = value_hash(session.machine, chip.device, chip.arch)
     meter = Meter(
-        settings.batch_size,
+        settings.usual_batch_size,
         settings.seconds,
         settings.python,
         host,

@@ -47,7 +47,8 @@ def write_export(build: Build, folder: Path, options: Options) -> list[str]:
         if options.with_data:
             shutil.copyfile(Path(__file__).with_name("rebuild.py.txt"), staging / "rebuild.py")
             warnings.append(_data_warning(staging))
-        usage = programs.write(options.program, build, pipeline, staging) if options.program else []
+        program = options.flags.program
+        usage = programs.write(program, build, pipeline, staging) if program else []
         names = sorted(os.listdir(staging))
         facts = describe(build, written)
         write_record(staging, hashes_in(staging), **facts)
@@ -175,6 +176,7 @@ def write_recipe_file(build: Build, path: Path, final_folder: Path) -> None:
         goal=build.goal,
         has_minimum=bool(minimums(build.goal)),
         outputs=build.spec.outputs,
+        classes=build.spec.class_names * build.spec.lacks_other_classes,
         score_folder=os.path.relpath(Path(build.spec.score_folder).resolve(), final_folder.resolve()),
         flow=lambda value: yaml.safe_dump([value], default_flow_style=True, width=1e9, allow_unicode=True)[
             1:-2

@@ -3,14 +3,14 @@
 import json
 import math
 import shutil
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from autotune.builder.config.programs import PROGRAMS, ULTRALYTICS, by_position, labels_json
 from autotune.errors import AutotuneError, suggestion
 from autotune.hailo.alls.settings import has_nms
 from autotune.model import onnx_file
@@ -22,9 +22,6 @@ from autotune.runtime.tasks.detection import Detection
 from autotune.runtime.tasks.registry import task_name
 from autotune.runtime.tasks.similarity import Vector
 
-_MOST_CLASSES = 255  # the label library of rpicam-apps and hailo-apps counts in 8 bits
-
-_LABEL_BUFFER = 4096  # that library crashes on a file of this many bytes
 # Frigate tracks these only inside a person or a vehicle.
 _FRIGATE_PARENTS = {"person", "car", "motorcycle"}
 _FRIGATE_ATTRIBUTES = {
@@ -32,65 +29,12 @@ _FRIGATE_ATTRIBUTES = {
     *("postnl", "postnord", "purolator", "royal_mail", "ups", "usps"),
 }
 _COCO_CLASSES = 80
-
-
-def _frigate_problems(names: list[str]) -> Iterator[str]:
-    if len(names) == 1:
-        yield "Frigate takes the boxes of a single class for a batch, and fails. Train with a second class."
-
-
-def _label_library_problems(names: list[str]) -> Iterator[str]:
-    if len(names) > _MOST_CLASSES:
-        yield f"It has {len(names)} classes. Search a model with at most {_MOST_CLASSES}."
-    elif (size := len(_labels_json(names).encode()) + 1) >= _LABEL_BUFFER:
-        yield (
-            f"Its class names take {size} bytes, and that program crashes from {_LABEL_BUFFER}. Shorten the "
-            "names in the model and in the data set."
-        )
-
-
-@dataclass(frozen=True)
-class Program:
-    """A program that can run an export. Its files are the templates in the folder of its name."""
-
-    folder: str  # in the export
-    fit: str  # how it resizes frames
-    usage: str
-    class_problems: Callable[[list[str]], Iterable[str]] = lambda names: ()
-    needs_hailo8: bool = False
-
-
-PROGRAMS = {
-    "frigate": Program(
-        "frigate",
-        "stretch",
-        "For Frigate, copy this folder to /config/autotune in its container. frigate/config.yml replaces "
-        "`detectors` and `model` in your configuration. It shows at most 20 boxes, from a score of 0.4.",
-        _frigate_problems,
-        needs_hailo8=True,
-    ),
-    "rpicam": Program(
-        "rpicam",
-        "stretch",
-        "For rpicam-apps, run this in the folder. It shows boxes from a score of 0.5, and needs a sensor of "
-        "at least twice the model's height and width:\n"
-        "  rpicam-hello -t 0 --post-process-file rpicam/detect.json",
-        _label_library_problems,
-    ),
-    "hailo-apps": Program(
-        "hailo-apps",
-        "letterbox",
-        "For hailo-apps, run this in the folder, with `--input usb` for a USB camera. It uses its own "
-        "thresholds: a score of 0.3 and an IoU of 0.45.\n"
-        '  hailo-detect --hef-path "$PWD/model.hef" --labels-json "$PWD/hailo-apps/labels.json" --input rpi',
-        _label_library_problems,
-    ),
-    "ultralytics": Program(
-        "ultralytics_hailo_model",  # it knows a Hailo model by this name
-        "letterbox",
-        "For Ultralytics, run this in the folder:\n  yolo predict model=ultralytics_hailo_model source=PHOTO",
-        needs_hailo8=True,
-    ),
+_ULTRALYTICS_TASKS = {
+    "classification": "classify",
+    "detection": "detect",
+    "segmentation": "segment",
+    "pose": "pose",
+    "oriented_boxes": "obb",
 }
 
 
@@ -100,15 +44,16 @@ def write(program: str, build: Build, pipeline: list[Entry], folder: Path) -> li
         raise AutotuneError(f"--for: unknown program '{program}'.{suggestion(program, PROGRAMS)}")
     own = PROGRAMS[program]
     names, taken = runnable.labels(build), deployment.input_formats(build, pipeline)[0]
-    classifies = program == "ultralytics" and task_name(build.spec.task) == Vector.name
+    classifies = program == ULTRALYTICS and task_name(build.spec.task) == Vector.name
+    raw = by_position(build.recipe.end_nodes) if program == ULTRALYTICS else None
     problems = list(_input_problems(build, pipeline))
-    if all(step["hef"] for step in pipeline if step["on"] == "chip"):
+    if not all(step["hef"] for step in pipeline if step["on"] == "chip"):
+        problems += _preview_problems(build, needs_nms=not (classifies or raw))
+    elif not raw:
         problems += _output_problems(build, pipeline, folder, classifies=classifies)
-    else:  # its outputs are not those that the DFC would give
-        problems += _preview_problems(build, classifies=classifies)
-    if own.needs_hailo8 and not build.recipe.arch.startswith("hailo8"):
-        problems.append(f"That program does not run on a {build.recipe.arch}. Use --arch hailo8 or hailo8l.")
-    problems += own.class_problems(names)
+    elif raw[0] != build.recipe.end_nodes or not all(line in build.script.text for line in raw[1]):
+        problems.append("Its outputs are not as Ultralytics reads them. Search again with --for ultralytics.")
+    problems += own.problems(build.recipe.arch, names)
     if problems:
         ending = "Nothing was written. Without --for, the export's own infer.py runs this model."
         raise AutotuneError(
@@ -123,17 +68,22 @@ def write(program: str, build: Build, pipeline: list[Entry], folder: Path) -> li
         names=names,
         height=height,
         width=width,
-        classifies=classifies,
-        labels_json=_labels_json(names),
+        task=_ULTRALYTICS_TASKS.get(task_name(build.spec.task)),
+        has_nms=has_nms(build.script),
+        is_end_to_end=bool(raw and not raw[1]),
+        keypoints=onnx_file.metadata(onnx_file.read_onnx(folder / "model.onnx")).get("kpt_shape")
+        if raw
+        else None,
+        labels_json=labels_json(names),
         tracked=["person"] if is_coco else names,
         has_lone_attribute=_FRIGATE_PARENTS.isdisjoint(names) and not _FRIGATE_ATTRIBUTES.isdisjoint(names),
     )
-    if program == "ultralytics":
+    if program == ULTRALYTICS:
         shutil.copyfile(folder / "model.hef", target / "model.hef")
     sentence, *command = own.usage.split("\n")
     lines, fit = [sentence, *map(Command, command)], "crop" if classifies else own.fit
     if program == "frigate":  # its crops are square, so only a rectangle is distorted
-        if height != width:
+        if height != width and taken["fit"] != fit:
             lines.append(
                 f"Warning: Frigate stretches square regions to {height}x{width}, which was not scored. "
                 "That has cost a YOLOv5n 6 to 15% of its mAP."
@@ -146,13 +96,8 @@ def write(program: str, build: Build, pipeline: list[Entry], folder: Path) -> li
     return lines
 
 
-def _labels_json(names: list[str]) -> str:
-    """Class k is looked up at k + 1."""
-    return json.dumps({"labels": ["unlabeled", *names]}, ensure_ascii=False, separators=(",", ":"))
-
-
-def _preview_problems(build: Build, *, classifies: bool) -> Iterator[str]:
-    if classifies or build.spec.heads or has_nms(build.script):
+def _preview_problems(build: Build, *, needs_nms: bool) -> Iterator[str]:
+    if not needs_nms or build.spec.heads or has_nms(build.script):
         yield "It is a preview, and has no HEF. Search again with the DFC, and --reuse this study."
     else:
         yield f"These files need NMS in the HEF, and the DFC would not add it. {_why_no_nms(build)}"

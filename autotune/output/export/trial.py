@@ -1,5 +1,6 @@
 """Exporting one trial: of a study, or of the best study of a batch."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from autotune import values
@@ -14,7 +15,7 @@ from autotune.output.text import advice, commands, on_chip, summary, table, word
 from autotune.output.text import comparison as words
 from autotune.search.results.comparison import Comparison, Contestant, is_batch, read_comparisons
 from autotune.search.results.goal import minimums
-from autotune.search.results.ranking import RankedTrial, Ranking
+from autotune.search.results.ranking import RankedTrial, Ranking, rank
 from autotune.search.study.reader import Study
 
 _NOT_RESULTS = ("hef", "hefs", "model", "arch")  # the manifest has its own words for these
@@ -29,6 +30,11 @@ def export_from(source: Path, folder: Path, options: Options) -> list[str]:
         lines = [*words.answer_lines(comparisons[0]), *words.caveats(comparisons[0])]
     own = export_trial(model.study, model.ranking, folder, options)
     return [*(line for line in lines if line not in own), *own]
+
+
+def export_plain(study: Study, trial: int, folder: Path) -> None:
+    study = replace(study, spec=study.spec.model_copy(update={"program": None}))
+    export_trial(study, rank(study, marks_front=False), folder, Options(trial=trial))
 
 
 def _best(batch: Path, comparisons: list[Comparison], trial: int | None) -> Contestant:
@@ -52,6 +58,8 @@ def _best(batch: Path, comparisons: list[Comparison], trial: int | None) -> Cont
 def export_trial(study: Study, ranking: Ranking, folder: Path, options: Options) -> list[str]:
     """Export `trial`, or else the winner, and return what the user should know."""
     row = _chosen(study, ranking, options.trial)
+    if study.spec.program and row.result.hef and not options.flags.program:
+        options = replace(options, flags=replace(options.flags, program=study.spec.program))
     results = {key: value for key, value in table.json_row(study, row).items() if key not in _NOT_RESULTS}
     is_provisional = bool(ranking.unmeasured_rivals) or on_chip.is_winner_in_doubt(study, ranking)
     results |= {"winner": row is ranking.winner, "provisional": is_provisional}
@@ -67,7 +75,7 @@ def export_trial(study: Study, ranking: Ranking, folder: Path, options: Options)
     else:
         heading = f"Trial {row.result.trial} is not the winner: {wording.outcome(row).rstrip('.')}."
     caveats = summary.caveats(study, ranking) if row.result.hef else []
-    if options.program == "frigate":
+    if options.flags.program == "frigate" and study.spec.inputs[0].fit != "square":
         lines += _square_for_frigate(study, ranking, row)
     return [heading, *lines, *(line for line in caveats if not any(own and own in line for own in lines))]
 

@@ -17,6 +17,7 @@ from autotune.output.text import commands, on_chip, wording
 from autotune.output.text.advice import no_winner_lines
 from autotune.output.text.lines import Verbatim
 from autotune.output.text.remedies import remedy_lines
+from autotune.output.text.speed import profile_lines
 from autotune.output.text.table import share
 from autotune.search.results.ranking import RankedTrial, Ranking
 from autotune.search.study.reader import Study, holder
@@ -52,7 +53,11 @@ def winner_lines(study: Study, ranking: Ranking, winner: RankedTrial) -> list[st
     if with_max is not winner and with_max is not ranking.baseline:
         ratio = wording.gain(winner, with_max)
         lines += [f"{ratio:.2f}x what compiler_effort max gives on the same graph."] if ratio else []
-    ties = [row for row in ranking.rows[1:] if row.meets_goal and row.speed and winner.ties_with(row)]
+    ties = [
+        row
+        for row in ranking.rows[1:]
+        if row.meets_goal and row.speed and winner.ties_with(row, ranking.goal.maximize)
+    ]
     if ties:
         tied = wording.trials(row.result.trial for row in ties)
         lines.append(f"Its speed is a tie with {tied}: the difference is within the spread.")
@@ -62,7 +67,7 @@ def winner_lines(study: Study, ranking: Ranking, winner: RankedTrial) -> list[st
         lines.append(
             "Unlike the baseline, it leaves decoding and NMS to your code. Its FPS does not count them."
         )
-    return lines
+    return [*lines, *profile_lines(study, ranking, winner)]
 
 
 def _has_nms(row: RankedTrial) -> bool:
@@ -166,7 +171,8 @@ def _measuring_notes(study: Study, ranking: Ranking) -> list[str]:
         return []
     last = study.measurements[-1]
     verb = "Measured" if any(row.is_measured for row in ranking.built) else "Tried"
-    lines = [f"{verb} on {last.host} ({last.chip}, HailoRT {last.runtime}) at batch size {last.batch_size}."]
+    size = (ranking.winner.speed.latest if ranking.winner and ranking.winner.speed else last).batch_size
+    lines = [f"{verb} on {last.host} ({last.chip}, HailoRT {last.runtime}) at batch size {size}."]
     if split := [row.result.trial for row in ranking.built if wording.fps_basis(row) == "parts"]:
         lines.append(
             f"The FPS of {wording.trials(split)} is computed: each part was measured alone, and the host "

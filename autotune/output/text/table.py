@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from autotune.builder.recipe import knobs
@@ -58,6 +59,10 @@ COLUMNS = {
     "fps_note": "object",
     "samples": "Int64",
     "accuracy_proven": "boolean",
+    "app_fps": "float64",
+    "app_latency_ms": "float64",
+    "bottleneck": "object",
+    "by_batch": "object",
 }
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -111,6 +116,10 @@ def json_values(spec: BuildSpec, row: Verdict) -> dict[str, Any]:
         **accuracy_values(spec, row.score),
         "accuracy_proven": row.is_proven,
         "chip_check": row.chip_check,
+        "app_fps": row.app and row.app.fps,
+        "app_latency_ms": row.app and row.app.latency_ms,
+        "bottleneck": row.app and row.app.bottleneck,
+        "by_batch": list(map(asdict, row.profile.by_batch)) if row.profile and row.profile.by_batch else None,
     }
 
 

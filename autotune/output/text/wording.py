@@ -22,6 +22,12 @@ SOURCES = {  # by `fps_basis`
     "compiler": "compiler's estimate",
     "preview": "rough estimate",
 }
+_AIMS = {
+    "fps": "the highest FPS",
+    "app_fps": "the highest FPS in a program",
+    "latency": "the lowest latency",
+    "accuracy": "the best accuracy",
+}
 _BOUNDS = {
     "min_accuracy_kept": "at least {:g} of the accuracy kept",
     "min_agreement": "agreement of at least {:g}",
@@ -137,7 +143,7 @@ def goal(wanted: Goal) -> str:
     bounds = [
         text.format(value) for name, text in _BOUNDS.items() if (value := getattr(wanted, name)) is not None
     ]
-    aim = "the highest FPS" if wanted.maximize == "fps" else "the best accuracy"
+    aim = _AIMS[wanted.maximize]
     return f"{aim} with {', '.join(bounds)}" if bounds else aim
 
 

@@ -14,7 +14,7 @@ from autotune.builder.scoring.score import FEWEST_ADVISED
 from autotune.builder.scoring.score_command import score_files
 from autotune.builder.spec import BuildSpec, KeptFile
 from autotune.data.collection import collect
-from autotune.data.dataset import Dataset, renumber_classes
+from autotune.data.dataset import Dataset, keep_classes, renumber_classes
 from autotune.data.labels.names import possible_ids
 from autotune.data.sources import fingerprint, splits, validation_split
 from autotune.errors import AutotuneError
@@ -88,6 +88,12 @@ def examine(
         has_nms, nms_settings = settings.has_nms(script), nms.settings_in(script, nms_config)
         labels, of_labels = usable_labels(search, model, dataset, inputs[0])
         layout = model.detect_task(dataset, inputs, *nms_thresholds(nms_settings, has_nms=has_nms)).layout
+    if search.classes and not (isinstance(model, OnnxSource) and model.kept_classes):
+        with origin.blame("classes"):
+            if not isinstance(model, OnnxSource):
+                raise AutotuneError("Classes can be removed only from an ONNX model.")
+            model.keep_classes(model.class_names or dataset.class_names, layout)
+        return examine(search, origin, model, folder, given, among_others=among_others)
     if own and has_nms:
         own = fit_to_head(own, model.heads(layout).get(first_cut), layout.classes)
         script, nms_config = own.script, own.nms_config
@@ -132,6 +138,7 @@ def examine(
         task=task,
         accuracy=accuracy,
         class_names=model.class_names or dataset.class_names,
+        lacks_other_classes=bool(search.classes),
         outputs=search.outputs.model_dump(exclude_none=True),
     )
     is_unchecked = preprocessing.takes_photos(inputs[0]) and not inputs[0].mean
@@ -176,7 +183,11 @@ def _inputs_and_data(
         settings.require_emulated(script)
     wanted = settings.images_wanted(script or parse("")) if model.for_chip else 0
     findings = collect(stated.data, inputs, wanted, target, search.validation)
-    findings += renumber_classes(target, model.class_names)
+    if isinstance(model, OnnxSource) and model.kept_classes:
+        findings += renumber_classes(target, model.all_classes)
+        keep_classes(target, model.kept_classes, model.class_names)
+    else:
+        findings += renumber_classes(target, model.class_names)
     dataset = Dataset(target)
     if not isinstance(model, OnnxSource):
         return inputs, dataset, assumption, findings

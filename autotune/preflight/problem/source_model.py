@@ -23,6 +23,7 @@ from autotune.data.metrics.measures import SURE_SCORE
 from autotune.errors import AutotuneError, suggestion
 from autotune.findings import Finding
 from autotune.model import onnx_file, support
+from autotune.model.classes import only_classes
 from autotune.model.cuts import Cut, cut_at, propose_cuts, start_tensors
 from autotune.model.graph import WEIGHTED_OPS, Graph, fold, is_resizable_as_exported, label
 from autotune.model.heads import Head, recognize_head
@@ -68,7 +69,8 @@ class OnnxSource:
         with origin.blame(*(("space", knobs.RESOLUTION) if sizeless and largest else ("model",))):
             graph = graphs.folded(model, largest if sizeless else None)
         self.metadata, self.class_names = onnx_file.metadata(model), onnx_file.class_names(model)
-        named = [*(search.start_nodes or ()), *chain(*(search.space.end_nodes or {}).values())]
+        self.all_classes, self.kept_classes = self.class_names, list[int]()
+        self._named = named = [*(search.start_nodes or ()), *chain(*(search.space.end_nodes or {}).values())]
         self._rewrite = partial(rewrite, model, graph, was_half=was_half, keep=named)
         # The user's own metric, or program, reads the outputs as they are.
         keeps_outputs = search.goal.score_command or search.outputs.layout == Unknown.name
@@ -84,6 +86,21 @@ class OnnxSource:
             self._discarded.append(name)
             self._settle()
         return bool(name)
+
+    def keep_classes(self, names: list[str], layout: Layout) -> None:
+        """Remove the classes that the search does not list. `names` are all of the model's."""
+        numbers = {name.casefold(): number for number, name in enumerate(names[: layout.classes])}
+        if not numbers or self._search.exports:
+            raise AutotuneError("This needs one ONNX detector, with class names in it or in its labels.")
+        for name in self._search.classes:
+            if name.strip().casefold() not in numbers:
+                raise AutotuneError(f"The model has no class '{name}'.{suggestion(name, names)}")
+        self.kept_classes = sorted({numbers[name.strip().casefold()] for name in self._search.classes})
+        self.all_classes, self.class_names = names, [names[number] for number in self.kept_classes]
+        if len(self.kept_classes) < layout.classes:
+            model = only_classes(self._graph, layout, self.kept_classes, self.class_names)
+            self._rewrite = partial(rewrite, model, fold(model, self._graph.size), keep=self._named)
+            self._settle()
 
     def _settle(self) -> None:
         """Rewrite the model, and choose the chip's part of the result."""

@@ -87,7 +87,7 @@ def float_values(study: Study) -> dict[int, float]:
 
 def without_default_minimum(goal: Goal, default: str | None) -> Goal:
     """The most accurate of several models may be one that keeps only a small share of its own accuracy."""
-    return goal.model_copy(update={default: None}) if default and goal.maximize == "accuracy" else goal
+    return goal.model_copy(update={default: None}) if default and not goal.wants_speed else goal
 
 
 def rival_groups(studies: Sequence[Study]) -> Iterator[list[Study]]:
@@ -120,7 +120,7 @@ def _are_rivals(one: Study, other: Study) -> bool:
     }
     names = {tuple(each.class_names) for each in (ours, theirs) if each.class_names}
     has_classes = class_count(ours.task) is not None
-    return ours.goal.maximize == "fps" and has_classes and len(jobs) == 1 and len(names) < 2
+    return ours.goal.wants_speed and has_classes and len(jobs) == 1 and len(names) < 2
 
 
 @dataclass(frozen=True)
@@ -207,8 +207,8 @@ class Comparison:
         return ordered
 
     def _place(self, row: Row) -> tuple[float, ...]:
-        fps, value = row.trial.fps, self.value(row.model, row.trial.score.accuracy)
-        figures = (fps, value) if self.maximize == "fps" else (value, fps)
+        pace, value = row.trial.pace(self.maximize), self.value(row.model, row.trial.score.accuracy)
+        figures = (value, *pace) if self.maximize == "accuracy" else (*pace, value)
         return tuple(math.inf if each is None else -each for each in figures)
 
     @property

@@ -4,7 +4,7 @@ import statistics
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,9 +18,9 @@ from autotune.builder.spec import BuildSpec
 from autotune.builder.stages.stage import Failure
 from autotune.errors import AutotuneError
 from autotune.hailo.device.hailortcli import SMALLER_CHIP
-from autotune.hailo.device.meter import Meter, Reading
+from autotune.hailo.device.meter import BatchSpeed, Meter, Reading
 from autotune.hailo.diagnosis.explanation import LOW_SNR_DB
-from autotune.search.study.spec import Measurement, StudySpec
+from autotune.search.study.spec import AppTiming, Measurement, Profile, StudySpec
 from autotune.values import rounded_down
 
 DRIFTED = "drifted"
@@ -90,6 +90,25 @@ def _speed(own: list[Measurement], invalid: set[int]) -> Speed:
     )
 
 
+def best_batch(by_batch: Sequence[BatchSpeed], goal: Goal) -> BatchSpeed | None:
+    """The fastest within the latency limit. A larger batch must gain more than noise."""
+    limit, best = goal.max_latency_ms, None
+    for each in by_batch[:1] if goal.maximize == "latency" else by_batch:
+        is_in_time = limit is None or (each.latency_ms is not None and each.latency_ms <= limit)
+        if is_in_time and (best is None or each.fps > best.fps * (1 + _NOISE / 2)):
+            best = each
+    return best
+
+
+def at_best_batch(speed: Speed, profile: Profile, goal: Goal) -> Speed:
+    best = best_batch(profile.by_batch, goal)
+    if best is None or best.batch_size == speed.latest.batch_size:
+        return speed
+    extras = {} if best.latency_ms is None else {_LATENCY: best.latency_ms}
+    latest = speed.latest.model_copy(update={"batch_size": best.batch_size})
+    return replace(speed, fps=best.fps, runs=1, extras=extras, latest=latest)
+
+
 def _differ(runs: list[float], first: list[float]) -> bool:
     return max(runs) - min(runs) > max(_NOISE * max(runs), 2 * (max(first) - min(first)))
 
@@ -125,6 +144,18 @@ class Verdict:
     chip: ChipCheck | None = None
     doubt: float = 0  # how far the interval reaches under a minimum that the value meets, if speed is the aim
     is_proven: bool | None = None  # None without a minimum on the accuracy kept
+    profile: Profile | None = None
+
+    @property
+    def app(self) -> AppTiming | None:
+        """Unless it was timed at another batch size than the one that is ranked."""
+        app = self.profile and self.profile.app
+        return app if app and self.speed and app.batch_size == self.speed.latest.batch_size else None
+
+    def pace(self, aim: str | None) -> tuple[float | None, float | None]:
+        """Higher is better. The first figure is the aim's own, where it has one, and then comes the FPS."""
+        own = {"app_fps": self.app and self.app.fps, "latency": self.latency_ms and 1000 / self.latency_ms}
+        return own.get(aim or ""), self.fps
 
     @property
     def score(self) -> Score:
@@ -197,7 +228,7 @@ def check_goal(
         verdict.misses += context_misses(goal, result)
     if chip and chip.could_not_run and not chip.frames:
         verdict.misses.append(UNCHECKED)
-    if verdict.meets_goal and goal.maximize != "accuracy" and minimum and accuracy and accuracy.interval:
+    if verdict.meets_goal and goal.wants_speed and minimum and accuracy and accuracy.interval:
         verdict.doubt = max(minimum - accuracy.interval[0], 0)
     return verdict
 
@@ -267,7 +298,7 @@ def goal_with(spec: StudySpec, flags: Flags) -> tuple[Goal, str | None]:
             "--min-accuracy-kept: this study has only agreement, because its task has no measure or an "
             "earlier release made it. Use --min-agreement, or start a new study with --reuse."
         )
-    if default and not stated and goal.maximize == "fps" and getattr(goal, default) is None:
+    if default and not stated and goal.wants_speed and getattr(goal, default) is None:
         goal = goal.model_copy(update={default: DEFAULT_MINIMUM})  # which a choice among models had lifted
     if stated and default and default not in stated:
         goal = goal.model_copy(update={default: None})

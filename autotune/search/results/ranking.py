@@ -18,6 +18,7 @@ from autotune.builder.scoring.score import Score
 from autotune.search.results.goal import (
     Speed,
     Verdict,
+    at_best_batch,
     check_goal,
     context_misses,
     doubt_unchecked,
@@ -35,6 +36,7 @@ from autotune.values import rounded_down
 SMALLEST_LOSS = 0.002  # smaller ones are noise
 _CLEAR_MISS = 0.02  # of a minimum, for a value that has no interval
 NEAR_TIE = 0.005  # of an estimated FPS; a measured one has its own spread
+SAME_PACE = 0.97  # for a figure that has no spread of its own
 _SAME_ACCURACY = 0.001
 _STATUS_ORDER = ("ok", "failed", "pruned", "interrupted")
 
@@ -100,8 +102,11 @@ class RankedTrial(Verdict):
     rank: int | None = None
     pareto: bool = False
 
-    def ties_with(self, other: RankedTrial) -> bool:
+    def ties_with(self, other: RankedTrial, aim: str = "fps") -> bool:
         """Whether the two are equally fast, for all that can be told."""
+        ours, theirs = self.pace(aim)[0], other.pace(aim)[0]
+        if ours or theirs:
+            return bool(ours and theirs and min(ours, theirs) >= SAME_PACE * max(ours, theirs))
         if self.fps is None or other.fps is None or self.fps_source != other.fps_source:
             return self.fps is None and other.fps is None
         if self.speed and other.speed:
@@ -131,11 +136,19 @@ class Ranking:
             for row in self.built
             if winner and row.doubt > winner.doubt and row.fps_source == winner.fps_source
         )
-        fastest = max(rivals, key=lambda row: row.fps or 0, default=None)
-        is_faster = (
-            winner and fastest and (fastest.fps or 0) > (winner.fps or 0) and not fastest.ties_with(winner)
-        )
-        return fastest if is_faster else None
+        fastest = _in_order([winner, *rivals], self.goal)[0] if winner else None
+        return None if not (fastest and winner) or fastest.ties_with(winner, self.goal.maximize) else fastest
+
+    @property
+    def as_fast_in_a_program(self) -> RankedTrial | None:
+        """The most accurate trial that a program runs as fast as the winner, if that is another."""
+        if not ((winner := self.winner) and winner.app):
+            return None
+        least = SAME_PACE * winner.app.fps
+        best = _by_accuracy(
+            [row for row in self.built if row.meets_goal and row.app and row.app.fps >= least]
+        )[0]
+        return None if _equally_accurate(best.score.main_accuracy, winner.score.main_accuracy) else best
 
     @property
     def built(self) -> list[RankedTrial]:
@@ -148,7 +161,7 @@ class Ranking:
         rivals = [
             row for row in unmeasured if not (row.accuracy_misses or context_misses(self.goal, row.result))
         ]
-        if self.goal.maximize == "accuracy" and self.winner:
+        if not self.goal.wants_speed and self.winner:
             least = (self.winner.score.main_accuracy or 0) - _SAME_ACCURACY
             return [row for row in rivals if (row.score.main_accuracy or 0) >= least]
         return rivals
@@ -175,10 +188,13 @@ def rank(study: Study, goal: Goal | None = None, *, marks_front: bool = True) ->
     finished = (
         each for each in finished if each.role != "screen" or why_screened_out(study, each.resolution)
     )
-    rows = [
-        check_trial(study.spec, goal, result, measured.get(result.trial), study.chip_checks.get(result.trial))
-        for result in finished
-    ]
+    rows = []
+    for result in finished:
+        speed, profile = measured.get(result.trial), study.profile(result)
+        if speed and profile and study.settings.device.batch_size == "auto":
+            speed = at_best_batch(speed, profile, goal)
+        rows.append(check_trial(study.spec, goal, result, speed, study.chip_checks.get(result.trial)))
+        rows[-1].profile = profile
     doubt_unchecked(rows)
     built = [row for row in rows if row.status == "ok"]
     tiers = defaultdict(list)
@@ -202,12 +218,12 @@ def _known(value: float | None) -> float:
 
 
 def _in_order(rows: list[RankedTrial], goal: Goal) -> list[RankedTrial]:
-    rows = sorted(rows, key=lambda row: -_known(row.fps))
-    if goal.maximize == "accuracy":
+    rows = sorted(rows, key=lambda row: [-_known(each) for each in row.pace(goal.maximize)])
+    if not goal.wants_speed:
         return _by_accuracy(rows)
     groups: list[list[RankedTrial]] = []
     for row in rows:
-        if not groups or not groups[-1][0].ties_with(row):
+        if not groups or not groups[-1][0].ties_with(row, goal.maximize):
             groups.append([])
         groups[-1].append(row)
     return [row for group in groups for row in _by_accuracy(group)]

@@ -244,7 +244,7 @@ class History:
     def leader(self) -> RankedTrial | None:
         """The likely winner, which may still be waiting for the device."""
         winner = self.ranking.winner
-        if winner is None or self.goal.maximize != "fps":
+        if winner is None or not self.goal.wants_speed:
             return winner
         meeting = [row for row in self.built if row.meets_goal and row.is_verified == winner.is_verified]
         safest = sorted(safest_first(meeting)[0], key=lambda row: row.rank or 0)
@@ -262,7 +262,7 @@ class History:
     def kept_to_win(self, resolution: str) -> float:
         """The value that gives such an interval on all the samples. A new size adds to its width."""
         minimum, count, leader = self.goal.min_accuracy_kept or 0, self.spec.held_out_count, self.leader
-        if not (leader and (ours := leader.score.accuracy)) or self.goal.maximize == "accuracy":
+        if not (leader and (ours := leader.score.accuracy)) or not self.goal.wants_speed:
             return minimum
         if resolution == leader.result.resolution:
             return max(minimum, min(ours.kept, self.lower_end_to_win + ours.margin(count)))
@@ -338,7 +338,7 @@ class History:
 
     def _aim(self, resolution: str) -> Goal:
         """Where accuracy is maximized, meeting the minimum is no reason to stop."""
-        if self.goal.maximize != "accuracy" or self.leader is None:
+        if self.goal.wants_speed or self.leader is None:
             return self.goal
         key = "min_accuracy_kept" if self.spec.accuracy else "min_agreement"
         wanted = max(getattr(self.goal, key) or 0, _NEARLY_ALL * self.float_accuracy(resolution))

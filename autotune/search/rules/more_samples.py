@@ -13,19 +13,19 @@ _MEASURED_MAY_DIFFER = 0.1  # from an estimate, as a logarithm
 def undecided(history: History, skipped: Collection[int | str]) -> tuple[TrialResult, Stops] | None:
     """The fastest trial whose interval still holds the minimum, and that could win with all the samples."""
     goal, speeds, leader = history.goal, history.known_log_fps, history.leader
-    to_beat = speeds.get(leader.result.trial, -math.inf) if leader and goal.maximize == "fps" else -math.inf
+    to_beat = speeds.get(leader.result.trial, -math.inf) if leader and goal.wants_speed else -math.inf
     margin = _MEASURED_MAY_DIFFER if history.study.settings.device.host else 0
     for row in sorted(history.built, key=lambda row: -speeds.get(row.result.trial, math.inf)):
         result, speed = row.result, speeds.get(row.result.trial, math.inf)
         stops, accuracy = history.spec.more_samples(result.score), result.score.accuracy
         if not (stops and accuracy and accuracy.interval) or result.trial in skipped:
             continue
-        if leader is None or row is leader or goal.maximize == "accuracy":
+        if leader is None or row is leader or not goal.wants_speed:
             return result, stops
         at_best = accuracy.interval[1] - accuracy.margin(history.spec.held_out_count)
         if at_best >= history.lower_end_to_win and (leader.doubt or speed > to_beat - margin):
             return result, stops
-    return _rival_on_fewer_samples(history, skipped) if goal.maximize == "accuracy" else None
+    return _rival_on_fewer_samples(history, skipped) if not goal.wants_speed else None
 
 
 def _rival_on_fewer_samples(

@@ -84,18 +84,18 @@ def _ladders(state: SearchState) -> Iterator[tuple[QuantizationGroup, TrialResul
         key=lambda each: (len(each.remedies), each is not leader),
         default=leader,
     )
-    if history.goal.maximize == "fps":
+    if history.goal.wants_speed:
         yield family, base, _remove_remedies(history, family, base)
     elif history.leader and _has_budget_for_rescues(state):
         yield from (
             (each, each.best, _add_remedies(state, each)) for each in _with_accuracy_to_gain(history, leader)
         )
-    is_wanted = len(history.space.choices[COMPRESSION_LEVEL]) > 1 or history.goal.maximize == "accuracy"
+    is_wanted = len(history.space.choices[COMPRESSION_LEVEL]) > 1 or not history.goal.wants_speed
     if is_wanted and not any(
         _lost_accuracy(history, each) for each in history.attempts if each.reason == LAYERS_4BIT
     ):
         yield family, leader, _least_sensitive_in_4_bits(history, leader)
-    if _has_budget_for_rescues(state) and (history.goal.maximize == "fps" or not history.leader):
+    if _has_budget_for_rescues(state) and (history.goal.wants_speed or not history.leader):
         missed = (row.result for row in history.ended if row.accuracy_misses or row.status == "pruned")
         families = dict.fromkeys(map(history.families.of, missed))
         rivals = [

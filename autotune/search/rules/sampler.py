@@ -32,9 +32,9 @@ def acquisition_score(state: SearchState, pool: Points) -> Floats:
         usable = usable * (chance_above(mean, std, math.log(goal.min_fps)) + _SLIM_CHANCE)
     to_beat = _log_fps_to_beat(history, forecast, mean)
     faster = expected_improvement(mean, std, to_beat)
-    gain = faster if goal.maximize == "fps" else _accuracy_gain(history, forecast, pool) + 1e-6 * faster
+    gain = faster if goal.wants_speed else _accuracy_gain(history, forecast, pool) + 1e-6 * faster
     value = gain * (accurate + _SLIM_CHANCE) / seconds
-    if state.trials_left > 1 and goal.maximize == "fps" and not skips.all():
+    if state.trials_left > 1 and goal.wants_speed and not skips.all():
         upgraded = state.at_best_level(pool)
         # A cheap variant that misses the goal still finds a speed, which a better level can then claim.
         # Speed that is already forecast on a proven graph is no news: that level could claim it now.
@@ -125,7 +125,7 @@ def _varying_every_knob(state: SearchState, points: Points) -> Points:
 
 def has_many_extras(history: History) -> bool:
     counts = (len(labels) for knob, labels in history.space.choices.items() if knob.startswith(EXTRA))
-    return history.goal.maximize == "fps" and math.prod(counts) > _MOST_FOR_THE_FORECAST
+    return history.goal.wants_speed and math.prod(counts) > _MOST_FOR_THE_FORECAST
 
 
 def _choices(history: History, params: Params) -> tuple[str, ...]:

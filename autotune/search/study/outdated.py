@@ -22,7 +22,8 @@ def mark_outdated(study: Study, earlier_batch_size: int) -> list[Finding]:
     study.spec = spec.model_copy(update={"score_files": files})
     rescore = bool(spec.goal.score_command) and files != spec.score_files
     reestimate = (
-        not COMPILERS[spec.compiler].makes_hef and earlier_batch_size != study.settings.device.batch_size
+        not COMPILERS[spec.compiler].makes_hef
+        and earlier_batch_size != study.settings.device.usual_batch_size
     )
     if rescore:
         study.float_scores.clear()

@@ -20,7 +20,15 @@ from autotune.builder.scoring.score import Score
 from autotune.errors import AutotuneError
 from autotune.files import require_file
 from autotune.search.study.migrations import upgrade
-from autotune.search.study.spec import FORMAT, LayerRanking, Measurement, RunSettings, StopReason, StudySpec
+from autotune.search.study.spec import (
+    FORMAT,
+    LayerRanking,
+    Measurement,
+    Profile,
+    RunSettings,
+    StopReason,
+    StudySpec,
+)
 from autotune.search.study.trial import TrialResult
 
 DEFAULT_FILE = "study.db"
@@ -127,6 +135,7 @@ class Study:
     stop_reason: StopReason | None = None
     stored_format: int = FORMAT
     chip_checks: dict[int, ChipCheck] = field(default_factory=dict)  # the latest of each trial
+    profiles: dict[int, Profile] = field(default_factory=dict)  # likewise
 
     @property
     def files(self) -> Path:
@@ -138,6 +147,13 @@ class Study:
         if self.stop_reason is None or (self.stop_reason.is_waiting and not holder(self.path)):
             return None
         return self.stop_reason.message
+
+    def profile(self, result: TrialResult) -> Profile | None:
+        """Unless it is of another HEF, device, batch size or camera."""
+        found, device = self.profiles.get(result.trial), self.settings.device
+        wanted = (result.hef_hashes, (str(device.batch_size), device.frame))
+        is_current = found and (found.hef_hashes, found.settings) == wanted
+        return found if found and is_current and found.device == self.measurements[-1].device else None
 
     def trial(self, trial: int) -> TrialResult:
         if trial not in self.trials:
@@ -168,6 +184,7 @@ def read_study(given: str | os.PathLike[str]) -> Study:
         stopped, scores = attributes.get("stop_reason"), attributes.get("float_scores", {})
         measured = (value for key, value in attributes.items() if key.startswith("measurement."))
         checks = (value for key, value in attributes.items() if key.startswith("chip_check."))
+        profiles = (value for key, value in attributes.items() if key.startswith("profile."))
         return Study(
             path,
             StudySpec.model_validate(attributes["spec"]),
@@ -185,6 +202,7 @@ def read_study(given: str | os.PathLike[str]) -> Study:
             StopReason.model_validate(stopped) if stopped else None,
             attributes["format"],
             {check.trial: check for check in map(ChipCheck.model_validate, checks)},
+            {each.trial: each for each in map(Profile.model_validate, profiles)},
         )
     except (ValidationError, KeyError, AttributeError, TypeError):
         raise AutotuneError(

@@ -8,10 +8,11 @@ from autotune.builder.config.schema import Budget, Device, Limits
 from autotune.builder.context import Installation
 from autotune.builder.recipe import knobs, repairs
 from autotune.builder.recipe.knobs import OPTIMIZATION_LEVEL, Params
-from autotune.builder.spec import BuildSpec
+from autotune.builder.spec import BuildSpec, KeptFile
 from autotune.builder.stages.stage import Stored
 from autotune.hailo.alls import settings, syntax
 from autotune.hailo.alls.syntax import Statement, parse
+from autotune.hailo.device.meter import BatchSpeed
 from autotune.model.quantization.layers import Sensitivity
 from autotune.search.study.trial import OWN_TUNING, with_repairs
 
@@ -42,6 +43,8 @@ class StudySpec(BuildSpec):
     net_name: str
     space: dict[str, list[str]]
     baseline: dict[str, str]
+    program: str | None = None  # that will run the HEF
+    against: KeptFile | None = None  # the HEF that the user has now
     is_one_of_several: bool = False  # it was named in one `run` with other models, not by a search file
     earlier_winner: dict[str, str] | None = None  # the parameters of the first trial
     earlier_trials: list[EarlierTrial] = []
@@ -135,6 +138,29 @@ class Measurement(Stored):
     @property
     def setup(self) -> tuple[str, int]:
         return self.device, self.batch_size
+
+
+class AppTiming(Stored):
+    """What `infer.py --benchmark` prints."""
+
+    fps: float
+    latency_ms: float
+    bottleneck: Literal["chip", "host"]
+    ms: dict[str, float]  # of each step
+    batch_size: int
+
+
+class Profile(Stored):
+    """A contender's speed beyond one figure: by batch size, in a program, and beside the user's own HEF."""
+
+    trial: int
+    hef_hashes: list[str]
+    device: str
+    settings: tuple[str, str]  # the batch size and the frame that were asked for
+    by_batch: list[BatchSpeed] = []
+    app: AppTiming | None = None
+    problem: str | None = None  # why there is no `app`
+    against: tuple[float, float] | None = None  # its FPS and the other HEF's, in one interleaved round
 
 
 class StopReason(Stored):

@@ -26,7 +26,7 @@ from autotune.search.study import optuna_trials
 from autotune.search.study.optuna_trials import RESULT
 from autotune.search.study.reader import BUSY_SECONDS, STUDY_NAME, Study
 from autotune.search.study.recipes import recipe_for
-from autotune.search.study.spec import FORMAT, LayerRanking, Measurement, StopReason
+from autotune.search.study.spec import FORMAT, LayerRanking, Measurement, Profile, StopReason
 from autotune.search.study.trial import Proposal, TrialResult
 
 _KEYS_OF_FORMAT_1 = ("plan", "screens", "ending", "record")
@@ -89,6 +89,7 @@ def new_optuna_study(study: Study, storage: BaseStorage | None) -> optuna.Study:
         "layer_rankings": {key: each.model_dump() for key, each in study.layer_rankings.items()},
         "stop_reason": study.stop_reason and study.stop_reason.model_dump(),
         **{f"measurement.{each.number}": each.model_dump() for each in study.measurements},
+        **{f"profile.{number}": each.model_dump() for number, each in study.profiles.items()},
         **{
             f"chip_check.{number}": each.model_dump(mode="json") for number, each in study.chip_checks.items()
         },
@@ -225,6 +226,10 @@ class Store:
     def add_measurement(self, measurement: Measurement) -> None:
         self._set(f"measurement.{measurement.number}", measurement.model_dump())
         self.study.measurements.append(measurement)
+
+    def add_profile(self, profile: Profile) -> None:
+        self._set(f"profile.{profile.trial}", profile.model_dump())
+        self.study.profiles[profile.trial] = profile
 
     def add_chip_check(self, check: ChipCheck) -> None:
         self._set(f"chip_check.{check.trial}", check.model_dump(mode="json"))

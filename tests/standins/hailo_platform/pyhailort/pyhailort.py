@@ -171,6 +171,9 @@ def _by_class(boxes):
     return [rows.T[rows[4] > 0] for rows in boxes]
 
 
+_GROUPS = {}
+
+
 class VDevice:
     @staticmethod
     def create_params():
@@ -183,7 +186,11 @@ class VDevice:
         self._configured, self._worker = 0, ThreadPoolExecutor(1)
         _DEVICE.note(args=_DEVICE.args, start=time.time(), folder=os.getcwd())
         Path("hailort.log").touch()
-        self._lock = (_FOLDER / "chip").open("a")
+        # Within one process, the devices of a named group are one. The last to close releases the chip.
+        own = _GROUPS.get(params.group_id) if params.group_id != "UNIQUE" else None
+        is_shared = own and not own.closed
+        self._lock = os.fdopen(os.dup(own.fileno()), "a") if is_shared else (_FOLDER / "chip").open("a")
+        _GROUPS[params.group_id] = self._lock
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
