@@ -179,7 +179,9 @@ class Session:
     def _announce(self, result: TrialResult) -> None:
         spec, name = self._study.spec, f"Trial {result.trial}"
         outcome = wording.outcome(check_trial(spec, spec.goal, result))
-        self._listener.notify(Finding("note", f"{name} ({self._described(result.trial)}): {outcome}"))
+        about = "scored again" if name in self._noted else self._described(result.trial)
+        self._listener.notify(Finding("note", f"{name} ({about}): {outcome}"))
+        self._noted.add(name)
         if result.status == "ok" and result.score.agreement is None and not self._has_warned:
             self._has_warned = True
             unverified = (

@@ -120,3 +120,13 @@ def test_samples_of_few_classes_get_a_warning(seen, classes, is_warned):
     accuracy = Accuracy(kept=1, samples=128, samples_by_class=dict.fromkeys(range(seen), 1))
 
     assert bool(few_classes(accuracy, classes)) is is_warned
+
+
+def test_another_trial_than_the_winner_gets_its_own_proof():
+    study = study_of(trial(100, 0.99, 0.98), trial(300, 0.97, 0.9496))
+    ranking = rank(study)
+
+    said = " ".join(summary.caveats(study, ranking, ranking.row(1)))
+
+    assert "Not proven" in said and "Proven" not in said
+    assert "(0.949 to" in str(ranking.row(1).score.accuracy)

@@ -62,7 +62,7 @@ class Accuracy(Stored):
     def samples_to_prove(self, minimum: float) -> int | None:
         """About how many in all, if the value stays. None if it lies too near to the minimum."""
         spare, margin = self.kept - minimum, self.margin()
-        if spare <= margin / 10:
+        if spare <= margin / 4:
             return None
         return math.ceil(
             self.samples * max((margin / spare) ** 2, FEWEST_FOR_PROOF / (self.scenes or self.samples))
@@ -70,7 +70,9 @@ class Accuracy(Stored):
 
     def __str__(self) -> str:
         """The share kept, with its interval. Trials may differ in their number of samples."""
-        interval = " ({:.3f} to {:.3f})".format(*self.interval) if self.interval else ""
+        interval = (
+            f" ({rounded_down(self.interval[0], 3)} to {self.interval[1]:.3f})" if self.interval else ""
+        )
         return f"{self.name} {rounded_down(self.kept, 3)}{interval} on {self.samples} samples"
 
 

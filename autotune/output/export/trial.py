@@ -66,7 +66,9 @@ def export_trial(study: Study, ranking: Ranking, folder: Path, options: Options)
         heading = summary.winner_lines(study, ranking, row)[0]
     else:
         heading = f"Trial {row.result.trial} is not the winner: {wording.outcome(row).rstrip('.')}."
-    caveats = summary.caveats(study, ranking) if row.result.hef else []
+        if ranking.winner and row.doubt > ranking.winner.doubt:
+            heading += f" Trial {ranking.winner.result.trial} is surer to meet the minimum."
+    caveats = summary.caveats(study, ranking, row)
     if options.program == "frigate":
         lines += _square_for_frigate(study, ranking, row)
     return [heading, *lines, *(line for line in caveats if not any(own and own in line for own in lines))]

@@ -69,7 +69,9 @@ def gain(before: RankedTrial, after: RankedTrial) -> str:
     if old is None or new is None:
         return f"no score ({after.failure.kind})" if after.failure else "no score"
     name = "agreement" if not after.score.accuracy else after.score.accuracy.name
-    return f"{name} {rounded_down(old, 3)} -> {rounded_down(new, 3)}"
+    return f"{name} {rounded_down(old, 3)} -> {rounded_down(new, 3)}" + " on their shared samples" * (
+        new != after.score.main_accuracy or old != before.score.main_accuracy
+    )
 
 
 def cost(before: RankedTrial, after: RankedTrial) -> str:

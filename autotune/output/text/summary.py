@@ -25,7 +25,10 @@ from autotune.search.work import Progress, read_progress
 from autotune.values import format_seconds
 
 _MOST_SCRIPT_LINES = 10
-PREVIEW_NOTE = "This is a preview: nothing was compiled, and its rough FPS is often off by 1.5 times or more."
+PREVIEW_NOTE = (
+    "This is a preview: nothing was compiled. Hailo's quantizer may lose more or less than autotune's, and "
+    "the rough FPS is often off by 1.5 times or more."
+)
 
 
 def answer_lines(study: Study, ranking: Ranking) -> list[str]:
@@ -94,12 +97,13 @@ def _built_with_max_effort(ranking: Ranking, winner: RankedTrial) -> RankedTrial
     )
 
 
-def caveats(study: Study, ranking: Ranking) -> list[str]:
-    lines = []
+def caveats(study: Study, ranking: Ranking, chosen: RankedTrial | None = None) -> list[str]:
+    """What they say of accuracy is about `chosen`, by default the winner."""
+    lines, chosen = [], chosen or ranking.winner
     if study.stop_reason is None and ranking.rows:
         lines.append("The search has not ended, so this may change.")
     lines += _accuracy_notes(ranking)
-    lines += _certainty(study, ranking, ranking.winner) if ranking.winner else []
+    lines += _certainty(study, ranking, chosen) if chosen else []
     if not COMPILERS[study.spec.compiler].makes_hef:
         return [*lines, PREVIEW_NOTE] if ranking.built else lines
     lines += [*_measuring_notes(study, ranking), *on_chip.caveats(study, ranking)]
@@ -113,8 +117,11 @@ def caveats(study: Study, ranking: Ranking) -> list[str]:
     return lines
 
 
-def _certainty(study: Study, ranking: Ranking, winner: RankedTrial) -> Iterator[str]:
-    accuracy, minimum = winner.score.accuracy, ranking.goal.min_accuracy_kept
+def _certainty(study: Study, ranking: Ranking, chosen: RankedTrial) -> Iterator[str]:
+    accuracy, minimum = chosen.score.accuracy, ranking.goal.min_accuracy_kept
+    if chosen is not ranking.winner:
+        yield from proof(accuracy, minimum)
+        return
     if accuracy and accuracy.interval and accuracy.samples < study.spec.held_out_count:
         yield "The winner is not yet scored on all the samples. `autotune resume` does that."
     yield from proof(accuracy, minimum)
@@ -138,9 +145,8 @@ def proof(accuracy: Accuracy | None, minimum: float | None) -> list[str]:
     if minimum is None or accuracy.kept < minimum:
         return []
     scenes = accuracy.scenes or accuracy.samples
-    basis = f"{accuracy.samples} labelled samples" + (
-        f" of {scenes} scenes" if scenes < accuracy.samples else ""
-    )
+    of_scenes = f" of {scenes} scenes" * (scenes < 0.9 * accuracy.samples)
+    basis = f"{accuracy.samples} labelled samples{of_scenes}"
     if accuracy.is_proven_at(minimum):
         return [f"Proven: on {basis}, the whole 90% interval meets {minimum:g}."]
     return [
@@ -150,7 +156,7 @@ def proof(accuracy: Accuracy | None, minimum: float | None) -> list[str]:
 
 def _to_settle(accuracy: Accuracy, minimum: float) -> str:
     if (needed := accuracy.samples_to_prove(minimum)) is None:
-        return "It lies too near to the minimum for more photos to settle it."
+        return "More labelled photos would narrow the interval, but a value this near may never be proven."
     more = max(needed, FEWEST_ADVISED) if accuracy.is_estimate else max(needed - accuracy.samples, 1)
     return f"About {math.ceil(more / 50) * 50:,} more labelled photos would settle it."
 

@@ -66,5 +66,5 @@ def seconds_to_confirm(history: History) -> float:
     """How long the winner's remaining samples will take, by those that it has had."""
     if not (due := unconfirmed(history, ())):
         return 0
-    (result, stops), scoring = due, ("float", "emulate", "score", "preview")
+    (result, stops), scoring = due, ("emulate", "score")
     return sum(run.seconds for run in result.stages if run.name in scoring) * (stops[-1] / stops[-2] - 1)

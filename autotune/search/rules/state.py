@@ -28,7 +28,7 @@ _STAGES = {
     ),
     "compile": (knobs.COMPILER_EFFORT, {"0": 300, "1": 700, "2": 4000, "max": 4000}, 0.3),
 }
-_SCORING = {"emulate", "score", "preview"}
+_SCORING = {"emulate", "score"}
 _RECENT = 100
 _PAST_A_TIMEOUT = 1.5
 _WORTH_A_GAMBLE = 600  # seconds; losing less to a timeout is cheaper than trusting a forecast
