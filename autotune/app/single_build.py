@@ -109,6 +109,7 @@ def build_recipe(source: Path, model: Path, output: Path, options: Options, list
             listener.notify(finding)
         update = {
             "rewrites": spec.rewrites,
+            "sigmoid_after": spec.sigmoid_after or recipe.sigmoid_after,
             "script": spec.script,
             "nms_config": spec.nms_config,
             "end_nodes": end_nodes_of(recipe.parts) or spec.cuts[_CUT],

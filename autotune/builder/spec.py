@@ -55,6 +55,7 @@ class BuildSpec(BaseModel):
     cuts: dict[str, list[str]]  # end nodes, by the name that a search gives them
     splits: dict[str, list[Part]] = {}  # the cuts that are built as parts
     heads: dict[str, Head]  # the cuts that get a generated NMS
+    sigmoid_after: list[str] = []  # the end nodes whose scores a program expects as chances
     task: TaskSpec
     accuracy: AccuracySpec | None = None  # None if the task has only agreement
     class_names: list[str] = []

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from autotune.builder.config.programs import PROGRAMS, ULTRALYTICS, by_position
 from autotune.builder.spec import BuildSpec
 from autotune.errors import AutotuneError
-from autotune.hailo.alls import syntax
 from autotune.hailo.alls.settings import conversions_in, has_nms
 from autotune.hailo.alls.syntax import Script
 from autotune.model.graph import Graph
@@ -26,9 +25,7 @@ def only_with_nms(spec: BuildSpec) -> BuildSpec:
     return spec.model_copy(update={"cuts": cuts, "splits": {}})
 
 
-def suited(
-    program: str, arch: str, model: SourceModel, spec: BuildSpec, script: Script
-) -> tuple[BuildSpec, Script]:
+def suited(program: str, arch: str, model: SourceModel, spec: BuildSpec, script: Script) -> BuildSpec:
     names = [spec.class_name(number) for number in range(class_count(spec.task) or len(spec.class_names))]
     if problems := [*_input_problems(spec, script), *PROGRAMS[program].problems(arch, names)]:
         raise AutotuneError(
@@ -41,11 +38,11 @@ def suited(
             raise AutotuneError(
                 "Ultralytics needs a classifier that ends with a softmax. Export it with one."
             )
-        return spec.model_copy(update={"cuts": cuts}), script
+        return spec.model_copy(update={"cuts": cuts})
     if program == ULTRALYTICS and (raw := by_position(ends)):
-        lines = "\n".join(line for line in raw[1] if line not in script.text)
-        return spec.model_copy(update={"cuts": {name: raw[0]}}), syntax.append(script, lines)
-    return spec if has_nms(script) else only_with_nms(spec), script
+        own = script.find("change_output_activation")
+        return spec.model_copy(update={"cuts": {name: raw[0]}, "sigmoid_after": [] if own else raw[1]})
+    return spec if has_nms(script) else only_with_nms(spec)
 
 
 def _is_softmax(graph: Graph, ends: list[str]) -> bool:

@@ -50,7 +50,7 @@ def resolve(
     base, script, resolutions = examined.spec, examined.script, examined.resolutions
     if search.program:
         with origin.blame("program"):
-            base, script = suited(search.program, search.arch, model, base, script)
+            base = suited(search.program, search.arch, model, base, script)
     elif search.nms == "on" and not has_nms(script):
         with origin.blame("nms"):
             base = only_with_nms(base)

@@ -84,7 +84,7 @@ def labels_json(names: list[str]) -> str:
 
 
 def by_position(end_nodes: Sequence[str]) -> tuple[list[str], list[str]] | None:
-    """A raw head's ends as Ultralytics takes them, and the script lines for the sigmoids that it expects."""
+    """A raw head's ends as Ultralytics takes them, and those of them that it expects a sigmoid after."""
     places = {node: match.groups() for node in end_nodes if (match := _BRANCH.search(node))}
     roles, prototypes = (
         {role for role, _ in places.values()},
@@ -95,5 +95,4 @@ def by_position(end_nodes: Sequence[str]) -> tuple[list[str], list[str]] | None:
     if "4" not in roles:
         return (sorted(places, key=places.__getitem__), []) if "one2one" in end_nodes[0] else None
     ordered = sorted(places, key=lambda node: places[node][::-1])
-    scores = [number for number, node in enumerate(ordered, 1) if places[node][0] == "3"]
-    return ordered + prototypes, [f"change_output_activation(output_layer{each}, sigmoid)" for each in scores]
+    return ordered + prototypes, [node for node in ordered if places[node][0] == "3"]

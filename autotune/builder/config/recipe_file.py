@@ -58,6 +58,7 @@ class RecipeFile(Section):
     layers_16bit: list[str] = []
     layers_4bit: list[str] = []
     layers_clipped: list[str] = []
+    sigmoid_after: list[str] = []
     add_nms: bool = False
     script: Annotated[str, BeforeValidator(lambda text: without_invisibles(str(text)))] = ""
     nms_config: str | None = None

@@ -28,6 +28,7 @@ class Recipe(BaseModel):
     layers_16bit: list[str] = []
     layers_4bit: list[str] = []  # in place of the DFC's own choice
     layers_clipped: list[str] = []
+    sigmoid_after: list[str] = []
     # The DFC numbers layers as it parses, so `conv42` needs one of these two to keep its meaning.
     layers: dict[str, ParsedLayer] | None = None  # the ONNX nodes of each layer that is named
     script_end_nodes: list[str] | None = None  # the names are those of this cut, at the native resolution

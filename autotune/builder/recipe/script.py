@@ -38,7 +38,7 @@ def write_script(
 ) -> ModelScript:
     """`layers` come from a parse. Without them, no NMS can be added for `head`."""
     own = parse(recipe.script)
-    written = ModelScript(own, recipe.nms_config)
+    written = ModelScript(_with_sigmoids(own, recipe.sigmoid_after, layers or {}), recipe.nms_config)
     if recipe.add_nms and head and layers is not None and not written.has_nms:
         written = _with_nms(written.script, head, layers)
     script, config = _with_nms_file(written, recipe.resolution)
@@ -65,8 +65,18 @@ def nms_text(config: nms.NmsConfig) -> str:
     return json.dumps(config, indent=2)
 
 
+def _convs_by_node(layers: Layers) -> dict[str, str]:
+    return {node: name for name, layer in layers.items() if layer.type == "conv" for node in layer.nodes}
+
+
+def _with_sigmoids(script: Script, nodes: list[str], layers: Layers) -> Script:
+    for layer in filter(None, map(_convs_by_node(layers).get, nodes)):
+        script = syntax.append(script, f"change_output_activation({layer}, sigmoid)")
+    return script
+
+
 def _with_nms(script: Script, head: Head, layers: Layers) -> ModelScript:
-    layer_of = {node: name for name, layer in layers.items() if layer.type == "conv" for node in layer.nodes}
+    layer_of = _convs_by_node(layers)
     if not all(node in layer_of for branch in head.branches for node in branch.nodes.values()):
         note = "No NMS was added: the parsed model does not say which layers are the head's."
         return ModelScript(script, None, [note])
@@ -75,8 +85,8 @@ def _with_nms(script: Script, head: Head, layers: Layers) -> ModelScript:
         names = {key: layer_of[node] for key, node in branch.nodes.items()}
         decoders.append({"name": f"bbox_decoder{number}", **branch.anchors, "stride": branch.stride, **names})
         # As in the Model Zoo, a combined layer gets no such line: it also holds the boxes.
-        for layer in (names[key] for key in ("objectness_layer", "cls_layer") if key in names):
-            script = syntax.append(script, f"change_output_activation({layer}, sigmoid)")
+        scores = [branch.nodes[key] for key in ("objectness_layer", "cls_layer") if key in names]
+        script = _with_sigmoids(script, scores, layers)
     by_family: dict[str, nms.NmsConfig] = {
         "yolov8": {
             "background_removal": False,

@@ -51,7 +51,9 @@ def write(program: str, build: Build, pipeline: list[Entry], folder: Path) -> li
         problems += _preview_problems(build, needs_nms=not (classifies or raw))
     elif not raw:
         problems += _output_problems(build, pipeline, folder, classifies=classifies)
-    elif raw[0] != build.recipe.end_nodes or not all(line in build.script.text for line in raw[1]):
+    elif raw[0] != build.recipe.end_nodes or len(raw[1]) != len(
+        build.script.find("change_output_activation")
+    ):
         problems.append("Its outputs are not as Ultralytics reads them. Search again with --for ultralytics.")
     problems += own.problems(build.recipe.arch, names)
     if problems:

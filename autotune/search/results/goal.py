@@ -154,8 +154,9 @@ class Verdict:
 
     def pace(self, aim: str | None) -> tuple[float | None, float | None]:
         """Higher is better. The first figure is the aim's own, where it has one, and then comes the FPS."""
-        own = {"app_fps": self.app and self.app.fps, "latency": self.latency_ms and 1000 / self.latency_ms}
-        return own.get(aim or ""), self.fps
+        if aim == "app_fps" and self.app:
+            return self.app.fps, self.fps
+        return 1000 / self.latency_ms if aim == "latency" and self.latency_ms else None, self.fps
 
     @property
     def score(self) -> Score:

@@ -71,6 +71,7 @@ def plain_recipe(spec: StudySpec, params: Params) -> Recipe:
         parts=spec.splits.get(params[knobs.END_NODES], []),
         on_host=repairs.host_nodes(trial.repairs_of(params)),
         rewrites=spec.rewrites,
+        sigmoid_after=spec.sigmoid_after,
         settings={knob: params[knob] for knob in knobs.SCRIPT_KNOBS if knob in params},
         script=script.text,
         nms_config=spec.nms_config,
