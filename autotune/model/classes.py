@@ -1,6 +1,5 @@
 """Removing classes from a detector's head."""
 
-import json
 from collections.abc import Sequence
 
 import numpy as np
@@ -55,7 +54,7 @@ def only_classes(graph: Graph, layout: Layout, kept: Sequence[int], names: list[
     for side in sides[axis : axis + 1]:
         side.dim_value = len(columns)
     model.graph.ClearField("value_info")
-    onnx.helper.set_model_props(model, {**onnx_file.metadata(model), "names": json.dumps(names)})
+    onnx.helper.set_model_props(model, {**onnx_file.metadata(model), "names": repr(dict(enumerate(names)))})
     return model
 
 

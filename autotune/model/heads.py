@@ -72,7 +72,7 @@ def recognize_head(cut: Cut, layout: Layout | None = None) -> Head | None:
     return Head(family[0], raw.classes, branches, raw.bins if family[0] == "yolov8" else None)
 
 
-def raw_layout(cut: Cut, layout: Layout | None = None, *, only_scores: bool = False) -> Layout | None:
+def raw_layout(cut: Cut, layout: Layout | None = None) -> Layout | None:
     """How to read a detector's boxes from the ends of a cut, so that they equal those of the whole model."""
     graph, size = cut.graph, cut.graph.size
     ends = [end for end in cut.ends if not (layout and end == layout.prototypes)]
@@ -96,7 +96,7 @@ def raw_layout(cut: Cut, layout: Layout | None = None, *, only_scores: bool = Fa
     for whole, hint in tried:
         expected = read(outputs, whole, size)
         for raw in _readings(hint, expected, levels, noise):
-            if found := _with_roles(raw, expected, levels, noise, only_scores=only_scores):
+            if found := _with_roles(raw, expected, levels, noise):
                 return found
     return None
 
@@ -152,19 +152,16 @@ def _with_roles(
     expected: Proposals,
     levels: dict[int, list[str]],
     noise: Tensors,
-    *,
-    only_scores: bool,
 ) -> Layout | None:
     """Try each role for each layer, until the decoding gives what is expected."""
-    compared, orders, at = slice(1, 2) if only_scores else slice(3), [], 0
-    wanted = np.hstack(list(expected[compared]))
+    wanted, orders, at = np.hstack(expected), [], 0
     for level, (stride, ends) in enumerate(levels.items()):
         if len(grids := {noise[end].shape[2:] for end in ends}) > 1:
             return None
         covered = Size(*(cells * stride for cells in grids.pop()))  # a model may drop a part of a cell
         one = replace(raw, strides=(stride,), pieces=1, anchors=raw.anchors[level : level + 1])
         for order in itertools.permutations(ends):
-            decoded = np.hstack(list(read(noise, replace(one, outputs=order), covered)[compared]))
+            decoded = np.hstack(read(noise, replace(one, outputs=order), covered))
             own = wanted[at : at + len(decoded)]
             if decoded.shape == own.shape and np.allclose(decoded, own, rtol=1e-3, atol=1e-2):
                 break

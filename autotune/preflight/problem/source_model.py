@@ -99,6 +99,7 @@ class OnnxSource:
         self.all_classes, self.class_names = names, [names[number] for number in self.kept_classes]
         if len(self.kept_classes) < layout.classes:
             model = only_classes(self._graph, layout, self.kept_classes, self.class_names)
+            self.metadata = onnx_file.metadata(model)
             self._rewrite = partial(rewrite, model, fold(model, self._graph.size), keep=self._named)
             self._settle()
 

@@ -226,7 +226,7 @@ def _in_order(rows: list[RankedTrial], goal: Goal) -> list[RankedTrial]:
         if not groups or not groups[-1][0].ties_with(row, goal.maximize):
             groups.append([])
         groups[-1].append(row)
-    return [row for group in groups for row in _by_accuracy(group)]
+    return [row for group in groups for row in _by_accuracy(sorted(group, key=lambda row: -_known(row.fps)))]
 
 
 def _by_accuracy(rows: list[RankedTrial]) -> list[RankedTrial]:
