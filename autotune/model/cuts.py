@@ -129,15 +129,15 @@ def is_learned(graph: Graph, node: NodeProto) -> bool:
     return graph.weights_of(node) is not None and not _decodes_boxes(graph, node)
 
 
-def has_inexact_bins(cut: Cut) -> bool:
-    """Return whether the weights of YOLO's box decoding are no longer 0, 1, 2 and so on."""
+def inexact_bins(cut: Cut) -> tuple[float, ...]:
+    """The weights of YOLO's box decoding, if they are no longer 0, 1, 2 and so on."""
     graph = cut.graph
     for node in cut.tail_nodes:
         if (weights := graph.weights_of(node)) and _is_softmax(graph, node.input[0]):
             values = numpy_helper.to_array(weights).ravel()
             if 0 < np.abs(values - np.arange(len(values))).max() < 0.5:
-                return True
-    return False
+                return tuple(values.tolist())
+    return ()
 
 
 def _decodes_boxes(graph: Graph, node: NodeProto) -> bool:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from autotune.model.cuts import Cut
+from autotune.model.cuts import Cut, inexact_bins
 from autotune.model.graph import label
 from autotune.model.runner import Runner
 from autotune.runtime.tasks.base import Array, Layout, Tensors
@@ -61,7 +61,9 @@ def recognize_head(cut: Cut, layout: Layout | None = None) -> Head | None:
         return None  # NMS would drop the masks, keypoints or angles
     raw = raw_layout(cut, layout)
     family = _FAMILIES.get((raw.kind, len(raw.outputs) // raw.pieces)) if raw else None
-    if not (raw and family) or (family[0] == "yolov8" and (raw.bins < 2 or raw.offset != 0.5)):
+    if not (raw and family) or (
+        family[0] == "yolov8" and (raw.bins < 2 or raw.bin_values or raw.offset != 0.5)
+    ):
         return None
     branches = []
     for level, stride in enumerate(raw.strides):
@@ -95,7 +97,7 @@ def raw_layout(cut: Cut, layout: Layout | None = None) -> Layout | None:
     tried += [(layout, layout)] if layout and layout.kind in (*TABLE_KINDS, *CELL_KINDS) else []
     for whole, hint in tried:
         expected = read(outputs, whole, size)
-        for raw in _readings(hint, expected, levels, noise):
+        for raw in _readings(replace(hint, bin_values=inexact_bins(cut)), expected, levels, noise):
             if found := _with_roles(raw, expected, levels, noise):
                 return found
     return None

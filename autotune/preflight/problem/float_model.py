@@ -22,7 +22,7 @@ from autotune.files import file_hash
 from autotune.findings import Finding
 from autotune.hailo.alls import nms, settings
 from autotune.hailo.alls.syntax import Script, parse
-from autotune.model.cuts import has_inexact_bins
+from autotune.model.cuts import inexact_bins
 from autotune.model.heads import Head
 from autotune.preflight.problem import preprocessing
 from autotune.preflight.problem.accuracy import choose_accuracy, usable_labels
@@ -319,7 +319,7 @@ def nms_findings(model: SourceModel, spec: BuildSpec, *, is_off: bool) -> list[F
         return [Finding("note", f"{_NO_NMS}, since the model chooses its boxes itself.")]
     if model.heads(spec.task.layout):
         why = "your script has no nms_postprocess line. To add it, set `nms: on` in a search file"
-    elif model.first_cut and has_inexact_bins(model.first_cut):
+    elif model.first_cut and inexact_bins(model.first_cut):
         why = (
             "the weights of the model's DFL layer are not exactly 0, 1, 2 and so on, as after an earlier "
             "quantization. Export it again from the float checkpoint"

@@ -68,6 +68,7 @@ class Layout:
     anchors: tuple[tuple[float, ...], ...] = ()  # for each stride: width, height, width... in pixels
     offset: float = 0.5  # where in its cell distances start, in strides
     bins: int = 1  # of the distribution over each distance; 1 is the distance itself
+    bin_values: tuple[float, ...] = ()  # their distances, if not 0, 1, 2 and so on
     logits: bool = False  # the scores lack their sigmoid, or their softmax if there is a background
     variances: tuple[float, ...] = ()  # that scale an SSD's offsets: of the centre, and of the size
     columns: tuple[int, ...] = ()  # of chosen boxes: where x1, y1, x2, y2, score and class are

@@ -185,7 +185,8 @@ def _distances(table: Array, cells: Cells, layout: Layout, size: Size) -> Propos
     """The distances from a point in the cell to the box's four edges come first, then the scores."""
     reach, scores, extras = np.split(table, [4 * layout.bins, 4 * layout.bins + layout.classes], axis=1)
     if layout.bins > 1:
-        reach = softmax(reach.reshape(len(reach), 4, layout.bins)) @ np.arange(layout.bins, dtype=np.float32)
+        distances = np.array(layout.bin_values or range(layout.bins), np.float32)
+        reach = softmax(reach.reshape(len(reach), 4, layout.bins)) @ distances
     if layout.keypoints:
         points = extras.reshape(len(extras), layout.keypoints, extras.shape[1] // layout.keypoints)
         places = (points[..., :2] * 2 + cells.at[:, None]) * cells.strides[:, None]
