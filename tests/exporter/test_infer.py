@@ -5,9 +5,12 @@ import json
 import shutil
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
+import cv2
 import numpy as np
 import onnx
 import pytest
@@ -28,6 +31,7 @@ from autotune.output.export.deployment import Build
 from autotune.output.export.folder import write_export
 from autotune.runtime import model
 from autotune.runtime.frames import sample_of
+from autotune.runtime.sources import Source
 from autotune.runtime.tasks.base import Prediction
 from autotune.search.results.ranking import rank
 from autotune.search.study.reader import read_study
@@ -371,3 +375,67 @@ def test_frigate_tracks_a_face_that_has_no_person_around_it(detector, tmp_path, 
     write_export(build_of(detector[0], class_names=names), tmp_path / "out", Options(program="frigate"))
     model = yaml.safe_load((tmp_path / "out" / "frigate" / "config.yml").read_text())["model"]
     assert (model.get("attributes_map") == {}) == is_cleared
+
+
+def video_of(photos, path):
+    writer = cv2.VideoWriter(str(path), cv2.VideoWriter_fourcc(*"FFV1"), 10, (128, 96))
+    for photo in photos:
+        writer.write(cv2.imread(str(photo)))
+    writer.release()
+    return path
+
+
+def test_a_video_gives_the_answers_of_its_frames_and_is_saved_with_drawings(detector, device, tmp_path):
+    export = detector[WITH_NMS]
+    video = video_of(export.photos, tmp_path / "in.avi")
+
+    found = answers_of(infer(device, export.folder, video, "--save", tmp_path / "out.mp4"))
+
+    assert_same_boxes(found, export.scored)
+    assert cv2.VideoCapture(str(tmp_path / "out.mp4")).get(cv2.CAP_PROP_FRAME_COUNT) == len(found)
+
+
+def test_opencvs_frames_give_the_same_answers_in_each_form(detector):
+    export = detector[WITH_TAIL]
+    frame = cv2.imread(str(export.photos[0]))
+
+    with model.ExportedModel(export.folder, cpu=True) as on_cpu:
+        answers = on_cpu(export.photos[0]), on_cpu(frame, bgr=True), on_cpu(frame[..., ::-1])
+
+    assert answers[0] and answers == (answers[0],) * 3
+
+
+def test_two_models_share_the_chip(detector, device):
+    program = "import sys; from infer import Model\nwith Model() as a, Model() as b: print(a(sys.argv[1]) == b(sys.argv[1]))"
+    command = [device.install_python("PIL", "cv2"), "-c", program, detector[0].photos[0]]
+
+    ended = subprocess.run(command, cwd=detector[0].folder, capture_output=True, text=True)
+
+    assert ended.stdout == "True\n", ended.stderr
+
+
+def test_a_source_that_cannot_be_opened_is_named(detector, device, tmp_path):
+    (tmp_path / "clip.mp4").write_bytes(b"no video")
+
+    ended = infer(device, detector[0].folder, tmp_path / "clip.mp4")
+
+    assert ended.returncode == 2 and "Cannot open" in ended.stderr and "Traceback" not in ended.stderr
+
+
+def test_a_live_source_drops_stale_frames_and_names_a_camera_that_disappears(tmp_path, monkeypatch):
+    frames = (np.full((2, 2, 3), number, np.uint8) for number in range(200))
+
+    def read():
+        time.sleep(0.001)
+        return True, next(frames, None)
+
+    camera = SimpleNamespace(isOpened=lambda: True, release=lambda: None, get=lambda key: 0, read=read)
+    monkeypatch.setattr(cv2, "VideoCapture", lambda number: camera)
+    seen = []
+
+    with Source(0) as source, pytest.raises(AutotuneError, match="no more frames"):
+        for frame in source:
+            seen.append(int(frame[0, 0, 0]))
+            time.sleep(0.02)
+
+    assert seen == sorted(seen) and 0 < len(seen) < 100

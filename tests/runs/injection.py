@@ -202,9 +202,9 @@ class _Victim:
             compiled, started = len(self.project.calls("compile", "end")), time.time()
             code, faults = self.run(*arguments, "-o", release, "--force", disturb=disturb)
             assert (release / "notes.txt").read_text() == "mine"
-            is_cut_short = "kill autotune" in faults and any(
-                map(_is_whole, self.disk.glob("release.earlier*"))
-            )
+            # A killed swap stays as it is until a later run gets as far.
+            was_killed = bool(faults) and any(fault == "kill autotune" for _, fault in self.hits)
+            is_cut_short = was_killed and any(map(_is_whole, self.disk.glob("release.earlier*")))
             assert _is_whole(release) or is_cut_short, "the export is lost"
             manifest = json.loads((release / "manifest.json").read_text())
             assert is_cut_short or manifest["chip_check"] == "passed", "an unchecked HEF took its place"

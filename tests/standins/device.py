@@ -28,6 +28,7 @@ DEFAULTS = {
     "arch": "hailo8",
     "speed": 1.0,  # FPS is the HEF's own estimate times this
     "speeds": [],  # a further factor for each FPS run in turn; the last one stays
+    "batch_gains": {},  # a further factor for some batch sizes, such as {"8": 2}
     "noise": 0.0,  # the largest relative error of an FPS run, seeded
     "sleep": 0.0,  # seconds that each inference takes
     "power": None,  # watts, if there is a sensor

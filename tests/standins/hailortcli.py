@@ -265,7 +265,8 @@ class Call:
             sys.exit(6)
 
     def speed(self):
-        speed, speeds = self.settings["speed"], self.settings["speeds"]
+        gain = self.settings.get("batch_gains", {}).get(str(self.options.get("--batch-size")), 1)
+        speed, speeds = self.settings["speed"] * gain, self.settings["speeds"]
         if self.args[0] == "benchmark" or set(self.options) & set(SENSORS):
             return speed
         index = self.count("run")
