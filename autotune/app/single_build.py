@@ -265,7 +265,7 @@ def as_search(
         "outputs": file.outputs.model_dump(exclude_none=True),
         "validation": flags.val,
         "program": flags.program,
-        "classes": flags.classes or file.classes,
+        "classes": flags.classes or file.classes or None,
     }
     search = validate(SearchFile, raw, origin, (), Path.cwd())
     sections = {name: override(getattr(search, name), name, flags) for name in ("limits", "device")}

@@ -18,7 +18,7 @@ import yaml
 from pycocotools import mask as coco_mask
 
 import autotune
-from autotune.builder.config.flags import Options
+from autotune.builder.config.flags import Flags, Options
 from autotune.builder.scoring.samples import Predictions
 from autotune.builder.scoring.stage import PREDICTIONS
 from autotune.data.dataset import Dataset
@@ -162,7 +162,7 @@ def test_the_copied_source_needs_only_what_a_pi_has(detector):
             imported |= {name.name for name in node.names} if isinstance(node, ast.Import) else set()
             assert not (isinstance(node, ast.keyword) and node.arg == "strict")
     packages = {name.partition(".")[0] for name in imported} - sys.stdlib_module_names
-    assert packages == {"infer_lib", "numpy", "PIL", "hailo_platform", "onnxruntime"}
+    assert packages == {"infer_lib", "numpy", "PIL", "cv2", "picamera2", "hailo_platform", "onnxruntime"}
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,7 @@ def test_the_copied_source_needs_only_what_a_pi_has(detector):
         (WITH_NMS, "absent.jpg", None, "Cannot read absent.jpg"),
         (WITH_NMS, "../copy/labels.txt", None, "is not an image"),
         (WITH_NMS, "../copy/self_test.npz", None, "takes a photo"),
-        (WITH_NMS, "clip.mp4", None, "is a video"),
+        (WITH_NMS, "clip.mp4", None, "Cannot open clip.mp4"),
         (WITH_NMS, "x.jpg", "model.hef", "model.hef is missing"),
         (WITH_NMS, "x.jpg", "manifest.json", "not a whole export"),
         (WITH_TAIL, "x.jpg", None, "pip install onnxruntime"),
@@ -372,7 +372,9 @@ def test_a_programs_limits_on_classes(program, names, said):
     ("names", "is_cleared"), [(["face", "cat", "cup"], True), (["face", "person", "cup"], False)]
 )
 def test_frigate_tracks_a_face_that_has_no_person_around_it(detector, tmp_path, names, is_cleared):
-    write_export(build_of(detector[0], class_names=names), tmp_path / "out", Options(program="frigate"))
+    write_export(
+        build_of(detector[0], class_names=names), tmp_path / "out", Options(flags=Flags(program="frigate"))
+    )
     model = yaml.safe_load((tmp_path / "out" / "frigate" / "config.yml").read_text())["model"]
     assert (model.get("attributes_map") == {}) == is_cleared
 
@@ -406,7 +408,10 @@ def test_opencvs_frames_give_the_same_answers_in_each_form(detector):
 
 
 def test_two_models_share_the_chip(detector, device):
-    program = "import sys; from infer import Model\nwith Model() as a, Model() as b: print(a(sys.argv[1]) == b(sys.argv[1]))"
+    program = (
+        "import sys; from infer import Model\n"
+        "with Model() as a, Model() as b: print(a(sys.argv[1]) == b(sys.argv[1]))"
+    )
     command = [device.install_python("PIL", "cv2"), "-c", program, detector[0].photos[0]]
 
     ended = subprocess.run(command, cwd=detector[0].folder, capture_output=True, text=True)
@@ -439,3 +444,19 @@ def test_a_live_source_drops_stale_frames_and_names_a_camera_that_disappears(tmp
             time.sleep(0.02)
 
     assert seen == sorted(seen) and 0 < len(seen) < 100
+
+
+def test_sparse_decoding_of_whole_numbers_finds_the_boxes_of_the_models_own_tail(project, device, tmp_path):
+    heads, rounding = Exported(searched(project, nms="off")), device.configure(exact=False)
+    by_tail = shutil.copytree(heads.folder, tmp_path / "by tail")
+    manifest = {**heads.manifest, "decoding": {**heads.manifest["decoding"], "head": None}}
+    (by_tail / "manifest.json").write_text(json.dumps(manifest))
+
+    sparse = answers_of(infer(rounding, heads.folder, *heads.photos, packages=["PIL"]))
+    whole = answers_of(infer(rounding, by_tail, *heads.photos))
+
+    ours, theirs = (
+        [[*box["box"], box["score"]] for boxes in each for box in boxes] for each in (sparse, whole)
+    )
+    assert ours
+    np.testing.assert_allclose(sorted(ours), sorted(theirs), atol=0.02)

@@ -119,6 +119,8 @@ class _Stream:
         self.quant_infos = [
             SimpleNamespace(qp_scale=self._scale, qp_zp=self._zero, limvals_min=low, limvals_max=high)
         ]
+        if network.exact and name in network.heads:  # a scale for each channel, so callers ask for floats
+            self.quant_infos *= 2
 
     def set_format_type(self, type):
         if not self._frozen and type is not FormatType.AUTO:
