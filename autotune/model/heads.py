@@ -95,9 +95,9 @@ def raw_layout(cut: Cut, layout: Layout | None = None) -> Layout | None:
     blank = tail({end: np.zeros_like(values) for end, values in noise.items()})[name]
     tried = list(_usual_layouts(name, blank, levels, noise))
     tried += [(layout, layout)] if layout and layout.kind in (*TABLE_KINDS, *CELL_KINDS) else []
-    for whole, hint in tried:
+    for (whole, hint), bins in itertools.product(tried, dict.fromkeys([(), inexact_bins(cut)])):
         expected = read(outputs, whole, size)
-        for raw in _readings(replace(hint, bin_values=inexact_bins(cut)), expected, levels, noise):
+        for raw in _readings(replace(hint, bin_values=bins), expected, levels, noise):
             if found := _with_roles(raw, expected, levels, noise):
                 return found
     return None

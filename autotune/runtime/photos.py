@@ -157,6 +157,8 @@ def fitted(
         picture = Image.fromarray(image) if isinstance(image, np.ndarray) else image
         shown = np.asarray(picture.resize((right - x, bottom - y), Image.Resampling.BILINEAR, box))
     margins = max(0, top), size.height - top - bottom, max(0, left), size.width - left - right
+    if min(margins) < 0:  # the photo lies outside
+        return np.full((*size, np.atleast_3d(shown).shape[2]), grey, np.uint8)
     if any(margins):
         shown = cv2.copyMakeBorder(shown, *margins, cv2.BORDER_CONSTANT, value=(grey,) * 3)
     return shown.reshape(*size, -1)

@@ -86,9 +86,10 @@ class Profiler:
         try:
             found.app = self._in_a_program(study, meter, result)
         except AutotuneError as error:
-            if isinstance(error, DeviceError) and error.fault.name not in ("no_binding", "broken_python"):
+            if not isinstance(error, DeviceError):
+                found.problem = str(error)
+            elif error.fault.name not in ("no_binding", "broken_python"):  # the check on the chip names those
                 raise
-            found.problem = str(error)
         return found
 
     def _in_a_program(self, study: Study, meter: Meter, result: TrialResult) -> AppTiming:

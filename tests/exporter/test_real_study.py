@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import zlib
@@ -103,7 +104,7 @@ def test_in_a_pipe_progress_is_plain_and_the_search_ends_with_the_answer(searche
 def test_the_report_shows_photos_with_both_sets_of_boxes(searched):
     page = (searched.study.parent / "report.html").read_text()
     assert page.count('src="data:image/jpeg') == 8
-    assert page.count('<div class="box"') >= 8
+    assert len(re.findall(r": [1-9]\d* boxes", page)) >= 8
 
 
 def test_a_copied_study_is_measured_elsewhere_without_a_compiler(copy, monkeypatch):

@@ -57,7 +57,8 @@ class Bench:
         """Run the real loop. Until `ended` is set, one build is running. Returns the device's fault."""
         waiting = [Work("build", 0, ended.wait, lambda done: None, StageProgress())] if ended else []
         builds = SimpleNamespace(next_work=lambda running: waiting and waiting.pop(), stop=lambda: None)
-        agenda = device_agenda.DeviceAgenda(self, lambda finding: self.messages.append(finding.message))
+        agenda = device_agenda.DeviceAgenda(self, lambda finding: self.messages.append(finding.message), None)
+        agenda._profiler.due = lambda meter, has_search_ended: None
         with mock.patch.object(device_agenda, "PATIENCE", patience):
             SearchLoop(builds, agenda, stop=stop or threading.Event()).run()
         return agenda.fault

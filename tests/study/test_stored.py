@@ -81,7 +81,9 @@ def test_a_stored_study_gives_the_manifest_and_the_recipe_that_it_gave(project, 
         json.loads((each / "manifest.json").read_text()) for each in (old, project.folder / "winner")
     )
     assert [key for key in before.keys() - {"files", "note"} if not holds(after[key], before[key])] == []
-    assert recipe(project.folder / "winner") == recipe(old)
+    new = recipe(project.folder / "winner")
+    assert new["preprocessing"].pop("resampling") == "antialiased"
+    assert new == recipe(old)
 
 
 def holds(new, old):

@@ -135,7 +135,7 @@ def imports_of(path):
             yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
 
 
-def test_tasks_import_no_third_party_package_but_numpy():
+def test_tasks_need_no_third_party_package_but_numpy():
     package = Path(autotune.runtime.tasks.__file__).parent
     files, packages = list(package.rglob("*.py")), set()
     for file in files:  # the list grows by the modules of autotune that are reached
@@ -145,4 +145,4 @@ def test_tasks_import_no_third_party_package_but_numpy():
             if name.startswith("autotune.") and module.is_file() and module not in files:
                 files.append(module)
 
-    assert packages - set(sys.stdlib_module_names) == {"autotune", "numpy"}
+    assert packages - set(sys.stdlib_module_names) == {"autotune", "numpy", "hailo_platform"}  # on a chip
