@@ -20,10 +20,10 @@ from autotune.errors import AutotuneError
 from autotune.files import file_hash, scratch_folder_here
 from autotune.findings import Finding, Notify
 from autotune.hailo.device.hef import Hef, read_hef
-from autotune.hailo.device.meter import Meter, Reading, can_run, connect, link_finding
+from autotune.hailo.device.meter import BatchSpeed, Meter, Reading, can_run, connect, link_finding
 from autotune.hailo.device.remote_hef import RemoteHef, find_python
 from autotune.output.text import wording
-from autotune.output.text.speed import by_batch_line
+from autotune.output.text.speed import CLEARLY_MORE, by_batch_line
 from autotune.runtime.inputs import BILINEAR, InputSpec
 from autotune.runtime.tasks.base import Layout, TaskSpec
 from autotune.runtime.tasks.detection import NMS_OUTPUT, Detection
@@ -62,18 +62,21 @@ def measure_hefs(paths: list[Path], flags: Flags) -> tuple[list[Row], list[str]]
         )
         delay = f", latency {latency:.1f} ms" if latency else ""
         lines += [f"{path}: {fps:.1f} FPS{delay}, measured at batch size {meter.batch_size}."]
-        lines += [by_batch_line(by_batch), *_limits(hef, reading), ""]
+        lines += [by_batch_line(by_batch), *_limits(hef, reading, by_batch), ""]
     return rows, [*lines, *(each.message for each in (*meter.findings(), link_finding(meter, stop)))]
 
 
-def _limits(hef: Hef, reading: Reading) -> list[str]:
-    of_contexts = (
-        f"It has {hef.contexts} contexts, so the chip loads its weights again for each batch. A larger batch "
-        "wins some of that back. A smaller resolution or 4-bit weights may need fewer contexts."
-        if hef.contexts > 1
-        else "It has one context, so a larger batch gains little."
-    )
-    return [of_contexts, *(f"Warning: {wording.DISTURBANCES[code]}." for code in reading.disturbances)]
+def _limits(hef: Hef, reading: Reading, by_batch: list[BatchSpeed]) -> list[str]:
+    lines = [f"Warning: {wording.DISTURBANCES[code]}." for code in reading.disturbances]
+    if hef.contexts > 1:
+        lines.append(
+            f"It has {hef.contexts} contexts, so the chip loads its weights again for each batch. A smaller "
+            "resolution or 4-bit weights may need fewer."
+        )
+    best = max(by_batch, key=lambda each: each.fps)
+    if (gain := best.fps / by_batch[0].fps) > CLEARLY_MORE:
+        return [*lines, f"Batch size {best.batch_size} gives {gain:.1f} times the FPS of batch size 1."]
+    return [*lines, "A larger batch gains little."]
 
 
 def score_hef(path: Path, flags: Flags, notify: Notify) -> Row:

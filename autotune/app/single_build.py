@@ -14,6 +14,7 @@ from autotune.builder.chip.check import check_build
 from autotune.builder.compilers.registry import chosen_compiler
 from autotune.builder.config.flags import Flags, Options
 from autotune.builder.config.loader import Origin, is_model, override, refuse_other_file, validate
+from autotune.builder.config.programs import PROGRAMS, ULTRALYTICS
 from autotune.builder.config.recipe_file import RECIPE_FILE, RecipeFile, read_recipe_file
 from autotune.builder.config.schema import SearchFile
 from autotune.builder.recipe import knobs
@@ -254,6 +255,7 @@ def as_search(
         "calibration": {
             **file.preprocessing.model_dump(),
             "data": flags.calib,
+            "fit": None if flags.program in PROGRAMS.keys() - {ULTRALYTICS} else file.preprocessing.fit,
             "resampling": file.preprocessing.resampling or ANTIALIASED,  # all that earlier releases had
         },
         "start_nodes": recipe.start_nodes or None,
@@ -264,7 +266,7 @@ def as_search(
         "goal": file.goal.model_dump(exclude_unset=True),
         "outputs": file.outputs.model_dump(exclude_none=True),
         "validation": flags.val,
-        "program": flags.program,
+        "program": flags.program or file.program,
         "classes": flags.classes or file.classes or None,
     }
     search = validate(SearchFile, raw, origin, (), Path.cwd())
@@ -277,7 +279,7 @@ def as_search(
     places["calibration",] = ("preprocessing",)
     labels = {key: origin.of(place).removesuffix(": ") for key, place in places.items()}
     labels.update({("calibration", "data"): "--calib", ("validation",): "--val", ("model",): str(model)})
-    labels.update({("program",): "--for"} | ({("classes",): "--classes"} if flags.classes else {}))
+    labels.update({key: flag for key, flag, _ in flags.given() if key in (("program",), ("classes",))})
     return search.model_copy(update={"space": space, **sections}), Origin(
         origin.file, origin.lines, {**labels, **origin.flags}, folder=file.score_folder
     )

@@ -56,6 +56,7 @@ class BuildSpec(BaseModel):
     splits: dict[str, list[Part]] = {}  # the cuts that are built as parts
     heads: dict[str, Head]  # the cuts that get a generated NMS
     sigmoid_after: list[str] = []  # the end nodes whose scores a program expects as chances
+    program: str | None = None  # that will run the HEF
     task: TaskSpec
     accuracy: AccuracySpec | None = None  # None if the task has only agreement
     class_names: list[str] = []

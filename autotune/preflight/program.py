@@ -9,6 +9,7 @@ from autotune.hailo.alls.settings import conversions_in, has_nms
 from autotune.hailo.alls.syntax import Script
 from autotune.model.graph import Graph
 from autotune.preflight.problem.source_model import OnnxSource, SourceModel
+from autotune.runtime.tasks.detection import Detection
 from autotune.runtime.tasks.registry import class_count, task_name
 from autotune.runtime.tasks.similarity import Vector
 
@@ -42,6 +43,11 @@ def suited(program: str, arch: str, model: SourceModel, spec: BuildSpec, script:
     if program == ULTRALYTICS and (raw := by_position(ends)):
         own = script.find("change_output_activation")
         return spec.model_copy(update={"cuts": {name: raw[0]}, "sigmoid_after": [] if own else raw[1]})
+    if task_name(spec.task) != Detection.name and not has_nms(script):
+        raise AutotuneError(
+            f"{program} needs NMS in the HEF. The DFC has that only for plain boxes, and the task is "
+            f"{task_name(spec.task)}. Leave out --for: the export's own infer.py runs it."
+        )
     return spec if has_nms(script) else only_with_nms(spec)
 
 

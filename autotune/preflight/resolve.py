@@ -81,7 +81,6 @@ def resolve(
         rewrites=model.rewrites,
         chip_repairs=model.chip_repairs,
         arch=search.arch,
-        program=search.program,
         seed=seed,
         start_nodes=model.start_nodes,
         script=script.text,

@@ -19,12 +19,11 @@ from autotune.values import Size
 
 T = TypeVar("T")
 _SECONDS, _SAMPLES = 1.5, 5
-_NEARLY = 0.9  # of the chip's own FPS
 ADVICE = {
     "chip": "The chip is the slowest step. Search a smaller resolution, or try a larger --batch-size.",
     "read": "Reading the frames is the slowest step. Ask the camera for smaller ones, or for more a second.",
     "fit": "Fitting the frames is the slowest step. Ask the camera for frames of about the model's size.",
-    "decode": "Decoding is the slowest step. Search with NMS in the HEF, or with fewer --classes.",
+    "decode": "Decoding is the slowest step. Search a smaller resolution, or NMS for plain boxes.",
     "model": "The float model on the CPU is the slowest step. Run a HEF on the chip.",
 }
 
@@ -73,7 +72,7 @@ def benchmark(model: ExportedModel, source: Source | None, size: Size) -> dict[s
     return {
         "fps": round(fps, 1),
         "latency_ms": round(_timed(lambda: model(frame))[1], 2),
-        "bottleneck": "chip" if step == "chip" and fps * ms[step] >= 1000 * _NEARLY else "host",
+        "bottleneck": "chip" if ms.get("chip", 0) > max(read, fit + ms["decode"]) else "host",
         "ms": {name: round(value, 3) for name, value in ms.items()},
         "batch_size": model.batch_size,
     }

@@ -24,7 +24,7 @@ from autotune.runtime.benchmark import ADVICE, benchmark, slowest_step
 from autotune.runtime.drawing import Saver, drawn, show
 from autotune.runtime.model import ExportedModel
 from autotune.runtime.self_test import advice_for, self_test
-from autotune.runtime.sources import Source
+from autotune.runtime.sources import Source, is_video
 from autotune.values import count, size
 
 _HERE = Path(__file__).resolve().parent
@@ -66,6 +66,8 @@ def _arguments() -> argparse.Namespace:
         parser.error("name a photo, a video or a camera, or pass --self-test or --benchmark")
     if arguments.save and arguments.save.resolve() in (Path(each).resolve() for each in arguments.sources):
         parser.error("--save would write over a source. Name another file")
+    if (arguments.save or arguments.show) and (arguments.benchmark or arguments.self_test):
+        parser.error("--save and --show do not work with --benchmark or --self-test")
     return arguments
 
 
@@ -74,6 +76,8 @@ def _print_answers(
 ) -> None:
     saver = arguments.save and held.enter_context(closing(Saver(arguments.save, sources[0].fps)))
     only_photos = all(source.photos for source in sources)
+    if saver and not (only_photos or is_video(arguments.save)):
+        raise AutotuneError("A video or a camera is saved as a video. Give --save a name such as out.mp4.")
     for frames in [[photo for each in sources for photo in each]] if only_photos else sources:
         for sample, answer in model.with_frames(frames):
             print(json.dumps(answer), flush=True)

@@ -16,6 +16,7 @@ from autotune.errors import AutotuneError
 from autotune.runtime.chip import FRAMES_IN_FLIGHT, real
 from autotune.runtime.frames import Frame, PreparedFrame, sample_of
 from autotune.runtime.inputs import InputSpec
+from autotune.runtime.sources import Source
 from autotune.runtime.steps import chip_steps, entering, host_step
 from autotune.runtime.tasks.base import (
     Array,
@@ -178,15 +179,12 @@ class ExportedModel:
     def with_frames(
         self, frames: Iterable[Frame], *, bgr: bool = False
     ) -> Iterator[tuple[PreparedFrame, Any]]:
-        # A frame that waits for the chip grows stale.
-        depth = (
-            max(2, self.batch_size)
-            if getattr(frames, "is_live", False)
-            else max(FRAMES_IN_FLIGHT, 2 * self.batch_size)
-        )
+        depth = max(FRAMES_IN_FLIGHT, 2 * self.batch_size)
+        if isinstance(frames, Source) and frames.is_live:  # a frame that waits for the chip grows stale
+            depth = max(2, self.batch_size)
         for step in self.chip_steps:
             step.network.depth = depth
-        for sample, tensors in self.through_steps(sample_of(frame, self.inputs, bgr=bgr) for frame in frames):
+        for sample, tensors in self.through_steps(self._prepared(frames, bgr)):
             yield sample, self.answer(sample, tensors)
 
     def answer(self, sample: PreparedFrame, tensors: Tensors) -> Any:
@@ -206,8 +204,14 @@ class ExportedModel:
 
     def outputs(self, frames: Iterable[Frame], *, bgr: bool = False) -> Iterator[Tensors]:
         """Yield each frame's undecoded arrays, by name and in the ONNX model's layout."""
-        samples = (sample_of(frame, self.inputs, bgr=bgr) for frame in frames)
-        return (self._outputs(tensors) for _, tensors in self.through_steps(samples))
+        return (self._outputs(tensors) for _, tensors in self.through_steps(self._prepared(frames, bgr)))
+
+    def _prepared(self, frames: Iterable[Frame], bgr: bool) -> Iterator[PreparedFrame]:
+        if isinstance(frames, (str, Path, int)):
+            raise AutotuneError(
+                f"This takes several frames. Pass Source({frames!r}), or call the model itself."
+            )
+        return (sample_of(frame, self.inputs, bgr=bgr and not isinstance(frames, Source)) for frame in frames)
 
     def _outputs(self, tensors: Tensors) -> Tensors:
         tensors = next(self._tail()([tensors])) if self._head else tensors

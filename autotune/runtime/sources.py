@@ -65,9 +65,10 @@ class Source:
         else:
             capture = cv2.VideoCapture(int(self.name)) if self.name.isdigit() else cv2.VideoCapture(self.name)
         if not capture.isOpened():
-            raise AutotuneError(
-                f"Cannot open {self.name}. Check the name, and that no other program is using it."
-            )
+            fix = "Check the name, and that no other program is using it."
+            if is_video(path := Path(self.name)) and "://" not in self.name:
+                fix = "It is damaged, or OpenCV lacks its codec." if path.exists() else "It does not exist."
+            raise AutotuneError(f"Cannot open {self.name}. {fix}")
         self._held.callback(capture.release)
         self._read, self.fps = lambda: capture.read()[1], capture.get(cv2.CAP_PROP_FPS) or self.fps
         self.is_live = not (os.path.isfile(self.name) or capture.get(cv2.CAP_PROP_FRAME_COUNT) > 0)

@@ -46,9 +46,8 @@ class Profiler:
             row for row in measured if is_auto and _gains_from_batches(row.result) and not row.accuracy_misses
         ]
         if by_app or has_search_ended:
-            wanted += _contenders([row for row in measured if row.meets_goal])[
-                : None if by_app else CONTENDERS
-            ]
+            able = [row for row in measured if row.meets_goal] or measured[: bool(study.spec.against)]
+            wanted += _contenders(able)[: None if by_app else CONTENDERS]
         for row in wanted:
             is_open = not row.profile or (not row.app and row.result.trial not in self._tried)
             if is_open and row.result.has_intact_hef(study.files):

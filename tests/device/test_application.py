@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -63,7 +64,7 @@ def test_a_latency_limit_chooses_a_smaller_batch_and_the_export_runs_at_it(searc
 
 
 def test_the_gain_against_the_users_hef_is_stated(searched):
-    assert "1.00x the" in searched.ran.out and "of your mine.hef" in " ".join(searched.ran.out.split())
+    assert re.search(r"1.00x the [\d.]+ FPS of your mine.hef", " ".join(searched.ran.out.split()))
 
 
 def test_a_hef_is_measured_without_a_study(searched):
@@ -153,3 +154,7 @@ def test_a_timing_with_another_camera_is_not_shown():
     study.settings.device = study.settings.device.model_copy(update={"frame": "480x640"})
 
     assert rank(study).winner.app is None
+
+
+def test_the_gain_is_stated_without_a_winner_too(searched):
+    assert "of your mine.hef" in " ".join(searched.cli("rank", searched.study, "--min-fps", 1e6).out.split())

@@ -460,3 +460,12 @@ def test_sparse_decoding_of_whole_numbers_finds_the_boxes_of_the_models_own_tail
     )
     assert ours
     np.testing.assert_allclose(sorted(ours), sorted(theirs), atol=0.02)
+
+
+def test_a_source_is_rgb_whatever_the_flag_says(detector, tmp_path):
+    video = video_of(detector[WITH_TAIL].photos[:1], tmp_path / "in.avi")
+
+    with model.ExportedModel(detector[WITH_TAIL].folder, cpu=True) as on_cpu, Source(video) as source:
+        assert list(on_cpu.answers(source, bgr=True)) == [on_cpu(detector[WITH_TAIL].photos[0])]
+        with pytest.raises(AutotuneError, match="Pass Source"):
+            list(on_cpu.answers(str(video)))

@@ -248,6 +248,8 @@ class _Victim:
         said = _output(self.project)
         error = " ".join(said.partition("error:")[2].lower().split())
         causes = [words for fault in faults for words in _TRUE_CAUSES.get(fault, ())]
+        if faults.intersection(DAMAGE) and "unchecked.hef" in said:  # a build's HEF, after its last stage
+            causes.append("model.hef is missing or damaged")
         allowed = {
             0: True,
             1: bool(faults),  # no winner yet, or its check could not run

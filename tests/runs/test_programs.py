@@ -51,6 +51,9 @@ def test_the_hef_the_labels_and_the_score_have_only_those_classes_also_after_a_b
     flags = ["--calib", data, "--dfc-python", project.dfc.python, "--for", "rpicam"]
     built = project.cli("build", "winner", "model.onnx", "-o", "next", *flags)
 
+    project.cli("build", "winner", "model.onnx", "-o", "same", *flags[:-2])
+
+    assert (project.folder / "same" / "frigate").is_dir()
     assert (ran.code, built.code) == (0, 0), said(ran) + said(built)
     study = read_study(project.study)
     labels = Dataset(study.files / study.spec.data.input.path).labels

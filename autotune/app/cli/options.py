@@ -26,7 +26,9 @@ Trust = Annotated[
 Calib = Annotated[Path | None, Option(metavar="PATH", help=f"Calibration data: {SAMPLES}.")]
 Val = Annotated[
     Path | None,
-    Option(metavar="PATH", help="Validation data: a data.yaml, a COCO JSON, class folders or photos."),
+    Option(
+        metavar="PATH", help="Validation data: a data.yaml, a COCO JSON, class folders, photos or videos."
+    ),
 ]
 Arch = Annotated[
     list[str] | None,

@@ -52,6 +52,7 @@ class RecipeFile(Section):
     rewrites: list[str] = []
     preprocessing: Preprocessing = Preprocessing()
     outputs: Outputs = Outputs()
+    program: str | None = None
     classes: ClassNames = []
     settings: _Settings = _Settings()
     repairs: list[Annotated[str, BeforeValidator(parse_repair)]] = []

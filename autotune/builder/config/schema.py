@@ -444,6 +444,8 @@ class SearchFile(Section):
         if self.nms == "off":
             raise ValueError(f"{self.program} needs NMS in the HEF. Remove `nms: off`.")
         fit = self.calibration.fit if self.program == ULTRALYTICS else PROGRAMS[self.program].fit
+        if self.calibration.fit not in (None, fit):
+            raise ValueError(f"{self.program} fits frames by {fit}. Remove `fit: {self.calibration.fit}`.")
         vars(self).update(nms="on", calibration=self.calibration.model_copy(update={"fit": fit}))
         return self
 

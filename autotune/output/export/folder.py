@@ -47,7 +47,7 @@ def write_export(build: Build, folder: Path, options: Options) -> list[str]:
         if options.with_data:
             shutil.copyfile(Path(__file__).with_name("rebuild.py.txt"), staging / "rebuild.py")
             warnings.append(_data_warning(staging))
-        program = options.flags.program
+        program = options.flags.program or (build.verdict.result.hef and build.spec.program)
         usage = programs.write(program, build, pipeline, staging) if program else []
         names = sorted(os.listdir(staging))
         facts = describe(build, written)
@@ -176,6 +176,7 @@ def write_recipe_file(build: Build, path: Path, final_folder: Path) -> None:
         goal=build.goal,
         has_minimum=bool(minimums(build.goal)),
         outputs=build.spec.outputs,
+        program=build.spec.program,
         classes=build.spec.class_names * build.spec.lacks_other_classes,
         score_folder=os.path.relpath(Path(build.spec.score_folder).resolve(), final_folder.resolve()),
         flow=lambda value: yaml.safe_dump([value], default_flow_style=True, width=1e9, allow_unicode=True)[

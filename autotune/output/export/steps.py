@@ -50,8 +50,8 @@ def write_steps(build: Build, builder: Builder, folder: Path, *, with_data: bool
     spec, recipe, result = build.spec, build.portable_recipe(), build.verdict.result
     if result.hef and not result.has_intact_hef(build.files):
         raise AutotuneError(
-            f"{build.files / result.hef} is missing or damaged. Copy {build.files.name} whole along with the "
-            "study's .db file, or run `autotune resume`, which builds it again."
+            f"{build.files / result.hef} is missing or damaged. For a study, copy {build.files.name} whole "
+            "along with its .db file, or run `autotune resume`, which builds it again."
         )
 
     def steps(job: BuildContext) -> WrittenSteps:

@@ -58,8 +58,6 @@ def _best(batch: Path, comparisons: list[Comparison], trial: int | None) -> Cont
 def export_trial(study: Study, ranking: Ranking, folder: Path, options: Options) -> list[str]:
     """Export `trial`, or else the winner, and return what the user should know."""
     row = _chosen(study, ranking, options.trial)
-    if study.spec.program and row.result.hef and not options.flags.program:
-        options = replace(options, flags=replace(options.flags, program=study.spec.program))
     results = {key: value for key, value in table.json_row(study, row).items() if key not in _NOT_RESULTS}
     is_provisional = bool(ranking.unmeasured_rivals) or on_chip.is_winner_in_doubt(study, ranking)
     results |= {"winner": row is ranking.winner, "provisional": is_provisional}

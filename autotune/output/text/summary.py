@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from autotune.builder.compilers.registry import COMPILERS
 from autotune.builder.recipe import knobs
-from autotune.builder.scoring.score import FEWEST_ADVISED, Accuracy
+from autotune.builder.scoring.score import FEWEST_ADVISED, FEWEST_FOR_PROOF, Accuracy
 from autotune.data.metrics.measures import ESTIMATE_ERROR
 from autotune.hailo.alls import settings
 from autotune.hailo.alls.syntax import parse
@@ -17,7 +17,7 @@ from autotune.output.text import commands, on_chip, wording
 from autotune.output.text.advice import no_winner_lines
 from autotune.output.text.lines import Verbatim
 from autotune.output.text.remedies import remedy_lines
-from autotune.output.text.speed import profile_lines
+from autotune.output.text.speed import against_lines, profile_lines
 from autotune.output.text.table import share
 from autotune.search.results.ranking import RankedTrial, Ranking
 from autotune.search.study.reader import Study, holder
@@ -34,7 +34,11 @@ PREVIEW_NOTE = (
 
 def answer_lines(study: Study, ranking: Ranking) -> list[str]:
     winner = ranking.winner
-    return winner_lines(study, ranking, winner) if winner else no_winner_lines(study, ranking)
+    if winner:
+        return winner_lines(study, ranking, winner)
+    return no_winner_lines(study, ranking) + [
+        line for row in ranking.built[:1] for line in against_lines(study, row)
+    ]
 
 
 def script_diff(study: Study, ranking: Ranking, row: RankedTrial) -> list[str]:
@@ -48,8 +52,11 @@ def winner_lines(study: Study, ranking: Ranking, winner: RankedTrial) -> list[st
     result = winner.result
     title = "Provisional winner" if ranking.unmeasured_rivals else "Winner"
     title = "Unverified winner" if on_chip.is_winner_in_doubt(study, ranking) else title
+    speed, goal = wording.speed(winner), ranking.goal
+    if winner.latency_ms and (goal.maximize == "latency" or goal.max_latency_ms):
+        speed += f", {winner.latency_ms:.3g} ms on the chip"
     lines = [
-        f"{title}: trial {result.trial}, {wording.speed(winner)}, {wording.accuracy(winner)}.",
+        f"{title}: trial {result.trial}, {speed}, {wording.accuracy(winner)}.",
         _against_baseline(study, winner, ranking.baseline),
     ]
     with_max = _built_with_max_effort(ranking, winner)
@@ -154,6 +161,8 @@ def proof(accuracy: Accuracy | None, minimum: float | None) -> list[str]:
     basis = f"{accuracy.samples} labelled samples{of_scenes}"
     if accuracy.is_proven_at(minimum):
         return [f"Proven: on {basis}, the whole 90% interval meets {minimum:g}."]
+    if accuracy.interval[0] >= minimum:
+        return [f"Not proven: {basis} are too few. Proof needs {FEWEST_FOR_PROOF} different photos."]
     return [
         f"Not proven: {basis} are too few to tell if it keeps {minimum:g}. {_to_settle(accuracy, minimum)}"
     ]

@@ -135,6 +135,7 @@ def examine(
         cuts=cuts,
         splits={name: parts for name, parts in model.splits.items() if name in cuts},
         heads={name: head for name, head in heads.items() if name in cuts},
+        program=search.program,
         task=task,
         accuracy=accuracy,
         class_names=model.class_names or dataset.class_names,

@@ -43,7 +43,6 @@ class StudySpec(BuildSpec):
     net_name: str
     space: dict[str, list[str]]
     baseline: dict[str, str]
-    program: str | None = None  # that will run the HEF
     against: KeptFile | None = None  # the HEF that the user has now
     is_one_of_several: bool = False  # it was named in one `run` with other models, not by a search file
     earlier_winner: dict[str, str] | None = None  # the parameters of the first trial
