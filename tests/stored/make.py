@@ -36,7 +36,7 @@ SECTIONS = ("calibration", "space", "goal", "budget", "limits", "device", "outpu
 def on_device(project, **settings):
     device = StandinDevice.create(project.folder / "device", arch="hailo8l", **settings)
     os.environ["PATH"] = f"{device.bin}:{os.environ['PATH']}"
-    return ["--device", "local", "--device-python", device.install_python()]
+    return ["--device", "local", "--device-python", device.install_python("PIL", "cv2")]
 
 
 def killed(project):

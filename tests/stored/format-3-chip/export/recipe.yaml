@@ -18,6 +18,7 @@ preprocessing:    # how a photo becomes the model's input; mean and std are in 0
   std: [255.0, 255.0, 255.0]
   channels: rgb
   fit: letterbox
+  resampling: bilinear
 
 goal:    # `autotune build` exits with 1 if the result misses this
   maximize: fps
