@@ -7,6 +7,7 @@ from autotune.builder.compilers.registry import COMPILERS
 from autotune.builder.config.flags import Flags
 from autotune.errors import AutotuneError
 from autotune.findings import Finding
+from autotune.hailo.device.faults import NAME_THE_DEVICE
 from autotune.output.export.trial import export_plain
 from autotune.output.report.html import write_batch_report, write_report
 from autotune.preflight import readiness
@@ -60,9 +61,7 @@ def measure(path: Path, flags: Flags, listener: Listener, *, trust: bool) -> Stu
         study = read_study(path)
         study.settings = changed_settings(study.settings, flags)
         if not study.settings.device.host:
-            raise AutotuneError(
-                "Name the device with --device: local, or an SSH destination such as pi@raspberrypi."
-            )
+            raise AutotuneError(NAME_THE_DEVICE)
         allow_stated(None, flags.device_python)
         require_study(study, [study.settings.device.python], trust=trust)
         hefs = [study.files / result.hef for result in study.trials.values() if result.hef]

@@ -3,7 +3,7 @@
 import shutil
 import statistics
 import threading
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from autotune.data.dataset import Dataset
 from autotune.errors import AutotuneError
 from autotune.files import file_hash, scratch_folder_here
 from autotune.findings import Finding, Notify
+from autotune.hailo.device.faults import NAME_THE_DEVICE
 from autotune.hailo.device.hef import Hef, read_hef
 from autotune.hailo.device.meter import BatchSpeed, Meter, Reading, can_run, connect, link_finding
 from autotune.hailo.device.remote_hef import RemoteHef, find_python
@@ -37,9 +38,7 @@ Row = dict[str, Any]
 def _meter_for(path: Path, hef: Hef, flags: Flags) -> Meter:
     device = override(Device(), "device", flags)
     if not device.host:
-        raise AutotuneError(
-            "Name the device with --device: local, or an SSH destination such as pi@raspberrypi."
-        )
+        raise AutotuneError(NAME_THE_DEVICE)
     meter = connect(device, None, hef.compiler_version, threading.Event())
     if hef.arch in ARCHS and not can_run(meter.arch, hef.arch):
         raise AutotuneError(
@@ -90,8 +89,9 @@ def score_hef(path: Path, flags: Flags, notify: Notify) -> Row:
     if not flags.val or flags.resolution:
         raise AutotuneError("A HEF needs --val, a data.yaml or a COCO JSON file, and takes no --resolution.")
     meter, [stream] = _meter_for(path, hef, flags), hef.inputs
-    taken = InputSpec(stream.name, tuple(stream.shape), False, (0,) * 3, (1,) * 3, fit="letterbox")
-    taken = replace(taken, resampling=BILINEAR)
+    taken = InputSpec(
+        stream.name, tuple(stream.shape), False, (0,) * 3, (1,) * 3, fit="letterbox", resampling=BILINEAR
+    )
     with scratch_folder_here() as files:
         findings = collect(Path(flags.val).expanduser(), [taken], 0, files / "data.zip")
         dataset = Dataset(files / "data.zip")

@@ -9,6 +9,7 @@ from autotune.hailo.alls.settings import conversions_in, has_nms
 from autotune.hailo.alls.syntax import Script
 from autotune.model.graph import Graph
 from autotune.preflight.problem.source_model import OnnxSource, SourceModel
+from autotune.runtime.frames import takes_one_photo
 from autotune.runtime.tasks.detection import Detection
 from autotune.runtime.tasks.registry import class_count, task_name
 from autotune.runtime.tasks.similarity import Vector
@@ -61,7 +62,7 @@ def _input_problems(spec: BuildSpec, script: Script) -> Iterator[str]:
         yield "It needs several HEFs for each frame."
     elif spec.has_front:
         yield "Its first layers run on the host. Leave out start_nodes."
-    elif len(spec.inputs) > 1 or not (first.size and first.mean) or first.shape[2] != 3:
+    elif not takes_one_photo(spec.inputs) or first.shape[2] != 3:
         yield "It does not take one colour photo. Calibrate on photos."
     elif not first.normalized_on_chip:
         yield "It takes normalized values, not raw pixels. Add `normalization` to the script."

@@ -35,7 +35,7 @@ def sample_of(frame: Frame, inputs: Sequence[InputSpec], *, bgr: bool = False) -
         return _from_arrays(frame, inputs)
     if isinstance(frame, Image.Image):
         return _from_image(frame.convert("RGB"), Size(frame.height, frame.width), inputs)
-    if isinstance(frame, np.ndarray) and _takes_photos(inputs):
+    if isinstance(frame, np.ndarray) and takes_one_photo(inputs):
         if frame.ndim == 2 and inputs[0].shape[2] == 3:
             raise AutotuneError(
                 f"A frame of shape {frame.shape} may be NV12 or YUV420, and this model takes RGB. Convert it "
@@ -47,7 +47,7 @@ def sample_of(frame: Frame, inputs: Sequence[InputSpec], *, bgr: bool = False) -
     return _from_arrays({inputs[0].name: frame}, inputs)
 
 
-def _takes_photos(inputs: Sequence[InputSpec]) -> bool:
+def takes_one_photo(inputs: Sequence[InputSpec]) -> bool:
     return len(inputs) == 1 and bool(inputs[0].size and inputs[0].mean)
 
 
@@ -68,7 +68,7 @@ def _from_file(path: Path, inputs: Sequence[InputSpec]) -> PreparedFrame:
 
 def _from_image(image: Image.Image | Array, photo: Size, inputs: Sequence[InputSpec]) -> PreparedFrame:
     spec = inputs[0]
-    if not (spec.size and _takes_photos(inputs)):
+    if not (spec.size and takes_one_photo(inputs)):
         raise _mismatch(inputs)
     pixels = photos.as_input(image, photo, spec)
     return PreparedFrame({spec.name: pixels}, photo, photos.placement(photo, spec.size, spec.fit), image)
@@ -88,7 +88,7 @@ def _from_arrays(given: Mapping[str, Any], inputs: Sequence[InputSpec]) -> Prepa
 
 
 def _mismatch(inputs: Sequence[InputSpec]) -> AutotuneError:
-    if _takes_photos(inputs):
+    if takes_one_photo(inputs):
         return AutotuneError("This model takes a photo, or RGB pixels as uint8 of shape (height, width, 3).")
     wanted = " and ".join(f"{spec.name} of shape {spec.shape}" for spec in inputs)
     return AutotuneError(

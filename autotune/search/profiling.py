@@ -15,9 +15,10 @@ from autotune.data.dataset import Dataset
 from autotune.errors import AutotuneError
 from autotune.files import scratch_folder
 from autotune.hailo.device.application import PHOTO, time_export
-from autotune.hailo.device.faults import DeviceError
+from autotune.hailo.device.faults import PYTHON_FAULTS, DeviceError
 from autotune.hailo.device.meter import Meter
 from autotune.hailo.device.remote_hef import find_python
+from autotune.runtime.frames import takes_one_photo
 from autotune.search.results.goal import RUNS, best_batch, measure_frame
 from autotune.search.results.ranking import SAME_PACE, RankedTrial, rank
 from autotune.search.study.reader import Study
@@ -87,17 +88,17 @@ class Profiler:
         except AutotuneError as error:
             if not isinstance(error, DeviceError):
                 found.problem = str(error)
-            elif error.fault.name not in ("no_binding", "broken_python"):  # the check on the chip names those
+            elif error.fault.name not in PYTHON_FAULTS:  # the check on the chip names those
                 raise
         return found
 
     def _in_a_program(self, study: Study, meter: Meter, result: TrialResult) -> AppTiming:
-        if not (len(study.spec.inputs) == 1 and study.spec.inputs[0].mean and study.spec.inputs[0].size):
+        if not takes_one_photo(study.spec.inputs):
             raise AutotuneError("Only a model that takes a photo is timed with a camera's frames.")
         python, dataset = find_python(meter, self._stop), Dataset(study.files / "inputs" / DATA)
         with scratch_folder(study.files.absolute()) as scratch:
             self._export(study, result.trial, scratch / "export")
-            dataset.picture(dataset.held_out[0]).convert("RGB").save(scratch / "export" / PHOTO)
+            dataset.picture(dataset.held_out[0]).save(scratch / "export" / PHOTO)
             timing = time_export(meter, python, scratch / "export", study.settings.device.frame, self._stop)
         return AppTiming.model_validate(timing)
 

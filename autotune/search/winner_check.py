@@ -9,7 +9,7 @@ from autotune.builder.chip.check import TRIES, ChipChecker, new_check, with_obst
 from autotune.builder.result import ChipCheck
 from autotune.builder.stages.stage import StageProgress
 from autotune.findings import Finding, Notify, Severity
-from autotune.hailo.device.faults import DeviceError
+from autotune.hailo.device.faults import PYTHON_FAULTS, DeviceError
 from autotune.hailo.device.meter import Meter
 from autotune.hailo.device.remote_hef import find_python
 from autotune.search.results.goal import UNCHECKED
@@ -68,7 +68,7 @@ class WinnerCheck:
                     severity: Severity = "warning" if check.mismatches or check.obstacle else "note"
                     self._notify(Finding(severity, f"Trial {number}: {check.outcome}"))
             except DeviceError as error:
-                if error.fault.name not in ("no_binding", "broken_python"):
+                if error.fault.name not in PYTHON_FAULTS:
                     raise
                 if not self._has_named_binding:
                     self._notify(Finding("warning", f"{error} FPS is still measured."))

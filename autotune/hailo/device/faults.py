@@ -7,6 +7,8 @@ from typing import Literal
 from autotune.errors import AutotuneError
 
 Blame = Literal["passing", "setup", "hef"]
+PYTHON_FAULTS = ("no_binding", "broken_python")  # under which hailortcli still works
+NAME_THE_DEVICE = "Name the device with --device: local, or an SSH destination such as pi@raspberrypi."
 
 
 @dataclass(frozen=True)
