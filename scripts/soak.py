@@ -1,6 +1,6 @@
 """Disturb whole searches at seeded random instants, and check that they end like undisturbed ones.
 
-    python -m scripts.soak [--injections 1000] [--seed 0]
+    python -m scripts.soak [--injections 1000] [--seed 0] [--place local|ssh|docker]
     python -m scripts.soak --kills 200
 
 --injections hits searches (also remedies, splits and the check on the chip), `build` and `export` with
@@ -34,6 +34,7 @@ from autotune.search.study.reader import read_study
 from tests.project import wait_for
 from tests.runs import injection
 from tests.runs.support import processes_in, small_project
+from tests.standins.places import PLACES
 
 SPACE = {"max_utilization": ["default", 0.8], "compiler_effort": [0, 1]}
 FAILING_VARIANT = {"stage": "compile", "kind": "no_valid_partition", "script_has": "0.8"}
@@ -142,8 +143,8 @@ def cpu_seconds():
     return sum(sum(each.cpu_times()[:4]) for each in (psutil.Process(), *psutil.Process().children()))
 
 
-def inject(folder, count, seed):
-    campaign = injection.Campaign(folder, seed)
+def inject(folder, count, seed, place):
+    campaign = injection.Campaign(folder, seed, place)
     if not campaign.can_fill_disk:
         print("The full disk is left out: mounting a tmpfs is not allowed here.")
     while (done := campaign.hits.total()) < count:
@@ -161,6 +162,7 @@ if __name__ == "__main__":
     mode.add_argument("--injections", type=int, default=1000)
     mode.add_argument("--kills", type=int)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--place", choices=PLACES, default="local", help="where the compiler is")
     options = parser.parse_args()
     os.environ.update(CUDA_VISIBLE_DEVICES="-1", OPENBLAS_NUM_THREADS="1")
     scratch = Path(tempfile.mkdtemp(prefix="autotune-soak-")).resolve()
@@ -169,5 +171,5 @@ if __name__ == "__main__":
     if options.kills:
         soak(scratch, options.kills, options.seed)
     else:
-        inject(scratch, options.injections, options.seed)
+        inject(scratch, options.injections, options.seed, options.place)
     shutil.rmtree(scratch)

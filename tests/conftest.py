@@ -15,12 +15,15 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True, scope="session")
 def _plain_machine(tmp_path_factory):
-    """Results must not depend on this machine's GPUs or terminal, and small models need one thread."""
+    """Results must not depend on this machine's GPUs, images or terminal. Small models need one thread."""
+    no_engine = f"unix://{tmp_path_factory.mktemp('engine')}/absent"
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {
             "CUDA_VISIBLE_DEVICES": "-1",
             "OPENBLAS_NUM_THREADS": "1",
             "COLUMNS": "80",
+            "DOCKER_HOST": no_engine,
+            "CONTAINER_HOST": no_engine,
             "XDG_STATE_HOME": str(tmp_path_factory.mktemp("state")),
         }.items():
             patch.setenv(name, value)

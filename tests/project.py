@@ -51,6 +51,11 @@ class Project:
     folder: Path
     dfc: StandinDfc
     reuse: Path | None = None  # a study whose stages every run starts with
+    place: list | None = None  # the flags that name the compiler, if it is not on this machine
+
+    @property
+    def compiler(self):
+        return self.place or ["--dfc-python", self.dfc.python]
 
     @property
     def study(self):
@@ -89,7 +94,7 @@ class Project:
         return Result(ended.value.code or 0, out.getvalue(), err.getvalue())
 
     def run_arguments(self, *more):
-        compiler = [] if "--preview" in more else ["--dfc-python", self.dfc.python]
+        compiler = [] if "--preview" in more else self.compiler
         reused = ["--reuse", self.reuse] if self.reuse else []
         return ["run", "search.yaml", "--study", self.study, *compiler, *reused, *more]
 
@@ -97,7 +102,7 @@ class Project:
         return self.cli(*self.run_arguments(*more))
 
     def resume(self, *more):
-        return self.cli("resume", self.study, "--dfc-python", self.dfc.python, *more)
+        return self.cli("resume", self.study, *self.compiler, *more)
 
     def start(self, *arguments):
         """The command line as a process of its own, for signals."""

@@ -34,6 +34,7 @@ def run(
     program: str | None = None,
     classes: str | Sequence[str] | None = None,
     preview: bool = False,
+    dfc: str | None = None,
     dfc_python: AnyPath | None = None,
     device: str | None = None,
     device_python: str | None = None,
@@ -73,6 +74,7 @@ def run(
 def resume(
     study: AnyPath,
     *,
+    dfc: str | None = None,
     dfc_python: AnyPath | None = None,
     device: str | None = None,
     device_python: str | None = None,
@@ -114,6 +116,7 @@ def build(
     program: str | None = None,
     classes: str | Sequence[str] | None = None,
     preview: bool = False,
+    dfc: str | None = None,
     dfc_python: AnyPath | None = None,
     device: str | None = None,
     device_python: str | None = None,

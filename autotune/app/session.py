@@ -154,11 +154,13 @@ class Session:
         settings, spec = self._study.settings, self._study.spec
         if not settings.scheduler:
             return LocalExecutor(
-                settings.jobs, settings.limits, settings.dfc_python, use_gpu=settings.has_gpu
+                settings.jobs, settings.limits, settings.dfc, self._listener.notify, patience=math.inf
             )
         from autotune.builder.executors.dask.client import Cluster, ClusterExecutor
 
-        cluster = Cluster(settings.scheduler, settings.dfc_python, spec.compiler_version)
+        cluster = Cluster(
+            settings.scheduler, settings.dfc.python if settings.dfc else None, spec.compiler_version
+        )
         has_command = bool(spec.goal.score_command)
         return stack.enter_context(
             ClusterExecutor(cluster, settings.limits, has_command, self._listener.notify)

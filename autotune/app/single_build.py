@@ -11,6 +11,7 @@ from autotune import values
 from autotune.app.session import Listener, stopping_on_signals
 from autotune.builder.builder import Builder
 from autotune.builder.chip.check import check_build
+from autotune.builder.compilers.dfc.installation import named_site
 from autotune.builder.compilers.registry import chosen_compiler
 from autotune.builder.config.flags import Flags, Options
 from autotune.builder.config.loader import Origin, is_model, override, refuse_other_file, validate
@@ -28,6 +29,7 @@ from autotune.findings import Finding, Notify
 from autotune.hailo.alls.syntax import parse
 from autotune.hailo.device.faults import DeviceError
 from autotune.hailo.device.meter import Meter, connect
+from autotune.hailo.sandbox.site import borrowing
 from autotune.model import onnx_file
 from autotune.model.graph import is_resizable_as_exported
 from autotune.model.quantization.layers import is_glob
@@ -50,6 +52,7 @@ from autotune.output.export.target import (
 from autotune.output.text import advice, summary, table, wording
 from autotune.output.text.lines import section
 from autotune.preflight import readiness
+from autotune.preflight.problem.checkpoint import as_onnx
 from autotune.preflight.problem.own_script import OwnScript, checked
 from autotune.preflight.readiness import require_command
 from autotune.preflight.resolve import resolve
@@ -98,7 +101,7 @@ def build_recipe(source: Path, model: Path, output: Path, options: Options, list
             origin,
             files / "inputs",
             compiler,
-            lambda: compiler.find(recipe.arch, options.dfc_python),
+            lambda: compiler.find(recipe.arch, named_site(options.dfc, options.dfc_python)),
             own=own,
         )
         spec, settings = _checked(resolved.spec, file, recipe, origin), new_settings(search)
@@ -117,9 +120,11 @@ def build_recipe(source: Path, model: Path, output: Path, options: Options, list
             "resolution": spec.space[knobs.RESOLUTION][0],
         }
         recipe = recipe.model_copy(update=update)
-        dfc, batch_size = resolved.installation, settings.device.usual_batch_size
-        builder = Builder(spec, files, settings.limits, dfc=dfc, batch_size=batch_size)
-        with _keeping_hefs(files, output, listener.notify) as keep:
+        dfc, batch_size = settings.dfc, settings.device.usual_batch_size
+        builder = Builder(
+            spec, files, settings.limits, dfc=dfc, notify=listener.notify, batch_size=batch_size
+        )
+        with borrowing(dfc), _keeping_hefs(files, output, listener.notify) as keep:
             result = builder.build(recipe, _Announced(notify=listener.notify), stops=[spec.held_out_count])
             keep()
             if result.failure:
@@ -240,7 +245,7 @@ def as_search(
         )
     resolutions = [recipe.resolution]
     if model.suffix.lower() != ".tflite":
-        onnx_model = onnx_file.read_onnx(model)
+        onnx_model = onnx_file.read_onnx(as_onnx(model))
         names = onnx_file.names(onnx_model)
         if recipe.rewrites or DECONV_AS_CONV in recipe.repairs:  # the recipe may name nodes that they add
             graph = graphs.folded(onnx_model, values.size_or_none(file.native_resolution))

@@ -14,6 +14,7 @@ from optuna.samplers import BaseSampler
 from autotune import values
 from autotune.app.own_hef import with_rival
 from autotune.app.session import SAMPLERS, require_scheduler
+from autotune.builder.compilers.dfc.installation import named_site
 from autotune.builder.compilers.registry import chosen_compiler
 from autotune.builder.config.flags import Options, user_path
 from autotune.builder.config.loader import is_model, load_search
@@ -22,6 +23,7 @@ from autotune.errors import AutotuneError
 from autotune.files import scratch_folder, sync
 from autotune.findings import Finding, Notify
 from autotune.hailo.device.meter import Meter
+from autotune.hailo.sandbox.site import Site, free
 from autotune.preflight import readiness
 from autotune.preflight.check import describe_space
 from autotune.preflight.earlier_search import Reused, read_reused, seeded
@@ -76,7 +78,7 @@ def create(
             origin,
             scratch,
             compiler,
-            lambda: compiler.find(search.arch, options.dfc_python),
+            lambda: compiler.find(search.arch, named_site(options.dfc, options.dfc_python)),
             seed=options.seed,
             among_others=among_others,
         )
@@ -96,7 +98,8 @@ def create(
         count = StageCache(study.files).adopt(other.files)
         findings.append(Finding("note", f"Reusing {count} stages of {other.path}."))
     create_study(study)
-    allow_stated(spec, settings.dfc_python, settings.device.python)
+    allow_stated(spec, settings.device.python)
+    readiness.allow_site(settings.dfc)
     where = Finding("note", f"The study is {study.path}")
     return Ready(
         study,
@@ -112,13 +115,21 @@ def reopen(source: Path, options: Options, locks: ExitStack, notify: Notify, *, 
     earlier = study.settings.device
     study.settings = _with_options(changed_settings(study.settings, options.flags), options)
     allow_stated(None, options.flags.device_python)
-    stored_dfc = None if options.dfc_python else study.settings.dfc_python
-    require_study(study, [stored_dfc, study.settings.device.python], trust=options.trust)
+    stored = study.settings.dfc
+    if stored and options.dfc and not readiness.is_allowed(stored):
+        stored = Site(store=stored.store)  # of a study from someone else, only what the user states counts
+    wanted = named_site(options.dfc, options.dfc_python, stored)
+    stored_python = None if options.dfc_python or wanted.address else wanted.python
+    require_study(study, [stored_python, study.settings.device.python], trust=options.trust)
+    if stored and not options.dfc:
+        readiness.require_site(study, stored, trust=options.trust)
     goal, default = goal_with(study.spec, options.flags)
     study.spec = study.spec.model_copy(update={"goal": goal, "default_minimum": default})
     of_inputs = list(readiness.check_inputs(study))
-    study.settings.use(readiness.same_compiler(study, options.dfc_python))
-    allow_stated(None, study.settings.dfc_python)
+    study.settings.use(readiness.same_compiler(study, wanted))
+    readiness.allow_site(study.settings.dfc)
+    if study.settings.dfc and study.settings.dfc.engine:
+        free(study.settings.dfc, study.files)
     of_chip = readiness.leave_other_chip(study.spec, study.settings, earlier) if in_batch else []
     meter, of_machines = _check_machines(study.spec, study.settings, notify, must_answer=False)
     StageCache(study.files).discard_unfinished()  # which may be what fills the disk

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from autotune.builder.compilers.registry import COMPILERS, PREVIEW
 from autotune.builder.config.schema import Limits
-from autotune.builder.context import BuildContext, ChipPart, Compiler, Installation, in_float
+from autotune.builder.context import BuildContext, ChipPart, Compiler, in_float
 from autotune.builder.executors.local import LocalExecutor
 from autotune.builder.parts import chip_parts
 from autotune.builder.recipe.recipe import Recipe
@@ -20,6 +20,8 @@ from autotune.builder.spec import BuildSpec
 from autotune.builder.stages.cache import StageCache
 from autotune.builder.stages.runner import Chain, StageRunner
 from autotune.builder.stages.stage import Executor, Failure, Interrupted, StageFailed, StageProgress
+from autotune.findings import Notify
+from autotune.hailo.sandbox.site import Site
 from autotune.model.quantization.layers import Sensitivity
 
 T = TypeVar("T")
@@ -33,13 +35,13 @@ class Builder:
         limits: Limits,
         executor: Executor | None = None,
         *,
-        dfc: Installation | None = None,
+        dfc: Site | None = None,
+        notify: Notify = lambda finding: None,
         batch_size: int = 1,
     ) -> None:
         """`files` holds the inputs, and gets the stages. Without an `executor`, those run here, in turn."""
         self.spec, self.files = spec, files.absolute()
-        dfc = dfc or Installation("none")
-        executor = executor or LocalExecutor(1, limits, dfc.python, use_gpu=dfc.has_gpu)
+        executor = executor or LocalExecutor(1, limits, dfc, notify)
         self._runner = StageRunner(StageCache(self.files), executor, limits.disk)
         self._batch_size = batch_size
 

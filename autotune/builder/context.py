@@ -25,6 +25,7 @@ from autotune.findings import Finding
 from autotune.hailo.alls import settings
 from autotune.hailo.alls.settings import conversions_in
 from autotune.hailo.alls.syntax import parse
+from autotune.hailo.sandbox.site import Site
 from autotune.model import onnx_file
 from autotune.model.graph import Graph, fold
 from autotune.model.parts import Division
@@ -201,7 +202,7 @@ def in_float(samples: Round) -> tuple[Backend, Inputs]:
 @dataclass(frozen=True)
 class Installation:
     version: str
-    python: str | None = None  # the interpreter of its stages, if that is not autotune's own
+    site: Site | None = None  # of its stages, if autotune does not run them itself
     findings: list[Finding] = field(default_factory=list)
     has_gpu: bool = False  # one that it can use
 
@@ -217,7 +218,7 @@ class Compiler(Protocol):
     def responds_to(self, knob: Knob) -> bool:
         """Whether the knob changes its results. A search holds the others at the baseline's choice."""
 
-    def find(self, arch: str, python: str | None) -> Installation: ...
+    def find(self, arch: str, wanted: Site) -> Installation: ...
 
     def write_script(self, context: BuildContext, part: ChipPart) -> ModelScript: ...
 

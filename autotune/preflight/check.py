@@ -7,11 +7,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 from autotune import values
 from autotune.builder.builder import Builder
-from autotune.builder.compilers.dfc.installation import DfcNotFound, find_dfc, gpus
+from autotune.builder.compilers.dfc.installation import DfcNotFound, FoundDfc, find_dfc, named_site
 from autotune.builder.compilers.registry import DFC, chosen_compiler
 from autotune.builder.config.flags import Flags, Options
 from autotune.builder.config.loader import load_search, override
@@ -20,14 +18,15 @@ from autotune.builder.context import ChipPart, Compiler, Installation
 from autotune.builder.stages.stage import EnvironmentFault, StageFailed
 from autotune.errors import AutotuneError
 from autotune.files import scratch_folder_here
-from autotune.findings import Finding
+from autotune.findings import Finding, Severity
 from autotune.hailo.alls.checks import check_nms_file, check_script, is_nms_file
 from autotune.hailo.alls.layer_names import references
 from autotune.hailo.alls.syntax import parse, read_script_text
 from autotune.hailo.device.faults import DeviceError
 from autotune.hailo.device.meter import Meter, connect, link_finding
 from autotune.hailo.device.remote_hef import find_python
-from autotune.hailo.sandbox.process import why_no_isolation
+from autotune.hailo.sandbox.beside import survey
+from autotune.hailo.sandbox.site import Hardware, Site, borrowing
 from autotune.preflight import readiness
 from autotune.preflight.readiness import disk_findings
 from autotune.preflight.resolve import Resolved, resolve
@@ -57,7 +56,8 @@ def check_file(path: Path, options: Options) -> Iterator[Finding]:
         elif is_nms_file(path):
             findings = check_nms_file(path)
         else:
-            findings = list(_check_search(path, options.flags, chosen_compiler(options), options.dfc_python))
+            wanted = named_site(options.dfc, options.dfc_python)
+            findings = list(_check_search(path, options.flags, chosen_compiler(options), wanted))
     except AutotuneError as error:
         findings = [Finding("error", str(error))]
     yield from findings
@@ -65,14 +65,16 @@ def check_file(path: Path, options: Options) -> Iterator[Finding]:
         yield Finding("ok", f"{path} passes.")
 
 
-def _check_search(path: Path, flags: Flags, compiler: Compiler, python: str | None) -> Iterator[Finding]:
+def _check_search(path: Path, flags: Flags, compiler: Compiler, wanted: Site) -> Iterator[Finding]:
     search, origin = load_search(path, flags)
 
     def find() -> Installation:
         try:
-            return compiler.find(search.arch, python)
+            return compiler.find(search.arch, wanted)
         except DfcNotFound as error:  # the search may be meant for another machine
-            return Installation("unknown", findings=[Finding("warning", str(error))], has_gpu=bool(gpus()))
+            return Installation(
+                "unknown", findings=[Finding("warning", str(error))], has_gpu=bool(survey.gpus())
+            )
 
     with scratch_folder_here() as scratch:
         (scratch / "inputs").mkdir()
@@ -85,7 +87,7 @@ def _check_search(path: Path, flags: Flags, compiler: Compiler, python: str | No
     if compiler.makes_hef:
         yield _trials_bought(spec, settings)
     readiness.require_sandbox(settings)
-    if spec.heads and resolved.installation.python:
+    if spec.heads and resolved.installation.site:
         head = next(iter(spec.heads.values()))
         yield from head_findings(resolved.installation, spec.arch, head, isolate=settings.limits.isolate)
     meter, of_device = readiness.device_for(spec, settings, must_answer=True)
@@ -106,43 +108,51 @@ def _trials_bought(spec: StudySpec, settings: RunSettings) -> Finding:
 def check_machine(options: Options) -> Iterator[Finding]:
     """Check the DFC, the hardware, the sandbox and the device, and then build a tiny model."""
     flags = options.flags
-    arch, findings, dfc = _arch(flags), list[Finding](), None
+    arch, findings, found, dfc = _arch(flags), list[Finding](), None, None
     try:
         if not options.preview:
-            found = find_dfc(options.dfc_python)
+            found = find_dfc(named_site(options.dfc, options.dfc_python), arch)
             chip = arch or ("hailo10h" if found.release >= (5,) else "hailo8l")
             dfc = found.for_arch(chip)
             findings += dfc.findings
     except AutotuneError as error:
         findings.append(Finding("error", str(error)))
     meter, of_device = _device(flags, arch, dfc)
-    findings += [*_hardware(), _sandbox(flags), *of_device]
+    site = found.site if found else Site(hardware=Hardware(**survey.hardware()))
+    sandbox = _sandbox(flags, site)
+    findings += [*_hardware(site, found), sandbox, *of_device]
     yield from findings
-    if dfc and not (flags.isolate and why_no_isolation()):
+    if dfc and sandbox.severity != "error":
         yield Finding("note", "Building a tiny model through every call that autotune makes...")
         report = Path("results", f"check-{time.strftime('%Y%m%d-%H%M%S')}.txt")
         yield from self_test(dfc, chip, findings, report, isolate=bool(flags.isolate), meter=meter)
 
 
-def _hardware() -> Iterator[Finding]:
-    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
-        yield Finding(
-            "note", "The DFC needs x86-64 Linux. This machine can preview, measure and read studies."
-        )
-    if found := gpus():
-        yield Finding("ok", f"GPU: {', '.join(found)}.")
-    else:
-        yield Finding("warning", "GPU: none. Optimization levels 1 and 2 run on the CPU, slowly.")
-    memory, disk = psutil.virtual_memory().total / _GB, shutil.disk_usage(".").free / _GB
+def _hardware(site: Site, found: FoundDfc | None) -> Iterator[Finding]:
+    """Of the place where the compiler runs."""
+    if not found and (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        yield Finding("note", "The DFC needs x86-64 Linux. Use one with --dfc user@box.")
+    if site.hardware.gpus:
+        yield Finding("ok", f"GPU: {', '.join(site.hardware.gpus)}{', which the DFC sees' if found else ''}.")
+    elif not (found and found.gpu_problem):
+        fix = "An NVIDIA card needs its driver, so that `nvidia-smi` lists it."
+        yield Finding("warning", f"GPU: none. Optimization levels 1 and 2 run on the CPU, slowly. {fix}")
+    memory = site.hardware.memory / _GB
     yield Finding(
         "ok" if memory >= 15 else "warning", f"RAM: {memory:.0f} GB. Hailo asks for 16 and advises 32."
     )
-    yield Finding("ok" if disk >= 25 else "warning", f"Disk: {disk:.0f} GB free here. A search may use 25.")
+    for place, free in {
+        "here": shutil.disk_usage(".").free,
+        f"at {site}": found.free_bytes if found else None,
+    }.items():
+        if free is not None:
+            severity: Severity = "ok" if free >= 25 * _GB else "warning"
+            yield Finding(severity, f"Disk: {free / _GB:.0f} GB free {place}. A search may use 25.")
 
 
-def _sandbox(flags: Flags) -> Finding:
+def _sandbox(flags: Flags, site: Site) -> Finding:
     always = "Sandbox: time and memory limits on the whole process tree."
-    if reason := why_no_isolation():
+    if not site.engine and (reason := site.hardware.no_isolation):
         return Finding("error" if flags.isolate else "ok", f"{always} --isolate is not available: {reason}.")
     return Finding("ok", f"{always} --isolate adds file and network isolation.")
 
@@ -182,12 +192,13 @@ def layer_findings(resolved: Resolved, limits: Limits, files: Path) -> Iterator[
     spec, dfc = resolved.spec, resolved.installation
     if not spec.script_file or not any(references(parse(spec.script), spec.nms_config)):
         return
-    if not dfc.python:
+    if not dfc.site:
         yield Finding("note", "The script's layer names are not checked, since that needs the DFC.")
         return
     part = ChipPart(recipe=recipe_for(spec, spec.baseline), inputs=spec.chip_inputs)
     try:
-        written = Builder(spec, files, limits, dfc=dfc).run(lambda job: DFC.write_script(job, part))
+        with borrowing(dfc.site):
+            written = Builder(spec, files, limits, dfc=dfc.site).run(lambda job: DFC.write_script(job, part))
     except StageFailed as failed:
         if failed.failure.stage == "script":
             yield Finding("error", failed.failure.summary)

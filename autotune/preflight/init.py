@@ -12,7 +12,6 @@ from typing import Any
 from jinja2 import Environment, PackageLoader
 from pydantic import ValidationError
 
-from autotune.builder.compilers.dfc.installation import gpus
 from autotune.builder.compilers.registry import DFC
 from autotune.builder.config.flags import Flags
 from autotune.builder.config.loader import Origin, is_model, load_search, refuse_other_file
@@ -25,6 +24,7 @@ from autotune.data.split import is_photo
 from autotune.errors import AutotuneError
 from autotune.files import scratch_folder_here, write_text
 from autotune.hailo.alls.syntax import Script, parse
+from autotune.hailo.sandbox.beside.survey import gpus
 from autotune.preflight.problem import preprocessing
 from autotune.preflight.problem.float_model import examine
 from autotune.preflight.problem.own_script import read_own_script

@@ -22,7 +22,7 @@ from autotune.hailo.alls.syntax import parse
 from autotune.hailo.device.faults import DeviceError
 from autotune.hailo.device.meter import Meter, connect
 from autotune.hailo.device.remote_hef import find_python
-from autotune.hailo.sandbox.process import why_no_isolation
+from autotune.hailo.sandbox.site import Site
 from autotune.preflight.resolve import Resolved
 from autotune.search.study.reader import Study, studies_in
 from autotune.search.study.recipes import bias_correction_samples
@@ -35,23 +35,27 @@ _CACHE_PER_VALUE = 74  # bytes of bias correction's cache for each input value; 
 _ALLOWED = "may run"
 
 
-def same_compiler(study: Study, python: str | None) -> Installation:
-    """Find the study's compiler again. After a move to another machine, its path may be gone."""
-    spec, remembered = study.spec, study.settings.dfc_python
-    python = python or (remembered if remembered and Path(remembered).exists() else None)
-    found = COMPILERS[spec.compiler].find(spec.arch, python)
+def same_compiler(study: Study, wanted: Site) -> Installation:
+    spec = study.spec
+    found = COMPILERS[spec.compiler].find(spec.arch, wanted)
     if found.version != spec.compiler_version:
         raise AutotuneError(
             f"The compiler version has changed: this study was built with DFC {spec.compiler_version}, and "
-            f"{found.python} has {found.version}. Their results must not be mixed. Pass --dfc-python for the "
-            "old version, or start a new study."
+            f"{found.site} has {found.version}. Their results must not be mixed. Name the old version with "
+            "--dfc or --dfc-python, or start a new study."
         )
     return found
 
 
 def require_sandbox(settings: RunSettings) -> None:
-    if settings.limits.isolate and settings.dfc_python and (reason := why_no_isolation()):
-        raise AutotuneError(f"Isolation is on, but {reason}. Fix that, or pass --no-isolate.")
+    dfc = settings.dfc
+    if dfc and dfc.address and settings.scheduler:
+        raise AutotuneError(
+            f"A Dask worker uses the DFC on its own machine, not {dfc}. Pass --scheduler none or --dfc local."
+        )
+    if settings.limits.isolate and dfc and not dfc.engine and (reason := dfc.hardware.no_isolation):
+        where = f" at {dfc}" if dfc.address else ""
+        raise AutotuneError(f"Isolation is on, but {reason}{where}. Fix that, or pass --no-isolate.")
 
 
 def device_for(
@@ -210,3 +214,22 @@ def _require(source: Path, what: str, fact: tuple[str, ...], *, trust: bool) -> 
             f"{source} holds {what}. You have not stated it on this machine:\n  {fact[0]}\n"
             "Nothing was run. If you trust it, run the same command again with --trust."
         )
+
+
+def allow_site(site: Site | None) -> None:
+    if site:
+        remember(_ALLOWED, *_words_of(site))
+
+
+def is_allowed(site: Site) -> bool:
+    return is_remembered(_ALLOWED, *_words_of(site))
+
+
+def require_site(study: Study, site: Site, *, trust: bool) -> None:
+    """A study from someone else must not make autotune log in anywhere, or start an image, unasked."""
+    if site.address:
+        _require(study.path, "a place where its compiler runs", _words_of(site), trust=trust)
+
+
+def _words_of(site: Site) -> tuple[str]:
+    return (" ".join(filter(None, [site.address, site.image, site.python])),)

@@ -33,7 +33,8 @@ from autotune.files import write_text
 from autotune.findings import Finding, Severity
 from autotune.hailo.device.faults import DeviceError
 from autotune.hailo.device.meter import Meter
-from autotune.hailo.sandbox.process import CONSOLE_LOG
+from autotune.hailo.sandbox.beside.warden import CONSOLE_LOG
+from autotune.hailo.sandbox.site import borrowing
 from autotune.model.heads import Branch, Head
 from autotune.preflight.resolve import resolve
 from autotune.search.study.recipes import recipe_for
@@ -96,7 +97,7 @@ def self_test(
         "",
     ]
     lines += [f"{finding.severity}: {finding.message}" for finding in earlier]
-    with tempfile.TemporaryDirectory(prefix="autotune-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="autotune-") as scratch, borrowing(dfc.site):
         root = Path(scratch)
         try:
             limits = Limits.model_validate({**_LIMITS, "isolate": isolate})
@@ -117,7 +118,7 @@ def self_test(
 def head_findings(dfc: Installation, arch: str, head: Head, *, isolate: bool) -> Iterator[Finding]:
     """Build a tiny model with this kind of head and NMS, which a search would reach only after a compile."""
     limits = Limits.model_validate({**_LIMITS, "isolate": isolate})
-    with tempfile.TemporaryDirectory(prefix="autotune-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="autotune-") as scratch, borrowing(dfc.site):
         spec = _tiny_plan(Path(scratch), arch, dfc, head)
         spec = spec.model_copy(update={"heads": {spec.base_graph[1]: tiny_head(head)}})
         result = _build(Path(scratch), dfc, limits, spec, {})
@@ -134,7 +135,7 @@ def _build(
 ) -> BuildResult:
     recipe = recipe_for(spec, {**spec.baseline, knobs.OPTIMIZATION_LEVEL: "0", **change})
     recipe = recipe.model_copy(update={"script": recipe.script + change.get(_LINE, "")})
-    return Builder(spec, root, limits, dfc=dfc).build(recipe, StageProgress())
+    return Builder(spec, root, limits, dfc=dfc.site).build(recipe, StageProgress())
 
 
 def _builds(
@@ -149,9 +150,9 @@ def _builds(
         return False
 
     started = time.monotonic()
-    if not builds() and dfc.python:
-        installation.works_without_private_environment(dfc.python, builds)
-    if dfc.python and not installation.has_private_environment(dfc.python):
+    if not builds() and dfc.site:
+        installation.works_without_private_environment(dfc.site, builds)
+    if dfc.site and not installation.has_private_environment(dfc.site):
         yield Finding("note", "This DFC needs its own VIRTUAL_ENV, so its stages share that one.")
     plain = build(spec, {})
     if plain.failure:

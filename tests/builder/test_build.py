@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from autotune.hailo.sandbox.process import why_no_isolation
+from autotune.hailo.sandbox.beside.survey import why_no_isolation
 from tests import graphs, undecoded
 
 MAX_UTILIZATION = ["default", 0.7, 0.8, 0.9, 1.0]

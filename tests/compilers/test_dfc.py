@@ -1,13 +1,14 @@
 import ast
 import json
 import os
-import subprocess
 import sys
 
 import pytest
 
 from autotune.builder.compilers.dfc import installation
 from autotune.errors import AutotuneError
+from autotune.hailo.sandbox.beside import survey
+from autotune.hailo.sandbox.site import Site
 from tests.standins.dfc import StandinDfc
 
 
@@ -17,11 +18,13 @@ def standin(tmp_path_factory):
 
 
 def test_it_is_found_by_its_python_its_folder_or_its_command(standin, monkeypatch):
-    named = [installation.find_dfc(path) for path in (standin.python, standin.python.parent.parent)]
+    named = [
+        installation.find_dfc(Site(str(path))) for path in (standin.python, standin.python.parent.parent)
+    ]
     monkeypatch.setenv("PATH", f"{standin.python.parent}{os.pathsep}{os.environ['PATH']}")
 
     assert [*named, installation.find_dfc()] == [
-        installation.FoundDfc(str(standin.python), "3.33.1", sees_gpu=False)
+        installation.FoundDfc(Site(str(standin.python)), "3.33.1")
     ] * 3
 
 
@@ -34,7 +37,7 @@ def test_without_one_the_error_names_both_ways_on(monkeypatch, tmp_path):
 
 def test_a_python_without_the_compiler_is_refused_with_its_own_words():
     with pytest.raises(AutotuneError, match="No module named 'hailo_sdk_client'"):
-        installation.find_dfc(sys.executable)
+        installation.find_dfc(Site(sys.executable))
 
 
 @pytest.mark.parametrize(
@@ -42,16 +45,13 @@ def test_a_python_without_the_compiler_is_refused_with_its_own_words():
 )
 def test_a_release_for_other_chips_is_refused(version, arch, needs):
     with pytest.raises(AutotuneError, match=f"needs DFC {needs}"):
-        installation.FoundDfc("python", version).for_arch(arch)
+        installation.FoundDfc(Site("python"), version).for_arch(arch)
 
 
-def test_the_environment_always_has_a_user_and_a_choice_of_gpu(standin, monkeypatch):
-    monkeypatch.delenv("USER", raising=False)
+def test_the_environment_always_has_a_user(standin, monkeypatch):
+    monkeypatch.delenv("USER", raising=False)  # without which the import fails
 
-    env = installation.environment(str(standin.python), "1")
-
-    assert env["USER"]
-    assert (env["CUDA_VISIBLE_DEVICES"], env["VIRTUAL_ENV"]) == ("1", str(standin.python.parent.parent))
+    assert installation.find_dfc(Site(str(standin.python))).version == "3.33.1"
 
 
 def test_gpus_come_from_nvidia_smi_emptiest_first(monkeypatch, tmp_path):
@@ -60,7 +60,7 @@ def test_gpus_come_from_nvidia_smi_emptiest_first(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
 
-    assert installation.gpus() == ["1", "0"]
+    assert survey.gpus() == ["1", "0"]
 
 
 def test_the_worker_is_python_3_8_and_needs_only_numpy_and_the_compiler():
@@ -74,10 +74,10 @@ def test_the_worker_is_python_3_8_and_needs_only_numpy_and_the_compiler():
 def test_the_worker_tells_its_own_faults_from_the_compilers(standin, tmp_path):
     def exit_code(request):
         (tmp_path / "request.json").write_text(json.dumps(request))
-        env = installation.environment(str(standin.python), installation.NO_GPU)
-        return subprocess.run(
-            [standin.python, installation.WORKER], cwd=tmp_path, env=env, capture_output=True
-        ).returncode
+        site = Site(str(standin.python))
+        return installation.run_worker(
+            site, tmp_path, "-1", is_private=False, seconds=60, memory=1 << 32
+        ).code
 
     assert exit_code({"stage": "compile"}) == 1  # the compiler finds no HAR
     assert exit_code({"stage": "parse"}) == 70  # the request lacks its entries

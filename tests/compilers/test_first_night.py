@@ -8,6 +8,7 @@ from autotune.builder.compilers.dfc.compiler import suspects
 from autotune.builder.compilers.dfc.installation import find_dfc, has_private_environment
 from autotune.builder.recipe.script import nms_text, write_script
 from autotune.hailo.alls.layer_names import ParsedLayer
+from autotune.hailo.sandbox.site import Site
 from autotune.model.heads import Branch, Head
 from autotune.preflight.self_test import head_findings, self_test
 from autotune.search.study.recipes import bias_correction_samples, recipe_for
@@ -31,30 +32,32 @@ def test_anchors_are_written_as_whole_numbers():
 
 @pytest.mark.parametrize("head", [ANCHORED, pytest.param(YOLOX, marks=pytest.mark.slow)])
 def test_check_builds_the_models_own_kind_of_head(dfc, head):
-    [finding] = head_findings(find_dfc(dfc.python).for_arch("hailo8l"), "hailo8l", head, isolate=False)
+    [finding] = head_findings(
+        find_dfc(Site(str(dfc.python))).for_arch("hailo8l"), "hailo8l", head, isolate=False
+    )
     assert finding.severity == "ok", finding
     assert f"meta_arch={head.meta_arch}" in dfc.calls()[-1]["script"]
 
 
 def test_the_compiler_does_not_inherit_pythonpath(dfc, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", "/opt/ros/lib")
-    assert find_dfc(dfc.python).version == "3.33.1"
-    assert has_private_environment(str(dfc.python))
+    assert find_dfc(Site(str(dfc.python))).version == "3.33.1"
+    assert has_private_environment(Site(str(dfc.python)))
 
 
 def test_a_private_environment_that_stops_the_import_is_dropped(dfc):
     dfc.configure(own_environment="import")
-    find_dfc(dfc.python)
-    assert not has_private_environment(str(dfc.python))
+    find_dfc(Site(str(dfc.python)))
+    assert not has_private_environment(Site(str(dfc.python)))
 
 
 def test_a_private_environment_that_stops_the_compile_is_dropped_by_the_self_test(dfc, tmp_path):
     dfc.configure(own_environment="compile")
     findings = self_test(
-        find_dfc(dfc.python).for_arch("hailo8l"), "hailo8l", [], tmp_path / "r", isolate=False
+        find_dfc(Site(str(dfc.python))).for_arch("hailo8l"), "hailo8l", [], tmp_path / "r", isolate=False
     )
     assert [next(findings).severity for _ in range(2)] == ["note", "ok"]
-    assert not has_private_environment(str(dfc.python))
+    assert not has_private_environment(Site(str(dfc.python)))
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from autotune.builder.recipe import knobs
 from autotune.builder.recipe.recipe import Recipe
 from autotune.builder.stages.stage import StageProgress
 from autotune.hailo.device.hef import read_hef
+from autotune.hailo.sandbox.site import Site
 from autotune.preflight.resolve import resolve
 from autotune.runtime.tasks.registry import task_for
 from autotune.search.study.recipes import recipe_for
@@ -24,13 +25,13 @@ def built(request, tmp_path_factory):
     compiler, files = COMPILERS[request.param], tmp_path_factory.mktemp("files")
     project = small_project(tmp_path_factory.mktemp("project"))
     search, origin = load_search(project.folder / "search.yaml")
-    installation = compiler.find(search.arch, str(project.dfc.python))
+    installation = compiler.find(search.arch, Site(str(project.dfc.python)))
     (files / "inputs").mkdir()
     spec = resolve(search, origin, files / "inputs", compiler, lambda: installation).spec
 
     def build(recipe, progress=None):
         """Builds share nothing but the files."""
-        return Builder(spec, files, search.limits, dfc=installation).build(
+        return Builder(spec, files, search.limits, dfc=installation.site).build(
             recipe, progress or StageProgress()
         )
 

@@ -16,6 +16,7 @@ from autotune.builder.recipe import repairs
 from autotune.builder.stages.stage import StageProgress
 from autotune.hailo.alls.layer_names import ParsedLayer
 from autotune.hailo.alls.syntax import parse
+from autotune.hailo.sandbox.site import Site
 from autotune.preflight.resolve import resolve
 from autotune.search.study.recipes import recipe_for
 from tests import graphs
@@ -31,10 +32,10 @@ def project_of(folder, model):
 def opened(folder, model):
     project, files = project_of(folder, model), folder / "files"
     search, origin = load_search(folder / "search.yaml")
-    installation = DFC.find(search.arch, str(project.dfc.python))
+    installation = DFC.find(search.arch, Site(str(project.dfc.python)))
     (files / "inputs").mkdir(parents=True)
     spec = resolve(search, origin, files / "inputs", DFC, lambda: installation).spec
-    builder = Builder(spec, files, search.limits, dfc=installation)
+    builder = Builder(spec, files, search.limits, dfc=installation.site)
 
     def recipe(**changes):
         return recipe_for(spec, spec.baseline).model_copy(update=changes)

@@ -4,7 +4,8 @@ import time
 import pytest
 
 from autotune.hailo.diagnosis.watchdog import CORE_LOG, Watchdog
-from autotune.hailo.sandbox.process import CONSOLE_LOG, run_sandboxed
+from autotune.hailo.sandbox.beside.warden import CONSOLE_LOG
+from autotune.hailo.sandbox.process import run_sandboxed
 
 FAILED = "Iteration failed on: Failed to resolve prepost\n"
 VALID = "Partition is Valid\n"

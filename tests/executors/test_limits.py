@@ -9,7 +9,8 @@ import pytest
 from autotune.builder.config.schema import Limits
 from autotune.builder.executors.process import StageLost, StageMonitor
 from autotune.builder.stages.stage import Stage, StageProgress
-from autotune.hailo.sandbox.process import CONSOLE_LOG, Exit, run_sandboxed
+from autotune.hailo.sandbox.beside.warden import CONSOLE_LOG
+from autotune.hailo.sandbox.process import Exit, run_sandboxed
 
 MINUTE, MB = 60, 1 << 20
 

@@ -19,6 +19,8 @@ from autotune.builder.stages.stage import (
     StageProgress,
     StageResult,
 )
+from autotune.hailo.sandbox.beside import survey
+from autotune.hailo.sandbox.site import Hardware, Site
 from tests.project import wait_for
 from tests.runs.support import small_project
 
@@ -50,10 +52,9 @@ def submit(tmp_path, monkeypatch):
         wait_for(lambda: job.tries or job.progress.detail)
         return job
 
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     monkeypatch.setattr(local, "run_stage", run_stage)
     monkeypatch.setattr(local.psutil, "virtual_memory", lambda: SimpleNamespace(available=64 << 30))
-    executor = local.LocalExecutor(3, Limits(memory="10GB"), "python")
+    executor = local.LocalExecutor(3, Limits(memory="10GB"), Site("python", hardware=Hardware(["0", "1"])))
     with ThreadPoolExecutor(8) as pool:
         yield start
         over.set()
@@ -134,11 +135,10 @@ def test_two_jobs_share_one_optimization(tmp_path, monkeypatch):
 def test_stages_overlap_by_default_only_where_cores_and_memory_clearly_allow_it(
     tmp_path, monkeypatch, jobs, cores, gpu, peak, overlaps
 ):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpu)
+    site = Site("python", hardware=Hardware([gpu] * (gpu != "-1"), cores))
     monkeypatch.setattr(local, "run_stage", lambda *_: StageResult(peak_bytes=peak << 30))
-    monkeypatch.setattr(local.joblib, "cpu_count", lambda **_: cores)
     monkeypatch.setattr(local.psutil, "virtual_memory", lambda: SimpleNamespace(available=32 << 30))
-    executor = local.LocalExecutor(jobs, Limits(memory="64GB"), "python")
+    executor = local.LocalExecutor(jobs, Limits(memory="64GB"), site)
     assert not executor.may_overlap()  # the memory of an optimization is still unknown
 
     executor.execute(Stage("optimize", {}, {}), tmp_path, StageProgress())
@@ -147,7 +147,7 @@ def test_stages_overlap_by_default_only_where_cores_and_memory_clearly_allow_it(
 
 
 def test_by_default_sizes_are_scored_and_the_next_trial_is_optimized_during_a_compile(tmp_path, monkeypatch):
-    monkeypatch.setattr(local.joblib, "cpu_count", lambda **_: 8)
+    monkeypatch.setattr(survey, "physical_cores", lambda: 8)
     monkeypatch.setattr(local, "_LARGE_COMPILE", 0)
     project = small_project(tmp_path, resolution=["native", "24x24"])
     project.dfc.configure(faults=[{"stage": "compile", "kind": "hang"}])

@@ -12,13 +12,14 @@ from autotune.builder.executors.dask import client
 from autotune.builder.executors.local import LocalExecutor
 from autotune.builder.stages.stage import Input, Interrupted, Stage, StageProgress
 from autotune.files import file_hash
+from autotune.hailo.sandbox.site import Site
 from tests.project import wait_for
 from tests.runs.support import Cluster, processes_in, small_project
 
 
 @contextlib.contextmanager
 def local(project):
-    yield LocalExecutor(1, Limits(), str(project.dfc.python))
+    yield LocalExecutor(1, Limits(), Site(str(project.dfc.python)))
 
 
 @contextlib.contextmanager

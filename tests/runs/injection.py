@@ -6,6 +6,7 @@ seed fixes the faults and their order. The exact instants also depend on the mac
 """
 
 import contextlib
+import itertools
 import json
 import multiprocessing
 import os
@@ -18,6 +19,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from pathlib import Path
 
 import onnx
 import psutil
@@ -33,6 +35,7 @@ from tests.graphs import batch_in_the_middle
 from tests.project import wait_for
 from tests.runs.support import PLAIN_PHOTOS, processes_in, small_project
 from tests.standins.device import StandinDevice
+from tests.standins.places import placed
 
 SIGNALS = {
     "kill stage": signal.SIGKILL,
@@ -41,11 +44,13 @@ SIGNALS = {
     "term autotune": signal.SIGTERM,
 }
 FULL_DISK = "full disk"
+CUT = "cut off"  # the connection to the compiler, or its engine
 DAMAGE = ("emptied", "truncated", "flipped", "deleted")
-FAULTS = (*SIGNALS, FULL_DISK, *DAMAGE)
+FAULTS = (*SIGNALS, FULL_DISK, CUT, *DAMAGE)
 
 SEARCHES = ("dfc", "preview", "remedies", "split", "chip")
 SCENARIOS = (*SEARCHES, "build", "export")
+_WITHOUT_COMPILER = ("preview", "export")
 _WRONG_ON_CHIP = [{"script_has": "max_utilization=0.85"}]  # the faster HEF
 _TRUE_CAUSES = {FULL_DISK: ("free some", "free space"), "term stage": ("something outside autotune",)}
 _PER_SEARCH = 24
@@ -57,7 +62,7 @@ _LONGEST_RUN = 600
 def _command_line(arguments, folder):
     os.chdir(folder)
     multiprocessing.set_start_method("fork", force=True)  # as in a plain run, whose semaphores have no name
-    os.environ["PATH"] = f"{folder}/device/bin:{os.environ['PATH']}"
+    os.environ["PATH"] = f"{folder}/device/bin:{folder}/place/bin:{os.environ['PATH']}"
     os.environ["TMPDIR"] = tempfile.tempdir = str(folder)  # a killed run cannot tidy up
     log = os.open("output.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     os.dup2(log, 1)
@@ -159,7 +164,8 @@ def _findings(project):
 class _Victim:
     """One project, and the faults that are still to hit it."""
 
-    def __init__(self, project, pending, dice):
+    def __init__(self, project, pending, dice, cut):
+        self._cut = cut
         self.project, self.pending, self.dice = project, pending, dice
         self.disk, self.hits, self.damaged = project.study.parent, [], set()
         self._seen = set()
@@ -265,11 +271,11 @@ class _Victim:
         while process.is_alive():
             assert time.monotonic() < deadline, "the search hangs"
             for folder in () if is_ending else self._folders("work/*"):
-                if folder not in self._seen and (fault := self._due(folder, (*SIGNALS, FULL_DISK))):
+                if folder not in self._seen and (fault := self._due(folder, (*SIGNALS, FULL_DISK, CUT))):
                     self._seen.add(folder)
                     if self._strike(process, folder, fault):
                         self._count(folder, fault)
-                        is_ending = not fault.endswith("stage")
+                        is_ending = not fault.endswith("stage") and fault != CUT
                         break
             self._damage_new_stages()
             process.join(0.03)
@@ -287,13 +293,14 @@ class _Victim:
         """Hit a running stage. It is paused meanwhile, so it is certain that it had not finished."""
         needs_dfc = STAGE_KINDS[folder.name.partition("-")[0]].needs_dfc
         instant = self.dice.uniform(0, _DFC_CPU_SECONDS if needs_dfc else _HOST_CPU_SECONDS)
-        with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError):
-            while not (stage := _stage_process(search, folder)):
+        with contextlib.suppress(psutil.NoSuchProcess, OSError):
+            while not (stage := _stage_process(self.project, folder)):
                 if not (folder.exists() and search.is_alive()):
                     return False
                 time.sleep(0.02)
+            kind, folder = folder.name.partition("-")[0], Path(f"/proc/{stage.pid}/cwd")
             names = os.listdir(folder)
-            while sum(stage.cpu_times()[:2]) < instant and not _has_begun_writing(folder, names):
+            while sum(stage.cpu_times()[:2]) < instant and not _has_begun_writing(kind, folder, names):
                 time.sleep(0.004)
             stage.suspend()
             try:
@@ -303,6 +310,9 @@ class _Victim:
                     return False
                 if fault == FULL_DISK:
                     return _mount(self.disk, f"remount,size={shutil.disk_usage(self.disk).used}")
+                if fault == CUT:
+                    self._cut(0.5)
+                    return True
                 os.kill(stage.pid if fault.endswith("stage") else search.pid, SIGNALS[fault])
                 return True
             finally:
@@ -327,19 +337,19 @@ class _Victim:
                 self._count(folder, fault)
 
 
-def _stage_process(search, folder):
-    """The child of the warden that works in `folder`."""
-    if (folder / "console.log").exists():
-        servers = psutil.Process(search.pid).children()
-        for warden in (each for server in servers for each in server.children()):
-            with contextlib.suppress(psutil.Error):
-                if warden.cwd() == str(folder):
-                    return next(iter(warden.children()), None)
+def _stage_process(project, folder):
+    """The child of the warden that works on the request in `folder`, wherever that is."""
+    request = (folder / "request.json").read_bytes() if (folder / "console.log").exists() else None
+    for process in processes_in(project.folder) if request else ():
+        with contextlib.suppress(psutil.Error, OSError):
+            is_warden = process.cwd() != process.parent().cwd()
+            if is_warden and Path(process.cwd(), "request.json").read_bytes() == request:
+                return next(iter(process.children()), None)
     return None
 
 
-def _has_begun_writing(folder, names):
-    patterns = STAGE_KINDS[folder.name.partition("-")[0]].products
+def _has_begun_writing(kind, folder, names):
+    patterns = STAGE_KINDS[kind].products
     return any(file.name not in names for pattern in patterns for file in folder.glob(pattern))
 
 
@@ -385,11 +395,13 @@ def _prepared(folder, scenario):
 class Campaign:
     """Runs with several faults each. `hits` counts those that landed, by scenario, stage and fault."""
 
-    def __init__(self, folder, seed):
-        self.folder, self.hits, self.runs = folder, Counter(), 0
+    def __init__(self, folder, seed, place="local"):
+        """The disturbed runs have their compiler in `place`. The undisturbed ones have it here."""
+        self.folder, self.place, self.hits, self.runs = folder, place, Counter(), 0
         self._dice, self._undisturbed = random.Random(seed), {}
         with own_disk(folder / "probe") as self.can_fill_disk:
-            self.faults = [fault for fault in FAULTS if fault != FULL_DISK or self.can_fill_disk]
+            is_impossible = {FULL_DISK: not self.can_fill_disk, CUT: place == "local"}
+            self.faults = [fault for fault in FAULTS if not is_impossible.get(fault)]
 
     def undisturbed(self, scenario):
         """The project of a search without faults, and what it found."""
@@ -408,11 +420,13 @@ class Campaign:
             ] * 8
         folders = self.undisturbed(scenario)[0].study.parent.glob("*.files/stages/*")
         stages = sorted({folder.name.partition("-")[0] for folder in folders} & set(STAGE_KINDS))
-        return [(stage, fault) for stage in stages for fault in self.faults]
+        cells = itertools.product(stages, self.faults)
+        return [(stage, fault) for stage, fault in cells if fault != CUT or STAGE_KINDS[stage].needs_dfc]
 
     def next_run(self, most):
         """Take the scenarios in turn, each with up to `most` of the faults that it has had least often."""
-        scenario = SCENARIOS[self.runs % len(SCENARIOS)]
+        scenarios = [each for each in SCENARIOS if self.place == "local" or each not in _WITHOUT_COMPILER]
+        scenario = scenarios[self.runs % len(scenarios)]
         cells = self.cells(scenario)
         self._dice.shuffle(cells)
         cells.sort(key=lambda cell: self.hits[(scenario, *cell)])
@@ -423,9 +437,9 @@ class Campaign:
         whole, expected = self.undisturbed(scenario)
         self.runs += 1
         project, more = _prepared(self.folder / f"{scenario}-{self.runs}", scenario)
-        victim = _Victim(project, list(faults), random.Random(self._dice.random()))
+        victim = _Victim(project, list(faults), random.Random(self._dice.random()), lambda s: place.cut(s))
         try:
-            with own_disk(project.study.parent):
+            with own_disk(project.study.parent), placed(project, self.place) as place:
                 if scenario in SEARCHES:
                     victim.search(
                         project.run_arguments(*more), expected, [1] if scenario == "remedies" else [1, 2]
@@ -435,7 +449,7 @@ class Campaign:
                     shutil.copytree(whole.folder / "winner", project.folder / "winner")
                     build = ["build", "winner", "model.onnx", "--calib", "photos", *more]
                     if scenario == "build":
-                        victim.replace_export([*build, "--dfc-python", project.dfc.python])
+                        victim.replace_export([*build, *project.compiler])
                     else:
                         victim.replace_export(["export", whole.study], victim.disturb_export)
         except AssertionError as error:

@@ -15,6 +15,7 @@ from autotune.builder.compilers import preview as preview
 from autotune.builder.compilers.dfc.installation import find_dfc
 from autotune.builder.executors.local import LocalExecutor
 from autotune.files import file_hash
+from autotune.hailo.sandbox.site import Site
 from autotune.search.study.reader import read_study
 from tests.project import wait_for
 from tests.runs.support import PLAIN_PHOTOS, processes_in, running, write_search
@@ -159,7 +160,7 @@ def test_resume_ends_a_compiler_whose_search_and_warden_were_both_killed(finishe
     with running(finished, *arguments) as search:
         [call] = wait_for(lambda: finished.calls("compile"), seconds=180)
         [listed] = wait_for(lambda: list(read_study(finished.study).files.glob("work/*/processes.json")))
-        wait_for(lambda: call["child_pid"] in dict(json.loads(listed.read_text())["stage"]))
+        wait_for(lambda: f'"{call["child_pid"]}-' in listed.read_text())
         both = [psutil.Process(search.pid), psutil.Process(call["pid"]).parent()]
         for number in (signal.SIGSTOP, signal.SIGKILL):  # so that neither can clean up after the other
             for process in both:
@@ -215,7 +216,7 @@ def test_a_gpu_that_tensorflow_does_not_see_is_named_and_not_counted_on(fresh, m
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     fresh.dfc.configure(gpu="unseen")
 
-    installation = find_dfc(fresh.dfc.python).for_arch("hailo8l")
+    installation = find_dfc(Site(str(fresh.dfc.python))).for_arch("hailo8l")
 
     assert not installation.has_gpu
     assert any(each.severity == "warning" and "GPU" in each.message for each in installation.findings)

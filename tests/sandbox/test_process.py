@@ -1,3 +1,4 @@
+import ast
 import os
 import signal
 import socket
@@ -11,13 +12,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from autotune.hailo.sandbox.process import (
-    CONSOLE_LOG,
-    isolated,
-    memory_bytes,
-    run_sandboxed,
-    why_no_isolation,
-)
+from autotune.hailo.sandbox.beside import survey
+from autotune.hailo.sandbox.beside.survey import why_no_isolation
+from autotune.hailo.sandbox.beside.warden import CONSOLE_LOG, isolated
+from autotune.hailo.sandbox.process import memory_bytes, run_sandboxed
 from tests import project
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets the warden adopt daemons")
@@ -102,8 +100,8 @@ def test_the_environment_is_exactly_the_stages_and_cannot_break_the_warden(folde
 
 
 def test_a_missing_program(folder):
-    assert run(["./absent"], folder).ending == "unstartable"
-    assert "Could not start ./absent" in console(folder)
+    ended = run(["./absent"], folder)
+    assert (ended.ending, "Could not start ./absent" in ended.problem) == ("unstartable", True)
 
 
 def test_the_verdict_needs_no_disk(folder):
@@ -225,3 +223,14 @@ def test_why_no_isolation(tmp_path, monkeypatch):
 def test_memory_limits():
     assert 0 < memory_bytes("50%") <= psutil.virtual_memory().total / 2
     assert 2e9 <= memory_bytes("2GB") <= 2 << 30
+
+
+@pytest.mark.parametrize(
+    "file", sorted(Path(survey.__file__).parent.glob("*.py")), ids=lambda file: file.name
+)
+def test_what_runs_beside_a_stage_is_python_3_8_and_needs_no_package(file):
+    nodes = list(ast.walk(ast.parse(file.read_text(), feature_version=(3, 8))))
+    imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    imported |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    foreign = {name for name in imported if name.partition(".")[0] not in sys.stdlib_module_names}
+    assert all(name.startswith(survey.__package__) for name in foreign)

@@ -8,7 +8,8 @@ from autotune.builder.recipe import knobs
 from autotune.builder.stages.stage import REPLY
 from autotune.hailo.alls.syntax import parse
 from autotune.hailo.diagnosis.watchdog import CORE_LOG
-from autotune.hailo.sandbox.process import CONSOLE_LOG, Exit
+from autotune.hailo.sandbox.beside.warden import CONSOLE_LOG
+from autotune.hailo.sandbox.process import Exit
 from tests.simulation.compiler import PARSE, SCREEN
 
 _ITERATION_SECONDS = 750
@@ -36,6 +37,8 @@ _SIGNS_OF_REPAIRS = {
 
 
 class SimulatedExecutor:
+    keeps_hars = False
+
     def __init__(self, model, study, *, watchdog=True):
         self.model, self.study, self.watchdog = model, study, watchdog
         self.now, self.ran, self.faults, self.compresses = 0.0, [], [], True

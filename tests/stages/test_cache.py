@@ -26,6 +26,8 @@ class Machine:
         self.cache, self.runs, self.during = StageCache(root), [], lambda stage: None
         self.runner = StageRunner(self.cache, self, disk_limit)
 
+    keeps_hars = False
+
     def execute(self, stage, folder, progress):
         self.runs.append(stage.name)
         (folder / PRODUCTS[stage.name]).write_bytes(bytes([len(self.runs)]) * SIZE)

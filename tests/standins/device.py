@@ -14,6 +14,7 @@ import threading
 import time
 import venv
 import zlib
+from collections import Counter
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -139,6 +140,7 @@ class Server:
         self.tmp = folder / "tmp"  # the device's temporary folder
         self.reachable = True
         self.stall_after = None  # bytes that a connection may send before nothing more gets through
+        self.carried = Counter()  # bytes, by "up" and "down"
         self._sshd_port, self._sockets = sshd_port, []
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
@@ -162,8 +164,8 @@ class Server:
                     continue
                 far = socket.create_connection(("127.0.0.1", self._sshd_port))
                 self._sockets += [near, far]
-                for args in ((near, far, self.stall_after), (far, near, None)):
-                    threading.Thread(target=_relay, args=args, daemon=True).start()
+                for args in ((near, far, self.stall_after, "up"), (far, near, None, "down")):
+                    threading.Thread(target=_relay, args=(*args, self.carried), daemon=True).start()
 
 
 def _cut(connection):
@@ -172,7 +174,7 @@ def _cut(connection):
     connection.close()
 
 
-def _relay(source, target, limit):
+def _relay(source, target, limit, direction, carried):
     sent = 0
     with suppress(OSError):
         target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -180,6 +182,7 @@ def _relay(source, target, limit):
             if limit is None or sent < limit:
                 target.sendall(data)
             sent += len(data)
+            carried[direction] += len(data)
     _cut(source)
     _cut(target)
 
@@ -193,7 +196,7 @@ StrictModes no
 PasswordAuthentication no
 KbdInteractiveAuthentication no
 PermitUserRC no
-SetEnv "PATH={bin}:/usr/bin:/bin" "TMPDIR={folder}/tmp" "HOME={folder}"
+SetEnv "PATH={bin}:/usr/bin:/bin" "TMPDIR={folder}/tmp" "HOME={folder}" OPENBLAS_NUM_THREADS=1
 """
 # Every name leads to this server, so that no test can reach another machine.
 _CLIENT_CONFIG = """

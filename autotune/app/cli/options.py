@@ -55,8 +55,12 @@ PreviewOption = Annotated[
         help="Use no Hailo software: accuracy from autotune's own quantizer, a rough FPS, and no HEF.",
     ),
 ]
+DfcOption = Annotated[
+    str | None,
+    Option(metavar="PLACE", help="Where the compiler is: docker://IMAGE, podman://IMAGE, user@box or local."),
+]
 DfcPython = Annotated[
-    str | None, Option(metavar="PATH", help="The Python of the Dataflow Compiler's environment.")
+    str | None, Option(metavar="PATH", help="The Python of the compiler's environment, in that place.")
 ]
 DeviceOption = Annotated[
     str | None,

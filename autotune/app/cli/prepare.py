@@ -18,6 +18,7 @@ from autotune.output.text.lines import section
 def demo(
     study: Annotated[Path | None, Option(metavar="PATH", help="The new study's file.")] = None,
     preview: options.PreviewOption = False,
+    dfc: options.DfcOption = None,
     dfc_python: options.DfcPython = None,
     trials: options.Trials = None,
 ) -> None:
@@ -25,22 +26,22 @@ def demo(
     from autotune.app.cli.live import search
     from autotune.app.demo.demo import MODEL, hand_over, limits, write_demo
     from autotune.app.studies import RESULTS
-    from autotune.builder.compilers.dfc.installation import DfcNotFound, find_dfc
+    from autotune.builder.compilers.dfc.installation import DfcNotFound, find_dfc, named_site
     from autotune.output.report.html import report_path
     from autotune.output.text import commands
     from autotune.search.results.ranking import read_ranking
 
-    dfc = None
+    found = None
     try:
-        dfc = None if preview else find_dfc(dfc_python)
+        found = None if preview else find_dfc(named_site(dfc, dfc_python))
     except DfcNotFound:
         printing.say(["No Dataflow Compiler was found, so the demo uses the preview."])
     folder = RESULTS / f"demo-{time.strftime('%Y%m%d-%H%M%S')}"
     printing.say([f"Fetching {MODEL}, and writing the demo's inputs to {folder}"])
-    arch = "hailo10h" if dfc and dfc.release >= (5,) else "hailo8l"
+    arch = "hailo10h" if found and found.release >= (5,) else "hailo8l"
     file = write_demo(folder, arch, trials=6)
     chosen = Options(
-        flags=Flags(trials=trials), dfc_python=dfc_python, study=study or folder, preview=not dfc
+        flags=Flags(trials=trials), dfc=dfc, dfc_python=dfc_python, study=study or folder, preview=not found
     )
     code = search(lambda batch: batch.start([file], chosen))
     if code == 0:
@@ -52,7 +53,7 @@ def demo(
         if report_path(searched).exists():
             printing.say([f"Open in a browser: {report_path(searched)}"], wrap=False)
     own = commands.line(
-        "run", "best.onnx", "--calib", "photos/", "--arch", arch, *([] if dfc else ["--preview"])
+        "run", "best.onnx", "--calib", "photos/", "--arch", arch, *([] if found else ["--preview"])
     )
     printing.say(["To search your own model:", own])
     raise Exit(code)
@@ -113,7 +114,9 @@ def eval(
 
 
 def init(
-    model: Annotated[Path, Argument(metavar="MODEL", help="An ONNX or float TFLite file.")],
+    model: Annotated[
+        Path, Argument(metavar="MODEL", help="An ONNX or float TFLite file, or an Ultralytics .pt.")
+    ],
     output: Annotated[
         Path, Option("-o", "--output", metavar="FILE", help="The search file to write.")
     ] = Path("search.yaml"),
@@ -157,6 +160,7 @@ def check(
     classes: options.Classes = None,
     resolution: options.Resolution = None,
     preview: options.PreviewOption = False,
+    dfc: options.DfcOption = None,
     dfc_python: options.DfcPython = None,
     device: options.DeviceOption = None,
     device_python: options.DevicePython = None,

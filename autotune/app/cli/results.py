@@ -150,7 +150,9 @@ def export(
 
 def build(
     recipe: Annotated[Path, Argument(metavar="RECIPE", help="An export's folder, or its recipe.yaml.")],
-    model: Annotated[Path, Argument(metavar="MODEL", help="An ONNX or float TFLite file.")],
+    model: Annotated[
+        Path, Argument(metavar="MODEL", help="An ONNX or float TFLite file, or an Ultralytics .pt.")
+    ],
     output: Annotated[
         Path, Option("-o", "--output", metavar="DIR", help="The folder to write the new export to.")
     ],
@@ -170,6 +172,7 @@ def build(
     program: options.ForProgram = None,
     classes: options.Classes = None,
     preview: options.PreviewOption = False,
+    dfc: options.DfcOption = None,
     dfc_python: options.DfcPython = None,
     device: options.DeviceOption = None,
     device_python: options.DevicePython = None,

@@ -16,7 +16,7 @@ def run(
         list[Path],
         Argument(
             metavar="FILE...",
-            help="A model (ONNX or TFLite) or a search file. Several share the time, and are compared.",
+            help="A model (ONNX, TFLite or .pt) or a search file. Several share the time, and are compared.",
         ),
     ],
     calib: options.Calib = None,
@@ -38,6 +38,7 @@ def run(
     program: options.ForProgram = None,
     classes: options.Classes = None,
     preview: options.PreviewOption = False,
+    dfc: options.DfcOption = None,
     dfc_python: options.DfcPython = None,
     device: options.DeviceOption = None,
     device_python: options.DevicePython = None,
@@ -95,6 +96,7 @@ def resume(
     studies: Annotated[
         list[Path], Argument(metavar="STUDY...", help="A study's .db file or folder, or a batch's folder.")
     ],
+    dfc: options.DfcOption = None,
     dfc_python: options.DfcPython = None,
     device: options.DeviceOption = None,
     device_python: options.DevicePython = None,
@@ -171,15 +173,31 @@ def measure(
 
 
 def clean(study: options.StudyOrBatch) -> None:
-    """Free disk space: delete a study's intermediate files. Results, logs and HEFs stay."""
+    """Free disk space: delete a study's intermediate files, also on the compiler's machine.
+
+    Results, logs and HEFs stay."""
     from autotune.builder.stages.cache import StageCache
     from autotune.files import remove_left_over
+    from autotune.hailo.sandbox.beside.courier import HOME
+    from autotune.hailo.sandbox.site import Unreachable, free
+    from autotune.preflight.readiness import is_allowed
     from autotune.search.study.reader import locked, read_study, studies_in
 
+    left: list[str] = []
     freed, folders = 0, {Path.cwd(), *Path.cwd().glob("*/")}
     for found in map(read_study, studies_in(study.expanduser()) or [study]):
         with locked(found.path):
             freed += StageCache(found.files).clean()
+            for site in filter(None, [*found.settings.earlier_sites, found.settings.dfc]):
+                try:
+                    if is_allowed(site):
+                        freed += free(site, found.files)
+                    elif site.is_over_ssh:
+                        left.append(
+                            f"You never named {site} on this machine, so its {HOME} is left as it is."
+                        )
+                except Unreachable as fault:
+                    left.append(f"The study's files are still at {site}. {fault}")
             home = found.path.absolute().parent
             for partial in home.glob(f".autotune-{'[0-9a-f]' * 12}.partial"):
                 if time.time() - partial.stat().st_mtime > 60:  # a newer one may be another study's
@@ -192,3 +210,5 @@ def clean(study: options.StudyOrBatch) -> None:
             "again what they need."
         ]
     )
+    if left:
+        raise AutotuneError("\n".join(left))

@@ -18,6 +18,7 @@ from autotune.builder.scoring.score import Score
 from autotune.builder.scoring.stage import Backend, SnrMeter
 from autotune.builder.sensitivity import precision_of, ranges_for, samples_for
 from autotune.findings import Finding
+from autotune.hailo.sandbox.site import Site
 from autotune.model.cuts import Cut
 from autotune.model.graph import label
 from autotune.model.parts import Step
@@ -38,7 +39,7 @@ class PreviewCompiler:
     def responds_to(self, knob: knobs.Knob) -> bool:
         return knob.affects == "graph" or knob.name == knobs.COMPRESSION_LEVEL
 
-    def find(self, arch: str, python: str | None) -> Installation:
+    def find(self, arch: str, wanted: Site) -> Installation:
         note = "This is a preview: no HEF is built or measured, and FPS is a rough estimate."
         return Installation("preview", findings=[Finding("note", note)])
 

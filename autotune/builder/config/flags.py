@@ -110,6 +110,7 @@ class Options:
     against: AnyPath | None = None
     preview: bool = False
     seed: int = 0
+    dfc: str | None = None
     dfc_python: str | None = None
     jobs: int | None = None
     scheduler: str | None = None
@@ -124,6 +125,8 @@ class Options:
         """Call it with `locals()`, so that a signature is the only list of a command's options."""
         given = {each.name: arguments[each.name] for each in fields(Options) if each.name in arguments}
         given["dfc_python"] = os.fspath(given["dfc_python"]) if given.get("dfc_python") else None
+        if given.get("dfc") == "":
+            raise AutotuneError("--dfc is empty. Give it a value, or leave it out.")
         return Options(**given, flags=Flags.of(arguments))
 
 

@@ -408,7 +408,7 @@ class Outputs(Section):
 class SearchFile(Section):
     """An autotune search. Paths are relative to this file."""
 
-    model: UserPath = Field(description="An ONNX or float TFLite file.")
+    model: UserPath = Field(description="An ONNX or float TFLite file, or an Ultralytics .pt.")
     arch: Annotated[str, BeforeValidator(values.arch), _hints(*values.ARCHS)]
     calibration: Calibration
     validation: Annotated[UserPath | None, _optional(lambda path: path)] = Field(

@@ -1,23 +1,28 @@
-"""Running stages on this machine: within its memory, and with one job on each GPU."""
+"""Running stages from this machine: within the memory at hand, and with one job on each GPU."""
 
+import math
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import joblib
 import psutil
 
-from autotune.builder.compilers.dfc.installation import NO_GPU, gpus
 from autotune.builder.config.schema import Limits
 from autotune.builder.executors.process import StageLost, run_stage
 from autotune.builder.stages.cache import empty_workspace
 from autotune.builder.stages.stage import EnvironmentFault, Interrupted, Stage, StageProgress, StageResult
+from autotune.findings import Finding, Notify
+from autotune.hailo.sandbox.beside.survey import NO_GPU
 from autotune.hailo.sandbox.process import memory_bytes
+from autotune.hailo.sandbox.site import HERE, Site, Unreachable
 
 _UNKNOWN_PEAK = 1 << 30
 _TRIES = 3
+_MOST_LOSSES = 10  # of the connection during one stage; by then the stage is the likely cause
+_PATIENCE, _LONGEST_PAUSE = 1800, 60
 _CORES_WITH_GPU, _CORES_WITHOUT_GPU = 4, 8
 _HEADROOM = 1.5  # over a stage's peak so far, since a higher level needs more
 _LARGE_COMPILE = 7 << 30  # the most memory that a public report gives for a compile
@@ -30,15 +35,28 @@ class _Turn:
     memory: int  # the most that a stage of its name has used so far
     alone: bool
     compiles: bool
+    site: Site  # whose memory it uses
     gpu: str = NO_GPU
     had_company: bool = False
 
 
 class LocalExecutor:
-    def __init__(self, jobs: int | None, limits: Limits, python: str | None, *, use_gpu: bool = True) -> None:
-        """Without a number of `jobs`, it runs one compile and one stage of another kind."""
-        self._jobs, self._limits, self._python = jobs, limits, python
-        self._gpus = gpus() if python and use_gpu else []
+    def __init__(
+        self,
+        jobs: int | None,
+        limits: Limits,
+        dfc: Site | None,
+        notify: Notify = lambda finding: None,
+        patience: float = _PATIENCE,
+    ) -> None:
+        """Without a number of `jobs`, it runs one compile and one stage of another kind.
+
+        `patience` is the seconds for which it waits for a lost machine or engine.
+        """
+        self._jobs, self._limits, self._dfc, self._site = jobs, limits, dfc, dfc or HERE
+        self._notify, self._patience = notify, patience
+        self._gpus = list(self._site.hardware.gpus)
+        self.keeps_hars = self._site.is_over_ssh
         self._changed = threading.Condition()
         self._peaks: dict[str, int] = {}
         self._waiting: list[_Turn] = []
@@ -50,11 +68,11 @@ class LocalExecutor:
     def may_overlap(self) -> bool:
         """Whether the machine clearly has room for an optimization beside the compile that is running."""
         least = _CORES_WITH_GPU if self._gpus else _CORES_WITHOUT_GPU
-        if self._jobs or "optimize" not in self._peaks or joblib.cpu_count(only_physical_cores=True) < least:
+        if self._jobs or "optimize" not in self._peaks or self._site.hardware.cores < least:
             return False
         optimizing = _HEADROOM * max(self._peaks.get(name, 0) for name in ("optimize", "emulate"))
         compiling = max(_HEADROOM * self._peaks.get("compile", 0), _LARGE_COMPILE)
-        room = min(memory_bytes(self._limits.memory), psutil.virtual_memory().available)
+        room = min(memory_bytes(self._limits.memory, self._site), _available(self._site))
         return optimizing + compiling <= room
 
     def execute(self, stage: Stage, folder: Path, progress: StageProgress) -> StageResult:
@@ -74,9 +92,8 @@ class LocalExecutor:
     ) -> tuple[StageResult, bool]:
         """The outcome, and whether another stage ran beside it."""
         for _ in range(_TRIES):
-            empty_workspace(stage, folder)
             with self._turn(stage, progress, alone=alone) as turn, suppress(StageLost):
-                outcome = run_stage(stage, folder, self._limits, progress, self._python, turn.gpu)
+                outcome = self._when_reachable(stage, folder, progress, turn.gpu)
                 self._peaks[stage.name] = max(self._peaks.get(stage.name, 0), outcome.peak_bytes)
                 return outcome, turn.had_company
         raise EnvironmentFault(
@@ -84,10 +101,32 @@ class LocalExecutor:
             "signals to it."
         )
 
+    def _when_reachable(self, stage: Stage, folder: Path, progress: StageProgress, gpu: str) -> StageResult:
+        """A lost connection or a stopped engine says nothing about the variant, so it is waited out."""
+        losses, waited = 0, 0.0
+        while True:
+            empty_workspace(stage, folder)
+            try:
+                return run_stage(stage, folder, self._limits, progress, self._dfc, gpu)
+            except Unreachable as fault:
+                if progress.should_stop():
+                    raise Interrupted from None
+                losses, waited = losses + fault.had_started, 0 if fault.had_started else waited
+                if not fault.may_pass or losses > _MOST_LOSSES or waited > self._patience:
+                    raise EnvironmentFault(str(fault)) from None
+                if not waited:
+                    self._notify(Finding("warning", f"{fault} autotune waits, and runs the stage again."))
+            progress.enter(stage.name, f"waiting for {self._site}")
+            pause = min(max(waited / 2, 1), _LONGEST_PAUSE)
+            until, waited = time.monotonic() + pause, waited + pause
+            while time.monotonic() < until and not progress.should_stop():
+                time.sleep(0.1)
+
     @contextmanager
     def _turn(self, stage: Stage, progress: StageProgress, *, alone: bool) -> Iterator[_Turn]:
         wants_gpu = stage.kind.uses_gpu
-        turn = _Turn(self._peaks.get(stage.name, 0), alone, stage.name == "compile")
+        site = self._site if stage.kind.needs_dfc and self._site.is_over_ssh else HERE
+        turn = _Turn(self._peaks.get(stage.name, 0), alone, stage.name == "compile", site)
         with self._changed:
             self._waiting.append(turn)
             try:
@@ -130,6 +169,10 @@ class LocalExecutor:
         return None
 
     def _has_memory_for(self, turn: _Turn) -> bool:
-        promised = sum(other.memory for other in self._running)
-        within_limit = promised + turn.memory <= memory_bytes(self._limits.memory)
-        return within_limit and psutil.virtual_memory().available >= (turn.memory or _UNKNOWN_PEAK)
+        promised = sum(other.memory for other in self._running if other.site is turn.site)
+        within_limit = promised + turn.memory <= memory_bytes(self._limits.memory, turn.site)
+        return within_limit and _available(turn.site) >= (turn.memory or _UNKNOWN_PEAK)
+
+
+def _available(site: Site) -> float:
+    return math.inf if site.is_over_ssh else psutil.virtual_memory().available

@@ -1,22 +1,28 @@
-"""Running one stage in the sandbox on this machine: following its logs, and reading its result."""
+"""Running one stage in the sandbox: following its logs, and reading its result."""
 
 import json
 import math
 import os
-import shutil
+import re
 import signal
-import tempfile
 import time
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from autotune.builder.compilers.dfc import installation
-from autotune.builder.compilers.dfc.worker import EXIT_BUG, EXIT_COMPILER_FAILED, EXIT_NO_SPACE
+from autotune.builder.compilers.dfc.worker import (
+    ETC,
+    EXIT_BUG,
+    EXIT_COMPILER_FAILED,
+    EXIT_NO_SPACE,
+    PRIVATE_ENVIRONMENT,
+)
 from autotune.builder.config.schema import Limits
-from autotune.builder.stages.cache import empty_workspace, remove_subfolders
+from autotune.builder.stages.cache import Evicted, empty_workspace, remove_subfolders
 from autotune.builder.stages.stage import (
     REPLY,
     REQUEST,
@@ -28,13 +34,14 @@ from autotune.builder.stages.stage import (
     StageProgress,
     StageResult,
 )
-from autotune.files import bytes_in
 from autotune.hailo.device.faults import FAULTS, DeviceError
 from autotune.hailo.diagnosis.causes import NOISE_ANALYSIS
 from autotune.hailo.diagnosis.explanation import Explanation
 from autotune.hailo.diagnosis.kinds import KINDS
 from autotune.hailo.diagnosis.watchdog import Watchdog
-from autotune.hailo.sandbox.process import CONSOLE_LOG, Exit, isolated, memory_bytes, run_sandboxed
+from autotune.hailo.sandbox.beside.warden import CONSOLE_LOG
+from autotune.hailo.sandbox.process import Exit, LostThere, memory_bytes, run_sandboxed
+from autotune.hailo.sandbox.site import HERE, Site
 from autotune.values import format_seconds
 
 _HOST_WORKER = "autotune.builder.executors.host_worker:main"
@@ -50,36 +57,36 @@ def run_stage(
     folder: Path,
     limits: Limits,
     progress: StageProgress,
-    python: str | None,
+    dfc: Site | None,
     gpu: str,
     unset: Collection[str] = (),
 ) -> StageResult:
-    """`unset` names the variables that the stage must not inherit."""
+    """`unset` names the variables that the stage must not inherit. Raises Unreachable."""
+    site = dfc if dfc and stage.kind.needs_dfc else HERE
 
     def run(*, is_private: bool) -> tuple[StageMonitor, Exit]:
-        monitor = StageMonitor(stage, folder, limits, progress)
-        seconds, memory = monitor.hard_limit, memory_bytes(limits.memory)
-        modules = [_HOST_WORKER, stage.kind.request] if stage.kind.request else []
-        with _launch(stage, folder, limits, python, gpu, is_private=is_private) as (command, env):
-            env = {name: value for name, value in env.items() if name not in unset}
-            return monitor, run_sandboxed(
-                command,
-                folder,
-                env=env,
-                seconds=seconds,
-                memory=memory,
-                modules=modules,
+        monitor = StageMonitor(stage, folder, limits, progress, site=site)
+        start = _on_host(stage, unset) if site is HERE else _in_dfc(site, limits, gpu, unset, is_private)
+        try:
+            return monitor, start(
+                folder=folder,
+                seconds=monitor.hard_limit,
+                memory=memory_bytes(limits.memory, site),
+                inputs={name: file.sha256 for name, file in stage.inputs.items()},
+                disk=limits.disk,
                 keep_going=monitor.keep_going,
+                should_stop=progress.should_stop,
             )
+        except LostThere as lost:
+            raise Evicted(Path(stage.inputs[lost.name].path).parent.name) from None
 
-    dfc = python if stage.kind.needs_dfc else None
-    is_private = bool(dfc and installation.has_private_environment(dfc))
+    is_private = site is not HERE and installation.has_private_environment(site)
     monitor, ended = run(is_private=is_private)
-    if dfc and is_private and _blames_private_environment(folder, ended):
+    if is_private and _blames_private_environment(folder, ended):
         empty_workspace(stage, folder)
         monitor, ended = run(is_private=False)
         if (folder / REPLY).exists():
-            installation.drop_private_environment(dfc)
+            installation.drop_private_environment(site)
     return monitor.outcome(ended)
 
 
@@ -87,26 +94,21 @@ def _blames_private_environment(folder: Path, ended: Exit) -> bool:
     if (folder / REPLY).exists() or ended.code != EXIT_COMPILER_FAILED or ended.seconds > _QUICK_SECONDS:
         return False
     said = (folder / CONSOLE_LOG).read_text(errors="replace")
-    return f"{folder.name}/{installation.PRIVATE_ENVIRONMENT}" in said
+    return bool(re.search(rf"[-.][\da-f-]+/{PRIVATE_ENVIRONMENT}\b", said))  # behind the stage's folder
 
 
-@contextmanager
-def _launch(
-    stage: Stage, folder: Path, limits: Limits, python: str | None, gpu: str, *, is_private: bool
-) -> Iterator[tuple[list[str] | str, dict[str, str]]]:
-    """The stage's command and environment."""
-    if not stage.kind.needs_dfc or python is None:
-        yield _HOST_WORKER, dict(os.environ)
-        return
-    command = [python, str(installation.WORKER)]
-    env = installation.stage_environment(python, gpu, folder, is_private=is_private)
-    if not limits.isolate:
-        yield command, env
-        return
-    # Not inside the study, whose path may be too long for the compiler's socket.
-    with tempfile.TemporaryDirectory(prefix="autotune-", ignore_cleanup_errors=True) as scratch:
-        writable = [folder.absolute(), Path(scratch), installation.environment_root(python) / "etc" / "hailo"]
-        yield isolated(command, writable), {**env, "TMPDIR": scratch}
+def _on_host(stage: Stage, unset: Collection[str]) -> Callable[..., Exit]:
+    env, modules = {**os.environ, **dict.fromkeys(unset)}, [_HOST_WORKER, str(stage.kind.request)]
+    return partial(run_sandboxed, _HOST_WORKER, env=env, modules=modules)
+
+
+def _in_dfc(
+    site: Site, limits: Limits, gpu: str, unset: Collection[str], is_private: bool
+) -> Callable[..., Exit]:
+    writable = [str(Path(str(site.python)).parent.parent / ETC)] if limits.isolate else None
+    return partial(
+        installation.run_worker, site, gpu=gpu, is_private=is_private, unset=unset, writable=writable
+    )
 
 
 class StageLost(Exception):
@@ -121,11 +123,13 @@ class StageMonitor:
         limits: Limits,
         progress: StageProgress,
         clock: Callable[[], float] = time.monotonic,
+        site: Site = HERE,
     ) -> None:
         """Writes the stage's request and its small files to `folder`."""
         self._stage, self._folder, self._limits, self._progress = stage, folder, limits, progress
         self._clock, self._watchdog = clock, Watchdog(folder, limits.stall, clock())
         self._stall: str | None = None
+        self._disk = site.address if site.is_over_ssh else str(folder.parent.parent)
         self._started, self._is_overdue = clock(), False
         request = {"stage": stage.name, "compiler_version": stage.compiler_version, **stage.request}
         for name, text in {**stage.texts, REQUEST: json.dumps(request)}.items():
@@ -155,6 +159,7 @@ class StageMonitor:
             scratch.unlink()
         outcome = StageResult(seconds=ended.seconds, peak_bytes=ended.peak_bytes)
         if reply is not None:
+            outcome.files = {name: (content, size) for name, (content, size) in ended.kept.items()}
             if "refusal" in reply:
                 raise EnvironmentFault(reply["refusal"])
             if fault := reply.get("device_fault"):
@@ -169,7 +174,7 @@ class StageMonitor:
                 raise StageLost  # the limit measured a pause, not the work
             if failure:
                 failure.lines = logs[0].decisive_lines
-            outcome.failure = failure or _failure(self._stage, self._folder, ended, logs)
+            outcome.failure = failure or _failure(self._stage, self._folder, self._disk, ended, logs)
             if self._stage.name == "optimize" and any(log.step == NOISE_ANALYSIS for log in logs):
                 outcome.failure.cause = NOISE_ANALYSIS
         return outcome
@@ -204,26 +209,24 @@ def _stopped_by_a_limit(stage: Stage, ended: Exit, stall: str | None, limits: Li
     return Failure(stage=stage.kind.step, kind=kind, summary=summary, limit=limit, seconds_saved=saved)
 
 
-def _failure(stage: Stage, folder: Path, ended: Exit, logs: list[Explanation]) -> Failure:
+def _failure(stage: Stage, folder: Path, disk: str, ended: Exit, logs: list[Explanation]) -> Failure:
     log = next((log for log in logs if log.kind != "unknown"), logs[0])
     kind, summary = log.kind, log.summary
-    if ended.code == EXIT_NO_SPACE or shutil.disk_usage(folder).free < _NEARLY_FULL:
-        if (own := _bytes_of_caches(folder)) > _OWN_FAULT:
+    if ended.code == EXIT_NO_SPACE or ended.free_bytes < _NEARLY_FULL:
+        remove_subfolders(folder)  # which the DFC made, such as the cache of bias correction
+        if (own := ended.cache_bytes) > _OWN_FAULT:
             summary = f"The {stage.name} stage filled the disk with {own >> 20} MB of its own files."
             return Failure(stage=stage.kind.step, kind="disk_filled", summary=summary)
-        raise EnvironmentFault(
-            f"The disk of {folder.parent.parent} is full. Free some space; `autotune clean` helps."
-        )
+        raise EnvironmentFault(f"The disk of {disk} is full. Free some space; `autotune clean` helps.")
     if ended.ending in ("lost", "stopped") or kind == "interrupted" or -(ended.code or 0) in _STOP_SIGNALS:
         raise StageLost
     if ended.ending == "unstartable":
-        raise EnvironmentFault(f"{_last_words(folder)}. Check the DFC's environment, or pass --dfc-python.")
+        raise EnvironmentFault(f"The {stage.name} stage cannot start on {disk}. {ended.problem}.")
     if log.depends_on == "environment":
         raise EnvironmentFault("\n  ".join([summary, *log.advice]))
     if ended.code == EXIT_BUG:
         raise RuntimeError(
-            f"A bug in autotune stopped the {stage.name} stage. No trial is "
-            f"blamed.\n{_last_words(folder, 40)}"
+            f"A bug in autotune stopped the {stage.name} stage. No trial is blamed.\n{_last_words(folder)}"
         )
     number = -(ended.code or 0)
     # A log that ends in a progress bar looks like a kill for memory, whatever the signal was.
@@ -241,12 +244,5 @@ def _failure(stage: Stage, folder: Path, ended: Exit, logs: list[Explanation]) -
     )
 
 
-def _last_words(folder: Path, lines: int = 1) -> str:
-    return "\n".join((folder / CONSOLE_LOG).read_text(errors="replace").strip().splitlines()[-lines:])
-
-
-def _bytes_of_caches(folder: Path) -> int:
-    """Remove the folders that the DFC made, such as the cache of bias correction, and return their size."""
-    size = sum(bytes_in(path) for path in folder.iterdir() if path.is_dir())
-    remove_subfolders(folder)
-    return size
+def _last_words(folder: Path) -> str:
+    return "\n".join((folder / CONSOLE_LOG).read_text(errors="replace").strip().splitlines()[-40:])

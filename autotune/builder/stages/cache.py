@@ -6,14 +6,14 @@ import math
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from autotune.builder.stages.stage import REPLY, STAGE_KINDS, EnvironmentFault, Input, Stage, StageResult
 from autotune.files import bytes_in, file_hash, link_or_copy, sync, value_hash
-from autotune.hailo.sandbox.process import PROCESSES, end_left_over
+from autotune.hailo.sandbox.beside.tree import end_left_over
 
 _OUTCOME = "outcome.json"
 _ATTEMPT = "attempt-"
@@ -68,12 +68,12 @@ class StageCache:
         return outcome
 
     @contextmanager
-    def workspace(self, stage: Stage) -> Iterator[Path]:
+    def workspace(self, stage: str, inputs: Mapping[str, Input]) -> Iterator[Path]:
         """A fresh folder with the stage's inputs. They are links, so eviction cannot pull them away."""
-        folder = self._work / f"{stage.name}-{uuid.uuid4().hex[:8]}"
+        folder = self._work / f"{stage}-{uuid.uuid4().hex[:8]}"
         folder.mkdir(parents=True)
         try:
-            for name, file in stage.inputs.items():
+            for name, file in inputs.items():
                 self._bring(file, folder / name)
             yield folder
         finally:
@@ -98,7 +98,7 @@ class StageCache:
 
     def keep(self, stage: Stage, folder: Path, outcome: StageResult) -> StageResult:
         """A failure that may not repeat keeps its logs, but under a name that is never looked up."""
-        for name in (*stage.inputs, REPLY, PROCESSES):
+        for name in (*stage.inputs, REPLY):
             (folder / name).unlink(missing_ok=True)
         remove_subfolders(folder)
         products = [

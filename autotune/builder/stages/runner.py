@@ -22,6 +22,7 @@ from autotune.builder.stages.stage import (
     StageRun,
     Stored,
 )
+from autotune.hailo.sandbox.beside.courier import STAYS
 
 _TRIES = 3
 T = TypeVar("T")
@@ -93,11 +94,12 @@ class StageRunner:
             raise Interrupted
         progress.enter(stage.name)
         self.cache.require_room(self._bytes_written.get(stage.name, 0), spare=self._spare())
-        with self.cache.workspace(stage) as folder:
+        inputs = {name: file for name, file in stage.inputs.items() if not self._lies_elsewhere(file)}
+        with self.cache.workspace(stage.name, inputs) as folder:
             try:
                 outcome = self._executor.execute(stage, folder, progress)
             finally:  # neither a result nor an error counts if an input was damaged meanwhile
-                for name, file in stage.inputs.items():
+                for name, file in inputs.items():
                     self.cache.require(file, folder / name)
             if outcome.failure:  # a full disk can pass for a crash or a stall
                 self.cache.require_room(0, spare=0)
@@ -107,6 +109,9 @@ class StageRunner:
         if stage.kind.evictable:
             self.cache.evict(down_to=self._disk_limit, spare=self._spare())
         return outcome
+
+    def _lies_elsewhere(self, file: Input) -> bool:
+        return self._executor.keeps_hars and file.path.endswith(STAYS) and not self.cache.has(file)
 
     def _spare(self) -> float:
         """One trial must not evict what an older one is about to use."""

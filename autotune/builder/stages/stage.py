@@ -202,6 +202,8 @@ class StageProgress:
 
 
 class Executor(Protocol):
+    keeps_hars: bool  # where its stages run, so that none need be here
+
     def capacity(self) -> int:
         """How many trials can make progress at once."""
 

@@ -16,11 +16,8 @@ from typing import IO
 from autotune.errors import AutotuneError
 from autotune.hailo.device.faults import FAULTS, DeviceError, fault_in
 from autotune.hailo.device.hailortcli import HEF_NAME
+from autotune.hailo.ssh import is_destination, quoted, ssh_command
 
-_SSH_OPTIONS = (
-    *("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=3"),
-    *("RemoteCommand=none", "ClearAllForwardings=yes"),  # what a user's config sets up for logging in
-)
 SLOWEST_COPY = 100_000  # bytes a second
 _STEP = re.compile(r"@@step\r?\n(.*?)@@exit (\d+)", re.DOTALL)
 
@@ -56,13 +53,6 @@ class Transcript:
     steps: list[tuple[str, int]]  # each command's output and exit status
 
 
-def check_host(host: str) -> None:
-    if not re.fullmatch(r"[\w\[][\w.@:%+/\[\]-]*", host):
-        raise AutotuneError(
-            f"'{host}' is not a device. Give local, or an SSH destination such as pi@raspberrypi."
-        )
-
-
 def run_session(
     host: str,
     commands: Sequence[Sequence[str]],
@@ -80,7 +70,10 @@ def run_session(
     The last `optional` commands may fail or never finish. Sessions with a HEF use a `chip` one at a time.
     A local session works in `local_folder`, if its caller may be killed along with the clean-up.
     """
-    check_host(host)
+    if not is_destination(host):
+        raise AutotuneError(
+            f"'{host}' is not a device. Give local, or an SSH destination such as pi@raspberrypi."
+        )
     required = len(commands) - optional
     seconds += len(hef) / SLOWEST_COPY
     script = _SCRIPT.replace("\n", " ").format(
@@ -91,14 +84,13 @@ def run_session(
         lock='"$locks"/' + shlex.quote(f"autotune-{chip}.lock"),
         digest=hashlib.sha256(hef).hexdigest(),
         steps=" ".join(
-            f"step {_quoted([*program, *command])}{' || exit' if index < required else ''};"
+            f"step {quoted([*program, *command])}{' || exit' if index < required else ''};"
             for index, command in enumerate(commands)
         ),
     )
     argv = ["sh", "-c", script]
     if host != "local":
-        options = [part for option in _SSH_OPTIONS for part in ("-o", option)]
-        argv = ["ssh", "-T", *options, "--", host, f"exec {shlex.join(argv)}"]
+        argv = ssh_command(host, argv)
     try:
         output, in_time = _communicate(argv, hef, seconds, stop)
     except FileNotFoundError:
@@ -117,13 +109,6 @@ def run_session(
         raise DeviceError(FAULTS["no_answer"], host)
     last_line = next(reversed(output.strip().splitlines()), "")[:200]
     raise DeviceError(fault_in(output, 0) or FAULTS["unreachable"], host, last_line)
-
-
-def _quoted(words: list[str]) -> str:
-    """The program's name may start with ~/, for the home folder on the device."""
-    if words[0].startswith("~/"):
-        return '"$HOME"' + shlex.join([words[0][1:], *words[1:]])
-    return shlex.join(words)
 
 
 def _communicate(argv: list[str], payload: bytes, seconds: float, stop: threading.Event) -> tuple[str, bool]:

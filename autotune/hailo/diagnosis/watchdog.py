@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 from autotune.hailo.diagnosis.explanation import Explanation, explain
 from autotune.hailo.diagnosis.reader import LogReader
-from autotune.hailo.sandbox.process import CONSOLE_LOG
+from autotune.hailo.sandbox.beside.warden import CONSOLE_LOG
 from autotune.values import format_seconds
 
 CORE_LOG = "hailo_sdk.core.log"

@@ -1,1 +1,1 @@
-"""Running a process under limits."""
+"""Running a process under limits: on this machine, in a container or over SSH."""

@@ -32,6 +32,7 @@ from autotune.model.resize import at_size, stride_of
 from autotune.model.rewrites.layers import can_avoid_deconv, deconv_warnings
 from autotune.model.rewrites.rewriting import REWRITES, WRAPPER, Rewritten, rewrite
 from autotune.model.tflite import read_tflite
+from autotune.preflight.problem.checkpoint import as_onnx
 from autotune.preflight.problem.labelled_check import FULL_MAP, LabelledModel
 from autotune.preflight.problem.preprocessing import bare_inputs, takes_photos
 from autotune.preflight.problem.task_detection import NothingDetected, check_detections, detect_layout
@@ -62,7 +63,7 @@ class OnnxSource:
     def __init__(self, search: SearchFile, origin: Origin, *, for_chip: bool = True) -> None:
         self._search, self._origin, self.for_chip = search, origin, for_chip
         with origin.blame("model"):
-            model, was_half = onnx_file.read_widened(search.model)
+            model, was_half = onnx_file.read_widened(as_onnx(search.model))
             # A dynamic export has no size of its own, so the largest that is asked for is the reference.
             sizeless = is_resizable_as_exported(model) and not onnx_file.exported_size(model)
             largest = max((size for _, size in asked_sizes(search)), key=math.prod, default=None)

@@ -2,7 +2,9 @@
 
 import math
 import time
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from autotune.builder.config.schema import Budget, Device, Limits
 from autotune.builder.context import Installation
@@ -13,6 +15,7 @@ from autotune.builder.stages.stage import Stored
 from autotune.hailo.alls import settings, syntax
 from autotune.hailo.alls.syntax import Statement, parse
 from autotune.hailo.device.meter import BatchSpeed
+from autotune.hailo.sandbox.site import Site
 from autotune.model.quantization.layers import Sensitivity
 from autotune.search.study.trial import OWN_TUNING, with_repairs
 
@@ -79,6 +82,11 @@ class StudySpec(BuildSpec):
         return settings.overriding_lines(parse(self.script), params[OPTIMIZATION_LEVEL])
 
 
+def _site(stored: object) -> object:
+    """Formats 1 and 2 have only a Python on this machine."""
+    return Site(stored) if isinstance(stored, str) else stored
+
+
 class RunSettings(Stored):
     """What `resume` may change, because no result's meaning depends on it."""
 
@@ -86,15 +94,19 @@ class RunSettings(Stored):
     limits: Limits
     device: Device
     jobs: int | None = None
-    dfc_python: str | None = None
-    has_gpu: bool = True  # that the DFC can use
+    dfc: Annotated[Site | None, BeforeValidator(_site)] = Field(
+        default=None, validation_alias=AliasChoices("dfc", "dfc_python")
+    )
+    earlier_sites: list[Site] = []  # which may still hold files of this study
     scheduler: str | None = None
     sampler: str = "auto"
     until: float | None = None  # budget.until as a moment
     spent: float = 0  # seconds of budget.hours
 
     def use(self, installation: Installation) -> None:
-        self.dfc_python, self.has_gpu = installation.python, installation.has_gpu
+        if self.dfc and self.dfc.address and self.dfc not in (installation.site, *self.earlier_sites):
+            self.earlier_sites = [*self.earlier_sites, self.dfc]
+        self.dfc = installation.site
 
     def seconds_left(self) -> float:
         by_the_clock = self.until - time.time() if self.until else math.inf

@@ -31,6 +31,7 @@ from autotune.hailo.alls.layer_names import Layers
 from autotune.hailo.alls.settings import conversions_in
 from autotune.hailo.alls.syntax import Script
 from autotune.hailo.diagnosis.explanation import LOW_SNR_DB
+from autotune.hailo.sandbox.site import Site
 from autotune.model.quantization.layers import ATTENTION
 from autotune.runtime.inputs import PACKED
 
@@ -102,8 +103,8 @@ class Dfc:
     def responds_to(self, knob: Knob) -> bool:
         return True
 
-    def find(self, arch: str, python: str | None) -> Installation:
-        return find_dfc(python).for_arch(arch)
+    def find(self, arch: str, wanted: Site) -> Installation:
+        return find_dfc(wanted, arch).for_arch(arch)
 
     def write_script(self, context: BuildContext, part: ChipPart) -> ModelScript:
         recipe, written_for, notes = part.recipe, None, []

@@ -7,18 +7,23 @@ raised, and with 70 when this file is at fault, which must never count against a
 from __future__ import annotations
 
 import errno
+import getpass
 import json
 import math
 import mmap
 import os
 import re
+import shutil
 import sys
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, Callable, Iterator
 
 REQUEST, REPLY = "request.json", "reply.json"
+PRIVATE_ENVIRONMENT = "environment"  # a folder of each stage
+ETC = "etc/hailo"  # where the DFC writes in its environment
 EXIT_COMPILER_FAILED = 1
 EXIT_BUG = 70
 EXIT_NO_SPACE = 74
@@ -275,6 +280,25 @@ def write_reply(reply: dict[str, Any]) -> None:
     os.replace("reply.partial", REPLY)
 
 
+def activate(is_private: bool) -> None:
+    """As if this Python's environment were active. Parallel stages race on the log in a shared one."""
+    root = Path(sys.executable).parent.parent
+    os.environ["PATH"] = os.pathsep.join([str(root / "bin"), os.environ.get("PATH", os.defpath)])
+    if not os.environ.get("USER"):
+        os.environ["USER"] = "autotune"
+        with suppress(KeyError, OSError):
+            os.environ["USER"] = getpass.getuser()
+    if is_private:
+        private = Path(PRIVATE_ENVIRONMENT).absolute()
+        (private / ETC).mkdir(parents=True, exist_ok=True)
+        for marker in (*Path(os.path.expanduser("~/.hailo"), ETC).glob("*"), *(root / ETC).glob("*")):
+            with suppress(OSError):  # without its first-run marker, the DFC checks the machine again
+                shutil.copyfile(marker, private / ETC / marker.name)
+        os.environ.update(VIRTUAL_ENV=str(private), CONDA_PREFIX=str(private))
+    elif (root / "pyvenv.cfg").exists():
+        os.environ["VIRTUAL_ENV"] = str(root)
+
+
 def exit_code_of(own_error: Exception) -> int:
     return EXIT_NO_SPACE if getattr(own_error, "errno", None) in NO_SPACE else EXIT_BUG
 
@@ -292,6 +316,7 @@ def main() -> int:
     try:
         with open(REQUEST) as file:
             request = json.load(file)
+        activate("private" in sys.argv)
         with compiler_call():
             import hailo_sdk_client  # before anything can import TensorFlow, as Hailo requires
         wanted, found = request.get("compiler_version"), str(hailo_sdk_client.__version__)

@@ -25,6 +25,7 @@ from autotune.builder.stages.stage import EnvironmentFault, Interrupted, Stage, 
 from autotune.errors import AutotuneError
 from autotune.files import file_hash
 from autotune.findings import Finding, Notify
+from autotune.hailo.sandbox.site import Site
 
 ANSWER_SECONDS = 60
 _POLL_SECONDS = 0.5
@@ -42,7 +43,7 @@ class Worker:
     address: str
     has_gpu: bool
     introduction: distributed.Future[remote.Introduction] | None = None
-    python: str | None = None
+    dfc: Site | None = None
     state: Literal["new", "idle", "busy", "unfit", "gone"] = "new"
     holds: set[str] = field(default_factory=set)  # the hashes of files, and the keys of finished stages
 
@@ -124,7 +125,7 @@ class Workers:
             self.leave_out(worker, problem)
             return
         with self._changed:
-            worker.python, worker.holds, worker.state = answer.python, answer.holds, "idle"
+            worker.dfc, worker.holds, worker.state = answer.dfc, answer.holds, "idle"
             self._changed.notify_all()
         self._notify(Finding("note", f"Worker {worker.address} is ready."))
 
@@ -211,6 +212,8 @@ def connect(address: str) -> Client:
 
 
 class ClusterExecutor:
+    keeps_hars = False
+
     def __init__(self, cluster: Cluster, limits: Limits, has_score_command: bool, notify: Notify) -> None:
         self._limits = limits
         self._has_score_command = has_score_command  # which exists on this machine only
@@ -282,7 +285,7 @@ class _RemoteRun:
 
     def _compute(self, stage: Stage, limits: Limits) -> remote.Answer:
         token, done = f"{stage.name}-{uuid.uuid4().hex}", threading.Event()
-        arguments = (token, stage, limits.model_dump(), self._worker.python)
+        arguments = (token, stage, limits.model_dump(), self._worker.dfc)
         task = self._through_dask(
             lambda: self._client.submit(remote.run, *arguments, key=token, workers=[self._worker.address])
         )

@@ -20,6 +20,9 @@ from autotune.builder.stages.cache import StageCache
 from autotune.builder.stages.stage import REPLY, Interrupted, Stage, StageProgress, StageResult
 from autotune.errors import AutotuneError
 from autotune.files import file_hash, link_or_copy, write_text
+from autotune.hailo.sandbox.beside import survey
+from autotune.hailo.sandbox.beside.courier import evict
+from autotune.hailo.sandbox.site import Site
 
 DFC_VARIABLE = "AUTOTUNE_DFC_PYTHON"
 CHUNK_BYTES = 8 << 20
@@ -28,7 +31,7 @@ _LEASE_SECONDS = 180.0  # for a coordinator that falls silent without closing it
 
 class Introduction(BaseModel):
     release: str  # of autotune
-    python: str | None = None
+    dfc: Site | None = None
     compiler_version: str | None = None
     holds: set[str] = set()  # the hashes of files, and the keys of finished stages
     problem: str | None = None
@@ -79,8 +82,8 @@ def introduce(python: str | None) -> Introduction:
     answer = Introduction(release=release(), holds=set(os.listdir(_store(get_worker()))))
     if python is not None:
         try:
-            found = installation.find_dfc(os.environ.get(DFC_VARIABLE) or python)
-            answer.python, answer.compiler_version = found.python, found.version
+            found = installation.find_dfc(Site(os.environ.get(DFC_VARIABLE) or python))
+            answer.dfc, answer.compiler_version = found.site, found.version
         except AutotuneError as error:
             answer.problem = f"{error} On a worker, set {DFC_VARIABLE} to the DFC's Python."
     return answer
@@ -118,13 +121,13 @@ def renew(token: str) -> tuple[str | None, float]:
     return job.progress.detail, time.time() - job.progress.last_life
 
 
-def run(token: str, stage: Stage, limits: dict[str, Any], python: str | None) -> Answer:
+def run(token: str, stage: Stage, limits: dict[str, Any], dfc: Site | None) -> Answer:
     """Run a stage. Failures are returned, never raised, so that Dask retries nothing."""
     job = _jobs[token] = _Job(token, get_worker())
     job.progress.should_stop = job.is_abandoned
     try:
         store = _store(job.worker)
-        return _earlier_answer(store, stage) or _run(job, store, stage, Limits.model_validate(limits), python)
+        return _earlier_answer(store, stage) or _run(job, store, stage, Limits.model_validate(limits), dfc)
     except (Interrupted, StageLost, FileNotFoundError):  # another study's stage may evict an input
         return Answer()
     except (AutotuneError, OSError) as error:
@@ -144,7 +147,7 @@ def _earlier_answer(store: Path, stage: Stage) -> Answer | None:
     return None
 
 
-def _run(job: _Job, store: Path, stage: Stage, limits: Limits, python: str | None) -> Answer:
+def _run(job: _Job, store: Path, stage: Stage, limits: Limits, dfc: Site | None) -> Answer:
     folder, cache = store / job.token, StageCache(store)
     folder.mkdir()
     try:
@@ -154,16 +157,16 @@ def _run(job: _Job, store: Path, stage: Stage, limits: Limits, python: str | Non
             if file_hash(folder / name) != file.sha256:
                 (store / file.sha256).unlink()
                 raise StageLost  # so that the file is sent again
-        _evict(store, limits.disk, keep={file.sha256 for file in stage.inputs.values()})
+        evict(store, limits.disk, keep={file.sha256 for file in stage.inputs.values()})
         cache.require_room(0, spare=0)
-        gpus = installation.gpus() if stage.kind.uses_gpu else []
+        gpus = survey.gpus() if stage.kind.uses_gpu else []
         outcome = run_stage(
             stage,
             folder,
             limits,
             job.progress,
-            python,
-            gpus[0] if gpus else installation.NO_GPU,
+            dfc,
+            gpus[0] if gpus else survey.NO_GPU,
             _set_by_dask(),
         )
         if outcome.failure:  # a full disk can pass for a crash or a stall
@@ -188,14 +191,3 @@ def _set_by_dask() -> list[str]:
         **config.get("distributed.nanny.pre-spawn-environ"),
     }
     return [name for name, value in settings.items() if os.environ.get(name) == str(value)]
-
-
-def _evict(store: Path, limit: int, keep: set[str]) -> None:
-    """Delete the least recently used files until the store fits in `limit` bytes."""
-    files = [(file.stat(), file) for file in store.iterdir() if file.is_file()]
-    excess = sum(status.st_size for status, _ in files) - limit
-    for status, file in sorted(files, key=lambda pair: pair[0].st_mtime):
-        being_sent = file.suffix == ".partial" and time.time() - status.st_mtime < _LEASE_SECONDS
-        if excess > 0 and file.name not in keep and not being_sent:
-            file.unlink(missing_ok=True)
-            excess -= status.st_size

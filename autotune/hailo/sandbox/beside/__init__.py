@@ -1,0 +1,1 @@
+"""What runs beside a stage, wherever that is. It needs only Python 3.8 and its standard library."""
