@@ -18,7 +18,7 @@ from autotune.errors import AutotuneError
 from autotune.hailo.device import transport
 from autotune.hailo.device.faults import DeviceError
 from autotune.hailo.device.meter import connect
-from autotune.hailo.device.transport import check_host, run_session
+from autotune.hailo.device.transport import run_session
 from tests import project
 from tests.standins.hef_builder import build_hef
 
@@ -266,12 +266,12 @@ def test_a_config_made_for_logging_in_works_and_arguments_stay_text(remote, devi
 @pytest.mark.parametrize("host", ["", "-V", "-oBatchMode=no", "pi; true", "$(true)", "a b", "pi\n", "`true`"])
 def test_a_host_is_never_an_option_or_shell(host):
     with pytest.raises(AutotuneError, match="is not a device"):
-        check_host(host)
+        run_session(host, [], b"", 1, threading.Event())
 
 
 @pytest.mark.parametrize("host", ["local", "pi@my-pi.lan", "ssh://pi@[::1]:2222", "fe80::1%eth0"])
 def test_usual_destinations_are_taken(host):
-    assert check_host(host) is None
+    assert run_session(host, [], b"", 1, threading.Event()) is None
 
 
 def test_hailort_4_20_measures_the_hefs_of_a_newer_dfc_with_a_warning(local, device, hef):

@@ -5,6 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from autotune.hailo.sandbox.site import Site
+
 pytest.importorskip("distributed")
 
 from autotune.builder.config.schema import Limits
@@ -188,7 +190,7 @@ def test_files_travel_in_chunks_and_a_worker_keeps_a_finished_stage(tmp_path, mo
         (tmp_path / "model.hef").unlink()
     assert runs == [b"0123456789"]
 
-    remote._evict(tmp_path / "worker" / "autotune", 0, keep={content})
+    remote.evict(tmp_path / "worker" / "autotune", 0, keep={content})
     assert list(stored_files(tmp_path / "worker")) == [content]
 
 
@@ -209,7 +211,7 @@ def test_dasks_limit_on_threads_does_not_reach_the_dfc(tmp_path, monkeypatch, on
     }
     job = SimpleNamespace(token="job", progress=StageProgress())
 
-    remote._run(job, store, Stage("parse", request, {"model.onnx": file}), Limits(), str(dfc.python))
+    remote._run(job, store, Stage("parse", request, {"model.onnx": file}), Limits(), Site(str(dfc.python)))
 
     assert [call["omp_num_threads"] for call in dfc.calls()] == [in_dfc] * 2
 

@@ -21,7 +21,7 @@ def as_onnx(model: Path) -> Path:
     if model.suffix.lower() != ".pt" or not (yolo := shutil.which("yolo")):
         return model
     require_file(model, "model")
-    return _exported(os.path.abspath(yolo), model, file_hash(model))
+    return _exported(os.path.abspath(yolo), model.absolute(), file_hash(model))
 
 
 @cache
