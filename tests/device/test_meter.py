@@ -19,6 +19,7 @@ from autotune.hailo.device import transport
 from autotune.hailo.device.faults import DeviceError
 from autotune.hailo.device.meter import connect
 from autotune.hailo.device.transport import run_session
+from autotune.hailo.ssh import is_destination
 from tests import project
 from tests.standins.hef_builder import build_hef
 
@@ -271,7 +272,7 @@ def test_a_host_is_never_an_option_or_shell(host):
 
 @pytest.mark.parametrize("host", ["local", "pi@my-pi.lan", "ssh://pi@[::1]:2222", "fe80::1%eth0"])
 def test_usual_destinations_are_taken(host):
-    assert run_session(host, [], b"", 1, threading.Event()) is None
+    assert is_destination(host)
 
 
 def test_hailort_4_20_measures_the_hefs_of_a_newer_dfc_with_a_warning(local, device, hef):
