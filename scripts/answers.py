@@ -18,7 +18,7 @@ from safetensors.numpy import load_file
 
 from autotune import values
 from autotune.app.demo.mobilenet import MobileNetV3
-from autotune.builder.compilers.preview import rough_fps
+from autotune.builder.compilers.rough_fps import estimator
 from autotune.model import onnx_file
 from autotune.model.cuts import cut_at, propose_cuts
 from autotune.model.graph import Graph, fold
@@ -27,6 +27,7 @@ from autotune.model.quantization.quantizer import Quantizer
 from autotune.model.quantization.ranges import measure
 from autotune.model.resize import at_size
 from autotune.model.runner import Runner
+from autotune.model.workload import Workload
 from autotune.runtime import photos
 from autotune.runtime.tasks import boxes, registry
 from autotune.runtime.tasks.base import Labels, Prediction, TaskSpec, View
@@ -138,7 +139,8 @@ class Case:
             wide, network.wide_tensors(wide)
         )
         weight_bytes = sum(count * quantizer.bits[name] / 8 for name, count in network.weight_counts.items())
-        fps = rough_fps("hailo8l", weight_bytes, operations, 3 * graph.size.height * graph.size.width, 1)
+        variant = Workload("plain", weight_bytes, operations, 3 * graph.size.height * graph.size.width)
+        fps = estimator("hailo8l").estimate(Workload("detector", 3e6, 9e9, 1.2e6), variant, 1).fps
         return lambda inputs: tail(body(inputs)), fps
 
 

@@ -26,13 +26,16 @@ from autotune.builder.recipe.knobs import (
     OPTIMIZATION_LEVEL,
     RESOLUTION,
 )
+from autotune.search.rules.contexts import ContextForecast
 from tests.simulation.compiler import (
     CONTRARY_KINDS,
     HOUR,
     KINDS,
+    NO_STEP_KINDS,
     ON_GPU,
     PARSE,
     SPACE,
+    STEP_KINDS,
     Model,
     simulated_study,
 )
@@ -44,14 +47,24 @@ TIMEOUT = 2 * HOUR
 ORDERED = (OPTIMIZATION_LEVEL, COMPRESSION_LEVEL, MAX_UTILIZATION, RESOLUTION)
 QUANTIZATION = (*knobs.GRAPH, OPTIMIZATION_LEVEL, COMPRESSION_LEVEL)
 STARTUP_TRIALS, FREE_REPEATS = 5, 3
+GROUPS = {"usual": KINDS, "step": STEP_KINDS, "no-step": NO_STEP_KINDS, "contrary": CONTRARY_KINDS}
 
 
 def autotune_hours(model, target):
     def is_close(result):
-        return result.status == "ok" and result.agreement >= MIN_AGREEMENT and result.estimated_fps >= target
+        return (
+            result.status == "ok"
+            and result.score.agreement >= MIN_AGREEMENT
+            and result.estimated_fps >= target
+        )
 
     level = "2" if model.kind.optimize_seconds is ON_GPU else "0"  # what the DFC would choose
-    search = Search(model, simulated_study(baseline={OPTIMIZATION_LEVEL: level}, seed=model.seed))
+    search = Search(
+        model,
+        simulated_study(
+            baseline={OPTIMIZATION_LEVEL: level}, seed=model.seed, batch_size=model.kind.batch_size
+        ),
+    )
     search.run(MOST_HOURS, until=is_close)
     return min(search.executor.now / HOUR, MOST_HOURS) if any(map(is_close, search.trials)) else MOST_HOURS
 
@@ -61,6 +74,12 @@ def hours_without_forecast(model, target):
     with mock.patch(
         "autotune.search.rules.surrogate._Model.expected", lambda own, points: np.full(len(points), own.usual)
     ):
+        return autotune_hours(model, target)
+
+
+def hours_without_contexts(model, target):
+    """The same search, which takes no variant to be nearer to one context than another."""
+    with mock.patch.object(ContextForecast, "chance", lambda own, pool, remedies=None: np.zeros(len(pool))):
         return autotune_hours(model, target)
 
 
@@ -135,6 +154,7 @@ ARMS = {
     "tpe": partial(cached_hours, TPESampler),
     "gp": partial(cached_hours, GPSampler),
     "no-forecast": hours_without_forecast,
+    "no-contexts": hours_without_contexts,
     "autotune": autotune_hours,
 }
 
@@ -156,12 +176,13 @@ def main():
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
+    parser.add_argument("--kinds", nargs="+", choices=GROUPS, default=list(GROUPS))
     parser.add_argument("--jobs", type=int, default=1)
     options = parser.parse_args()
     seeds = range(options.first_seed, options.first_seed + options.seeds)
     print("Simulation. Median compiler hours.")
     print("|", " | ".join(["kind of model", *options.arms]), "|")
-    for kinds in (KINDS, CONTRARY_KINDS):
+    for kinds in map(GROUPS.get, options.kinds):
         rows = []
         for name, kind in kinds.items():
             runs = joblib.Parallel(options.jobs)(

@@ -24,6 +24,7 @@ from autotune.hailo.device.hef import Hef, read_hef
 from autotune.hailo.device.meter import BatchSpeed, Meter, Reading, can_run, connect, link_finding
 from autotune.hailo.device.remote_hef import RemoteHef, find_python
 from autotune.output.text import wording
+from autotune.output.text.details import link_bound_lines
 from autotune.output.text.speed import CLEARLY_MORE, by_batch_line
 from autotune.runtime.inputs import BILINEAR, InputSpec
 from autotune.runtime.tasks.base import Layout, TaskSpec
@@ -57,7 +58,11 @@ def measure_hefs(paths: list[Path], flags: Flags) -> tuple[list[Row], list[str]]
         fps, latency = statistics.median(reading.fps), reading.extras.get("latency_ms")
         rows.append(
             {"hef": str(path), "fps": fps, "latency_ms": latency, "contexts": hef.contexts}
-            | {"batch_size": meter.batch_size, "by_batch": list(map(asdict, by_batch))}
+            | {
+                "batch_size": meter.batch_size,
+                "by_batch": list(map(asdict, by_batch)),
+                "pi5_fps_bound": hef.pi5_fps_bound,
+            }
         )
         delay = f", latency {latency:.1f} ms" if latency else ""
         lines += [f"{path}: {fps:.1f} FPS{delay}, measured at batch size {meter.batch_size}."]
@@ -72,6 +77,7 @@ def _limits(hef: Hef, reading: Reading, by_batch: list[BatchSpeed]) -> list[str]
             f"It has {hef.contexts} contexts, so the chip loads its weights again for each batch. A smaller "
             "resolution or 4-bit weights may need fewer."
         )
+    lines += link_bound_lines(hef.pi5_fps_bound)
     best = max(by_batch, key=lambda each: each.fps)
     if (gain := best.fps / by_batch[0].fps) > CLEARLY_MORE:
         return [*lines, f"Batch size {best.batch_size} gives {gain:.1f} times the FPS of batch size 1."]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from autotune import values
 from autotune.app.session import Listener, stopping_on_signals
@@ -19,6 +20,7 @@ from autotune.builder.config.programs import PROGRAMS, ULTRALYTICS
 from autotune.builder.config.recipe_file import RECIPE_FILE, RecipeFile, read_recipe_file
 from autotune.builder.config.schema import SearchFile
 from autotune.builder.recipe import knobs
+from autotune.builder.recipe.allocation import read_allocation, read_manifest
 from autotune.builder.recipe.recipe import Recipe
 from autotune.builder.recipe.repairs import DECONV_AS_CONV
 from autotune.builder.result import BuildResult
@@ -120,9 +122,17 @@ def build_recipe(source: Path, model: Path, output: Path, options: Options, list
             "resolution": spec.space[knobs.RESOLUTION][0],
         }
         recipe = recipe.model_copy(update=update)
-        dfc, batch_size = settings.dfc, settings.device.usual_batch_size
+        assert origin.file
+        dfc, batch_size, export = settings.dfc, settings.device.usual_batch_size, origin.file.parent
+        earlier = read_manifest(export)  # before this build may take its place
         builder = Builder(
-            spec, files, settings.limits, dfc=dfc, notify=listener.notify, batch_size=batch_size
+            spec,
+            files,
+            settings.limits,
+            dfc=dfc,
+            notify=listener.notify,
+            batch_size=batch_size,
+            allocation=read_allocation(export),
         )
         with borrowing(dfc), _keeping_hefs(files, output, listener.notify) as keep:
             result = builder.build(recipe, _Announced(notify=listener.notify), stops=[spec.held_out_count])
@@ -140,7 +150,7 @@ def build_recipe(source: Path, model: Path, output: Path, options: Options, list
             lines, refusal = _write(build, output, options, is_good=problem is None)
     if refusal:
         raise refusal
-    lines = _closing_lines(spec, verdict, lines)
+    lines = _closing_lines(spec, verdict, lines) + _beside_the_recipe(verdict, earlier)
     if problem:
         raise NoWinner(*lines, problem)
     return [*lines, "It meets the recipe's goal."]
@@ -365,3 +375,17 @@ def _closing_lines(spec: StudySpec, verdict: Verdict, written: list[str]) -> lis
         lines.append(f"Result: {wording.speed(verdict)}, {wording.accuracy(verdict)}.")
         lines += summary.proof(result.score.accuracy, spec.goal.min_accuracy_kept)
     return lines
+
+
+def _beside_the_recipe(verdict: Verdict, earlier: dict[str, Any]) -> list[str]:
+    """A measurement is never divided by an estimate, nor by one at another batch size."""
+    fps, source, size = earlier.get("fps"), earlier.get("fps_source"), earlier.get("batch_size")
+    if (
+        not (verdict.fps and isinstance(fps, float | int) and source in wording.SOURCES)
+        or source == "preview"
+    ):
+        return []
+    compares = source == verdict.fps_source and size == (verdict.speed and verdict.speed.latest.batch_size)
+    ratio = f", so this build has {verdict.fps / fps:.2f} times its speed" * compares
+    at = f" at batch size {size}" * bool(size)
+    return [f"The recipe had {fps:.1f} FPS ({wording.SOURCES[source]}{at}){ratio}."]

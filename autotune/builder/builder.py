@@ -12,6 +12,7 @@ from autotune.builder.config.schema import Limits
 from autotune.builder.context import BuildContext, ChipPart, Compiler, in_float
 from autotune.builder.executors.local import LocalExecutor
 from autotune.builder.parts import chip_parts
+from autotune.builder.recipe.allocation import Allocation
 from autotune.builder.recipe.recipe import Recipe
 from autotune.builder.result import BuildResult
 from autotune.builder.scoring.score import Score, Stops
@@ -38,12 +39,13 @@ class Builder:
         dfc: Site | None = None,
         notify: Notify = lambda finding: None,
         batch_size: int = 1,
+        allocation: Allocation | None = None,
     ) -> None:
         """`files` holds the inputs, and gets the stages. Without an `executor`, those run here, in turn."""
         self.spec, self.files = spec, files.absolute()
         executor = executor or LocalExecutor(1, limits, dfc, notify)
         self._runner = StageRunner(StageCache(self.files), executor, limits.disk)
-        self._batch_size = batch_size
+        self._batch_size, self._allocation = batch_size, allocation
 
     @property
     def compiler(self) -> Compiler:
@@ -149,5 +151,9 @@ class Builder:
 
     def _context(self, progress: StageProgress, stops: Stops | None) -> BuildContext:
         return BuildContext(
-            self.spec, Chain(self._runner, progress), stops or self.spec.first_samples, self._batch_size
+            self.spec,
+            Chain(self._runner, progress),
+            stops or self.spec.first_samples,
+            self._batch_size,
+            self._allocation,
         )

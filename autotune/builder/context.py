@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from autotune.builder.inputs import SOURCE, Data, Prepare, Shapes, Written
+from autotune.builder.recipe.allocation import Allocation
 from autotune.builder.recipe.knobs import Knob
 from autotune.builder.recipe.recipe import Recipe
 from autotune.builder.recipe.repairs import DECONV_AS_CONV
@@ -66,6 +67,7 @@ class BuildContext:
     chain: Chain
     stops: Stops
     batch_size: int = 1  # that FPS is estimated for
+    allocation: Allocation | None = None  # to replay, if it fits
 
     def on_host(self, request: HostRequest, reply: type[ReplyT], inputs: Inputs) -> Finished[ReplyT]:
         return self.chain.run(request, reply, {DATA: self.spec.data.input, **inputs})

@@ -13,6 +13,7 @@ from autotune.hailo.alls.layer_names import ParsedLayer
 from autotune.model.parts import Part
 from autotune.values import rounded_down
 
+USUAL_DOUBT = 2.0  # of a rough FPS, as a factor either way; it holds about three times in four
 Status = Literal["waiting", "running", "ok", "failed", "pruned", "interrupted"]
 
 
@@ -55,6 +56,7 @@ class Compiled(Stored):
     script: str = ""
     network: ParsedModel | None = None
     contexts: int | None = None
+    utilization: dict[str, float] = {}  # by resource, in chips, over all the contexts
     estimated_fps: float | None = None  # of one repeat
     file: Input | None = None
 
@@ -80,6 +82,7 @@ class BuildResult(Stored):
     compiled: list[Compiled] = []
     contexts: int | None = None  # the most that one HEF has
     estimated_fps: float | None = None  # of whole frames
+    fps_doubt: float | None = None  # of a rough estimate, as a factor either way
 
     @property
     def hef_files(self) -> list[Input]:

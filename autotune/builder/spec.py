@@ -12,6 +12,7 @@ from autotune.builder.scoring.score import OWN_SCORE, AccuracySpec, Score, Stops
 from autotune.builder.stages.stage import Input
 from autotune.model.heads import Head
 from autotune.model.parts import Part
+from autotune.model.workload import Workload
 from autotune.runtime.inputs import InputSpec
 from autotune.runtime.tasks.base import AGREEMENT, TaskSpec
 from autotune.runtime.tasks.registry import detects, task_for
@@ -57,6 +58,7 @@ class BuildSpec(BaseModel):
     heads: dict[str, Head]  # the cuts that get a generated NMS
     sigmoid_after: list[str] = []  # the end nodes whose scores a program expects as chances
     program: str | None = None  # that will run the HEF
+    workload: Workload | None = None  # at the native resolution and the first cut
     task: TaskSpec
     accuracy: AccuracySpec | None = None  # None if the task has only agreement
     class_names: list[str] = []

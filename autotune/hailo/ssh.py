@@ -7,6 +7,7 @@ from collections.abc import Sequence
 _OPTIONS = (
     *("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=5"),
     *("RemoteCommand=none", "ClearAllForwardings=yes"),  # what a user's config sets up for logging in
+    "ControlMaster=no",  # other connections would end with this one
 )
 
 

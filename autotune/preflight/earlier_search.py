@@ -117,6 +117,7 @@ def _earlier_trials(spec: StudySpec, history: History) -> list[EarlierTrial]:
                     params={knob: params[knob] for knob in spec.space},
                     has_failed=row.status == "failed",
                     log_fps=history.known_log_fps.get(row.result.trial),
+                    contexts=row.result.contexts,
                     losses={
                         metric: loss for metric, loss in losses.items() if loss and row.result.trial in scored
                     },

@@ -138,7 +138,7 @@ def _check_names(model: Path, output: Path, *, force: bool) -> None:
 def _choices(search: SearchFile, script: Script, source: SourceModel) -> dict[str, list[str]]:
     """The default choices as YAML, without a value of the script's that a search file cannot state."""
     known = script_knobs.SpaceContext(
-        _AMPLE_IMAGES, source.parameters, source.rough_fps(), bool(gpus()), DFC, source.first_cut
+        _AMPLE_IMAGES, source.parameters, source.workload, bool(gpus()), DFC, source.first_cut
     )
     space = script_knobs.script_knobs(search, script, known)[0]
     written: dict[str, list[str]] = {knob: [] for knob in space}

@@ -59,7 +59,7 @@ def resolve(
         context = SpaceContext(
             base.calibration_count,
             model.parameters,
-            model.rough_fps(),
+            model.workload,
             installation.has_gpu,
             compiler,
             model.first_cut,

@@ -138,7 +138,7 @@ class Observations:
     def _improvement(self, pool: Floats, promising: Indices, rng: np.random.Generator) -> Floats:
         """Return the expected gain if the `promising` rows, now running, turn out as predicted."""
         built = self.built
-        gains = np.column_stack([_evened(gain) for gain in self.gains[built].T])
+        gains = np.column_stack([evened(gain) for gain in self.gains[built].T])
         predictions = [self._predict(built, gain, pool, rng, explored=~built) for gain in gains.T]
         means, stds = np.transpose(predictions, (1, 2, 0))
         feasible = ~(self.violations[built] > 0).any(axis=1)
@@ -146,7 +146,7 @@ class Observations:
             # Meeting the constraints comes first; the uncertainty keeps parallel trials apart.
             return np.asarray(stds.mean(axis=1))
         results = np.vstack([gains[feasible], means[promising]])
-        stds = stds * min(1 + _WIDENING_PER_RESULT * _stalled(self.gains[built][feasible]), _MOST_WIDENING)
+        stds = stds * widening(self.gains[built][feasible])
         return expected_hypervolume_gain(means, stds, results, gains.min(axis=0) - _REFERENCE_MARGIN)
 
     def _chance_of(self, happened: Mask, known: Mask, pool: Floats, rng: np.random.Generator) -> Floats:
@@ -181,6 +181,11 @@ class Observations:
         return fitted_posterior(self.features[known], y, pool, ordered=self.ordered, explored=seen, rng=rng)
 
 
+def widening(gains: Floats) -> float:
+    """Return the factor on a fitted model's uncertainty, given the results so far, oldest first."""
+    return min(1 + _WIDENING_PER_RESULT * _stalled(gains), _MOST_WIDENING)
+
+
 def _stalled(gains: Floats) -> int:
     """Return how many results have followed the last one that no earlier result nearly dominates."""
     sizes = np.column_stack([_tamed(gain) for gain in gains.T])
@@ -189,7 +194,7 @@ def _stalled(gains: Floats) -> int:
     return int(matched[::-1].argmin())
 
 
-def _evened(gains: Floats) -> Floats:
+def evened(gains: Floats) -> Floats:
     """Blend ratios with ranks, so that a few terrible results do not hide the differences among good ones."""
     finite = gains[np.isfinite(gains)]
     if len(finite) and ((finite > 0).all() or (finite < 0).all()):

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, NoReturn
 
@@ -206,18 +206,18 @@ class CandidateSampler(optuna.samplers.BaseSampler):
         raise optuna.TrialPruned(message) if _stop_optimizing(study) else RuntimeError(message)
 
 
-class ScoredSampler(CandidateSampler):
-    """The same sampler, given the points that may start and a function that scores them."""
+class ChosenSampler(CandidateSampler):
+    """Suggests one point, which the caller has chosen."""
 
-    def __init__(self, candidates: Points, score: Callable[[Points], Floats]) -> None:
-        self._candidates, self._score = candidates, score
+    def __init__(self, point: Points) -> None:
+        self._candidates = point
 
     # The caller has left out what was tried, and decides when the search ends.
     before_trial = optuna.samplers.BaseSampler.before_trial
     after_trial = optuna.samplers.BaseSampler.after_trial
 
     def _choose_row(self, study: Study, trial: FrozenTrial) -> int:
-        return int(self._score(self._candidates).argmax())
+        return 0
 
 
 def _all_trials(study: Study) -> list[FrozenTrial]:

@@ -44,21 +44,22 @@ class Term(NamedTuple):
 
 
 def posterior(
-    terms: Sequence[Term], y: Floats, *, level: float, amplitude: float, noise: float
+    terms: Sequence[Term], y: Floats, *, level: float, amplitude: float, noise: float, explored: int = 0
 ) -> tuple[Floats, Floats]:
     """Return the mean and standard deviation at the later points, given the values `y` at the first ones.
 
     The prior has mean zero. `level` is the standard deviation of a constant, and `amplitude` that of the
-    part that the terms share. `y` may be empty.
+    part that the terms share. `y` may be empty. The `explored` points after its own have no value, and get
+    no prediction, but lower the uncertainty around them.
     """
-    x, pool = np.split(np.column_stack([term.values for term in terms]), [len(y)])
+    x, seen, pool = np.split(np.column_stack([term.values for term in terms]), [len(y), len(y) + explored])
     scales = [(term.distance, term.main_effect / amplitude, term.slope / amplitude) for term in terms]
     distances, main_effects, slopes = np.square(scales, dtype=np.float32).T[:, None]
     least = np.array([[max((noise / amplitude) ** 2, _LEAST_NOISE_VARIANCE)]])
     kernels = _Kernels(distances, main_effects, slopes, least, (level / amplitude) ** 2)
-    if len(y) == 0:
+    if len(y) + explored == 0:
         return np.zeros(len(pool)), amplitude * np.sqrt(kernels.variances(pool)[0])
-    return _predict(kernels, np.array([amplitude**2]), x, y, pool, x[:0])
+    return _predict(kernels, np.array([amplitude**2]), x, y, pool, seen)
 
 
 def fitted_posterior(

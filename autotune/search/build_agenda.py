@@ -19,8 +19,9 @@ from autotune.search.proposer import Proposer, doubtful_baseline, forced_trials
 from autotune.search.results.goal import accuracy_misses
 from autotune.search.results.ranking import why_screened_out
 from autotune.search.rules.exclusions import resolutions_that_miss_in_float
-from autotune.search.rules.history import History
+from autotune.search.rules.history import TIMEOUTS, History
 from autotune.search.rules.more_samples import unconfirmed, undecided
+from autotune.search.rules.one_context import what_it_takes
 from autotune.search.rules.rehearsal import Analysis
 from autotune.search.rules.remedies import next_remedy
 from autotune.search.rules.state import SearchState, allowed_variants, slow_stages
@@ -146,7 +147,12 @@ class BuildAgenda:
 
         def finish(done: Future[BuildResult]) -> None:
             built = BuildResult(status="interrupted") if done.exception() else done.result()
-            ending = {"counted": built.status != "interrupted", "seconds": self._clock() - started.started}
+            ending: dict[str, Any] = {
+                "counted": built.status != "interrupted",
+                "seconds": self._clock() - started.started,
+            }
+            if started.is_hunt and _did_not_fit(built.failure):
+                ending |= {"counted": False, "status": "pruned"}
             result = started.model_copy(update=dict(built) | ending)
             self._store.finish(result)
             self._on_result(result)
@@ -217,6 +223,7 @@ class BuildAgenda:
                 *slow_stages(too_slow),
                 *dict.fromkeys(exclusion.why for exclusion in state.exclusions),
             ],
+            one_context=what_it_takes(state.history),
             limits_needed={
                 stage: math.ceil(_HEADROOM * seconds / 3600) for stage, seconds in too_slow.items()
             },
@@ -237,6 +244,13 @@ class BuildAgenda:
             result = started.model_copy(update={"status": "pruned", "counted": False, "failure": failure})
             self._store.finish(result)
             self._on_result(result)
+
+
+def _did_not_fit(failure: Failure | None) -> bool:
+    """Whether a compile that was held to one context might have worked with several."""
+    if not failure or failure.stage != "compile" or failure.is_from_outside:
+        return False
+    return failure.meaning.depends_on != "graph" or failure.kind in TIMEOUTS
 
 
 def build_trial(

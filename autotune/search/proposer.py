@@ -1,9 +1,8 @@
 """Starting the next trial: an enqueued one, then one that a rule forces, then the sampler's choice."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import optuna
@@ -12,25 +11,27 @@ from optuna.trial import FrozenTrial
 
 from autotune.builder.recipe import knobs
 from autotune.builder.recipe.knobs import COMPILER_EFFORT, KNOBS, OPTIMIZATION_LEVEL
+from autotune.builder.recipe.repairs import ONE_CONTEXT
 from autotune.errors import AutotuneError
 from autotune.findings import Finding, Notify
-from autotune.samplers.candidate import ScoredSampler
-from autotune.samplers.gaussian_process import Floats
+from autotune.samplers.candidate import ChosenSampler
 from autotune.samplers.space import Points
 from autotune.search.rules.history import LOWER_GOAL, History, is_exhaustive
 from autotune.search.rules.remedies import next_remedy
 from autotune.search.rules.repairs import repairs_to_try
-from autotune.search.rules.sampler import default_score, extras_score, has_many_extras, is_cheap, preferred
+from autotune.search.rules.sampler import default_scores, is_cheap, preferred
 from autotune.search.rules.state import SearchState, allowed_variants, check_variants, why_forbidden
 from autotune.search.rules.surrogate import Surrogate
 from autotune.search.study.optuna_trials import read_enqueued
 from autotune.search.study.store import Store
-from autotune.search.study.trial import Proposal, with_remedies, with_repairs
+from autotune.search.study.trial import Proposal, TrialResult, with_remedies, with_repairs
 
 FINAL_TRIALS = 3  # at most
 _BASELINE_WAITS = 4  # until the search has taken this many times as long as the baseline will
+_ON_THE_TRAIL, _MOST_ON_THE_TRAIL = 0.3, 6  # a chance of one context, and trials
+_FAR_FASTER, _MAY_BE_CURED = 0.4, 0.15  # a logarithm of FPS, and a chance
 _MOST_REFUSALS = 25  # in a row; then the default sampler chooses that trial
-_ALWAYS_COMPILED = ("baseline", "probe", "enqueued")
+_ALWAYS_COMPILED = ("baseline", "probe", "enqueued", "hunt")
 Asked = tuple[optuna.Trial, Proposal]
 
 
@@ -46,6 +47,8 @@ def forced_trials(state: SearchState) -> Iterator[Proposal]:
     has_built = baseline.graph in history.built_graphs
     if (due and (probe is None or has_built)) or (possible and state.trials_left == 1):
         yield baseline
+    elif probe and (hunt := _first_hunt(probe, history)):
+        yield hunt
     elif probe and not history.has_tried(probe.params):
         yield probe
     yield from repairs_to_try(history)
@@ -67,18 +70,40 @@ def _unfinished(history: History) -> Iterator[Proposal]:
     leader = history.leader
     if reopened and (leader is None or history.goal.wants_speed):
         to_beat = history.known_log_fps.get(leader.result.trial, -math.inf) if leader else -math.inf
-        expected = Surrogate(history).log_fps(history.space.coded(each.params for each in reopened))[0]
+        expected = Surrogate(history).log_fps(history.space.coded(each.params for each in reopened))
         yield from (reopened[index] for index in (-expected).argsort() if expected[index] > to_beat)
 
 
 def _baseline_can_wait(state: SearchState) -> bool:
     """Once an accurate HEF exists, the baseline serves only for comparing. A user's script may win."""
     history = state.history
-    if not state.baseline_is_due or history.spec.script_file or history.fastest_accurate is None:
+    if not state.baseline_is_due or history.spec.script_file:
+        return False
+    if history.fastest_accurate is None and not _is_on_the_trail(state):
         return False
     worth = _BASELINE_WAITS * state.durations.of(state.space.coded([history.spec.baseline]))[0]
     has_trials = not state.is_short and not state.is_down_to(FINAL_TRIALS)
     return bool(has_trials and sum(each.seconds for each in history.attempts) < worth < state.seconds_left)
+
+
+def _is_on_the_trail(state: SearchState) -> bool:
+    """Whether a few quick hunts are likely to find one context before several have been compiled."""
+    history = state.history
+    hunts = [each for each in history.study.trials.values() if each.is_hunt and each.status != "interrupted"]
+    if not hunts or history.failures or len(hunts) + len(history.attempts) > _MOST_ON_THE_TRAIL:
+        return False
+    return bool(history.contexts.chance(allowed_variants(state).variants).max(initial=0) > _ON_THE_TRAIL)
+
+
+def _first_hunt(probe: Proposal, history: History) -> Proposal | None:
+    """A compile that is held to one context says within seconds how far that is, and may be the probe."""
+    choices = history.space.choices
+    is_first = not (history.attempts or history.misses or history.spec.splits.get(probe.graph[1]))
+    if not is_first or history.contexts.least_chance > 1 or "1" not in choices[COMPILER_EFFORT]:
+        return None
+    roomiest = max(choices[knobs.MAX_UTILIZATION], key=knobs.mean_utilization)
+    params = {**probe.params, COMPILER_EFFORT: "1", knobs.MAX_UTILIZATION: roomiest}
+    return Proposal(params=params, role="probe", reason=ONE_CONTEXT)
 
 
 def doubtful_baseline(state: SearchState) -> Iterator[Proposal]:
@@ -113,18 +138,37 @@ def _probe_for(baseline: Proposal, history: History) -> Proposal | None:
     )
 
 
+def _worth_finishing(state: SearchState) -> TrialResult | None:
+    """A far faster trial than the leader, such as one with one context, that a better level may cure."""
+    history, speeds = state.history, state.history.known_log_fps
+    assert history.leader
+    least = speeds.get(history.leader.result.trial, math.inf) + _FAR_FASTER
+    missed = (row.result for row in history.built if row.accuracy_misses and history.goal.wants_speed)
+    for result in sorted(missed, key=lambda each: -speeds.get(each.trial, 0)):
+        if speeds.get(result.trial, 0) > least:
+            best = state.at_best_level(state.space.coded([history.space.nearest(result.params)]))
+            if (
+                not why_forbidden(state, best.params(0))
+                and Surrogate(history).chance_accurate(best)[0] > _MAY_BE_CURED
+            ):
+                return result
+    return None
+
+
 def final_trials(state: SearchState) -> list[Proposal]:
     """A baseline that has waited. Then the leader, at the best level and with an exhaustive compile."""
     history, moves = state.history, []
     waiting = [_baseline(history)] if _baseline_can_wait(state) else []
     if history.leader is None:
         return waiting
-    leader = history.leader.result
+    leader = _worth_finishing(state) or history.leader.result
     params, level = history.space.nearest(leader.params), state.best_level(leader.params)
     if int(level) > int(leader.params[OPTIMIZATION_LEVEL]):
         moves.append(
             Proposal(params={**params, OPTIMIZATION_LEVEL: level}, role="polish", reason="best_level")
         )
+    if leader is not history.leader.result:  # its exhaustive compile waits until it leads
+        params = history.space.nearest((leader := history.leader.result).params)
     if not any(
         r.role == "max" or (is_exhaustive(r.params) and r.graph == leader.graph) for r in history.attempts
     ):
@@ -184,7 +228,7 @@ class Proposer:
                 self.notify(Finding("warning", f"The enqueued trial {trial.number} is not run. {error}"))
                 continue
             self.store.fix(trial, fixed)
-            asked = self.store.ask(ScoredSampler(candidates, partial(default_score, state)))
+            asked = self.store.ask(ChosenSampler(_best(state, candidates)[0]))
             return asked, Proposal(params=_knobs_of(state, asked) | fixed, role="enqueued")
         return None
 
@@ -201,25 +245,17 @@ class Proposer:
             self.store.refuse(trial, why)
         if not len(candidates := preferred(state, allowed)):
             return None
-        score = partial(default_score, state)
-        if has_many_extras(state.history):
-            candidates = _with_any_extras(state, _best(candidates, score), reserved)
-            score = partial(extras_score, state)
-        if state.is_overlapping and not state.can_begin(candidates := _best(candidates, score))[0]:
+        best, is_hunt = _best(state, candidates)
+        if not state.can_begin(best)[0]:
             return None
-        trial = self.store.ask(ScoredSampler(candidates, score))
-        return trial, _chosen(state, trial)
+        trial = self.store.ask(ChosenSampler(best))
+        return trial, _chosen(state, trial, is_hunt=is_hunt)
 
 
-def _best(points: Points, score: Callable[[Points], Floats]) -> Points:
-    return points[np.array([score(points).argmax()])]
-
-
-def _with_any_extras(state: SearchState, point: Points, reserved: float) -> Points:
-    """The allowed variants that differ from `point` only in the user's own knobs."""
-    fixed = {knob: label for knob, label in point.params(0).items() if not knob.startswith(knobs.EXTRA)}
-    others = allowed_variants(state, reserved, fixed).variants
-    return others if len(others) else point
+def _best(state: SearchState, points: Points) -> tuple[Points, bool]:
+    """The default sampler's choice, and whether it is a hunt."""
+    scores, hunts = default_scores(state, points)
+    return points[np.array([scores.argmax()])], bool(hunts[scores.argmax()])
 
 
 def _knobs_of(state: SearchState, trial: optuna.Trial) -> dict[str, str]:
@@ -236,7 +272,7 @@ def _completions(state: SearchState, enqueued: FrozenTrial) -> tuple[dict[str, s
     return fixed, next(filter(len, (check_variants(state, points).variants, points)))
 
 
-def _chosen(state: SearchState, trial: optuna.Trial) -> Proposal:
+def _chosen(state: SearchState, trial: optuna.Trial, *, is_hunt: bool = False) -> Proposal:
     proposal = Proposal(params=_knobs_of(state, trial))
     point = state.space.coded([proposal.params])
     is_first = not state.history.is_proven(point)[0] and len(state.space.choices[OPTIMIZATION_LEVEL]) > 1
@@ -244,6 +280,8 @@ def _chosen(state: SearchState, trial: optuna.Trial) -> Proposal:
         proposal = Proposal(
             params=state.history.spec.without_tuning(proposal.params), role="probe", reason="new_graph"
         )
+    if is_hunt:
+        proposal.role, proposal.reason = "hunt", ONE_CONTEXT
     return _with_skip_rule(state, _with_inherited(state, proposal))
 
 

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 from onnx import numpy_helper
 
-from autotune.builder.compilers.preview import rough_fps
 from autotune.builder.scoring.stage import SnrMeter
 from autotune.model.cuts import cut_at, propose_cuts
 from autotune.model.graph import fold
@@ -10,7 +9,6 @@ from autotune.model.quantization.layers import Network, Precision
 from autotune.model.quantization.quantizer import Quantizer
 from autotune.model.quantization.ranges import measure
 from autotune.model.runner import Runner
-from autotune.values import ARCHS
 from tests import graphs
 
 
@@ -55,12 +53,3 @@ def test_an_opset_without_quantize_operators_is_raised():
     net = graphs.Net()
     model = net.model(net.conv(net.input("input", [1, 3, 8, 8]), 3, 4), opset=9)
     assert quantized(model, 0)[3] > 30
-
-
-@pytest.mark.parametrize("arch", ARCHS)
-def test_rough_fps_falls_with_work_and_rises_with_batch_on_several_contexts(arch):
-    def fps(parameters=25e6, operations=8e9, batch_size=1):
-        return rough_fps(arch, parameters, operations, 640 * 640 * 3, batch_size)
-
-    assert 0 < fps(operations=16e9) < fps() < fps(batch_size=8)
-    assert fps(parameters=1e6) == fps(parameters=1e6, batch_size=8)

@@ -145,3 +145,11 @@ def test_any_bytes_give_a_result_or_a_clear_error(read, data):
 def test_a_git_lfs_pointer_is_named(read):
     with pytest.raises(AutotuneError, match="git lfs pull"):
         read(b"version https://git-lfs.github.com/spec/v1\n")
+
+
+@needs_data
+def test_the_bytes_of_several_contexts_bound_the_fps_on_a_pi_5():
+    several, one = (
+        read_hef(DATA / "hefs" / f"xfeat_{name}_v0.hef") for name in ("480x640_hailo8_2ctx", "224x320_hailo8")
+    )
+    assert (several.pi5_fps_bound, one.pi5_fps_bound) == ({1: 319, 8: 472}, None)

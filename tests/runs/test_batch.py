@@ -12,6 +12,7 @@ import autotune
 from autotune.app import batch as batch_module
 from autotune.app.studies import member_names
 from autotune.builder.compilers import preview as preview
+from autotune.builder.compilers.rough_fps import Estimator, RoughFps
 from autotune.search.study.reader import read_study
 from autotune.search.study.spec import StopReason
 from tests import graphs
@@ -193,7 +194,9 @@ def test_a_device_measures_only_the_studies_of_its_own_chip(fresh, device):
 @pytest.mark.slow
 def test_a_model_that_cannot_win_is_paused_until_it_is_resumed_alone(tmp_path, monkeypatch):
     # The fitted curve gives all tiny models one speed.
-    monkeypatch.setattr(preview, "rough_fps", lambda *_, input_values, batch_size: 1e6 / input_values)
+    monkeypatch.setattr(
+        Estimator, "estimate", lambda _, model, variant, size: RoughFps(1e6 / variant.inputs, 2, True)
+    )
     project = small_project(tmp_path)
     for name, side in {"model": 64, "large": 128}.items():
         onnx.save(graphs.yolov8((side, side)), tmp_path / f"{name}.onnx")

@@ -11,8 +11,8 @@ import numpy as np
 import psutil
 import pytest
 
-from autotune.builder.compilers import preview as preview
 from autotune.builder.compilers.dfc.installation import find_dfc
+from autotune.builder.compilers.rough_fps import Estimator, RoughFps
 from autotune.builder.executors.local import LocalExecutor
 from autotune.files import file_hash
 from autotune.hailo.sandbox.site import Site
@@ -179,7 +179,7 @@ def test_resume_ends_a_compiler_whose_search_and_warden_were_both_killed(finishe
 
 def test_a_preview_ranks_one_batch_size(fresh, monkeypatch):
     # Only a model with several contexts gains from a batch, and such a model is too slow for a test.
-    monkeypatch.setattr(preview, "rough_fps", lambda *cost: 100.0 * cost[-1])
+    monkeypatch.setattr(Estimator, "estimate", lambda *cost: RoughFps(100.0 * cost[-1], 2, False))
     write_search(fresh)
     fresh.run("--preview")
     [before] = fresh.results()

@@ -115,7 +115,11 @@ def test_hars_stay_there_until_clean_and_are_then_made_again(project, place, mon
             carried,
         )
 
+    (place.folder / "none").mkdir()
+    (place.folder / "none" / "python3").symlink_to(Path(sys.executable).resolve())
+    moved = project.dfc.folder.rename(tmp_path / "moved")
     assert (project.cli("clean", project.study).code, files_there(place)) == (0, [])
+    moved.rename(project.dfc.folder)
     assert project.cli("resume", project.study, "--trials", 2).code == 0
     assert ([each.status for each in project.results()], len(project.calls("optimize"))) == (["ok", "ok"], 2)
 
@@ -154,7 +158,7 @@ def test_limits_hold_and_end_every_process(run, project):
 
 @OVER_SSH
 def test_logs_arrive_while_they_grow_and_rotate(run):
-    script = "echo one >a.log; sleep 0.6; mv a.log a.log.1; echo two >a.log; echo out; sleep 99"
+    script = "mkdir b.logs; echo one >a.log; sleep 0.6; mv a.log a.log.1; echo two >a.log; echo out; sleep 99"
 
     ended = run(
         script, keep_going=lambda _: said(run.folder) != "out\n" or not (run.folder / "a.log.1").exists()
@@ -192,7 +196,7 @@ def test_the_next_stage_ends_what_a_killed_warden_left(run, project):
 
 
 @ELSEWHERE
-def test_nothing_stays_there_when_a_build_is_killed(project, place):
+def test_a_build_outlives_a_cut_and_leaves_no_photos_there_when_it_is_killed(project, place):
     local, project.place = project.place, None
     assert project.run("--preview").code == project.cli("export", project.study).code == 0
     project.dfc.configure(faults=[{"stage": "optimize", "kind": "daemon"}])
@@ -201,10 +205,19 @@ def test_nothing_stays_there_when_a_build_is_killed(project, place):
         project, "build", "winner", "model.onnx", "--calib", "photos", "-o", "next", *local
     ) as build:
         wait_for(lambda: project.calls("daemon"))
+        place.cut(0.2)
+        wait_for(lambda: len(project.calls("daemon")) == 2)
+        time.sleep(1.5)  # for the connection that guards the files
         build.send_signal(signal.SIGKILL)
 
-    wait_for(lambda: not processes_in(project.folder) and not files_there(place), seconds=20)
+    wait_for(
+        lambda: (
+            not processes_in(project.folder) and {file.suffix for file in files_there(place)} <= {"", ".har"}
+        ),
+        seconds=20,
+    )
     wait_for(lambda: not list(place.folder.glob("containers/*")), seconds=20)
+    assert len(project.calls("translate")) == 1
 
 
 @IN_DOCKER
@@ -267,6 +280,7 @@ def test_a_gpu_is_passed_on_or_the_fix_is_named(place, monkeypatch, has_toolkit)
         (f"docker://{SUITE}", None, False, "engine does not answer"),
         ("docker://--privileged", None, True, "no place for a compiler"),
         ("apptainer://suite", None, True, "no place for a compiler"),
+        (SUITE, None, True, "Give docker://IMAGE"),
         ("-oProxyCommand=x", None, True, "no place for a compiler"),
     ],
 )

@@ -11,7 +11,7 @@ from autotune.builder.scoring.score import Score
 from autotune.builder.stages.stage import Failure, StageProgress
 from autotune.search.results.ranking import rank
 from autotune.search.rules.history import History
-from autotune.search.rules.state import SearchState, allowed_variants
+from autotune.search.rules.state import SearchState
 from autotune.search.rules.surrogate import Surrogate, features_of_lines
 from autotune.search.study.recipes import recipe_for
 from autotune.search.study.trial import TrialResult
@@ -77,7 +77,7 @@ def test_one_trial_reverses_the_usual_effect_of_a_smaller_size():
 
     history, baseline = History(search.study), search.study.spec.baseline
     sizes = history.space.coded(baseline | {RESOLUTION: size} for size in ("640x640", "416x416"))
-    native, smaller = Surrogate(history).log_fps(sizes)[0]
+    native, smaller = Surrogate(history).log_fps(sizes)
     assert search.trials[1].resolution != "416x416"
     assert smaller < native
 
@@ -99,15 +99,3 @@ def test_a_miss_rules_out_lower_levels_unless_a_higher_level_is_seen_to_hurt(los
     state = SearchState(History(search.study), HOUR)
 
     assert state.is_banned(baseline | {COMPRESSION_LEVEL: "1"}) == is_banned
-
-
-@pytest.mark.parametrize(("speeds", "is_open"), [([100] * 6, False), ([100, 130, 80, 120, 70, 140], True)])
-def test_little_is_expected_of_a_new_line_once_others_have_changed_nothing(speeds, is_open):
-    model = TableModel(["a"], {(value,): speed for value, speed in enumerate(speeds)}, (0,))
-    search = table_search(model, [range(6)], trials=4)
-    search.run()
-    history = History(search.study)
-
-    deviations = Surrogate(history).log_fps(allowed_variants(SearchState(history, HOUR)).variants)[1]
-
-    assert (deviations.max() > 0.03) == is_open

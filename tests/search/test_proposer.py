@@ -136,13 +136,16 @@ def test_optunas_parameters_define_the_build():
     script = "post_quantization_optimization(finetune, policy=enabled)\n"
     search = search_of(KINDS["partitions that time out"], script=script, trials=14)
     search.run(hours=100)
-    originals = [search.optuna.trials[result.trial] for result in search.trials]
+    originals = [search.optuna.trials[result.trial] for result in search.trials if result.counted]
     for trial in originals:
         search.optuna.enqueue_trial(trial.params)
 
     search.run(hours=100)
 
-    first, again = search.trials[:14], [r for r in search.trials if r.role == "enqueued"]
+    first, again = (
+        [r for r in search.trials if r.counted][:14],
+        [r for r in search.trials if r.role == "enqueued"],
+    )
     assert any(result.repairs for result in first)
     assert len({str(sorted(trial.params.items())) for trial in originals}) == 14
     assert {r.script for r in again} == {r.script for r in first}

@@ -99,11 +99,11 @@ def test_end_nodes_are_first_built_cheaply_and_the_baseline_waits_for_that():
     assert {
         (r.params[OPTIMIZATION_LEVEL], r.params[COMPILER_EFFORT] == "max") for r in first_builds.values()
     } == {("0", False)}
-    assert [(result.role, result.trial) for result in search.trials[:2]][1] == ("baseline", 0)
+    assert [(result.role, result.trial) for result in search.trials if result.counted][1] == ("baseline", 0)
 
 
 @pytest.mark.parametrize(
-    "budget", [{"hours": 8}, {"hours": 4}, {"hours": 100, "trials": 8}, {"hours": 100, "trials": 6}]
+    "budget", [{"hours": 8}, {"hours": 6}, {"hours": 100, "trials": 8}, {"hours": 100, "trials": 6}]
 )
 def test_a_costly_baseline_waits_while_an_accurate_hef_exists_and_is_still_built(budget):
     search = search_of(baseline={OPTIMIZATION_LEVEL: "2"}, trials=budget.get("trials"))
@@ -111,7 +111,7 @@ def test_a_costly_baseline_waits_while_an_accurate_hef_exists_and_is_still_built
     search.run(budget["hours"])
 
     roles = [result.role for result in search.trials]
-    assert roles[:2] == ["probe", "search"]
+    assert roles[0] == "probe" and roles[1] in ("search", "hunt")
     assert (roles.count("baseline"), search.study.trials[0].status) == (1, "ok")
 
 
@@ -187,7 +187,10 @@ def test_an_infeasible_layer_bans_its_graph_and_spares_the_baseline_its_cost():
 
     stop_reason = search.run(hours=100)
 
-    assert [result.role for result in search.trials if result.params[END_NODES] == "outputs"] == ["probe"]
+    assert {result.role for result in search.trials if result.params[END_NODES] == "outputs"} == {"probe"}
+    assert [name for name, params in search.executor.ran if params.get(END_NODES) == "outputs"].count(
+        "optimize"
+    ) == 1
     assert search.study.trials[0].status == "pruned"
     assert any("layer_infeasible" in why for why in stop_reason.ruled_out)
     assert rank(search.study).winner.result.params[END_NODES] == "heads"

@@ -10,6 +10,7 @@ import itertools
 import math
 import random
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from autotune.builder.config.schema import Budget, Device, Goal, Limits
@@ -51,7 +52,7 @@ class Kind:
     compile_seconds: float = 12 * MINUTE
     optimize_seconds: dict = field(default_factory=lambda: ON_GPU)
     by_cap: dict = field(default_factory=lambda: SEVERAL_CONTEXTS)
-    contexts: int = 4
+    contexts: int = 4  # when it does not fit one
     level_0_loss: float = 0.02  # of agreement
     float_loss: float = 0.06  # at half the side
     last_cut_fails: str | None = "layer_infeasible"
@@ -63,12 +64,25 @@ class Kind:
     at_effort_0: tuple = (0.7, 0.95)
     fps_by_cut: dict = field(default_factory=lambda: {"heads": 1, "activated": 0.99, "outputs": 0.9})
     loss_by_level: dict = field(default_factory=lambda: {"0": 1, "1": 0.65, "2": 0.3})
+    # Ranges. What one context takes at the native size, in chips: control, compute and memory.
+    needs: tuple = ((1.7, 2.4), (0.8, 1.4), (0.8, 1.4))
+    need_exponents: tuple = ((0, 0.15), (0, 0.3), (0.1, 0.4))  # of the share of pixels
+    step: tuple = (1.6, 6.7)  # the gain of one context: the Zoo's 10th and 90th percentiles at batch size 1
+    batch_size: int = 1
+    link: float = 1  # the time of loading a context, against the Zoo's host. A Pi 5 has 2, and 4 with Gen2
 
 
 KINDS = {
     "nano YOLO": Kind(),
     "one-context classifier": Kind(
-        45, ON_GPU, ONE_CONTEXT, 1, level_0_loss=0.01, float_loss=0.12, last_cut_fails=None
+        45,
+        ON_GPU,
+        ONE_CONTEXT,
+        1,
+        level_0_loss=0.01,
+        float_loss=0.12,
+        last_cut_fails=None,
+        needs=((0.3, 0.5),) * 3,
     ),
     "segmenter that needs high caps": Kind(13 * MINUTE, ON_CPU, least_cap=0.9),
     "partitions that time out": Kind(15 * MINUTE, hopeless_share=0.5),
@@ -76,6 +90,32 @@ KINDS = {
     "large YOLOv10": Kind(31 * MINUTE, contexts=8, last_cut_fails="parse_unsupported_op", hopeless_share=0.1),
     # No log shows this. It is here because the forecast expects the opposite.
     "slower at higher caps": Kind(by_cap={"default": 200, "0.8": 185, "0.9": 160, "1.0": 140}),
+}
+_CONTROL_BOUND = ((0.91, 0.99), (0.5, 0.7), (0.4, 0.6))
+_MEMORY_BOUND = ((0.7, 0.85), (0.5, 0.7), (0.98, 1.1))
+_SMALLER = {
+    "needs": ((1.1, 1.25), (0.6, 0.9), (0.6, 0.9)),
+    "need_exponents": ((0.3, 0.5),) * 3,
+    "float_loss": 0.025,
+}
+STEP_KINDS = {
+    "one context at the highest caps": Kind(
+        contexts=2, needs=_CONTROL_BOUND, need_exponents=((0, 0.03),) * 3
+    ),
+    "one context with 4-bit weights": Kind(contexts=2, needs=_MEMORY_BOUND, need_exponents=((0, 0.1),) * 3),
+    "one context at a smaller size": Kind(contexts=3, **_SMALLER),
+    "the same, at batch size 8 on a Pi 5": Kind(contexts=3, batch_size=8, link=2, **_SMALLER),
+    "4-bit weights, no GPU, PCIe Gen2": Kind(
+        optimize_seconds=ON_CPU, contexts=2, needs=_MEMORY_BOUND, need_exponents=((0, 0.1),) * 3, link=4
+    ),
+}
+NO_STEP_KINDS = {
+    "one context just out of reach": Kind(
+        contexts=2, needs=((1.15, 1.3), (0.6, 0.9), (0.6, 0.9)), need_exponents=((0, 0.05),) * 3
+    ),
+    "one context only at sizes that miss the goal": Kind(contexts=3, **{**_SMALLER, "float_loss": 0.3}),
+    # As for the Zoo's stereonet, and its YOLOv5 with NMS on the chip.
+    "one context is no faster": Kind(contexts=2, needs=_CONTROL_BOUND, step=(0.55, 1.05)),
 }
 # No log shows any of these. Each contradicts the forecast on two knobs.
 CONTRARY_KINDS = {
@@ -94,12 +134,14 @@ CONTRARY_KINDS = {
 class Model:
     def __init__(self, kind, seed):
         self.kind, self.seed = kind, seed
+        self._uniform = cache(lambda bounds, *about: self._draw(*about).uniform(*bounds))
+        self._gauss = cache(lambda about: random.Random(about).gauss(0, 1))
 
     def _draw(self, *about):
         return random.Random(repr((self.seed, *about)))
 
     def _scatter(self, spread, *about):
-        return math.exp(self._draw(*about).gauss(0, spread))
+        return math.exp(spread * self._gauss(repr((self.seed, *about))))
 
     def _share(self, params):
         return math.prod(map(int, params[RESOLUTION].split("x"))) / 640**2
@@ -122,6 +164,40 @@ class Model:
         loss = self.kind.level_0_loss * self._scatter(0.3, "loss") * by_level * by_compression * by_cut * own
         return max(0, self.float_agreement(params[RESOLUTION]) - loss)
 
+    def needs(self, params):
+        """What one context takes of each resource, in chips."""
+        ranges = enumerate(zip(self.kind.needs, self.kind.need_exponents, strict=True))
+        needs = [
+            self._uniform(need, "need", at) * self._share(params) ** self._uniform(exponent, "growth", at)
+            for at, (need, exponent) in ranges
+        ]
+        needs[2] *= 1 - 0.1 * int(params[COMPRESSION_LEVEL]) * self._uniform((0.6, 1), "weights")
+        return [need * {"heads": 1, "activated": 1.01, "outputs": 1.15}[params[END_NODES]] for need in needs]
+
+    def loads(self, params):
+        """The same, over what the caps allow."""
+        cap = (
+            1
+            if params[COMPILER_EFFORT] == "max"
+            else float(params[MAX_UTILIZATION].replace("default", "0.75"))
+        )
+        return [
+            need / allowed
+            for need, allowed in zip(self.needs(params), (cap, cap, min(cap, 0.9)), strict=True)
+        ]
+
+    def contexts(self, params):
+        fits = max(self.loads(params)) <= 1 and "forced_contexts" not in params.get("repair", "")
+        return 1 if fits else self.kind.contexts
+
+    def _of_regime(self, params):
+        """Several contexts are loaded for each batch: 60% of the time at batch size 1, in the Zoo."""
+        if self.kind.contexts == 1:
+            return 1
+        if self.contexts(params) > 1:
+            return 1 / (0.4 + 0.6 * self.kind.link / self.kind.batch_size)
+        return math.exp(self._uniform(tuple(map(math.log, self.kind.step)), "step"))
+
     def fps(self, params):
         """max is a sweep over the caps."""
         if params[COMPILER_EFFORT] == "max":
@@ -131,14 +207,16 @@ class Model:
             return max(map(self.fps, swept))
         caps, graph = params[MAX_UTILIZATION], (params[RESOLUTION], params[END_NODES])
         fps = self.kind.by_cap[caps] * self._scatter(0.05, "caps", caps) * self._scatter(0.03, graph, caps)
-        fps *= self._share(params) ** -self._draw("exponent").uniform(*self.kind.size_exponent)
-        gain = self._draw("compression gain").uniform(*self.kind.compression_gain)
-        fps *= (1 + gain * (self.kind.contexts > 1)) ** int(params[COMPRESSION_LEVEL])
-        fps *= self._draw("effort").uniform(*self.kind.at_effort_0) if params[COMPILER_EFFORT] == "0" else 1
+        fps *= self._share(params) ** -self._uniform(self.kind.size_exponent, "exponent")
+        gain = self._uniform(self.kind.compression_gain, "compression gain")
+        fps *= (1 + gain * (self.contexts(params) > 1)) ** int(params[COMPRESSION_LEVEL]) * self._of_regime(
+            params
+        )
+        fps *= self._uniform(self.kind.at_effort_0, "effort") if params[COMPILER_EFFORT] == "0" else 1
         fps *= self.kind.fps_by_cut[params[END_NODES]] * self._scatter(0.02, "cut", params[END_NODES])
         return (
             min(fps, 1.05 * float(params[FPS_TARGET]))
-            if self.kind.contexts == 1 and params[FPS_TARGET] != "none"
+            if self.contexts(params) == 1 and params[FPS_TARGET] != "none"
             else fps
         )
 
@@ -156,6 +234,10 @@ class Model:
         seconds *= self._scatter(0.25, "time", about)
         if params[END_NODES] == "outputs" and kind.last_cut_fails:
             return 10, "no_valid_partition" if effort == "max" else "layer_infeasible"
+        if self.contexts(params) > 1 and "one_context" in params.get("repair", ""):
+            return 15 * self._scatter(0.8, "miss"), "single_context_overflow"
+        if self.contexts(params) == 1 < kind.contexts:
+            seconds *= 0.2
         if effort != "max" and float(params[MAX_UTILIZATION].replace("default", "0.6")) < kind.least_cap:
             return seconds, "context_io_overflow"
         hopeless = (
@@ -176,7 +258,7 @@ class Model:
         return max(map(self.fps, usable), default=None)
 
 
-def simulated_study(*, space=None, baseline=None, goal=None, script="", seed=0, trials=None):
+def simulated_study(*, space=None, baseline=None, goal=None, script="", seed=0, trials=None, batch_size=1):
     space = {**SPACE, **(space or {})}
     nothing = KeptFile(name="source", sha256=hashlib.sha256().hexdigest(), origin="", fingerprint="")
     spec = StudySpec(
@@ -209,5 +291,7 @@ def simulated_study(*, space=None, baseline=None, goal=None, script="", seed=0, 
     )
     budget = Budget.model_validate({"hours": 8, "trials": trials})
     return Study(
-        Path("simulated.db"), spec, RunSettings(budget=budget, limits=Limits(compile="2h"), device=Device())
+        Path("simulated.db"),
+        spec,
+        RunSettings(budget=budget, limits=Limits(compile="2h"), device=Device(batch_size=batch_size)),
     )

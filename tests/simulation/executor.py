@@ -1,6 +1,8 @@
 """An executor that plays every stage on a virtual clock. The cache, the watchdog and the rules are real."""
 
 import json
+import math
+import random
 import signal
 
 from autotune.builder.executors.process import StageMonitor
@@ -22,6 +24,7 @@ _LOGS = {
     "layer_infeasible": "No successful assignments: concat1 errors:\n\tAgent infeasible",
     "no_valid_partition": "[error] Mapping Failed\nNo valid partition found",
     "context_io_overflow": "No successful assignments: context net_context_1 shmifo in capacity exceeded",
+    "single_context_overflow": "Context switch is disabled, but model could not fit in single context.",
     "mapping_timeout": "Resolver didn't find possible solution.\nWatchdog expired after 1h 0m 0s",
     "compiler_crash": "BackendAllocatorException: Compilation failed with unexpected crash",
     "killed_silently": "",
@@ -30,6 +33,7 @@ _LOGS = {
 }
 _SIGNS_OF_REPAIRS = {
     "forced_contexts": "mode=enabled",
+    "one_context": "mode=disabled",
     "small_batch": "batch_size=2",
     "pool_reduction": "global_avgpool_reduction",
     "no_noise_analysis": "checker_cfg, policy=disabled",
@@ -64,7 +68,7 @@ class SimulatedExecutor:
             end, ending = self.now, "stopped"
         self.now = end
         if kind and ending == "exited":
-            (folder / CONSOLE_LOG).write_text(f"{_LOGS[kind]}\n")
+            (folder / CONSOLE_LOG).write_text(f"{_LOGS[kind]}\n{reply.get('lacking', '')}\n")
         elif ending == "exited":
             (folder / CONSOLE_LOG).write_text(reply.pop("log", ""))
             for name in set(products) - stage.inputs.keys():
@@ -109,12 +113,26 @@ class SimulatedExecutor:
         return 0, None, {"metrics": {"agreement": self.model.agreement(params)}}, []
 
     def _compile(self, params):
-        seconds, kind = self.model.compile(params)
-        reply = {
-            "contexts": self.model.kind.contexts,
-            "log": f"Resolver passed with {self.model.fps(params)} FPS",
-        }
-        return seconds, kind, reply, ["model.hef"]
+        (seconds, kind), model = self.model.compile(params), self.model
+        if kind == "single_context_overflow":
+            said = "Failed to save enough resources (in a recoverable manner)"
+            loads = zip(("LCUs", "SCs", "L3 weights"), model.loads(params), strict=True)
+            usage = ", ".join(f"{unit}: {math.ceil(96 * load)}/96" for unit, load in loads)
+            return (
+                seconds,
+                kind,
+                {"lacking": f"{said}: {usage}"},
+                [],
+            )
+        contexts, spare = model.contexts(params), random.Random(model.seed).uniform(1.05, 1.6)
+        table = (
+            "| Total "
+            + "".join(f"| {100 * spare * need / contexts:.1f}% " for need in model.needs(params))
+            + "|\n"
+        )
+        log = f"Resolver passed with {model.fps(params)} FPS\n"
+        log += f"Applying selected partition to {contexts} contexts\n"
+        return seconds, kind, {"log": log + table * contexts}, ["model.hef"]
 
 
 def _params(stage, folder):

@@ -197,7 +197,7 @@ def clean(study: options.StudyOrBatch) -> None:
                             f"You never named {site} on this machine, so its {HOME} is left as it is."
                         )
                 except Unreachable as fault:
-                    left.append(f"The study's files are still at {site}. {fault}")
+                    left.append(str(fault))
             home = found.path.absolute().parent
             for partial in home.glob(f".autotune-{'[0-9a-f]' * 12}.partial"):
                 if time.time() - partial.stat().st_mtime > 60:  # a newer one may be another study's

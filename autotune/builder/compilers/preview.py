@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
+from autotune.builder.compilers.rough_fps import estimator
 from autotune.builder.context import BuildContext, ChipPart, Installation
 from autotune.builder.parts import share_4bit
 from autotune.builder.recipe import knobs
@@ -27,6 +27,7 @@ from autotune.model.quantization.quantizer import Quantizer
 from autotune.model.quantization.ranges import Statistics
 from autotune.model.runner import Runner
 from autotune.model.split import end_nodes_of
+from autotune.model.workload import Workload
 from autotune.runtime.tasks.base import Array, Tensors
 
 
@@ -66,17 +67,12 @@ class PreviewCompiler:
         result.share_4bit = share_4bit(parts, [facts["share_4bit"] for facts in result.score.facts])
 
     def compile(self, context: BuildContext, part: ChipPart, result: BuildResult) -> Compiled:
-        facts = result.score.facts[part.number - 1]
-        speeds = [
-            rough_fps(
-                part.recipe.arch, facts[size], facts["operations"], facts["input_values"], context.batch_size
-            )
-            for size in ("parameters", "weight_bytes")
-        ]
-        # The fit jumps where a model needs several contexts. Fewer bytes must never look slower.
-        return Compiled(
-            estimated_fps=min(speeds) if facts["weight_bytes"] > facts["parameters"] else max(speeds)
-        )
+        facts, model = result.score.facts[part.number - 1], context.spec.workload
+        kind = model.kind if model else "plain"  # which earlier releases did not store
+        variant = Workload(kind, facts["weight_bytes"], facts["operations"], facts["input_values"])
+        rough = estimator(part.recipe.arch).estimate(model or variant, variant, context.batch_size)
+        result.fps_doubt = max(rough.doubt, result.fps_doubt or 1)
+        return Compiled(estimated_fps=rough.fps)
 
     def noisy_layers(self, context: BuildContext, part: ChipPart) -> dict[str, float]:
         return {}
@@ -131,36 +127,3 @@ def _in_8_bits(values: Array, low: float, high: float) -> Array:
     low, high = min(low, 0), max(high, 0)
     step = (high - low) / 255 or 1
     return np.asarray(np.round(values.clip(low, high) / step) * step)
-
-
-# On model families left out of the fit it is typically off by 1.5 times, and one time in ten by 5 times.
-# It cannot tell script variants of one graph apart.
-
-
-class _Fit(NamedTuple):
-    most_in_one_context: float  # millions of parameters
-    single: tuple[float, float, float]  # ms for each billion operations, each million inputs, and fixed
-    several: tuple[float, float, float]
-    reload: tuple[float, float]  # ms a batch for each million parameters, and fixed
-
-
-_FITS = {
-    "hailo8": _Fit(16.9, (0.0554, 1.03, 0.273), (0.116, 0, 0), (0.167, 0)),
-    "hailo8l": _Fit(1.67, (0.167, 1.63, 0.355), (0.161, 1.83, 0.254), (0.221, 0.254)),
-    "hailo10h": _Fit(7.19, (0.0902, 1.97, 0.321), (0.103, 1.34, 0), (0.0806, 0)),
-}
-
-
-def fitted_arch(arch: str) -> str:
-    """The nearest chip that has a published table."""
-    return arch if arch in _FITS else "hailo8" if arch == "hailo8r" else "hailo10h"
-
-
-def rough_fps(arch: str, parameters: float, operations: float, input_values: float, batch_size: int) -> float:
-    fit = _FITS[fitted_arch(arch)]
-    fits_once = parameters / 1e6 <= fit.most_in_one_context
-    per_operation, per_input, fixed = fit.single if fits_once else fit.several
-    milliseconds = per_operation * operations / 1e9 + per_input * input_values / 1e6 + fixed
-    if not fits_once:
-        milliseconds += (fit.reload[0] * parameters / 1e6 + fit.reload[1]) / batch_size
-    return 1000 / milliseconds

@@ -241,6 +241,7 @@ def _failure(stage: Stage, folder: Path, disk: str, ended: Exit, logs: list[Expl
         summary=summary,
         layer=log.failing_layer,
         lines=log.decisive_lines,
+        lacking={name: each["needed"] / max(each["available"], 1) for name, each in log.resources.items()},
     )
 
 

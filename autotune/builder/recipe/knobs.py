@@ -24,6 +24,8 @@ COMPILER_EFFORT = "compiler_effort"
 FPS_TARGET = "fps_target"
 WIDTH_SPLITTER_DEFUSE = "width_splitter_defuse"
 PARTIAL_ROW_BUFFERS = "partial_row_buffers"
+OPTIMIZE_FOR_BATCH = "optimize_for_batch"
+PARTITION = "partition"
 RESOLUTION = "resolution"
 END_NODES = "end_nodes"
 EXTRA = "extra."  # the start of the name of a user's own knob, whose choices are script lines
@@ -103,27 +105,32 @@ def _parse_resolution(value: object) -> str:
     return "native" if values.word(value) == "native" else str(values.size(value))
 
 
-def _allocator_knob(name: str, keyword: str, description: str) -> Knob:
+def _argument_knob(
+    name: str, command: str, keyword: str, description: str, choices: tuple[str, ...], **more: Any
+) -> Knob:
+    """A knob for one argument, which `default` leaves out."""
+
     def read(script: Script) -> str:
-        return script.setting("allocator_param", keyword) or "default"
+        return script.setting(command, keyword) or "default"
 
     def write(script: Script, choice: str) -> Script:
         if choice == read(script):
             return script
         if choice == "default":
-            return syntax.remove_arguments(script, "allocator_param", [keyword])
-        return syntax.set_argument(script, "allocator_param", keyword, choice)
+            return syntax.remove_arguments(script, command, [keyword])
+        return syntax.set_argument(script, command, keyword, choice)
 
+    more = {"parse": partial(values.one_of, valid=("default", "disabled", "enabled")), **more}
     return Knob(
         name,
         "compile",
         description,
-        parse=partial(values.one_of, valid=("default", "disabled", "enabled")),
-        defaults=("default", "disabled"),
+        defaults=choices,
         read=read,
         write=write,
         distances=Distances(fps=0.15, building=0.2),
         is_optional=True,
+        **more,
     )
 
 
@@ -190,15 +197,40 @@ _TABLE = (
         fps_effect=lambda target: -0.02 * (target != "none"),
         distances=Distances(fps=0.1, building=0.1),
     ),
-    _allocator_knob(
+    _argument_knob(
         WIDTH_SPLITTER_DEFUSE,
+        "allocator_param",
         "width_splitter_defuse",
         "An allocator setting that the Model Zoo disables for some YOLO models.",
+        ("default", "disabled"),
     ),
-    _allocator_knob(
+    _argument_knob(
         PARTIAL_ROW_BUFFERS,
+        "allocator_param",
         "enable_partial_row_buffers",
         "An allocator setting that the Model Zoo disables for some transformers.",
+        ("default", "disabled"),
+    ),
+    _argument_knob(
+        OPTIMIZE_FOR_BATCH,
+        "performance_param",
+        "optimize_for_batch",
+        "The batch size that the compiler plans several contexts for.",
+        ("default",),
+        parse=lambda value: "default" if values.word(value) == "default" else str(values.count(value)),
+        fps_effect=lambda size: 0.03 * (size != "default"),
+    ),
+    Knob(
+        PARTITION,
+        "compile",
+        "zoo divides a transformer into contexts as the Model Zoo does for CLIP. It needs DFC 5.",
+        parse=partial(values.one_of, valid=("default", "zoo")),
+        defaults=("default", "zoo"),
+        read=settings.partition_in,
+        write=settings.with_partition,
+        fps_effect=lambda choice: 0.1 * (choice == "zoo"),
+        distances=Distances(fps=0.25, building=0.5),
+        is_optional=True,
     ),
     Knob(
         RESOLUTION,

@@ -18,6 +18,7 @@ from autotune.hailo.alls.syntax import Script, parse
 NO_TUNING = "no_tuning"
 NO_PLACEMENTS = "no_placements"
 FORCED_CONTEXTS = "forced_contexts"
+ONE_CONTEXT = "one_context"  # or a failure within seconds, which names what is lacking
 SMALL_BATCH = "small_batch"
 NO_NOISE_ANALYSIS = "no_noise_analysis"
 SIXTEEN_BITS = "16_bits"
@@ -117,6 +118,7 @@ _EDITS: dict[str, Callable[[Script], Script]] = {
     NO_TUNING: lambda script: syntax.without(script, script.find(settings.TUNING)),
     NO_PLACEMENTS: lambda script: syntax.without(script, placements(script)),
     FORCED_CONTEXTS: lambda script: syntax.set_argument(script, "context_switch_param", "mode", "enabled"),
+    ONE_CONTEXT: lambda script: syntax.set_argument(script, "context_switch_param", "mode", "disabled"),
     SMALL_BATCH: _with_small_batch,
     NO_NOISE_ANALYSIS: lambda script: syntax.set_argument(
         script, settings.CONFIG, "policy", "disabled", "checker_cfg"

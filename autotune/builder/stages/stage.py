@@ -98,6 +98,7 @@ class Failure(Stored):
     layer: str | None = None
     node: str | None = None  # the ONNX node that the compiler cannot handle
     lines: list[str] = []
+    lacking: dict[str, float] = {}  # each resource that ran out: what was needed, over what was allowed
     limit: tuple[str, float] | None = None  # the limit that stopped it, and its value then
     seconds_saved: float = 0  # by the watchdog, against the hard timeout
 
@@ -215,6 +216,7 @@ class LogFacts(Stored):
     """What the stage's logs say. The executor adds them to the reply."""
 
     contexts: int | None = None
+    utilization: dict[str, float] = {}
     estimated_fps: float | None = None
     snr_db: dict[str, float] = {}
     optimization_level: int | None = None

@@ -16,6 +16,16 @@ COMPRESSIONS = ("0", "1", "2", "3", "4", "5")
 EFFORTS = ("0", "1", "2", "max")
 EXHAUSTIVE_EFFORTS = ("2", "max")
 _EFFORT_KEYWORDS = ("compiler_optimization_level", "optimization_level")
+_ZOO_PARTITION = {  # as for clip_vit_b_16_image_encoder in the Model Zoo v5.2
+    "allocator_param": "enable_automatic_features_chunks=False enable_partial_row_buffers=disabled "
+    "disable_row_per_cut=True enable_auto_spatial_reshapes=False automatic_ddr=False",
+    "context_switch_param": "toposort_mode=pushdown slotter_chances=200 mode=enabled "
+    "share_buckets_partition=True auto_partition_to_buckets=True berkitizer_min_size=200 "
+    "berkitizer_bucket_size=40",
+}
+_PARTITION_ARGUMENTS = [
+    (command, *pair.split("=")) for command, pairs in _ZOO_PARTITION.items() for pair in pairs.split()
+]
 _METHOD_OF_LEVEL = {"1": "bias_correction", "2": "finetune", "3": "adaround", "4": "adaround"}
 
 
@@ -122,6 +132,24 @@ def with_effort(script: Script, effort: str) -> Script:
         return script
     script = syntax.without(script, script.find("resources_param"))
     return syntax.remove_arguments(script, "context_switch_param", CAP_KEYWORDS.values())
+
+
+def context_mode(script: Script) -> str:
+    return script.setting("context_switch_param", "mode") or "allowed"
+
+
+def partition_in(script: Script) -> str:
+    has_all = all(script.setting(command, word) == value for command, word, value in _PARTITION_ARGUMENTS)
+    return "zoo" if has_all else "default"
+
+
+def with_partition(script: Script, choice: str) -> Script:
+    for command, word, value in _PARTITION_ARGUMENTS if choice != partition_in(script) else ():
+        if choice == "zoo":
+            script = syntax.set_argument(script, command, word, value)
+        else:
+            script = syntax.remove_arguments(script, command, [word])
+    return script
 
 
 def with_fps_target(script: Script, target: str) -> Script:

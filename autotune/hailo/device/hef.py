@@ -15,8 +15,10 @@ from google.protobuf import descriptor_pb2, message, message_factory
 
 from autotune.errors import AutotuneError
 from autotune.files import require_file
+from autotune.values import ARCHS_OF_DFC_3
 
 MAGIC = b"\x01HEF"
+_PI5_BYTES_A_SECOND = 0.8e9  # with PCIe Gen3; Gen2 has half
 _HEADER_BYTES = {0: 32, 1: 28, 2: 44, 3: 56}
 _ARCHS = {0: "hailo8", 1: "hailo8", 2: "hailo8", 3: "hailo8l", 4: "hailo15m", 5: "hailo10h", 6: "hailo15l"}
 _ARCHS[103] = "hailo10h"
@@ -31,15 +33,20 @@ _MESSAGES = {  # the protobuf fields that are read, each as: type, name, number.
     "Op": "Group core 4, Nms nms 5",
     "Nms": "double score_threshold 1, double iou_threshold 2, uint64 max_per_class 3, uint64 classes 4, "
     "bool bbox_decoding_only 13",
-    "Context": "ContextMetadata metadata 3",
+    "Context": "Operation[] operations 2, ContextMetadata metadata 3",
+    "Operation": "Action[] actions 2",
+    "Action": "Written written 3, Pointer pointer 16",
+    "Written": "bytes data 1",
+    "Pointer": "uint64 size 2",
     "ContextMetadata": "Edge[] edges 2",
     "Edge": "bool is_output 1, Layer layer 3, Mux mux 4, Connection connection 5, Planes planes 8",
     "Connection": "bool is_internal 3",
-    "Mux": "MuxMember[] members 5",
+    "Mux": "Shape shape 2, MuxMember[] members 5",
     "MuxMember": "Layer layer 1, Mux mux 2, Planes planes 3",
     "Layer": "bytes name 1, Shape shape 2, Numeric numeric 3",
     "Numeric": "float zero_point 1, float scale 2",
-    "Shape": "uint64 height 1, uint64 width 3, uint64 channels 5, uint64 value_bytes 12",
+    "Shape": "uint64 height 1, uint64 width 3, uint64 channels 5, uint64 buffer_bytes 9, uint64 buffers 10, "
+    "uint64 value_bytes 12",
     "Planes": "bytes name 1, uint64 height 4, uint64 width 5, uint64 channels 6",
 }
 
@@ -70,6 +77,7 @@ class Hef:
     outputs: list[Stream]
     nms: dict[str, float] | None  # None also if the HEF only decodes its boxes
     takes_plain_bytes: bool | None  # whether uint8 pixels are its input's quantized values
+    pi5_fps_bound: dict[int, int] | None = None  # by batch size, if it has several contexts
 
     def is_for(self, arch: str) -> bool | None:
         """Return whether the HEF was built for `arch`, or None if either architecture is unknown."""
@@ -156,7 +164,27 @@ def _describe(version: int, hef: Any) -> Hef:
         outputs=list(streams[1].values()),
         nms=next((_nms(op.nms) for op in group.ops if op.HasField("nms")), None),
         takes_plain_bytes=all(plain) if plain else None,
+        pi5_fps_bound=_link_bound(core.contexts) if _ARCHS.get(hef.header.arch) in ARCHS_OF_DFC_3 else None,
     )
+
+
+def _link_bound(contexts: Any) -> dict[int, int] | None:
+    """Each batch loads every context over PCIe, and each frame crosses it between contexts.
+
+    The formula and the bandwidth were fitted to one HEF, so this is a bound and no estimate.
+    """
+    actions = (action for each in contexts for operation in each.operations for action in operation.actions)
+    loaded = sum(len(action.written.data) + action.pointer.size for action in actions)
+    crossing = 0
+    for context in contexts:
+        by_direction = [0, 0]
+        for edge in context.metadata.edges:
+            shape = (edge.layer if edge.HasField("layer") else edge.mux).shape
+            by_direction[edge.is_output] += shape.buffer_bytes * shape.buffers
+        crossing += max(by_direction)
+    if len(contexts) == 1 or not (loaded and crossing):
+        return None
+    return {size: round(size * _PI5_BYTES_A_SECOND / (loaded + size * crossing)) for size in (1, 8)}
 
 
 def _core_of(group: Any) -> Any:

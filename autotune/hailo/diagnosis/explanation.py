@@ -1,7 +1,7 @@
 """What a log means: the outcome, its cause and advice."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 
 from autotune.hailo.alls.proposals import calls_in, usable
@@ -10,7 +10,7 @@ from autotune.hailo.device.hailortcli import figures_in
 from autotune.hailo.diagnosis.causes import NOISE_ANALYSIS, kind_of, meaning_of
 from autotune.hailo.diagnosis.kinds import Kind
 from autotune.hailo.diagnosis.patterns import REFINEMENTS
-from autotune.hailo.diagnosis.reader import LogReader, Run
+from autotune.hailo.diagnosis.reader import RESOURCES, LogReader, Run
 
 LOW_SNR_DB = 10.0
 _QUOTED_IN_SUMMARY = ("unknown", "environment")
@@ -64,6 +64,7 @@ class Explanation:
     cause: str | None = None  # with `kind`, the key to `causes.meaning_of`
     step: str | None = None  # "noise_analysis" if the run failed or stopped there
     measured_fps: float | None = None  # by hailortcli
+    utilization: dict[str, float] = field(default_factory=dict)  # by resource, in chips, over all contexts
 
 
 def explain(reader: LogReader, *, known_to_have_failed: bool = False) -> Explanation:
@@ -117,7 +118,15 @@ def explain(reader: LogReader, *, known_to_have_failed: bool = False) -> Explana
         cause=cause,
         step=step,
         measured_fps=fps,
+        utilization=_utilization(run),
     )
+
+
+def _utilization(run: Run) -> dict[str, float]:
+    if not run.contexts or len(run.totals) < run.contexts:
+        return {}
+    columns = zip(*run.totals[-run.contexts :], strict=True)
+    return {name: round(sum(shares), 3) for name, shares in zip(RESOURCES, columns, strict=True)}
 
 
 def _verdict(run: Run, failed: bool) -> tuple[str, str, str | None]:

@@ -251,6 +251,7 @@ PATTERNS = (
     _row("clue", "layer_infeasible", "Agent infeasible"),
     _row("fact", None, " errors:", r"^(?P<culprit>\S+) errors:$"),
     _row("fact", None, "(available: ", _NEEDS),
+    _row("fact", None, "| Total ", rf"\| Total +(?P<totals>(?:\| {_NUMBER}% +){{3}})\|"),
     _row("fact", None, "Failed to save enough resources", r"manner\): (?P<usage>.+)"),
     # The device. `device.faults` knows these messages.
     _row("clue", "device_error", "[HailoRT", r"\[HailoRT(?: CLI)?\] \[(?:error|critical)\]"),

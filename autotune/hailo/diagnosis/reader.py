@@ -15,6 +15,7 @@ from autotune.hailo.diagnosis.causes import kind_of
 from autotune.hailo.diagnosis.patterns import PATTERNS, Pattern
 from autotune.hailo.diagnosis.tracebacks import HEADER, Raised, lines_in
 
+RESOURCES = ("control", "compute", "memory")
 LONGEST_LINE = 4000
 _WRAP = 1 << 16  # longer lines are broken, at the same places however the bytes arrive
 # Pasted logs lose the escape byte, or show it as `e`, `^[` or a replacement glyph.
@@ -165,6 +166,7 @@ class Run:
     evidence: Evidence = field(default_factory=Evidence)
     suspect: str | None = None
     contexts: int | None = None
+    totals: list[list[float]] = field(default_factory=list)  # of each context's table, by RESOURCES
     estimated_fps: float | None = None
     swept_caps: bool = False
     snr_db: dict[str, float] = field(default_factory=dict)
@@ -188,6 +190,9 @@ class Run:
         if "analysis" in found or "step" in found:
             self.in_noise_analysis = "analysis" in found
         self.loading_script |= "script" in found
+        if "totals" in found:
+            shares = [(number_of(each) or 0) / 100 for each in re.findall(r"[\d.,]+", found["totals"])]
+            self.totals = [*self.totals[-_MOST_KEPT:], shares]
         if "fps" in found:
             self.estimated_fps = number_of(found["fps"])
         snr = number_of(found["snr"]) if "snr" in found else None

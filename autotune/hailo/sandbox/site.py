@@ -1,6 +1,7 @@
 """Where a stage runs, and how a warden is started there. Nothing is installed: its code goes by pipe."""
 
 import json
+import logging
 import os
 import re
 import socket
@@ -11,7 +12,7 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import IO, Any
@@ -28,7 +29,7 @@ _SERVER = (
     f"import sys; sys.path.append({str(_BESIDE.parents[3])!r}); "
     "from autotune.hailo.sandbox.beside.warden import serve; serve()"
 )
-_READ_PROGRAM = "import sys; exec(sys.stdin.buffer.readline())"
+_READ_PROGRAM = "import sys; del sys.path[0]; exec(sys.stdin.buffer.readline())"
 _PROGRAM = """
 if sys.version_info < (3, 8): sys.exit("Python 3.8 or later is needed")
 for name, source in {sources!r}:
@@ -45,9 +46,9 @@ _asking = threading.Lock()
 class Unreachable(AutotuneError):
     """No warden answers at a site. That says nothing about any variant."""
 
-    def __init__(self, message: str, *, may_pass: bool, had_started: bool = False) -> None:
+    def __init__(self, message: str, *, may_pass: bool, had_started: bool = False, words: str = "") -> None:
         super().__init__(message)
-        self.may_pass, self.had_started = may_pass, had_started
+        self.may_pass, self.had_started, self.words = may_pass, had_started, words
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Site:
 
     def __post_init__(self) -> None:
         name = self.address.partition("://")[2] if self.engine else self.address
-        is_other_scheme = not self.engine and re.match(r"(?!ssh:)\w+://|docker:|podman:", name)
+        is_other_scheme = not self.engine and re.match(r"(?!ssh:)\w+://|[\w./-]+:[\w.-]+$", name)
         if self.address and (is_other_scheme or not is_destination(name) or not self.store.isalnum()):
             raise AutotuneError(
                 f"--dfc: '{self.address}' is no place for a compiler. Give docker://IMAGE, podman://IMAGE, "
@@ -216,41 +217,45 @@ def connect(
 def fault_at(site: Site, said: str, *, had_started: bool = False) -> Unreachable:
     """What the last words of ssh or the engine mean."""
     lines = [line for line in said.strip().splitlines() if line and "--help" not in line]
-    words = next(reversed(lines), "it said nothing").rstrip(".")[:300]
-    ssh, may_pass = fault_in(said, 0) if site.is_over_ssh else None, False
+    words = lines[-1].rstrip(".")[:300] if lines else ""
+    ssh, may_pass, python = fault_in(said, 0) if site.is_over_ssh else None, False, site.python or "python3"
+    look = f"Check that {site.engine} runs." if site.engine else "Check that machine and the network."
     if had_started:
-        what, fix, may_pass = "the connection was lost", "Check that machine or engine.", True
-    elif ssh and ssh.name.startswith("ssh_"):
-        what, fix = ssh.cause, ssh.fix
-    elif ssh and ssh.name == "unreachable":
-        what, fix, may_pass = ssh.cause, ssh.fix, True
+        what, fix, may_pass = "the connection was lost", look, True
+    elif ssh and (ssh.name.startswith("ssh_") or ssh.name == "unreachable"):
+        what, fix, may_pass = ssh.cause, ssh.fix, ssh.blame == "passing"
     elif re.search("no such image|image not known|unable to find image", said, re.IGNORECASE):
         what = "this machine has no such image, and autotune never pulls one"
         fix = f"`{site.engine} images` lists them, and `{site.engine} load -i FILE` adds Hailo's."
     elif re.search("permission denied.*(daemon|docker.sock)", said, re.IGNORECASE):
         what, fix = "you may not use the engine", "Join the docker group, and log in again."
-    elif re.search("daemon (running|does not)|cannot connect|failed to connect", said, re.IGNORECASE):
+    elif re.search(r"daemon (running|does not)|(cannot|failed to) connect|\.sock", said, re.IGNORECASE):
         what, fix, may_pass = "the engine does not answer", "Start it.", True
-    elif re.search("not found|no such file|is a directory|denied|3.8 or later", said, re.IGNORECASE):
-        what, fix = (
-            f"{site.python or 'python3'} cannot start there",
-            "Name the DFC's Python with --dfc-python.",
-        )
+    elif re.search("mounts denied|bind source path", said, re.IGNORECASE):
+        what = "the engine cannot see this machine's folder"
+        fix = "Put the study and TMPDIR in a folder that it may mount, such as your home folder."
+    elif python.removeprefix("~") in said or "3.8 or later" in said:
+        what, fix = f"{python} cannot start there", "Name the DFC's Python with --dfc-python."
     else:
-        what, fix, may_pass = "nothing can start there", "Check that machine or engine.", True
-    return Unreachable(f"--dfc {site}: {what} ({words}). {fix}", may_pass=may_pass, had_started=had_started)
+        what, fix, may_pass = "nothing can start there", look, "this machine has no" not in said
+    message = f"--dfc {site}: {what}{f' ({words})' if words else ''}. {fix}"
+    return Unreachable(message, may_pass=may_pass, had_started=had_started, words=words)
 
 
 def free(site: Site, files: Path | None = None) -> int:
     """Remove what a study with these files left at the site, and return the bytes freed."""
     if site.engine and files:
         containers.remove_left_over(site.engine, files)
-    if not site.is_over_ssh:
-        return 0
-    with connect(site) as link:
-        link.call(courier.free, store=site.store)
-        link.hang_up()
-        return int(link.reply())
+    for python in dict.fromkeys([site.python, None]) if site.is_over_ssh else ():  # the DFC may be gone
+        try:
+            with connect(replace(site, python=python)) as link:
+                link.call(courier.free, store=site.store)
+                return int(link.reply())
+        except Unreachable as fault:
+            if fault.may_pass or python is None:
+                left = f"Your files are still in {courier.HOME}/{site.store} there."
+                raise Unreachable(f"{fault} {left}", may_pass=fault.may_pass) from None
+    return 0
 
 
 @contextmanager
@@ -259,10 +264,27 @@ def borrowing(site: Site | None) -> Iterator[None]:
     if not (site and site.is_over_ssh):
         yield
         return
+    has_ended = threading.Event()
+
+    def until_ended() -> None:
+        if has_ended.is_set():
+            raise EOFError
+
+    def hold() -> None:
+        while not has_ended.is_set():
+            with suppress(Unreachable), connect(site, waiting=until_ended) as link:
+                link.call(courier.hold, store=site.store)
+                link.reply()
+            has_ended.wait(1)
+
+    holder = threading.Thread(target=hold, daemon=True)
+    holder.start()
     try:
-        with connect(site) as link:
-            link.call(courier.free, store=site.store)
-            yield
+        yield
     finally:
-        with suppress(Unreachable):  # the first connection may have been lost long ago
+        has_ended.set()
+        holder.join()
+        try:
             free(site)
+        except Unreachable as fault:
+            logging.getLogger("autotune").warning(str(fault))

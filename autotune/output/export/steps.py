@@ -13,6 +13,7 @@ from autotune.builder.compilers.dfc.emulator import chip_sample
 from autotune.builder.context import BuildContext, ChipPart
 from autotune.builder.parts import chip_parts
 from autotune.builder.pipeline import numbered, pipeline_of
+from autotune.builder.recipe.allocation import ALLOCATION
 from autotune.builder.recipe.recipe import Recipe
 from autotune.builder.recipe.script import ModelScript, nms_text
 from autotune.builder.stages.cache import StageCache
@@ -34,7 +35,6 @@ from autotune.runtime.tasks.detection import NMS_OUTPUT
 from autotune.runtime.tasks.registry import detects
 
 NEVER_COMPILED = "This is a preview's export: it was never compiled, and has no HEF."
-_ALLOCATION = "model.auto.alls"
 
 
 @dataclass
@@ -139,14 +139,12 @@ def _write_data(build: Build, job: BuildContext, part: ChipPart, folder: Path) -
 def _copy_allocation(files: Path, hef: Path, folder: Path) -> list[str]:
     """Returns a warning if the script is lost."""
     outcome = StageCache(files).record(hef.parent.name)
-    if outcome and _ALLOCATION not in outcome.files:  # this compiler wrote none
+    if outcome and ALLOCATION not in outcome.files:  # this compiler wrote none
         return []
-    if outcome and StageCache(files).has(outcome.file(_ALLOCATION)):
-        shutil.copyfile(files / hef.with_name(_ALLOCATION), folder / _ALLOCATION)
+    if outcome and StageCache(files).has(outcome.file(ALLOCATION)):
+        shutil.copyfile(files / hef.with_name(ALLOCATION), folder / ALLOCATION)
         return []
-    return [
-        f"{_ALLOCATION} is left out, since the study's copy is lost or damaged. The HEF does not need it."
-    ]
+    return [f"{ALLOCATION} is left out, since the study's copy is lost or damaged. The HEF does not need it."]
 
 
 def _write_host_steps(

@@ -47,7 +47,7 @@ def columns(comparison: Comparison, ranked: RankedRows) -> Columns:
         ("trial", [str(result.trial) for result in results]),
         ("goal", ["meets" if row.trial.meets_goal else "misses" for row in rows]),
         ("resolution", [result.resolution for result in results]),
-        ("FPS", [number(row.trial.fps, 1) for row in rows]),
+        ("FPS", [wording.fps_figure(row.trial) for row in rows]),
         ("from", [terminal_table.SOURCE_MARKS[wording.fps_basis(row.trial)] for row in rows]),
     ]
     if any(each and each.metrics for each in scores):

@@ -29,6 +29,7 @@ def explanation_lines(found: Explanation) -> list[str]:
         "Layer": found.failing_layer,
         "Depends on": _CAUSES.get(found.depends_on or ""),
         "Contexts": found.contexts,
+        "Chips' worth of resources": ", ".join(f"{n} {v:.2f}" for n, v in found.utilization.items()) or None,
         "Estimated FPS": found.estimated_fps and f"{found.estimated_fps:.1f} (the compiler's, not measured)",
         "Optimization level": found.optimization_level,
         "Compression level": found.compression_level,
@@ -63,12 +64,22 @@ def _stream_lines(facts: dict[str, Any]) -> list[str]:
     ]
 
 
+def link_bound_lines(bound: dict[int, int] | None) -> list[str]:
+    if not bound:
+        return []
+    return [
+        f"On a Pi 5 its bytes allow at most {bound[1]} FPS, or {bound[8]} at batch size 8; half that with "
+        "PCIe Gen2. This is a bound, not a measurement."
+    ]
+
+
 def _hef_lines(facts: dict[str, Any]) -> list[str]:
     fps, compiler = facts["estimated_fps"], facts["compiler_version"] or "unknown"
     lines = [
         f"HEF for {facts['arch']}, from compiler {compiler}; network {facts['network']}",
         f"Contexts: {facts['contexts']}",
         "Estimated FPS: " + (f"{fps:.1f} (the compiler's, not measured)" if fps else "none in the file"),
+        *link_bound_lines(facts["pi5_fps_bound"]),
         *_stream_lines(facts),
     ]
     if facts["nms"]:

@@ -80,7 +80,9 @@ def cost(before: RankedTrial, after: RankedTrial) -> str:
             f"failed ({after.failure.kind})" if after.failure and after.status == "failed" else "not compiled"
         )
     return (
-        f"{before.fps:.1f} -> {wording.speed(after)}" if wording.gain(after, before) else wording.speed(after)
+        f"{wording.fps_figure(before)} -> {wording.speed(after)}"
+        if wording.gain(after, before)
+        else wording.speed(after)
     )
 
 

@@ -28,7 +28,7 @@ from autotune.values import format_seconds
 _MOST_SCRIPT_LINES = 10
 PREVIEW_NOTE = (
     "This is a preview: nothing was compiled. Hailo's quantizer may lose more or less than autotune's, and "
-    "the rough FPS is often off by 1.5 times or more."
+    "the FPS may lie outside its range."
 )
 
 
@@ -77,6 +77,8 @@ def winner_lines(study: Study, ranking: Ranking, winner: RankedTrial) -> list[st
         lines.append(
             "Unlike the baseline, it leaves decoding and NMS to your code. Its FPS does not count them."
         )
+    if study.stop_reason and study.stop_reason.one_context:
+        lines.append(study.stop_reason.one_context)
     return [*lines, *profile_lines(study, ranking, winner)]
 
 
@@ -96,7 +98,7 @@ def _against_baseline(study: Study, winner: RankedTrial, baseline: RankedTrial |
         return f"There is no gain to report, since the baseline {ended}{why}."
     accuracy = wording.accuracy(baseline) + ("" if baseline.meets_goal else ", and misses the goal")
     if ratio := wording.gain(winner, baseline):
-        return f"{ratio:.2f}x the baseline's {baseline.fps:.1f} FPS. The baseline has {accuracy}."
+        return f"{ratio:.2f}x the baseline's {wording.fps_figure(baseline)} FPS. The baseline has {accuracy}."
     return f"The speeds do not compare: the baseline has {wording.speed(baseline)}, {accuracy}."
 
 

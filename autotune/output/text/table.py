@@ -63,6 +63,7 @@ COLUMNS = {
     "app_latency_ms": "float64",
     "bottleneck": "object",
     "by_batch": "object",
+    "fps_range": "object",
 }
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -100,6 +101,7 @@ def json_values(spec: BuildSpec, row: Verdict) -> dict[str, Any]:
         "meets_goal": row.meets_goal,
         "fps": row.fps,
         "fps_source": row.fps_source,
+        "fps_range": list(ends) if (ends := wording.fps_range(row)) else None,
         "fps_note": wording.fps_note(row),
         "snr_db": result.score.snr_db,
         "agreement": result.score.agreement,

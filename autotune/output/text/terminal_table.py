@@ -113,7 +113,13 @@ def _value_columns(ranking: Ranking, rows: Sequence[RankedTrial]) -> Columns:
         ("#", [str(row.rank) for row in rows]),
         ("trial", [str(row.result.trial) for row in rows]),
         ("", [_marks(row, baseline) for row in rows]),
-        ("FPS", [number(row.fps, fps_digits) for row in rows]),
+        (
+            "FPS",
+            [
+                wording.fps_figure(row) if wording.fps_range(row) else number(row.fps, fps_digits)
+                for row in rows
+            ],
+        ),
         ("from", [SOURCE_MARKS[wording.fps_basis(row)] for row in rows]),
         ("SNR", [number(row.score.snr_db, 1) for row in rows]),
     ]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from autotune.builder.config.schema import Goal
 from autotune.builder.recipe import knobs
 from autotune.builder.recipe.knobs import Params
-from autotune.builder.result import BuildResult
+from autotune.builder.result import USUAL_DOUBT, BuildResult
 from autotune.builder.scoring.score import Accuracy
 from autotune.builder.spec import BuildSpec
 from autotune.hailo.diagnosis.explanation import LOW_SNR_DB
@@ -39,6 +39,7 @@ _BOUNDS = {
 REASONS = {
     "before_baseline": "see that the graph builds before the costly baseline runs",
     "earlier_winner": "the winner of the earlier search",
+    "one_context": "see whether it fits one context; if not, that takes seconds",
     "new_graph": "the first build of its graph",
     "raised_limit": "the limit that stopped it before was raised",
     "lower_goal": "it was not compiled before, and now meets the goal's minimum",
@@ -177,11 +178,25 @@ def fps_note(row: Verdict) -> str | None:
     )
 
 
+def fps_range(row: Verdict) -> tuple[float, float] | None:
+    """Of a rough estimate."""
+    if row.fps_source != "preview" or not row.fps:
+        return None
+    doubt = row.result.fps_doubt or USUAL_DOUBT
+    return float(f"{row.fps / doubt:.2g}"), float(f"{row.fps * doubt:.2g}")
+
+
+def fps_figure(row: Verdict) -> str:
+    if ends := fps_range(row):
+        return "{:g}-{:g}".format(*ends)
+    return "?" if row.fps is None else f"{row.fps:.1f}"
+
+
 def speed(row: Verdict) -> str:
     if row.fps is None or (basis := fps_basis(row)) is None:
         return "FPS unknown"
     host = "; host steps timed on the build machine" * bool(row.result.parts)
-    return f"{row.fps:.1f} FPS ({SOURCES[basis]}{host})"
+    return f"{fps_figure(row)} FPS ({SOURCES[basis]}{host})"
 
 
 def accuracy(row: Verdict) -> str:

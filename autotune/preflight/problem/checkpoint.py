@@ -37,7 +37,7 @@ def _exported(yolo: str, model: Path, content: str) -> Path:
     if ended.code == 0 and copy.with_suffix(".onnx").exists():
         return copy.with_suffix(".onnx")
     said = (folder / CONSOLE_LOG).read_text(errors="replace").strip().splitlines() or [ended.ending]
-    raise AutotuneError(
-        f"`yolo export` failed on {model} ({ended.problem or said[-1][:300]}). Export it to ONNX with the "
-        "program that trained it, and name that file."
-    )
+    fix = "Export it to ONNX with the program that trained it, and name that file."
+    if "'onnx" in said[-1]:
+        fix = f"Run `pip install onnx onnxslim` in the environment of {yolo}."
+    raise AutotuneError(f"`yolo export` failed on {model} ({ended.problem or said[-1][:300]}). {fix}")

@@ -136,6 +136,7 @@ def examine(
         splits={name: parts for name, parts in model.splits.items() if name in cuts},
         heads={name: head for name, head in heads.items() if name in cuts},
         program=search.program,
+        workload=model.workload,
         task=task,
         accuracy=accuracy,
         class_names=model.class_names or dataset.class_names,

@@ -8,12 +8,12 @@ from pathlib import Path
 import onnx
 
 from autotune import values
-from autotune.builder.compilers.preview import rough_fps
 from autotune.builder.compilers.registry import DFC
 from autotune.builder.config.loader import Origin, refuse_other_file
 from autotune.builder.config.schema import SearchFile
 from autotune.builder.context import Compiler
 from autotune.builder.recipe import knobs
+from autotune.builder.recipe.remedies import has_attention
 from autotune.builder.recipe.repairs import DECONV_AS_CONV
 from autotune.builder.scoring.samples import StreamedModel, decoded, preprocessed, streamed
 from autotune.builder.scoring.score_command import check_score_command
@@ -32,6 +32,7 @@ from autotune.model.resize import at_size, stride_of
 from autotune.model.rewrites.layers import can_avoid_deconv, deconv_warnings
 from autotune.model.rewrites.rewriting import REWRITES, WRAPPER, Rewritten, rewrite
 from autotune.model.tflite import read_tflite
+from autotune.model.workload import Workload, kind_of
 from autotune.preflight.problem.checkpoint import as_onnx
 from autotune.preflight.problem.labelled_check import FULL_MAP, LabelledModel
 from autotune.preflight.problem.preprocessing import bare_inputs, takes_photos
@@ -119,8 +120,12 @@ class OnnxSource:
         self.starts_inside = not set(self.chip_inputs) <= set(graph.inputs)
         self.gives_vectors = all(is_vector(graph.shapes.get(name, ())) for name in graph.outputs)
         notes = [*(REWRITES[name].note for name in self.rewrites), *rewritten.left_out]
+        notes += [f"{search.model.name} was exported with your yolo command."] * (
+            search.model.suffix == ".pt"
+        )
         self.findings = [Finding("note", note) for note in notes]
         self.splits: dict[str, list[Part]] = {}
+        self.workload: Workload | None = None
         if not self.for_chip:  # a head still tells the model's family
             self.cuts = propose_cuts(graph)
             self.first_cut: Cut | None = None
@@ -144,7 +149,10 @@ class OnnxSource:
         )
         self.first_cut = cuts[0]
         self.output_values = max(sum(math.prod(graph.shapes[end]) for end in each) for each in ends)
-        self.parameters, self._operations = graph.cost(chip_nodes)
+        self.parameters, operations = graph.cost(chip_nodes)
+        kind = kind_of(graph, chip_nodes, ends[0], has_attention=has_attention(graph))
+        values_in = sum(math.prod(spec.shape) for spec in self.inputs)
+        self.workload = Workload(kind, self.parameters, operations, values_in)
         warnings = [
             *support.format_warnings(graph, search.arch),
             *support.node_warnings(graph, chip_nodes),
@@ -180,10 +188,6 @@ class OnnxSource:
             if name not in self.splits
         }
         return {name: head for name, head in found.items() if head}
-
-    def rough_fps(self) -> float | None:
-        values_in = sum(math.prod(spec.shape) for spec in self.inputs)
-        return rough_fps(self._search.arch, self.parameters, self._operations, values_in, batch_size=1)
 
     def detect_task(
         self, dataset: Dataset, inputs: list[InputSpec], least_score: float, iou: float
@@ -333,7 +337,7 @@ class TfliteSource:
         self.splits: dict[str, list[Part]] = {}
         self.first_cut: Cut | None = None
         self.output_values = 0  # unknown without the DFC
-        self.parameters = search.model.stat().st_size // 4
+        self.parameters, self.workload = search.model.stat().st_size // 4, None
         with origin.blame("start_nodes"):
             if not set(search.start_nodes or ()) <= set(model.inputs):
                 raise AutotuneError(
@@ -346,9 +350,6 @@ class TfliteSource:
 
     def heads(self, layout: Layout | None = None) -> dict[str, Head]:
         return {}
-
-    def rough_fps(self) -> float | None:
-        return None
 
     def detect_task(
         self, dataset: Dataset, inputs: list[InputSpec], least_score: float, iou: float

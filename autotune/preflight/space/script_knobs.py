@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from autotune.builder.compilers.rough_fps import estimator
 from autotune.builder.config.schema import SearchFile
 from autotune.builder.context import Compiler
 from autotune.builder.recipe import knobs, remedies, repairs
@@ -17,10 +18,13 @@ from autotune.hailo.alls.syntax import Script, parse
 from autotune.model.cuts import Cut
 from autotune.model.graph import label
 from autotune.model.heads import recognize_head
+from autotune.model.workload import Workload
 from autotune.search.study.trial import LAYERS_4BIT, LAYERS_16BIT, LAYERS_CLIPPED, LEVELS
+from autotune.values import ARCHS_OF_DFC_3
 
 IMAGES_OF_LEVEL = {"3": 256, "4": 1024}
 _IMAGES_TO_TUNE = 1024
+_USUAL_BATCH = 8
 _LARGE_MODEL = 20_000_000  # parameters; the DFC compresses larger ones by default
 SpaceLists = dict[str, list[str]]
 _PLAIN_BOX, _BINNED_BOX = 4, 64  # channels of a box map, without and with DFL
@@ -30,7 +34,7 @@ _PLAIN_BOX, _BINNED_BOX = 4, 64  # channels of a box map, without and with DFL
 class SpaceContext:
     images: int
     parameters: int
-    rough_fps: float | None
+    workload: Workload | None
     has_gpu: bool
     compiler: Compiler
     cut: Cut | None = None  # the first, of an ONNX model
@@ -43,8 +47,13 @@ def script_knobs(
     baseline, findings = _own_settings(script, known)
     of_extras = list(_check_extras(search))
     defaults = {knob.name: [*knob.defaults] for knob in _knobs_in_use(search, script, known)}
-    target = search.goal.min_fps or (known.rough_fps and float(f"{known.rough_fps:.2g}"))
+    target, model = search.goal.min_fps, known.workload
+    if model and not target:
+        target = float(f"{estimator(search.arch).estimate(model, model, 1).fps:.2g}")
     defaults[FPS_TARGET] += [f"{target:g}"] if target else []
+    if knobs.OPTIMIZE_FOR_BATCH in defaults:
+        size = search.device.batch_size
+        defaults[knobs.OPTIMIZE_FOR_BATCH].append(str(_USUAL_BATCH if size == "auto" else size))
     baseline = {name: baseline.get(name, usual[0]) for name, usual in defaults.items()}
     space = {
         name: list(dict.fromkeys(getattr(search.space, name) or [*usual, baseline[name]]))
@@ -78,7 +87,10 @@ def _knobs_in_use(search: SearchFile, script: Script, known: SpaceContext) -> li
         stage_of(statement) != "optimize" for extra in extras for statement in extra.statements
     )
     # Placement lines fit only the allocator settings that they were made with.
-    suited = [] if tunes_compiling or placements(script) else allocator_knobs(known.cut)
+    suited = allocator_knobs(known.cut) + [knobs.OPTIMIZE_FOR_BATCH] * (search.device.batch_size != 1)
+    if knobs.PARTIAL_ROW_BUFFERS in suited and search.arch not in ARCHS_OF_DFC_3:
+        suited += [knobs.PARTITION] * (not script.find("context_switch_param"))
+    suited = [] if tunes_compiling or placements(script) else suited
     return [
         knob
         for knob in knobs.SCRIPT_KNOBS.values()

@@ -23,6 +23,7 @@ from autotune.samplers.gaussian_process import Indices, Mask
 from autotune.samplers.space import CodedSpace, Column, Points
 from autotune.search.results.goal import SAME_DOUBT, accuracy_misses, safest_first, shortfall
 from autotune.search.results.ranking import RankedTrial, rank
+from autotune.search.rules.contexts import ContextForecast
 from autotune.search.study.reader import Study
 from autotune.search.study.spec import StudySpec
 from autotune.search.study.trial import LAYERS_4BIT, SLOW, GraphKey, Proposal, TrialResult, name_of
@@ -80,8 +81,13 @@ class SearchSpace(CodedSpace):
             for knob, labels in self.choices.items()
             for label in labels
         )
-        sample = random.integers(counts, size=(_SAMPLED, len(counts)))
-        yield self._legal(np.vstack([self.coded(near).codes, sample]), fixed)
+        one_away, sample = self.coded(near).codes, random.integers(counts, size=(_SAMPLED, len(counts)))
+        two_away = (
+            one_away[random.integers(len(one_away), size=_SAMPLED // 4)] if len(one_away) else sample[:0]
+        )
+        places = np.arange(len(two_away)), random.integers(len(counts), size=len(two_away))
+        two_away[places] = sample[places]
+        yield self._legal(np.vstack([one_away, two_away, sample]), fixed)
         everything = itertools.islice(itertools.product(*map(range, counts)), _MOST_PARTS * _MOST_LISTED)
         while part := list(itertools.islice(everything, _MOST_LISTED)):
             yield self._legal(np.array(part), fixed)
@@ -177,6 +183,7 @@ class History:
         self.ended = sorted(
             (row for row in ended if not self._why_reopened(row)), key=lambda row: row.result.trial
         )
+        self.misses = [result for result in study.trials.values() if result.is_miss]
         self.attempts = [*(row.result for row in self.ended), *self.running]
 
     def _why_reopened(self, row: RankedTrial) -> str | None:
@@ -225,8 +232,12 @@ class History:
         )
 
     @cached_property
+    def contexts(self) -> ContextForecast:
+        return ContextForecast(self)
+
+    @cached_property
     def optimized(self) -> Points:
-        return self.space.coded(result.params for result in (*self.scored, *self.running))
+        return self.space.coded(result.params for result in (*self.scored, *self.running, *self.misses))
 
     @cached_property
     def known_log_fps(self) -> dict[int, float]:
@@ -399,7 +410,7 @@ class History:
         """One for each quantization, which alone decides accuracy. The latest come first."""
         by_quantization: dict[tuple[str, ...], TrialResult] = {}
         quantization_of = itemgetter(*self.quantization_knobs)
-        for result in (row.result for row in reversed(self.ended)):
+        for result in (*(row.result for row in reversed(self.ended)), *self.misses):
             if (key := quantization_of(result.params)) in by_quantization:
                 continue
             is_usual = set(result.remedies) == set(self.inherited_remedies(result.params))

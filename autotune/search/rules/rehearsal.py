@@ -8,15 +8,14 @@ from autotune.builder.config.schema import Goal
 from autotune.builder.recipe.knobs import Params
 from autotune.builder.recipe.repairs import WIDE_OUTPUTS
 from autotune.builder.stages.stage import Interrupted, StageFailed, StageProgress
-from autotune.model.quantization.layers import ALL_THAT_CAN_BE_RAISED, EVERY_LAYER, Sensitivity
+from autotune.model.quantization.layers import EVERY_LAYER, Sensitivity
 from autotune.search.results.goal import shortfall
 from autotune.search.rules.history import LEAST_GAIN
 from autotune.search.study.recipes import recipe_for
 from autotune.search.study.spec import LayerRanking, StudySpec
-from autotune.search.study.trial import LAYERS_16BIT, LAYERS_CLIPPED, remedy_for, with_remedies
+from autotune.search.study.trial import ALL_16BIT, LAYERS_16BIT, LAYERS_CLIPPED, remedy_for, with_remedies
 
 ALL_CLIPPED = remedy_for(LAYERS_CLIPPED, [EVERY_LAYER])
-ALL_16BIT = remedy_for(LAYERS_16BIT, ALL_THAT_CAN_BE_RAISED)
 _GROUP_COUNTS = (1, 2, 4, 8, 16)
 
 

@@ -10,10 +10,11 @@ from autotune.builder.recipe.repairs import LONGER_TUNING, MORE_CALIBRATION, TRA
 from autotune.builder.scoring.score import on_same_samples
 from autotune.search.results.goal import shortfall
 from autotune.search.rules.history import History, QuantizationGroup
-from autotune.search.rules.rehearsal import ALL_16BIT, ALL_CLIPPED, Analysis, best_rehearsed, can_16_bits_help
+from autotune.search.rules.rehearsal import ALL_CLIPPED, Analysis, best_rehearsed, can_16_bits_help
 from autotune.search.rules.state import MARGIN, SearchState
 from autotune.search.study.spec import LayerRanking
 from autotune.search.study.trial import (
+    ALL_16BIT,
     COST_SPEED,
     LAYERS_4BIT,
     LAYERS_16BIT,
@@ -25,6 +26,7 @@ from autotune.search.study.trial import (
     name_of,
     nodes_of,
     nodes_with,
+    remedies_of,
     remedy_for,
     with_remedies,
 )
@@ -38,6 +40,7 @@ _TRIES_IN_VAIN = 2  # after which a step is left out for every variant
 _WORTH_RESCUING = 0.03  # more speed than the leader's, as a logarithm
 _MOST_OF_THE_BUDGET = 0.5  # for rescuing faster variants, while one already meets the minimums
 _MOST_OF_THE_ERROR = 0.5  # such a layer's remedy is needed more than the others
+_LIKELY_TO_FIT = 0.5
 _FIRST_GROUPS, _CLIPPED = 3, 4
 
 
@@ -76,7 +79,7 @@ def _ladders(state: SearchState) -> Iterator[tuple[QuantizationGroup, TrialResul
     history = state.history
     if (leader := history.fastest_accurate) is None:
         if (family := history.most_accurate) and not family.accurate:
-            yield family, family.best, _add_remedies(state, family)
+            yield family, family.best, _sparing_one_context(state, family)
         return
     family = history.families.of(leader)
     base = min(
@@ -86,6 +89,11 @@ def _ladders(state: SearchState) -> Iterator[tuple[QuantizationGroup, TrialResul
     )
     if history.goal.wants_speed:
         yield family, base, _remove_remedies(history, family, base)
+        narrow = QuantizationGroup(family.aim, [each for each in family.trials if not _is_wide(each.params)])
+        has_lost_it = (leader.contexts or 1) > 1 and _is_wide(leader.params)
+        if has_lost_it and narrow.shortfalls and not narrow.accurate and _fits(history, narrow.best.params):
+            steps = _add_remedies(state, narrow)
+            yield family, narrow.best, (s for s in steps if isinstance(s, Analysis) or not _is_wide(s[1]))
     elif history.leader and _has_budget_for_rescues(state):
         yield from (
             (each, each.best, _add_remedies(state, each)) for each in _with_accuracy_to_gain(history, leader)
@@ -104,7 +112,27 @@ def _ladders(state: SearchState) -> Iterator[tuple[QuantizationGroup, TrialResul
             if each.shortfalls and not each.accurate and _could_win(history, each, leader)
         ]
         for family in sorted(rivals, key=lambda each: each.shortfalls[each.best.trial]):
-            yield family, family.best, _add_remedies(state, family)
+            yield family, family.best, _sparing_one_context(state, family)
+
+
+def _is_wide(params: Params) -> bool:
+    return any(name_of(remedy) in COST_SPEED for remedy in remedies_of(params))
+
+
+def _fits(history: History, params: Params) -> bool:
+    return history.contexts.chance_of(params, remedies_of(params)) > _LIKELY_TO_FIT
+
+
+def _sparing_one_context(state: SearchState, family: QuantizationGroup) -> Iterator[Attempt]:
+    """16 bits that may cost the single context cost two thirds of the speed, so those steps come last."""
+    history, costly = state.history, []
+    is_single = _fits(history, family.best.params)
+    for step in _add_remedies(state, family):
+        if is_single and not isinstance(step, Analysis) and not _fits(history, step[1]):
+            costly.append(step)
+        else:
+            yield step
+    yield from costly
 
 
 def _with_accuracy_to_gain(history: History, leader: TrialResult) -> list[QuantizationGroup]:

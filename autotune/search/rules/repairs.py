@@ -37,13 +37,13 @@ _TIMEOUTS_TO_REPAIR = 2  # on a graph that builds with other settings
 class _ScriptFacts(NamedTuple):
     has_placements: bool
     noise_analysis: str | None
-    context_mode: str | None
+    context_mode: str
 
 
 @lru_cache(maxsize=4096)  # every failure is looked at again before each trial
 def _facts_of(text: str) -> _ScriptFacts:
     script = parse(text)
-    mode = script.setting("context_switch_param", "mode")
+    mode = settings.context_mode(script)
     return _ScriptFacts(bool(placements(script)), settings.noise_analysis_policy(script), mode)
 
 
@@ -134,7 +134,7 @@ def _after_failure(history: History, result: TrialResult, failure: Failure) -> _
         return None  # where the graph builds with other settings, this failure is cheaper to avoid
     if is_exhaustive(result.params):
         return None
-    if kind in TIMEOUTS and script.context_mode in (None, "allowed"):
+    if kind in TIMEOUTS and script.context_mode == "allowed":
         return _Change(repairs.FORCED_CONTEXTS)
     if kind in TIMEOUTS:
         return _Change("lower_effort", {COMPILER_EFFORT: "0"})

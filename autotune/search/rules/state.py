@@ -30,6 +30,8 @@ _STAGES = {
 }
 _SCORING = {"emulate", "score"}
 _RECENT = 100
+_OF_ONE_CONTEXT = 0.3  # of the time of a compile, which is mostly the search for a partition
+_QUICK_MISS = 30  # seconds
 _PAST_A_TIMEOUT = 1.5
 _WORTH_A_GAMBLE = 600  # seconds; losing less to a timeout is cheaper than trusting a forecast
 MARGIN = 1.2  # on a duration that must fit in the time left
@@ -70,6 +72,7 @@ class Durations:
         # Other compiles that time out are hopeless, not slow.
         if result.hef or (timed_out == "compile" and is_exhaustive(result.params)):
             times["compile"] = runs["compile"] * (1 if result.hef else _PAST_A_TIMEOUT)
+            times["compile"] /= _OF_ONE_CONTEXT if result.contexts == 1 else 1
         return times
 
     def of_stage(self, stage: str, pool: Points) -> Floats:
@@ -84,7 +87,8 @@ class Durations:
     def _scaled(self, stage: str, pool: Points, seconds: dict[str, float]) -> Floats:
         knob, _, exponent = _STAGES[stage]
         shares = pool.values(knobs.RESOLUTION, self._history.pixel_shares.get)
-        return pool.values(knob, lambda label: seconds.get(label, 0)) * shares**exponent
+        regime = 1 - (1 - _OF_ONE_CONTEXT) * self._history.contexts.chance(pool) if stage == "compile" else 1
+        return np.asarray(pool.values(knob, lambda label: seconds.get(label, 0)) * shares**exponent * regime)
 
     def must_optimize(self, pool: Points) -> Mask:
         return ~pool.matches(self._history.optimized, self._history.quantization_knobs)
@@ -109,16 +113,29 @@ class Durations:
         }
 
     def weights(
-        self, pool: Points, chance_of_compiling: Floats | float = 1, risk: Floats | float = 0
+        self,
+        pool: Points,
+        chance_of_compiling: Floats | float = 1,
+        risk: Floats | float = 0,
+        *,
+        is_hunt: bool = False,
     ) -> Floats:
         """For comparing variants, which needs ratios even before anything has been timed.
 
         `risk` is the chance that the compile fails, which may take far longer than one that works.
+        A hunt's compile is held to one context, and otherwise ends at once.
         """
         optimize, compile_ = (
             self._scaled(stage, pool, self._seconds[stage] if self._seconds["compile"] else typical)
             for stage, typical in self._typical.items()
         )
+        if is_hunt:
+            fits, misses = self._history.contexts.chance(pool), self._history.misses
+            missed = statistics.fmean(
+                [run.seconds for each in misses if (run := each.stage("compile"))] or [_QUICK_MISS]
+            )
+            single = compile_ * _OF_ONE_CONTEXT / (1 - (1 - _OF_ONE_CONTEXT) * fits)
+            compile_, risk = fits * single + (1 - fits) * missed, risk * fits
         failed = (row.result.stage("compile") for row in self._history.failures[-_RECENT:])
         lost = statistics.fmean([run.seconds for run in failed if run] or [0])
         compile_ = compile_ + risk * np.maximum(lost - compile_, 0)
@@ -241,11 +258,11 @@ def why_forbidden(state: SearchState, params: knobs.Params, reserved: float = 0)
     return next(iter(check_variants(state, state.space.coded([params]), reserved).reasons), None)
 
 
-def allowed_variants(state: SearchState, reserved: float = 0, fixed: knobs.Params | None = None) -> Allowed:
-    """Those of the whole space, or those with the `fixed` choices. Of a large space, a sample is enough."""
+def allowed_variants(state: SearchState, reserved: float = 0) -> Allowed:
+    """Of a large space, a sample is enough."""
     history, refused = state.history, list[Allowed]()
     leaders = [*(row.result.params for row in history.built[:3]), history.spec.baseline]
-    for part in state.space.parts(leaders, state.random(), fixed or {}):
+    for part in state.space.parts(leaders, state.random(), {}):
         allowed = check_variants(state, part, reserved)
         if len(allowed.variants):
             return allowed

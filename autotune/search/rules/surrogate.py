@@ -1,23 +1,24 @@
 """What a variant is likely to give. Each value is modelled from its own causes alone, so results are shared.
 
 A forecast is what this compiler usually does, corrected by a Gaussian process on this study's results.
+Its scales are the usual ones. Nothing is usual for many knobs of the user's own, so there they are fitted.
 """
 
-import itertools
 import math
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
 from autotune.builder.recipe import knobs
 from autotune.builder.recipe.knobs import Knob, Params
 from autotune.runtime.tasks.registry import detects
-from autotune.samplers.acquisition import chance_above
-from autotune.samplers.gaussian_process import Floats, Term, posterior
+from autotune.samplers.acquisition import chance_above, evened, widening
+from autotune.samplers.gaussian_process import Floats, Term, fitted_posterior, posterior
 from autotune.samplers.space import Feature, Points, number_features
 from autotune.search.results.goal import minimums
 from autotune.search.results.ranking import SMALLEST_LOSS, in_float, quantization_loss
@@ -33,13 +34,24 @@ _LEAST_CHANCE = 0.003  # nor is any untried quantization
 _FPS_EXPONENT = 0.75  # of the share of pixels
 _LOSS_BY_LEVEL = {"1": -0.4, "2": -0.9, "3": -1.1, "4": -1.3}  # logarithms of the effect on lost agreement
 _FPS_OF_A_CHOICE = 0.07
-_WEIGHT_OF_THE_GUESS = 0.1  # in trials
 _USUAL_LOSS = 0.015
 _USUAL_SNR_DB = 22
 _USUAL_CHANCE = 0.85
 _EARLIER_DISTANCE = 0.15  # between the same variant in this study and in an earlier one
 _CHANCE_AFTER_A_CRASH = 0.4  # since it may not repeat
-Observed = Sequence[tuple[Params, float]]
+_GAIN_OF_ONE_CONTEXT = 2.3  # in the Model Zoo it makes 3.3 times the FPS at batch size 1, and 1.5 at 8
+_PAST_A_TARGET = 1.1
+_DISTANCE_OF_REGIMES = 0.6
+_MOST_FOR_USUAL_SCALES = 8  # combinations of the user's own knobs
+
+
+class Seen(NamedTuple):
+    params: Params
+    value: float
+    is_single: bool = False
+
+
+Observed = Sequence[Seen]
 
 
 def features_of(history: History, knob: Knob, choices: Sequence[str]) -> list[tuple[Feature, float]]:
@@ -56,6 +68,10 @@ def features_of(history: History, knob: Knob, choices: Sequence[str]) -> list[tu
         return [(_unordered(choices), 1)]
     span = float(np.ptp(places)) or 1
     return [(Feature((places - places.min()) / span), span)]
+
+
+def _ceiling(target: str) -> float:
+    return -math.inf if target == "none" else math.log(_PAST_A_TARGET * float(target))
 
 
 def _unordered(choices: Sequence[str]) -> Feature:
@@ -91,30 +107,19 @@ class _Model:
     of_a_choice: float = 0  # whatever the other knobs are
     amplitude: float  # of what the knobs do together
     noise: float
-    of_extras: float = 1  # how much the user's own knobs matter, compared with the others
+    step: float = 0  # what one context usually adds
 
     def expected(self, points: Points) -> Floats:
         return np.asarray(self.usual + sum(self.effects(points)))
-
-
-def _spread_by_extras(history: History) -> float:
-    """How much the log FPS varies among trials that differ only in the user's own knobs."""
-    others = [knob.name for knob in history.space.knobs if knob.distances.fps and knob.name in knobs.KNOBS]
-    groups = defaultdict(list)
-    for trial, value in itertools.islice(history.known_log_fps.items(), _MOST_OBSERVED):
-        params = history.study.trials[trial].params
-        groups[tuple(params[knob] for knob in others)].append(value)
-    squares = sum(len(values) * float(np.var(values)) for values in groups.values())
-    freedom = sum(len(values) - 1 for values in groups.values())
-    return math.sqrt(
-        (_WEIGHT_OF_THE_GUESS * _FPS_OF_A_CHOICE**2 + squares) / (_WEIGHT_OF_THE_GUESS + freedom)
-    )
 
 
 class Surrogate:
     def __init__(self, history: History) -> None:
         self._history, self._spec, self._knobs = history, history.spec, history.space.knobs
         self._first_cut = self._spec.base_graph[1]
+        batch_size = history.study.settings.device.usual_batch_size
+        self._extras = {knob: each for knob, each in self._spec.space.items() if knob.startswith(knobs.EXTRA)}
+        self._fits_scales = math.prod(map(len, self._extras.values())) > _MOST_FOR_USUAL_SCALES
         accuracy = {knob.name: knob.distances.accuracy for knob in self._knobs if knob.affects != "compile"}
         self._fps = _Model(
             usual=0,
@@ -123,7 +128,7 @@ class Surrogate:
             level=1,
             doubt=0.6,
             of_a_choice=_FPS_OF_A_CHOICE,
-            of_extras=_spread_by_extras(history) / _FPS_OF_A_CHOICE,
+            step=math.log(1 + _GAIN_OF_ONE_CONTEXT / batch_size**0.75),
             amplitude=0.1,
             noise=0.01,
         )
@@ -181,51 +186,155 @@ class Surrogate:
         return [pool.values(knobs.END_NODES, lambda cut: -0.25 * (cut != self._first_cut))]
 
     def _predict(
-        self, model: _Model, pool: Points, observed: Observed, earlier: Observed = ()
+        self,
+        model: _Model,
+        pool: Points,
+        observed: Observed,
+        earlier: Observed = (),
+        *,
+        is_single: bool = False,
+        explored: Sequence[Params] = (),
     ) -> tuple[Floats, Floats]:
-        """The most telling observations come first. Those of an `earlier` study count for less."""
-        own = observed[:_MOST_OBSERVED]
-        observed = [*own, *earlier[: _MOST_OBSERVED - len(own)]]
-        known = pool.space.coded(params for params, _ in observed)
-        surprises = np.array([value for _, value in observed]) - model.expected(known)
-        centre = float(surprises.mean()) if model.level and observed else 0.0
+        """The most telling observations come first. Those of an `earlier` study count for less.
+
+        The `explored` variants have no value, but lower the doubt around them.
+        """
+        own = [each for each in observed if self._can_place(each.params)][:_MOST_OBSERVED]
+        observed = [*own, *(each for each in earlier if self._can_place(each.params))][:_MOST_OBSERVED]
+        known = pool.space.coded(each.params for each in observed)
+        visited = pool.space.coded([*filter(self._can_place, explored)][-_MOST_OBSERVED:])
         # Many variants differ only in knobs that this forecast ignores.
         rows, twins = np.unique(pool.rows_in(pool, model.distances), return_inverse=True)
-        points = Points(pool.space, np.vstack([known.codes, pool.codes[rows]]))
-        is_earlier = np.zeros(len(points))
+        points = Points(pool.space, np.vstack([known.codes, visited.codes, pool.codes[rows]]))
+        regime, is_earlier = np.full(len(points), float(is_single)), np.zeros(len(points))
+        regime[: len(known)] = [each.is_single for each in observed]
         is_earlier[len(own) : len(known)] = 1
-        terms = [Term(is_earlier, _EARLIER_DISTANCE, main_effect=model.level), *self._terms(model, points)]
-        mean, std = posterior(
-            terms, surprises - centre, level=model.level, amplitude=model.amplitude, noise=model.noise
+        surprises = (
+            np.array([each.value for each in observed])
+            - model.expected(known)
+            - model.step * regime[: len(known)]
         )
-        return model.expected(pool) + centre + mean[twins], std[twins]
+        if self._fits_scales and observed:
+            mean, std = self._fitted(model, points, [is_earlier, regime], surprises, len(visited))
+        else:
+            centre = float(surprises.mean()) if model.level and observed else 0.0
+            terms = [
+                Term(is_earlier, _EARLIER_DISTANCE, main_effect=model.level),
+                *self._terms(model, points),
+            ]
+            if np.ptp(regime):
+                terms += [
+                    Term(regime, _DISTANCE_OF_REGIMES),
+                    Term(0.5 + model.step * regime, slope=model.doubt),
+                ]
+            mean, std = posterior(
+                terms,
+                surprises - centre,
+                level=model.level,
+                amplitude=model.amplitude,
+                noise=model.noise,
+                explored=len(visited),
+            )
+            mean += centre
+        return model.expected(pool) + model.step * is_single + mean[twins], std[twins]
+
+    def _can_place(self, params: Params) -> bool:
+        """The baseline has none of the user's lines, so it says nothing about their numbers."""
+        return not self._fits_scales or all(params[knob] in each for knob, each in self._extras.items())
+
+    def _fitted(
+        self, model: _Model, points: Points, labels: list[Floats], values: Floats, explored: int
+    ) -> tuple[Floats, Floats]:
+        columns = [(each, False) for each in labels if np.ptp(each)]
+        for knob in (knob for knob in self._knobs if knob.name in model.distances):
+            choices = self._extras.get(knob.name, self._history.space.labels[knob.name])
+            for feature, _ in features_of(self._history, knob, choices):
+                if model is self._fps or not feature.hint:
+                    columns.append((feature.coordinates[points.of(knob.name)], feature.ordered))
+        if not columns:
+            return np.full(len(points) - len(values) - explored, values.mean()), np.full(
+                len(points) - len(values) - explored, model.noise
+            )
+        x, visited, pool = np.split(
+            np.column_stack([each for each, _ in columns]), [len(values), len(values) + explored]
+        )
+        if model is self._fps:
+            ranked = evened(np.exp(values))
+            values = values.max() + (ranked - ranked.max()) * values.std()
+        random = np.random.default_rng([self._spec.seed, self._history.counted])
+        return fitted_posterior(
+            x, values, pool, ordered=np.array([each for _, each in columns]), explored=visited, rng=random
+        )
 
     def _terms(self, model: _Model, points: Points) -> Iterator[Term]:
         for knob in (knob for knob in self._knobs if knob.name in model.distances):
             codes = points.of(knob.name)
-            weight = model.of_extras if knob.name.startswith(knobs.EXTRA) else 1
             features = features_of(self._history, knob, self._history.space.labels[knob.name])
             for feature, span in features:
-                yield Term(feature.coordinates[codes], span * model.distances[knob.name] * min(weight, 1))
+                yield Term(feature.coordinates[codes], span * model.distances[knob.name])
             if features and model.of_a_choice:
-                yield Term(codes.astype(float), main_effect=model.of_a_choice * weight)
+                yield Term(codes.astype(float), main_effect=model.of_a_choice)
         for effect in model.effects(points):
             if model.doubt and effect.any():
                 yield Term(0.5 + effect, slope=model.doubt)
 
-    def log_fps(self, pool: Points) -> tuple[Floats, Floats]:
-        records = self._history.study.trials
-        observed = [(records[trial].params, value) for trial, value in self._history.known_log_fps.items()]
-        earlier = [
-            (each.params, each.log_fps) for each in self._spec.earlier_trials if each.log_fps is not None
+    def log_fps(self, pool: Points) -> Floats:
+        """The expected value, over both regimes."""
+        return np.asarray(sum(chance * mean for chance, mean, _ in self.regimes(pool)))
+
+    def regimes(self, pool: Points) -> list[tuple[Floats, Floats, Floats]]:
+        """For several contexts and then for one: its chance, and the mean and deviation of the log FPS."""
+        history, records = self._history, self._history.study.trials
+        observed = [
+            Seen(records[trial].params, value, records[trial].contexts == 1)
+            for trial, value in history.known_log_fps.items()
         ]
-        mean, std = self._predict(self._fps, pool, observed, earlier)
-        if running := [(result.params, 0.0) for result in self._history.running]:
-            # Taking running trials as already known sends parallel ones elsewhere.
-            std = self._predict(self._fps, pool, [*running, *observed], earlier)[1]
-        same_compile = pool.rows_in(pool.space.coded(params for params, _ in observed), self._fps.distances)
-        known = np.array([*(value for _, value in observed), np.nan])[same_compile]
-        return np.where(np.isnan(known), mean, known), np.isnan(known) * np.hypot(std, _FPS_SURPRISE)
+        earlier = [
+            Seen(each.params, each.log_fps, each.contexts == 1)
+            for each in self._spec.earlier_trials
+            if each.log_fps is not None
+        ]
+        # Taking running trials as already known sends parallel ones elsewhere.
+        explored = [result.params for result in history.running]
+        if self._fits_scales:
+            explored += [row.result.params for row in history.failures if row.status == "failed"]
+        same_compile = pool.rows_in(pool.space.coded(each.params for each in observed), self._fps.distances)
+        known = np.array([*(each.value for each in observed), np.nan])[same_compile]
+        observed = [
+            each
+            for each in observed
+            if not (each.is_single and each.value < _ceiling(each.params[knobs.FPS_TARGET]))
+        ]
+        single, found = history.contexts.chance(pool), []
+        for is_single, chance in ((False, 1 - single), (True, single)):
+            mean = std = np.zeros(len(pool))
+            if chance.max() > _LEAST_CHANCE:
+                mean, std = self._predict(
+                    self._fps, pool, observed, earlier, is_single=is_single, explored=explored
+                )
+            if is_single:  # the compiler stops at a target that it can reach
+                ceiling = pool.values(knobs.FPS_TARGET, _ceiling)
+                is_held = np.isfinite(ceiling) & (ceiling < mean)
+                mean, std = np.where(is_held, ceiling, mean), std * ~is_held
+            if self._fits_scales and observed:
+                std = std * widening(
+                    np.exp(
+                        [
+                            [value]
+                            for trial, value in sorted(history.known_log_fps.items())
+                            if self._can_place(records[trial].params)
+                        ]
+                        or [[0]]
+                    )
+                )
+            found.append(
+                (
+                    chance,
+                    np.where(np.isnan(known), mean, known),
+                    np.isnan(known) * np.hypot(std, _FPS_SURPRISE),
+                )
+            )
+        return found
 
     def _known(self, pool: Points, metric: str) -> Floats:
         """NaN where the quantization has not been scored."""
@@ -241,9 +350,9 @@ class Surrogate:
         losses = (
             (result.params, quantization_loss(study, result, metric)) for result in self._history.scored
         )
-        observed = [(params, math.log(loss)) for params, loss in losses if loss]
+        observed = [Seen(params, math.log(loss)) for params, loss in losses if loss]
         earlier = [
-            (each.params, math.log(each.losses[metric]))
+            Seen(each.params, math.log(each.losses[metric]))
             for each in self._spec.earlier_trials
             if metric in each.losses
         ]
@@ -261,7 +370,7 @@ class Surrogate:
 
     def snr(self, pool: Points) -> tuple[Floats, Floats]:
         observed = [
-            (result.params, result.score.snr_db)
+            Seen(result.params, result.score.snr_db)
             for result in self._history.scored
             if result.score.snr_db is not None
         ]
@@ -284,18 +393,23 @@ class Surrogate:
         goal = self._history.goal
         failed = [row for row in reversed(self._history.failures) if row.status == "failed"]
         observed = [
-            (row.result.params, _CHANCE_AFTER_A_CRASH * (row.failure.kind == "compiler_crash"))
-            for row in failed[: _MOST_OBSERVED // 2]
+            Seen(row.result.params, _CHANCE_AFTER_A_CRASH * (row.failure.kind == "compiler_crash"))
+            for row in failed[: _MOST_OBSERVED * 2 // 3]
             if row.failure
         ]
         for row in self._history.built:
             latency = row.speed.extras.get("latency_ms") if row.speed else None
             bounded = ((row.result.contexts, goal.max_contexts), (latency, goal.max_latency_ms))
             observed.append(
-                (
+                Seen(
                     row.result.params,
                     float(all(not (value and most) or value <= most for value, most in bounded)),
                 )
             )
-        earlier = [(each.params, float(not each.has_failed)) for each in self._spec.earlier_trials]
-        return self._predict(self._usable, pool, observed, earlier)[0].clip(0.03, 1)
+        earlier = [Seen(each.params, float(not each.has_failed)) for each in self._spec.earlier_trials]
+        mean, std = self._predict(self._usable, pool, observed, earlier)
+        if not self._fits_scales or not observed:
+            return mean.clip(0.03, 1)
+        return (
+            chance_above(mean, std, 0.5) if min(each.value for each in observed) < 1 else np.ones(len(pool))
+        )

@@ -7,7 +7,6 @@ from typing import Any
 
 from autotune.builder.chip.reference import has_float_answers
 from autotune.builder.compilers.dfc.emulator import chip_sample
-from autotune.builder.compilers.registry import COMPILERS
 from autotune.builder.scoring.score import Score
 from autotune.builder.scoring.score_command import score_files
 from autotune.findings import Finding
@@ -21,10 +20,7 @@ def mark_outdated(study: Study, earlier_batch_size: int) -> list[Finding]:
     files = score_files(spec.goal.score_command, spec.score_folder)
     study.spec = spec.model_copy(update={"score_files": files})
     rescore = bool(spec.goal.score_command) and files != spec.score_files
-    reestimate = (
-        not COMPILERS[spec.compiler].makes_hef
-        and earlier_batch_size != study.settings.device.usual_batch_size
-    )
+    reestimate = earlier_batch_size != study.settings.device.usual_batch_size
     if rescore:
         study.float_scores.clear()
         findings += [
@@ -37,7 +33,8 @@ def mark_outdated(study: Study, earlier_batch_size: int) -> list[Finding]:
         )
     for number, result in study.trials.items():
         changes: dict[str, Any] = {"score": Score(stops=result.score.stops)} if rescore else {}
-        changes |= {"estimated_fps": None} if reestimate else {}
+        is_rough = result.status == "ok" and not result.hef
+        changes |= {"estimated_fps": None} if is_rough and (reestimate or not result.fps_doubt) else {}
         if result.hef and not result.has_intact_hef(study.files):
             findings.append(
                 Finding("warning", f"The HEF of trial {number} is lost or damaged, and is built again.")
@@ -49,7 +46,7 @@ def mark_outdated(study: Study, earlier_batch_size: int) -> list[Finding]:
                 "failure": None,
                 "counted": False,
             }  # the machine may be fixed
-        elif result.status == "ok" or (result.status == "pruned" and result.stages):
+        elif result.status == "ok" or (result.status == "pruned" and result.stages and not result.is_miss):
             is_in_doubt = changes or result.score.agreement is None or _lacks_chip_sample(study, result)
             changes["outdated"] = bool(is_in_doubt or result.outdated or _is_old_estimate(result.score))
         study.trials[number] = result.model_copy(update=changes)

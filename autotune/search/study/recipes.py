@@ -9,7 +9,7 @@ from autotune.hailo.alls.syntax import Script, parse
 from autotune.search.study import trial
 from autotune.search.study.spec import StudySpec
 
-_MOST_MEMORY = 0.9  # of the chip's; the compiler's own exhaustive search goes no higher
+MOST_MEMORY = 0.9  # of the chip's; the compiler's own exhaustive search goes no higher
 _SAMPLES_AT_LEVEL_1 = 64  # bias correction keeps each on the disk, about 90 MB for a YOLO
 
 
@@ -96,10 +96,10 @@ def without_needless_work(spec: StudySpec, recipe: Recipe) -> Recipe:
     if not (recipe.add_nms or settings.has_nms(script) or settings.noise_analysis_policy(script)):
         script = repairs.apply_repair(script, repairs.NO_NOISE_ANALYSIS, {})
     share = knobs.utilization_of(chosen[knobs.MAX_UTILIZATION])
-    is_high = share.keys() == {"all"} and share["all"] > _MOST_MEMORY
+    is_high = share.keys() == {"all"} and share["all"] > MOST_MEMORY
     if is_high and chosen[knobs.MAX_UTILIZATION] != _own_choices(spec)[knobs.MAX_UTILIZATION]:
-        chosen[knobs.MAX_UTILIZATION] = knobs.utilization_label({**share, "memory": _MOST_MEMORY})
-        notes.append(f"The chip's memory is limited to {_MOST_MEMORY}, as in the compiler's own search.")
+        chosen[knobs.MAX_UTILIZATION] = knobs.utilization_label({**share, "memory": MOST_MEMORY})
+        notes.append(f"The chip's memory is limited to {MOST_MEMORY}, as in the compiler's own search.")
     return recipe.model_copy(update={"script": script.text, "settings": chosen, "notes": notes})
 
 

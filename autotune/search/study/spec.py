@@ -30,6 +30,7 @@ class EarlierTrial(Stored):
     params: dict[str, str]
     has_failed: bool
     log_fps: float | None = None
+    contexts: int | None = None
     losses: dict[str, float] = {}  # what quantization took, by metric
 
 
@@ -181,5 +182,6 @@ class StopReason(Stored):
     message: str
     ruled_out: list[str] = []
     limits_needed: dict[str, int] = {}  # in hours, for the variants that were expected to time out
+    one_context: str | None = None  # what it would take, if the winner has several
     flags_needed: list[str] = []  # without which `resume` would stop in the same way
     is_waiting: bool = False  # for its turn in a batch

@@ -18,6 +18,7 @@ from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import DBAPIError
 
 from autotune.builder.recipe.knobs import Params
+from autotune.builder.recipe.repairs import ONE_CONTEXT
 from autotune.builder.result import ChipCheck
 from autotune.builder.stages.stage import EnvironmentFault
 from autotune.files import replacing
@@ -283,7 +284,9 @@ class Store:
         result = TrialResult(**dict(proposal), trial=trial.number, status="running", started=now)
         # A second try keeps the first one's recipe, and with it the stages that had finished.
         tried = (each.recipe for each in self.study.trials.values() if each.params == proposal.params)
-        result.recipe = next(filter(None, tried), None) or recipe_for(self.study.spec, proposal.params)
+        recipe = next(filter(None, tried), None) or recipe_for(self.study.spec, proposal.params)
+        repairs = [each for each in recipe.repairs if each != ONE_CONTEXT or each in proposal.repairs]
+        result.recipe = recipe.model_copy(update={"repairs": repairs + [ONE_CONTEXT] * proposal.is_hunt})
         with self._writing():
             for name, place in optuna_trials.parameters(self.study.spec, proposal.params)[0].items():
                 if name not in self._knobs:

@@ -12,6 +12,7 @@ from autotune.builder.recipe.knobs import END_NODES, RESOLUTION, Params
 from autotune.builder.recipe.recipe import Recipe
 from autotune.builder.result import BuildResult
 from autotune.builder.stages.stage import Stored
+from autotune.model.quantization.layers import ALL_THAT_CAN_BE_RAISED
 
 # Besides its knobs and its remedies, a trial may have these two parameters.
 REPAIR = "repair"  # its repairs, joined by +
@@ -28,6 +29,7 @@ Role = Literal[
     "enqueued",
     "remedy",
     "reused",
+    "hunt",
 ]
 GraphKey = tuple[str, str]
 REMEDY = "remedy"  # the parameter; its remedies are joined by +
@@ -73,6 +75,11 @@ class Proposal(Stored):
     def remedies(self) -> list[str]:
         return remedies_of(self.params)
 
+    @property
+    def is_hunt(self) -> bool:
+        """Whether its compile is held to one context."""
+        return self.reason == repairs.ONE_CONTEXT
+
     def proposal(self) -> Proposal:
         return Proposal(**{name: getattr(self, name) for name in Proposal.model_fields})
 
@@ -84,9 +91,17 @@ class TrialResult(Proposal, BuildResult):
     started: float = 0
     outdated: bool = False  # it waits to be built again
 
+    @property
+    def is_miss(self) -> bool:
+        """Whether it was a hunt for one context, and did not fit. That is no failure of its variant."""
+        return self.is_hunt and self.status == "pruned" and not self.counted
+
 
 def remedy_for(name: str, nodes: Iterable[str]) -> str:
     return f"{name}:{','.join(map(quote, nodes))}"
+
+
+ALL_16BIT = remedy_for(LAYERS_16BIT, ALL_THAT_CAN_BE_RAISED)
 
 
 def name_of(remedy: str) -> str:

@@ -16,7 +16,7 @@ from . import _faults, _host, _network, _quantizer, _script
 from ._errors import HailoToolsException
 from .sdk_backend.sdk_backend_exceptions import AllocatorScriptParserException
 
-Attempt = collections.namedtuple("Attempt", "caps contexts fps")
+Attempt = collections.namedtuple("Attempt", "caps contexts fps demand")
 _CONTROL, _COMPUTE, _, _MEMORY, _, _ = _script.CAPS
 _SWEEP = (1.0, 0.9, 0.8, 0.7, 0.6)
 _RUNNABLE = ("hn", "native_hn", "origin", "script", "modifications", "quantization")
@@ -99,9 +99,11 @@ class Allocator:
         else:
             attempts = [self._attempt(self._caps(0.75, {}), self._caps(0.6, self.switching))]
         if self.switching.get("mode") == "disabled":
+            needed = max(attempts[0].demand, 1.01 * _mean_cap(self._caps(0.75, {})))
             attempts = [attempt for attempt in attempts if attempt.contexts == 1]
             if not attempts:
-                _faults.strike("single_context_overflow", self.net, "", [])
+                allowed = round(128 * _mean_cap(self._caps(0.75, {})))
+                raise _faults.overflow(f"SCs: 326/384, LCUs: {math.ceil(128 * needed)}/{allowed}")
         attempts = [self._aim(attempt) for attempt in attempts]
         best = max(attempts, key=lambda attempt: attempt.fps)
         for step, attempt in enumerate(attempts):
@@ -157,7 +159,7 @@ class Allocator:
         fps *= (
             (1 + 0.2 * narrow) / (1 + 3 * wide) / (0.4 + 0.6 * contexts) * (0.85 if self.effort == 0 else 1)
         )
-        return Attempt(caps, contexts, float(f"{fps:.6g}"))
+        return Attempt(caps, contexts, float(f"{fps:.6g}"), demand)
 
     def _aim(self, attempt):
         if not self.target:
@@ -170,7 +172,7 @@ class Allocator:
         return attempt._replace(fps=float(f"{self.target * 1.02:.6g}"))
 
     def _log_attempt(self, step, attempt):
-        caps, contexts, fps = attempt
+        caps, contexts, fps, _ = attempt
         if contexts > 1 and step == 0:
             _host.native("Trying to compile the network in a single context")
             _host.native("Single context flow failed: Recoverable single context error")
@@ -218,6 +220,8 @@ class Allocator:
         for name in names:
             simulated = best.fps * (0.85 if best.contexts == 1 else 5)
             _host.core(f"context {name} Post-Allocation FPS from simulation: {simulated:g}")
+            used = 100 * min(best.demand / best.contexts, 1)
+            _host.core(f"| Total     | {used:.3g}%   | {used / 2:.3g}%   | 27%   |")
         if _host.RELEASE < (5, 3):
             _host.native("Successful Mapping (allocation time: 5s)", colour=32)
         for name in names:

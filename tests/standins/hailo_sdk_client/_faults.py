@@ -160,6 +160,11 @@ def parse_error(nodes, suggested):
     return ParsingWithRecommendationException("\n".join(lines))
 
 
+def overflow(usage):
+    status, text = _MAPPING["single_context_overflow"]
+    return mapping_error(status, f"{text.partition('SCs')[0]}{usage}")
+
+
 def mapping_error(status, text, timeout=False):
     prefix = "Timeout, " if timeout else ""
     took = "1h 0m 9s" if timeout else "4s"

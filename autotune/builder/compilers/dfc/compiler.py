@@ -158,17 +158,9 @@ class Dfc:
             result.weakest_layer = next(filter(None, behind), None)
 
     def compile(self, context: BuildContext, part: ChipPart, result: BuildResult) -> Compiled:
-        script, parsed = part.script.script, _parse(context, part).reply
+        parsed = _parse(context, part).reply
         with _naming_the_node(context, partial(_first_node, parsed)):
-            compiled = _run(
-                context,
-                part,
-                Compile(),
-                Profiled,
-                _optimize(context, part).files,
-                texts=_script_files(script, part.script.nms_config),
-                identity=(essence(script, "optimize", "compile", "placement"),),
-            )
+            compiled = _replayed(context, part, result) or _compile(context, part, part.script.script)
         file, profile = compiled.files["model.hef"], compiled.reply
         try:
             hef, notes = check_hef(context.chain.files / file.path, context.spec, part)
@@ -179,7 +171,13 @@ class Dfc:
         # With several contexts, the profile holds the FPS of only one.
         single = profile.fps or (hef.estimated_fps if hef else None) if contexts == 1 else None
         fps = profile.log.estimated_fps or single
-        return Compiled(network=parsed.edges(), contexts=contexts, estimated_fps=fps, file=file)
+        return Compiled(
+            network=parsed.edges(),
+            contexts=contexts,
+            utilization=profile.log.utilization,
+            estimated_fps=fps,
+            file=file,
+        )
 
     def noisy_layers(self, context: BuildContext, part: ChipPart) -> dict[str, float]:
         inputs = _calibration(context, part) | _optimize(context, part).files
@@ -247,6 +245,33 @@ def _optimize(context: BuildContext, part: ChipPart) -> Finished[Optimized]:
         texts=_script_files(script.for_optimizing(), script.nms_config),
         identity=(essence(script.script, "optimize"), script.nms_config),
     )
+
+
+def _compile(context: BuildContext, part: ChipPart, script: Script) -> Finished[Profiled]:
+    return _run(
+        context,
+        part,
+        Compile(),
+        Profiled,
+        _optimize(context, part).files,
+        texts=_script_files(script, part.script.nms_config),
+        identity=(essence(script, "optimize", "compile", "placement"),),
+    )
+
+
+def _replayed(context: BuildContext, part: ChipPart, result: BuildResult) -> Finished[Profiled] | None:
+    """Compile with an earlier build's allocation, which keeps its speed and takes less time."""
+    if not (earlier := context.allocation):
+        return None
+    if not (why := earlier.why_unfit(context.spec, part.recipe, part.script.script, context.graph)):
+        try:
+            compiled = _compile(context, part, earlier.script)
+            result.notes.append("It was compiled with the recipe's saved allocation.")
+            return compiled
+        except StageFailed as failed:
+            why = f"the compiler refused it ({failed.failure.kind})"
+    result.notes.append(f"It was compiled without the recipe's saved allocation, since {why}.")
+    return None
 
 
 def _score(context: BuildContext, recipe: Recipe, parts: list[ChipPart]) -> Score:

@@ -7,7 +7,6 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -66,6 +65,10 @@ class FoundDfc:
         if self.gpu_problem:
             slow = "The DFC sees no GPU, so it runs on the CPU, where levels 1 and 2 are slow."
             findings.append(Finding("warning", f"{slow} {self.gpu_problem}"))
+        if self.release < (3, 31) and arch in ARCHS_OF_DFC_3:
+            gain = 1.3 if arch == "hailo8l" else 1.15  # the median over the Model Zoo, from v2.14 to v2.18
+            newer = f"A newer DFC is likely to be faster: with 3.33, the Model Zoo runs {gain} times as fast."
+            findings.append(Finding("note", f"{newer} Its HEFs need HailoRT 4.23 on the device."))
         if not (3, 27) <= self.release < (6,):
             untried = f"autotune is written for DFC 3.27 to 5.x. Run `autotune check` to test {self.version}."
             findings.append(Finding("warning", untried))
@@ -128,11 +131,13 @@ def _in_container(wanted: Site) -> FoundDfc:
     site = replace(wanted, python=python, image=said, flags=flags)
     if not survey.gpus():
         return _import_at(*_surveyed(site))
-    with suppress(Unreachable):
-        return _import_at(*_surveyed(replace(site, flags=(*flags, *containers.GPU_FLAGS[engine]))))
-    site = _surveyed(site)[0]
-    toolkit = f"{engine} cannot pass it on: install the NVIDIA Container Toolkit, and set it up for {engine}."
-    return replace(_import_at(_without_gpus(site)), gpu_problem=toolkit)
+    site = _surveyed(site)[0]  # so that a fault of the next one is the GPU's
+    try:
+        site = _surveyed(replace(site, flags=(*flags, *containers.GPU_FLAGS[engine])))[0]
+    except Unreachable as fault:
+        toolkit = f"Install the NVIDIA Container Toolkit, and set it up for {engine}. It said: {fault.words}"
+        return replace(_import_at(_without_gpus(site)), gpu_problem=toolkit)
+    return _import_at(site)
 
 
 def _in_suite_image(arch: str | None) -> FoundDfc:

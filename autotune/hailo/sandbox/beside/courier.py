@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import shutil
 import signal
 import time
@@ -17,6 +18,8 @@ from autotune.hailo.sandbox.beside.warden import guard
 
 HOME = "~/.cache/autotune"
 STAYS = ".har"  # only the compiler reads one, and it can take hundreds of megabytes
+_NOT_SENT = r"\.har$|\.scratch$|^core(\.\d+)?$"
+_BORROWED, _FORGOTTEN_SECONDS = "borrowed", 86400
 LEASE_SECONDS = 90  # for a dead network, which delivers no end of the input
 
 
@@ -27,6 +30,10 @@ def _hash(path: Path) -> str | None:
             digest.update(block)
         return digest.hexdigest()
     return None
+
+
+def _stored(name: str, content: str) -> str:
+    return content + Path(name).suffix
 
 
 def evict(store: Path, limit: int, keep: Container[str]) -> None:
@@ -64,7 +71,7 @@ def _gather(channel: Channel, store: Path, inputs: dict[str, str]) -> None:
     missing = []
     for name, content in inputs.items():
         with suppress(FileNotFoundError):
-            _share(store / content, Path(name))
+            _share(store / _stored(name, content), Path(name))
         if _hash(Path(name)) != content:
             Path(name).unlink(missing_ok=True)
             missing.append(name)
@@ -73,7 +80,7 @@ def _gather(channel: Channel, store: Path, inputs: dict[str, str]) -> None:
         with open(name, "wb") as file:
             while chunk := channel.receive()[1]:
                 file.write(chunk)
-        _share(Path(name), store / inputs[name])  # its hash is checked before each later use
+        _share(Path(name), store / _stored(name, inputs[name]))  # its hash is checked before each later use
 
 
 class _Mirror:
@@ -104,9 +111,12 @@ class _Mirror:
 
 def deliver(channel: Channel, job: dict[str, Any]) -> dict[str, Any]:
     """Guard a stage in a folder of its own, which is gone afterwards."""
+    has_expired = False
 
     def within_lease() -> None:
-        if channel.silence > LEASE_SECONDS:
+        nonlocal has_expired
+        has_expired = has_expired or channel.silence > LEASE_SECONDS
+        if has_expired:
             raise EOFError
 
     os.umask(0o077)  # the machine may have other users
@@ -115,33 +125,53 @@ def deliver(channel: Channel, job: dict[str, Any]) -> dict[str, Any]:
     folder = store.with_suffix(f".{own_identity()}")
     try:
         _sweep(store)
-        evict(store, job["disk"], set(job["inputs"].values()))
+        evict(store, job["disk"], [_stored(*each) for each in job["inputs"].items()])
         folder.mkdir(parents=True)
         os.chdir(folder)
         _gather(channel, store, job["inputs"])
         for name, text in job["texts"].items():
             Path(name).write_bytes(text.encode())
-        verdict = guard(channel, job, lambda: mirror.send(list(Path().glob("*.log*"))))
+        verdict = guard(channel, job, lambda: mirror.send([*filter(Path.is_file, Path().glob("*.log*"))]))
+        within_lease()  # autotune then takes it for a lost connection
         given = (*job["inputs"], *job["texts"], PROCESSES)
         made = [path for path in Path().iterdir() if path.is_file() and path.name not in given]
         verdict["kept"] = {}
         for path in (each for each in made if each.suffix == STAYS and Path("reply.json").exists()):
             verdict["kept"][path.name] = content, _ = str(_hash(path)), path.stat().st_size
-            _share(path, store / content)
-        mirror.send([path for path in made if path.suffix not in (STAYS, ".scratch")])
+            _share(path, store / _stored(path.name, content))
+        mirror.send([path for path in made if not re.search(_NOT_SENT, path.name)])
         return verdict
     except OSError as error:
-        problem = f"Cannot write to {HOME} there: {error.strerror}. Free some space"
+        problem = f"{HOME} cannot be used there ({error}). Check its free space and permissions"
         return {"ending": "unstartable", "problem": problem}
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def free(channel: Channel, request: dict[str, Any]) -> int:
-    """Delete a store once autotune's input ends, also if autotune was killed. Return its bytes."""
+def hold(channel: Channel, request: dict[str, Any]) -> None:
+    """Guard the store of a command without a study, which nobody would clean after a kill.
+
+    When the connection ends, the photos and the model go. The HARs hold hours of work, and autotune may
+    only have been cut off, so they go with `free`, or a day later.
+    """
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    store = Path(HOME, request["store"]).expanduser()
+    with suppress(OSError):
+        for mark in store.parent.glob(f"*/{_BORROWED}"):
+            if time.time() - mark.parent.stat().st_mtime > _FORGOTTEN_SECONDS:
+                shutil.rmtree(mark.parent)
+        os.umask(0o077)
+        store.mkdir(parents=True, exist_ok=True)
+        (store / _BORROWED).touch()
     with suppress(EOFError):
         channel.receive()
+    for file in store.glob("*.*"):
+        if file.suffix != STAYS:
+            file.unlink(missing_ok=True)
+
+
+def free(channel: Channel, request: dict[str, Any]) -> int:
+    """Delete a store, and return its bytes."""
     store = Path(HOME, request["store"]).expanduser()
     size = sum(file.stat().st_size for file in store.glob("*"))
     shutil.rmtree(store, ignore_errors=True)
