@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-Severity = Literal["ok", "note", "warning", "error"]
+Severity = Literal["detail", "ok", "note", "warning", "error"]  # only `check` shows a detail
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING
 
 from autotune.builder.config.flags import AnyPath, Flags, Options, user_path
 from autotune.errors import AutotuneError
+from autotune.findings import Finding
 
 if TYPE_CHECKING:
     import pandas as pd
     from optuna.samplers import BaseSampler
 
     from autotune.app.batch import Batch
-    from autotune.app.session import Listener
+    from autotune.app.listener import Listener
     from autotune.hailo.diagnosis.explanation import Explanation
 
 
@@ -138,9 +139,14 @@ def build(
 
 
 def _logging_listener() -> Listener:
-    from autotune.app.session import Listener
+    from autotune.app.listener import Listener
 
-    return Listener(notify=lambda finding: logging.getLogger("autotune").info(str(finding)))
+    def log(finding: Finding) -> None:
+        logging.getLogger("autotune").log(
+            logging.DEBUG if finding.severity == "detail" else logging.INFO, str(finding)
+        )
+
+    return Listener(notify=log)
 
 
 def _path_of(batch: Batch) -> Path:

@@ -14,8 +14,9 @@ from optuna.samplers import BaseSampler
 
 from autotune import values
 from autotune.app import studies
-from autotune.app.session import STOPPED, Listener, Session, stopping_on_signals
-from autotune.app.studies import RESULTS, Ready, member_names, new_batch_folder, new_study_path
+from autotune.app.listener import Listener, stopping_on_signals
+from autotune.app.session import STOPPED, Session
+from autotune.app.studies import Ready, member_names, new_batch_folder, new_study_path
 from autotune.builder.config.flags import Flags, Options, user_path
 from autotune.builder.stages.cache import StageCache
 from autotune.builder.stages.stage import STAGE_KINDS
@@ -28,7 +29,7 @@ from autotune.output.text import comparison
 from autotune.search.budget import Turn, Turns
 from autotune.search.results.comparison import read_comparisons, rival_groups, without_default_minimum
 from autotune.search.study import reader
-from autotune.search.study.reader import Study
+from autotune.search.study.reader import RESULTS, Study
 from autotune.search.study.spec import StopReason, StudySpec
 from autotune.search.study.store import opened
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx
 
 from autotune import values
-from autotune.app.session import Listener, stopping_on_signals
+from autotune.app.listener import Listener, stopping_on_signals
 from autotune.app.single_build import as_search, own_script, require_own_command
 from autotune.builder.builder import Builder
 from autotune.builder.chip.check import CheckError, ChipChecker
@@ -20,7 +20,7 @@ from autotune.builder.pipeline import numbered
 from autotune.builder.recipe.recipe import Recipe
 from autotune.builder.scoring.score import Score
 from autotune.builder.spec import BuildSpec
-from autotune.builder.stages.stage import Input, Interrupted, StageProgress
+from autotune.builder.stages.stage import Input, Interrupted
 from autotune.errors import AutotuneError
 from autotune.files import file_hash, require_file, scratch_folder_here
 from autotune.findings import Finding
@@ -73,9 +73,8 @@ def score_resolutions(
         spec, scores = examined.spec, {}
         builder = Builder(spec, files, search.limits)
         for resolution in examined.resolutions:
-            listener.notify(Finding("note", f"Scoring {resolution}."))
             scores[resolution] = score = builder.score_in_float(
-                resolution, StageProgress(), [spec.held_out_count]
+                resolution, listener.progress, [spec.held_out_count]
             )
             if score.failure:
                 raise AutotuneError(f"The model could not be scored at {resolution}. {score.failure.summary}")

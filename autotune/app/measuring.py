@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from autotune.app.session import Listener, stopping_on_signals
+from autotune.app.listener import Listener, stopping_on_signals
 from autotune.builder.compilers.registry import COMPILERS
 from autotune.builder.config.flags import Flags
 from autotune.errors import AutotuneError

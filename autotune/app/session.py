@@ -2,16 +2,14 @@
 
 import importlib.util
 import math
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from optuna.samplers import BaseSampler, RandomSampler, TPESampler
 
+from autotune.app.listener import Listener
 from autotune.builder.builder import Builder
 from autotune.builder.compilers.registry import COMPILERS
 from autotune.builder.executors.local import LocalExecutor
@@ -44,16 +42,6 @@ _SHOW_EVERY, _SAVE_CLOCK_EVERY = 0.4, 10.0  # seconds
 _MOST_KEPT_FOR_MEASURING = 0.1  # of the time
 
 
-@dataclass
-class Listener:
-    """How a search reaches whoever started it."""
-
-    notify: Notify = lambda finding: None
-    show: Callable[[Progress], None] = lambda progress: None
-    stop: threading.Event = field(default_factory=threading.Event)
-    searching: threading.Event = field(default_factory=threading.Event)  # set once there is a study to keep
-
-
 def require_scheduler(settings: RunSettings, notify: Notify) -> None:
     if settings.scheduler:
         if not importlib.util.find_spec("distributed"):
@@ -84,9 +72,8 @@ class Session:
         self._compiler, self._sampler = COMPILERS[self._study.spec.compiler], sampler
         measures = settings.device.host and self._compiler.makes_hef
         self._device = DeviceAgenda(store, listener.notify, export_plain, meter) if measures else None
-        self._noted: set[str] = set()
+        self._announced, self._warned = set[int](), set[str]()
         self._saved = self._shown = -math.inf  # when the clock and the progress last were
-        self._has_warned = False  # of a trial without a score
         self._best: str | None = None
         self._ranked_at = -1  # the change of the study that `_best` knows
 
@@ -184,21 +171,32 @@ class Session:
         )
 
     def _announce(self, result: TrialResult) -> None:
-        spec, name = self._study.spec, f"Trial {result.trial}"
-        outcome = wording.outcome(check_trial(spec, spec.goal, result))
-        about = "scored again" if name in self._noted else self._described(result.trial)
-        self._listener.notify(Finding("note", f"{name} ({about}): {outcome}"))
-        self._noted.add(name)
-        if result.status == "ok" and result.score.agreement is None and not self._has_warned:
-            self._has_warned = True
-            unverified = (
-                "got no score, so it cannot win. The search goes on, and lists such HEFs as unverified."
+        spec = self._study.spec
+        line = wording.trial_line(
+            spec, check_trial(spec, spec.goal, result), is_again=result.trial in self._announced
+        )
+        self._announced.add(result.trial)
+        # A size inside one that has missed gets no score of its own.
+        is_implied = (
+            result.role == "screen"
+            and not result.score.metrics
+            and result.failure is not None
+            and result.failure.kind == "below_floor"
+        )
+        self._listener.notify(Finding("detail" if is_implied else "note", line))
+        asked = result.params[knobs.OPTIMIZATION_LEVEL]
+        if result.status == "ok" and result.score.agreement is None:
+            self._warn_once(
+                f"A HEF without a score cannot win. To see why it has none: autotune show {result.trial}",
+                "score",
             )
-            self._listener.notify(Finding("warning", f"{name} {unverified}"))
-        for note in wording.notes(result):
-            if note not in self._noted:
-                self._noted.add(note)
-                self._listener.notify(Finding("note", f"{name}: {note}"))
+        if result.applied_level is not None and result.applied_level < int(asked):
+            self._warn_once(f"The DFC ran optimization level {result.applied_level}, not {asked}.", "level")
+
+    def _warn_once(self, message: str, about: str) -> None:
+        if about not in self._warned:
+            self._warned.add(about)
+            self._listener.notify(Finding("warning", message))
 
     def _save_clock(self) -> None:
         self._study.settings.spent = self._spent_before + time.monotonic() - self._started
@@ -223,6 +221,7 @@ class Session:
         ended = (result for result in study.trials.values() if result.status not in ("waiting", "running"))
         return Progress(
             name=study.spec.name,
+            started=time.time() - (time.monotonic() - self._started),
             deadline=time.time() + self._seconds_left(),
             done=sum(result.counted for result in ended),
             trials=study.settings.budget.trials,
@@ -241,24 +240,3 @@ class Session:
             progress=running.detail,
             last_life=running.last_life,
         )
-
-
-@contextmanager
-def stopping_on_signals(listener: Listener) -> Iterator[None]:
-    """The first Ctrl-C or SIGTERM of a search stops it cleanly. A closed terminal does not stop it at all."""
-
-    def stop(number: int, frame: object) -> None:
-        insisting = listener.stop.is_set() and number == signal.SIGINT
-        listener.stop.set()
-        if insisting or not listener.searching.is_set():
-            raise KeyboardInterrupt
-
-    handlers: dict[int, Any] = {signal.SIGINT: stop, signal.SIGTERM: stop, signal.SIGHUP: lambda *_: None}
-    if threading.current_thread() is not threading.main_thread():  # which alone may handle signals
-        handlers = {}
-    before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler or signal.SIG_DFL)

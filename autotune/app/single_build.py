@@ -4,12 +4,11 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from autotune import values
-from autotune.app.session import Listener, stopping_on_signals
+from autotune.app.listener import Listener, stopping_on_signals
 from autotune.builder.builder import Builder
 from autotune.builder.chip.check import check_build
 from autotune.builder.compilers.dfc.installation import named_site
@@ -24,7 +23,7 @@ from autotune.builder.recipe.allocation import read_allocation, read_manifest
 from autotune.builder.recipe.recipe import Recipe
 from autotune.builder.recipe.repairs import DECONV_AS_CONV
 from autotune.builder.result import BuildResult
-from autotune.builder.stages.stage import StageProgress
+from autotune.builder.stages.stage import STAGE_KINDS, StageProgress
 from autotune.errors import AutotuneError, Key, NoWinner, suggestion
 from autotune.files import link_or_copy, scratch_folder, unused, writable_or_temporary
 from autotune.findings import Finding, Notify
@@ -51,7 +50,7 @@ from autotune.output.export.target import (
     swap_in,
     write_record,
 )
-from autotune.output.text import advice, summary, table, wording
+from autotune.output.text import advice, closing, table, wording
 from autotune.output.text.lines import section
 from autotune.preflight import readiness
 from autotune.preflight.problem.checkpoint import as_onnx
@@ -74,16 +73,12 @@ _IN_EVERY_EXPORT = (  # so that a folder in the way is refused before hours of w
 )
 
 
-@dataclass(kw_only=True)
-class _Announced(StageProgress):
-    """A build may take hours, so its log says which stage has begun."""
-
-    notify: Notify
-
-    def enter(self, stage: str, detail: str | None = None) -> None:
-        if stage != self.stage:
-            self.notify(Finding("note", f"Stage: {stage}"))
-        super().enter(stage, detail)
+def _announced(listener: Listener) -> StageProgress:
+    """A build may take hours, so its log says which slow stage has begun."""
+    listener.progress.entered = lambda stage: (
+        listener.notify(Finding("note", f"Stage: {stage}")) if STAGE_KINDS[stage].is_slow else None
+    )
+    return listener.progress
 
 
 def build_recipe(source: Path, model: Path, output: Path, options: Options, listener: Listener) -> list[str]:
@@ -135,7 +130,7 @@ def build_recipe(source: Path, model: Path, output: Path, options: Options, list
             allocation=read_allocation(export),
         )
         with borrowing(dfc), _keeping_hefs(files, output, listener.notify) as keep:
-            result = builder.build(recipe, _Announced(notify=listener.notify), stops=[spec.held_out_count])
+            result = builder.build(recipe, _announced(listener), stops=[spec.held_out_count])
             keep()
             if result.failure:
                 raise NoWinner(*_failure_lines(result, files, output))
@@ -368,13 +363,9 @@ def _failure_lines(result: BuildResult, files: Path, output: Path) -> list[str]:
 
 
 def _closing_lines(spec: StudySpec, verdict: Verdict, written: list[str]) -> list[str]:
-    result = verdict.result
-    lines = [*wording.notes(result), *written, *([] if result.hef else [summary.PREVIEW_NOTE]), ""]
-    lines += [f"Warning: {why}." for why in wording.disturbances(verdict)]
-    if not verdict.failure:
-        lines.append(f"Result: {wording.speed(verdict)}, {wording.accuracy(verdict)}.")
-        lines += summary.proof(result.score.accuracy, spec.goal.min_accuracy_kept)
-    return lines
+    notes = [note for note in verdict.result.notes if "allocation" in note or "optimization level" in note]
+    lines = [*notes, *written, *(f"Warning: {why}." for why in wording.disturbances(verdict))]
+    return lines if verdict.failure else [*lines, *closing.figures(spec, spec.goal, verdict)]
 
 
 def _beside_the_recipe(verdict: Verdict, earlier: dict[str, Any]) -> list[str]:

@@ -44,7 +44,6 @@ from autotune.search.study.reader import (
 from autotune.search.study.spec import RunSettings, StudySpec
 from autotune.search.study.store import create_study, opened
 
-RESULTS = Path("results")
 _LONGEST_NAME = 80
 
 

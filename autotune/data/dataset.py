@@ -6,7 +6,6 @@ import io
 import json
 import zipfile
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -25,6 +24,7 @@ from autotune.findings import Finding
 from autotune.runtime import photos
 from autotune.runtime.inputs import InputSpec
 from autotune.runtime.tasks.base import Array, Labels, Placement, View
+from autotune.threads import mapped
 from autotune.values import Size
 
 MOST_HELD_OUT = 1024
@@ -32,7 +32,6 @@ _ENOUGH_HELD_OUT = 128
 _IMAGES_AT_LEVEL_3 = 256
 _INDEX = "index.json"
 _HEADER = "held_out."
-_BATCH = 16
 Sample = list[Array]  # one array per input
 _ARRAYS = ("classes", "boxes", "crowd", "areas", "keypoints", "corners", "sigmas")
 _MAPS_SEEN = 64
@@ -139,10 +138,7 @@ class Dataset:
         self, indices: Sequence[int], inputs: Sequence[InputSpec], view: View | None = None
     ) -> Iterator[Sample]:
         """Yield raw samples at the inputs' resolution, with only a few in memory at a time."""
-        with ThreadPoolExecutor() as threads:
-            for start in range(0, len(indices), _BATCH):
-                batch = indices[start : start + _BATCH]
-                yield from threads.map(lambda index: self._sample(index, inputs, view), batch)
+        return mapped(lambda index: self._sample(index, inputs, view), indices)
 
     def _array(self, index: int, input_index: int) -> Array:
         return np.asarray(np.load(io.BytesIO(self._archive.read(f"{self._order[index]}.{input_index}.npy"))))

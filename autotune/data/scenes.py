@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 from PIL import Image
-from scipy.cluster.hierarchy import DisjointSet
 
 from autotune.runtime.tasks.base import Array
 from autotune.values import Size
@@ -65,16 +64,16 @@ class Look:
 def scenes_of(looks: Sequence[Look | None]) -> list[int]:
     """Number the scenes in the order of their first samples. A sample that is no picture is a scene."""
     known = {at: look for at, look in enumerate(looks) if look}
-    scenes, places = DisjointSet(range(len(looks))), list(known)
+    scenes, places = np.arange(len(looks)), list(known)
     colours = np.array([look.colours for look in known.values()])
     for at, look in known.items():
         likeness = colours @ look.colours
         for near in np.argsort(-likeness)[: _NEIGHBOURS + 1]:
-            is_open = likeness[near] >= _ALIKE_COLOURS and not scenes.connected(at, places[near])
+            is_open = likeness[near] >= _ALIKE_COLOURS and scenes[at] != scenes[places[near]]
             if is_open and look.shares_a_scene(known[places[near]]):
-                scenes.merge(at, places[near])
+                scenes[scenes == scenes[at]] = scenes[places[near]]
     numbers: dict[int, int] = {}
-    return [numbers.setdefault(scenes[at], len(numbers)) for at in range(len(looks))]
+    return [numbers.setdefault(scene, len(numbers)) for scene in scenes.tolist()]
 
 
 @dataclass(frozen=True)

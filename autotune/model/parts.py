@@ -65,7 +65,7 @@ class Step:
     @cached_property
     def in_float(self) -> Runner:
         """Runs all repeats at once."""
-        return Runner(self.graph.assemble(self.nodes, self.inputs, self.outputs))
+        return Runner(self.graph.assemble(self.nodes, self.inputs, self.outputs), for_stream=True)
 
     def first_repeat_in_float(self, tensors: Tensors) -> Tensors:
         return {name: values[:1] for name, values in self.in_float(tensors).items()}

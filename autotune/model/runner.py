@@ -8,6 +8,7 @@ import onnxruntime
 
 from autotune.errors import AutotuneError
 from autotune.runtime.tasks.base import Array, Tensors
+from autotune.threads import CORES_EACH
 
 onnxruntime.set_default_logger_severity(4)
 
@@ -21,11 +22,18 @@ class CannotRun(AutotuneError):
 
 
 class Runner:
-    def __init__(self, model: onnx.ModelProto, *, optimize: bool = True, light: bool = False) -> None:
-        """A `light` session keeps no threads or memory, so that hundreds can exist at once."""
+    def __init__(
+        self, model: onnx.ModelProto, *, optimize: bool = True, light: bool = False, for_stream: bool = False
+    ) -> None:
+        """A `light` session keeps no threads or memory, so that hundreds can exist at once.
+
+        One `for_stream` is called through `mapped`, which divides the cores better than onnxruntime does.
+        """
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.add_session_config_entry("session.disable_quant_qdq", "1")  # rounding stays as it is written
+        options.intra_op_num_threads = CORES_EACH if for_stream else 0
         if light:
             options.intra_op_num_threads, options.enable_cpu_mem_arena = 1, False
         if not optimize:

@@ -3,7 +3,7 @@
 from onnx import NodeProto, TensorProto
 
 from autotune.model import onnx_file
-from autotune.model.graph import HIGHEST_IR_VERSION, Graph, attribute, label
+from autotune.model.graph import Graph, attribute, label
 from autotune.values import ARCHS_OF_DFC_3
 
 _REFUSED = {
@@ -89,10 +89,5 @@ def format_warnings(graph: Graph, arch: str | None = None) -> list[str]:
         warnings.append(
             f"The model has opset {opset}. DFC 3.x lists 11 to 17 and 5.x lists 15 to 21; others often "
             "parse, but if this one does not, export with opset 17."
-        )
-    if graph.origin.ir_version > HIGHEST_IR_VERSION:
-        warnings.append(
-            f"The model has IR version {graph.origin.ir_version}, and the DFC reads at most "
-            f"{HIGHEST_IR_VERSION}. autotune gives it a copy marked {HIGHEST_IR_VERSION}."
         )
     return warnings

@@ -43,7 +43,7 @@ _TRIAL_MINUTES = (10, 25)  # of a small multi-context detector, in public logs
 def describe_space(spec: StudySpec) -> Finding:
     choices = script_knobs.describe(spec.space)
     return Finding(
-        "note",
+        "detail",
         f"The space has {spec.space_size:,} variant{'s' * (spec.space_size != 1)}"
         f"{': ' + choices if choices else ''}. Resolutions are height x width.",
     )

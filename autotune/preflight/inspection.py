@@ -9,7 +9,6 @@ from autotune.builder.config.loader import refuse_other_file
 from autotune.errors import AutotuneError
 from autotune.files import require_file
 from autotune.hailo.device.hef import MAGIC, read_hef
-from autotune.model.rewrites.layers import deconv_warnings
 from autotune.model.rewrites.rewriting import rewrite
 from autotune.values import Size
 
@@ -49,6 +48,7 @@ def _tflite(path: Path) -> dict[str, Any]:
 
 def _onnx(path: Path, size: Size | None) -> dict[str, Any]:
     from autotune.model import onnx_file, support
+    from autotune.model.cuts import cut_at
     from autotune.model.graph import is_resizable_as_exported
     from autotune.model.resize import stride_of
     from autotune.model.split import describe, propose
@@ -67,10 +67,11 @@ def _onnx(path: Path, size: Size | None) -> dict[str, Any]:
         discarded.append(name)
         rewritten = rewrite(model, original, was_half=was_half, discarded=discarded)
     graph = resized(rewritten.graph, size) if size else rewritten.graph
-    warnings += [*rewritten.left_out, *deconv_warnings(graph, graph.nodes)]
+    warnings += rewritten.left_out
     (cuts, splits), (parameters, operations) = propose(graph), graph.cost(graph.nodes)
     warnings += [line for parts in splits.values() for line in describe(graph, parts) if line]
-    best = splits.get(next(iter(cuts), ""))
+    best = splits.get(first := next(iter(cuts), ""))
+    on_chip = graph.nodes if best or not cuts else cut_at(graph, cuts[first]).body_nodes
     return {
         "inputs": [{"name": name, "shape": list(graph.shapes[name])} for name in graph.inputs],
         "outputs": [{"name": name, "shape": list(graph.shapes.get(name, ()))} for name in graph.outputs],
@@ -84,5 +85,5 @@ def _onnx(path: Path, size: Size | None) -> dict[str, Any]:
         "cut_names": list(cuts),
         "parts": len(best) if best else min(len(cuts), 1),
         "rewrites": rewritten.names,
-        "warnings": [*warnings, *support.node_warnings(graph, graph.nodes), *support.format_warnings(graph)],
+        "warnings": [*warnings, *support.node_warnings(graph, on_chip), *support.format_warnings(graph)],
     }

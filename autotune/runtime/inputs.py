@@ -56,10 +56,13 @@ class InputSpec:
         """One raw sample as the float model takes it."""
         if self.is_batch:
             return sample
-        values = sample[None]
+        values = sample[None].transpose(0, 3, 1, 2) if self.channels_first else sample[None]
         if self.mean and self.std:
-            values = (values - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
-        return values.transpose(0, 3, 1, 2) if self.channels_first else values
+            shape = (-1, 1, 1) if self.channels_first else (-1,)
+            values = values.astype(np.float32, order="C")
+            values -= np.array(self.mean, np.float32).reshape(shape)
+            values /= np.array(self.std, np.float32).reshape(shape)
+        return values
 
 
 def normalization_lines(inputs: Sequence[InputSpec | None]) -> str:

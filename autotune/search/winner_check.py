@@ -8,7 +8,7 @@ from autotune.builder.builder import Builder
 from autotune.builder.chip.check import TRIES, ChipChecker, new_check, with_obstacle
 from autotune.builder.result import ChipCheck
 from autotune.builder.stages.stage import StageProgress
-from autotune.findings import Finding, Notify, Severity
+from autotune.findings import Finding, Notify
 from autotune.hailo.device.faults import PYTHON_FAULTS, DeviceError
 from autotune.hailo.device.meter import Meter
 from autotune.hailo.device.remote_hef import find_python
@@ -64,9 +64,10 @@ class WinnerCheck:
         def finish(done: Future[ChipCheck]) -> None:
             try:
                 check = done.result()
-                if not (check.could_not_run and check == earlier):
-                    severity: Severity = "warning" if check.mismatches or check.obstacle else "note"
-                    self._notify(Finding(severity, f"Trial {number}: {check.outcome}"))
+                if (check.mismatches or check.obstacle) and not (check.could_not_run and check == earlier):
+                    self._notify(Finding("warning", f"Trial {number}: {check.outcome}"))
+                elif check.score and check.score.accuracy:
+                    self._notify(Finding("note", f"Trial {number} on the chip: {check.score.accuracy}"))
             except DeviceError as error:
                 if error.fault.name not in PYTHON_FAULTS:
                     raise
@@ -78,11 +79,7 @@ class WinnerCheck:
             if check.frames or not (earlier and earlier.frames and earlier.hef_hashes == check.hef_hashes):
                 self._store.add_chip_check(check)
 
-        if score:
-            self._notify(
-                Finding("note", f"Trial {number}: scoring {study.spec.held_out_count} samples on the chip.")
-            )
-        return Work("check", number, run, finish, StageProgress(stage="measure"))
+        return Work("check", number, run, finish, StageProgress(stage="score" if score else "compare"))
 
 
 def _is_open(row: RankedTrial, meter: Meter) -> bool:

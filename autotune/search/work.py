@@ -38,6 +38,7 @@ class Activity(Stored):
 
 class Progress(Stored):
     name: str
+    started: float = 0
     deadline: float
     done: int
     trials: int | None

@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from autotune.app.cli import live
+from autotune.app.cli import screen
 from autotune.search.study.reader import holder
 from autotune.search.work import Activity, Progress
 from tests.project import COMMAND, wait_for
@@ -71,9 +71,9 @@ def progress():
 
 @pytest.mark.parametrize("width", [80, 160])
 def test_the_view_fits_the_terminal(progress, width):
-    console = live.Console(width=width, color_system=None)
+    console = screen.Console(width=width, color_system=None)
     with console.capture() as captured:
-        console.print(live._view(progress))
+        console.print(screen._view(progress))
     lines = captured.get().splitlines()
     assert (len(lines), max(map(len, lines))) == (6, width)
     assert lines[1].startswith("Model [red]m: 3 of 9 trials done")
@@ -81,10 +81,10 @@ def test_the_view_fits_the_terminal(progress, width):
 
 
 def test_a_log_gets_a_timestamped_progress_report_now_and_then(progress, capsys, monkeypatch):
-    with live.following() as listener:
-        monkeypatch.setattr(live, "_PLAIN_EVERY", float("inf"))
+    with screen.following() as listener:
+        monkeypatch.setattr(screen, "_PLAIN_EVERY", float("inf"))
         listener.show(progress)
-        monkeypatch.setattr(live, "_PLAIN_EVERY", 0)
+        monkeypatch.setattr(screen, "_PLAIN_EVERY", 0)
         listener.show(progress)
     lines = capsys.readouterr().out.splitlines()
     assert len(lines) == 5

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from autotune.app.batch import Batch
-from autotune.app.session import Listener
+from autotune.app.listener import Listener
 from autotune.builder.config.flags import Options
 from autotune.builder.config.schema import Limits
 from autotune.builder.executors import local

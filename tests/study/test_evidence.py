@@ -102,7 +102,9 @@ def test_compile_knobs_are_still_tuned_on_the_leader_when_nothing_is_proven():
 
 def test_resume_scores_the_estimates_of_an_earlier_release_again():
     study = study_of(
-        trial(100, 0.99, 0.97, metrics={}), trial(100, 0.99, 0.97, metrics={}, scenes=256), compiler="preview"
+        trial(100, 0.99, 0.97, metrics={}, fps_doubt=2),
+        trial(100, 0.99, 0.97, metrics={}, scenes=256, fps_doubt=2),
+        compiler="preview",
     )
 
     mark_outdated(study, 1)

@@ -5,14 +5,14 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from autotune.app.cli import printing
+from autotune.errors import AutotuneError
 from autotune.values import AIMS, ARCHS
 
 SAMPLES = "a data.yaml, photos, videos, an .npy or an .npz"
 
-StudyPath = Annotated[Path, Argument(metavar="STUDY", help="A study's .db file, or its folder.")]
-StudyOrBatch = Annotated[
-    Path, Argument(metavar="STUDY", help="A study's .db file or folder, or a batch's folder.")
-]
+STUDY = "A study's .db file or folder, or a batch's folder. By default, the newest under results/."
+StudyOrBatch = Annotated[Path | None, Argument(metavar="[STUDY]", help=STUDY)]
 AsJson = Annotated[bool, Option("--json", help="Print only JSON.")]
 Force = Annotated[bool, Option("--force", help="Replace the earlier output.")]
 WithData = Annotated[
@@ -131,3 +131,15 @@ MinKept = Annotated[
 MinAgreement = Annotated[
     str | None, Option(metavar="0-1", help="The minimum agreement with the float model, or `none`.")
 ]
+
+
+def or_newest(study: Path | None) -> Path:
+    from autotune.search.study.reader import RESULTS, newest_study
+
+    if study is None and (study := newest_study()):
+        printing.complain(f"Using {study}")
+    if study is None:
+        raise AutotuneError(
+            f"There is no study under {RESULTS}/. Name one, or start one with `autotune run`."
+        )
+    return study.expanduser()

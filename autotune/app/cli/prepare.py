@@ -12,7 +12,6 @@ from autotune.app.cli import options, printing
 from autotune.builder.config.flags import Flags, Options
 from autotune.errors import AutotuneError
 from autotune.files import require_file
-from autotune.output.text.lines import section
 
 
 def demo(
@@ -24,12 +23,10 @@ def demo(
 ) -> None:
     """Search a MobileNetV3 that reads digits, export the winner and run it on a photo."""
     from autotune.app.cli.live import search
-    from autotune.app.demo.demo import MODEL, hand_over, limits, write_demo
-    from autotune.app.studies import RESULTS
+    from autotune.app.demo.demo import MODEL, hand_over, write_demo
     from autotune.builder.compilers.dfc.installation import DfcNotFound, find_dfc, named_site
-    from autotune.output.report.html import report_path
     from autotune.output.text import commands
-    from autotune.search.results.ranking import read_ranking
+    from autotune.search.study.reader import RESULTS
 
     found = None
     try:
@@ -43,20 +40,13 @@ def demo(
     chosen = Options(
         flags=Flags(trials=trials), dfc=dfc, dfc_python=dfc_python, study=study or folder, preview=not found
     )
-    code = search(lambda batch: batch.start([file], chosen))
-    if code == 0:
-        searched, ranking = read_ranking(study or folder)
-        printing.say([""])
-        for line in hand_over(searched, ranking, folder):
-            printing.say([line])
-        printing.say([*section("How far to trust it", limits(searched)), ""])
-        if report_path(searched).exists():
-            printing.say([f"Open in a browser: {report_path(searched)}"], wrap=False)
-    own = commands.line(
-        "run", "best.onnx", "--calib", "photos/", "--arch", arch, *([] if found else ["--preview"])
+    own = ["run", "best.onnx", "--calib", "data.yaml", "--arch", arch, *([] if found else ["--preview"])]
+    raise Exit(
+        search(
+            lambda batch: batch.start([file], chosen),
+            lambda searched, ranking: (hand_over(searched, ranking, folder), commands.line(*own)),
+        )
     )
-    printing.say(["To search your own model:", own])
-    raise Exit(code)
 
 
 def inspect(
@@ -96,17 +86,22 @@ def eval(
     as_json: options.AsJson = False,
 ) -> None:
     """Score the float model at each resolution, or an export on the chip. No compiler is needed."""
-    from autotune.app.cli.live import plain_listener
+    from autotune.hailo.sandbox.site import warm_up
+
+    warm_up()
+    from autotune.app.cli.screen import following
     from autotune.app.evaluation import score_resolutions
     from autotune.app.own_hef import score_hef
     from autotune.output.text.terminal_table import json_rows, score_lines
 
-    flags, listener = Flags.of(locals()), plain_listener(sys.stderr)
+    flags = Flags.of(locals())
     if model.suffix.lower() == ".hef":
-        row = score_hef(model.expanduser(), flags, listener.notify)
+        with following("scoring on the chip", sys.stderr) as listener:
+            row = score_hef(model.expanduser(), flags, listener.notify)
         figures = ", ".join(f"{name} {value:.3f}" for name, value in row["metrics"].items())
         return printing.say_json([row]) if as_json else printing.say([f"{model}: {figures}, on the chip."])
-    spec, scores = score_resolutions(model.expanduser(), flags, listener, trust=trust)
+    with following(stream=sys.stderr) as listener:
+        spec, scores = score_resolutions(model.expanduser(), flags, listener, trust=trust)
     if as_json:
         printing.say_json(json_rows(spec, scores))
     else:
@@ -171,12 +166,14 @@ def check(
     paths, faulty = [path.expanduser() for path in files or ()], False
     for path in paths:
         require_file(path, "file")
+    from autotune.app.cli.screen import following
     from autotune.preflight.check import check_file, check_machine
 
-    for findings in [check_file(path, chosen) for path in paths] or [check_machine(chosen)]:
-        for finding in findings:
-            printing.say([f"{finding.severity}: {finding.message}"], wrap=False)
-            faulty |= finding.severity == "error"
+    with following("checking") as listener:
+        for findings in [check_file(path, chosen) for path in paths] or [check_machine(chosen)]:
+            for finding in findings:
+                listener.say(f"{finding.severity.replace('detail', 'note')}: {finding.message}")
+                faulty |= finding.severity == "error"
     raise Exit(int(faulty))
 
 

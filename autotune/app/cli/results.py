@@ -23,20 +23,20 @@ def print_ranking(study: "Study", ranking: "Ranking") -> None:
     printing.say([f"Goal: {wording.goal(ranking.goal)}.", ""])
     if ranking.rows:
         printing.say([*terminal_table.ranking_lines(study, ranking, printing.width()), ""], wrap=False)
-    printing.say([*summary.answer_lines(study, ranking), *summary.caveats(study, ranking)])
+    printing.say(summary.full_answer(study, ranking))
 
 
-def print_comparison(comparison: "Comparison", *, only_best: bool = False) -> None:
+def print_comparison(comparison: "Comparison") -> None:
     from autotune.output.text import comparison as words
 
     printing.say(["", f"== {comparison.arch}", words.heading(comparison), ""])
-    if lines := words.table_lines(comparison, printing.width(), only_best=only_best):
+    if lines := words.table_lines(comparison, printing.width()):
         printing.say([*lines, ""], wrap=False)
     printing.say([*words.answer_lines(comparison), *words.caveats(comparison)])
 
 
 def rank(
-    study: options.StudyOrBatch,
+    study: options.StudyOrBatch = None,
     as_json: options.AsJson = False,
     as_csv: Annotated[bool, Option("--csv", help="Print only CSV.")] = False,
     arch: options.Archs = None,
@@ -54,6 +54,7 @@ def rank(
     from autotune.output.text import table
     from autotune.search.results.comparison import is_batch, read_comparisons
 
+    study = options.or_newest(study)
     if as_json and as_csv:
         raise AutotuneError("Choose one of --json and --csv.")
     comparisons = read_comparisons(study, Flags.of(locals()))
@@ -70,17 +71,23 @@ def rank(
 
 
 def show(
-    study: options.StudyPath, trial: Annotated[int, Argument(metavar="N", help="The trial's number.")]
+    words: Annotated[list[str], Argument(metavar="[STUDY] N", help="A study, and the number of its trial.")],
 ) -> None:
     """Show one trial: its results or diagnosis, its logs and its script."""
     from autotune.output.text.trial_view import trial_lines
     from autotune.search.results.ranking import read_ranking
 
-    printing.say(trial_lines(*read_ranking(study), trial))
+    *named, number = words
+    if len(named) > 1 or not number.isdecimal():
+        raise AutotuneError(
+            "Give the trial's number last, as in `autotune show 3` or `autotune show STUDY 3`."
+        )
+    study = options.or_newest(Path(*named) if named else None)
+    printing.say(trial_lines(*read_ranking(study), int(number)))
 
 
 def report(
-    study: options.StudyOrBatch,
+    study: options.StudyOrBatch = None,
     output: Annotated[
         Path | None,
         Option(
@@ -102,6 +109,7 @@ def report(
     from autotune.search.results.comparison import is_batch, read_comparisons
     from autotune.search.study.reader import read_study
 
+    study = options.or_newest(study)
     goal = Flags.of(locals())
     comparisons, path = read_comparisons(study, goal), output and output.expanduser()
     models = [model for comparison in comparisons for model in comparison.models]
@@ -110,14 +118,14 @@ def report(
             for model in models:
                 with suppress(OSError):  # the page links only to the reports that are there
                     write_report(read_study(model.study.path), goal=model.ranking.goal)
-        path = write_batch_report(study.expanduser(), comparisons, path)
+        path = write_batch_report(study, comparisons, path)
     else:
         path = write_report(models[0].study, path, models[0].ranking.goal)
     printing.say([f"Wrote {path}{'' if is_batch(study) else photo_note(models[0].study)}"], wrap=False)
 
 
 def export(
-    study: options.StudyOrBatch,
+    study: options.StudyOrBatch = None,
     output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="The folder to write.")] = Path(
         "winner"
     ),
@@ -145,7 +153,8 @@ def export(
     """Write the winner: its HEF, script, model, recipe and infer.py. Goal flags choose another winner."""
     from autotune.output.export.trial import export_from
 
-    printing.say(export_from(study.expanduser(), output.expanduser(), Options.of(locals())))
+    study = options.or_newest(study)
+    printing.say(export_from(study, output.expanduser(), Options.of(locals())))
 
 
 def build(
@@ -183,10 +192,13 @@ def build(
     trust: options.Trust = False,
 ) -> None:
     """Build an exported recipe on a retrained model, with no search."""
-    from autotune.app.cli.live import plain_listener
+    from autotune.hailo.sandbox.site import warm_up
+
+    warm_up()
+    from autotune.app.cli.screen import following
     from autotune.app.single_build import build_recipe
 
     chosen = Options.of(locals())
-    printing.say(
-        build_recipe(recipe.expanduser(), model.expanduser(), output.expanduser(), chosen, plain_listener())
-    )
+    with following() as listener:
+        lines = build_recipe(recipe.expanduser(), model.expanduser(), output.expanduser(), chosen, listener)
+    printing.say(lines)

@@ -1,5 +1,6 @@
 """The commands that run a study. Each imports what it needs when it runs."""
 
+import sys
 import time
 from pathlib import Path
 from typing import Annotated
@@ -64,13 +65,16 @@ def run(
 
     A model needs --calib and --arch.
     """
+    from autotune.hailo.sandbox.site import warm_up
+
+    warm_up()
     from autotune.app.cli.live import search
 
     chosen = Options.of(locals())
     raise Exit(search(lambda batch: batch.start(searches, chosen)))
 
 
-def status(study: options.StudyOrBatch) -> None:
+def status(study: options.StudyOrBatch = None) -> None:
     """Say whether a search is running, and where it stands."""
     from autotune.output.text import commands
     from autotune.output.text.comparison import answer_lines
@@ -79,7 +83,8 @@ def status(study: options.StudyOrBatch) -> None:
     from autotune.search.results.ranking import read_ranking
     from autotune.search.study.reader import holder, read_study, studies_in
 
-    members = studies_in(study.expanduser())
+    study = options.or_newest(study)
+    members = studies_in(study)
     for path in members or [study]:
         printing.say([f"== {path}"] * bool(members) + status_lines(*read_ranking(path)))
     for comparison in read_comparisons(study) if members else ():
@@ -93,9 +98,7 @@ def status(study: options.StudyOrBatch) -> None:
 
 
 def resume(
-    studies: Annotated[
-        list[Path], Argument(metavar="STUDY...", help="A study's .db file or folder, or a batch's folder.")
-    ],
+    studies: Annotated[list[Path] | None, Argument(metavar="[STUDY]...", help=options.STUDY)] = None,
     dfc: options.DfcOption = None,
     dfc_python: options.DfcPython = None,
     device: options.DeviceOption = None,
@@ -122,13 +125,14 @@ def resume(
     from autotune.app.cli.live import search
 
     chosen = Options.of(locals())
-    raise Exit(search(lambda batch: batch.resume(studies, chosen)))
+    named = studies or [options.or_newest(None)]
+    raise Exit(search(lambda batch: batch.resume(named, chosen)))
 
 
 def measure(
     sources: Annotated[
-        list[Path], Argument(metavar="STUDY|HEF...", help="A study, a batch's folder, or HEF files.")
-    ],
+        list[Path] | None, Argument(metavar="[STUDY|HEF...]", help=f"HEF files, or: {options.STUDY}")
+    ] = None,
     device: options.DeviceOption = None,
     device_python: options.DevicePython = None,
     batch_size: options.BatchSize = None,
@@ -138,23 +142,24 @@ def measure(
 ) -> None:
     """Measure a study's HEFs on a device, or your own. No compiler is needed."""
     from autotune.app import measuring, own_hef
-    from autotune.app.cli.live import following
-    from autotune.app.cli.results import print_comparison, print_ranking
+    from autotune.app.cli.results import print_comparison
+    from autotune.app.cli.screen import following
     from autotune.output.text import on_chip
+    from autotune.output.text.closing import closing_lines
     from autotune.search.results.comparison import is_batch
     from autotune.search.results.ranking import rank
 
-    flags, [study, *others] = Flags.of(locals()), sources
+    flags = Flags.of(locals())
+    study, *others = sources = [each.expanduser() for each in sources or [options.or_newest(None)]]
     if all(each.suffix.lower() == ".hef" for each in sources):
-        rows, lines = own_hef.measure_hefs([each.expanduser() for each in sources], flags)
+        with following("measuring", sys.stderr):
+            rows, lines = own_hef.measure_hefs(sources, flags)
         return printing.say_json(rows) if as_json else printing.say(lines)
     if others or as_json:
         raise AutotuneError("Measure one study at a time. For its JSON, use `autotune rank --json`.")
     if is_batch(study):
-        with following() as listener:
-            comparisons, is_complete = measuring.measure_batch(
-                study.expanduser(), flags, listener, trust=trust
-            )
+        with following("measuring") as listener:
+            comparisons, is_complete = measuring.measure_batch(study, flags, listener, trust=trust)
         for comparison in comparisons:
             print_comparison(comparison)
         models = [model for comparison in comparisons for model in comparison.models]
@@ -163,16 +168,16 @@ def measure(
         raise Exit(
             printing.INTERRUPTED if listener.stop.is_set() else code if is_complete else printing.BAD_INPUT
         )
-    with following() as listener:
+    with following("measuring") as listener:
         measured = measuring.measure(study, flags, listener, trust=trust)
-    print_ranking(measured, ranking := rank(measured))
+    printing.say(["", *closing_lines(measured, ranking := rank(measured))])
     lost_on_chip = not ranking.winner and (on_chip.mismatched(ranking) or on_chip.inaccurate(ranking))
     lacks_check = bool(on_chip.lacking_a_check(measured, ranking))
     code = 0 if ranking.built and not (lost_on_chip or lacks_check) else printing.NO_WINNER
     raise Exit(printing.INTERRUPTED if listener.stop.is_set() else code)
 
 
-def clean(study: options.StudyOrBatch) -> None:
+def clean(study: options.StudyOrBatch = None) -> None:
     """Free disk space: delete a study's intermediate files, also on the compiler's machine.
 
     Results, logs and HEFs stay."""
@@ -183,9 +188,10 @@ def clean(study: options.StudyOrBatch) -> None:
     from autotune.preflight.readiness import is_allowed
     from autotune.search.study.reader import locked, read_study, studies_in
 
+    study = options.or_newest(study)
     left: list[str] = []
     freed, folders = 0, {Path.cwd(), *Path.cwd().glob("*/")}
-    for found in map(read_study, studies_in(study.expanduser()) or [study]):
+    for found in map(read_study, studies_in(study) or [study]):
         with locked(found.path):
             freed += StageCache(found.files).clean()
             for site in filter(None, [*found.settings.earlier_sites, found.settings.dfc]):

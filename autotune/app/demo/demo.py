@@ -1,10 +1,9 @@
 """The demo's inputs, and what it does and says after its search."""
 
 import json
-import shlex
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,14 +12,11 @@ import onnx
 from PIL import Image
 
 from autotune.app.demo.mobilenet import MobileNetV3
-from autotune.builder.compilers.registry import COMPILERS
 from autotune.builder.config.flags import Options
 from autotune.errors import AutotuneError
 from autotune.model.runner import Runner
 from autotune.output.export.runnable import SCRIPT
 from autotune.output.export.trial import export_trial
-from autotune.output.text import commands
-from autotune.output.text.lines import Command
 from autotune.runtime.tasks.base import Array
 from autotune.search.results.ranking import Ranking
 from autotune.search.study.reader import Study
@@ -47,7 +43,6 @@ space:
 budget:
   trials: {{trials}}
 """
-_CLASSES_SHOWN = 3
 
 
 def write_demo(folder: Path, arch: str, trials: int) -> Path:
@@ -106,23 +101,13 @@ def _download(repository: str, file: str) -> Path:
         ) from None
 
 
-def hand_over(study: Study, ranking: Ranking, folder: Path) -> Iterator[str]:
-    """Export the winner into the demo's folder, and run the export on a photo."""
+def hand_over(study: Study, ranking: Ranking, folder: Path) -> str:
+    """Export the winner into the demo's folder, run its float model on a photo, and say what it answers."""
     export = folder / "winner"
-    yield "The demo now exports the winner, and runs its float model on a photo:"
-    yield commands.export(study, ranking.goal, str(export))
     export_trial(study, ranking, export, Options())
-    arguments = [str(export / SCRIPT), "--cpu", str(folder / PHOTO)]
-    yield Command(f"  python3 {shlex.join(arguments)}")
-    ran = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+    command = [sys.executable, str(export / SCRIPT), "--cpu", str(folder / PHOTO)]
+    ran = subprocess.run(command, capture_output=True, text=True)
     if ran.returncode:
-        raise AutotuneError(f"{arguments[0]} failed: {ran.stderr.strip()}")
-    best = json.loads(ran.stdout)[:_CLASSES_SHOWN]
-    yield "It answers: " + ", ".join(f"{each['label']} {each['score']:.0%}" for each in best)
-
-
-def limits(study: Study) -> Iterator[str]:
-    yield f"The accuracy was measured on {study.spec.held_out_count} digits that the model never learnt from."
-    if not COMPILERS[study.spec.compiler].makes_hef:
-        yield "autotune's own quantizer rounded the model. Hailo's may lose more or less."
-        yield "No HEF was built, and the FPS is a rough estimate."
+        raise AutotuneError(f"{export / SCRIPT} failed: {ran.stderr.strip()}")
+    best = json.loads(ran.stdout)[0]
+    return f"Its export, winner/{SCRIPT}, reads {PHOTO} as: {best['label']} ({best['score']:.0%})."

@@ -29,6 +29,9 @@ from autotune.model.runner import Runner
 from autotune.model.split import end_nodes_of
 from autotune.model.workload import Workload
 from autotune.runtime.tasks.base import Array, Tensors
+from autotune.threads import mapped
+
+_SNR_SAMPLES = 16  # each costs a run in float
 
 
 class PreviewCompiler:
@@ -92,18 +95,19 @@ class Preview(Backend):
             Network(Cut(graph, step.inputs, step.outputs)), Statistics.read(), self.precision
         )
         score.facts.append(_cost(quantizer, step))
-        ranges, rounded = quantizer.statistics.ranges, Runner(quantizer.body(), optimize=False)
+        ranges, rounded = quantizer.statistics.ranges, Runner(quantizer.body(), for_stream=True)
         computed = [name for name in step.inputs if name in ranges and name not in graph.inputs]
 
-        def frame(tensors: Tensors) -> Tensors:
-            exact = step.in_float(tensors)
-            outputs = rounded(tensors | {name: _in_8_bits(tensors[name], *ranges[name]) for name in computed})
-            for name, values in outputs.items():
-                meter.add(label(graph.producers[name]), exact[name], values)
-            score.snr_by_output |= meter.decibels()
-            return tensors | outputs
+        def frame(tensors: Tensors) -> tuple[Tensors, Tensors]:
+            sent = {name: _in_8_bits(tensors[name], *ranges[name]) for name in computed}
+            return tensors, rounded(tensors | sent)
 
-        return map(frame, frames)
+        for at, (tensors, outputs) in enumerate(mapped(frame, frames)):
+            if at < _SNR_SAMPLES:
+                for name, exact in step.in_float(tensors).items():
+                    meter.add(label(graph.producers[name]), exact, outputs[name])
+                score.snr_by_output |= meter.decibels()
+            yield tensors | outputs
 
 
 def _cost(quantizer: Quantizer, step: Step) -> dict[str, float]:

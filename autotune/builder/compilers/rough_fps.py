@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import least_squares
 
 from autotune.builder.result import USUAL_DOUBT
 from autotune.model.workload import Workload
@@ -86,6 +85,8 @@ class _Table:
 
 class Estimator:
     def __init__(self, rows: Sequence[Published]) -> None:
+        from scipy.optimize import least_squares  # slow to import
+
         self._zoo = zoo = _Table([row.workload for row in rows])
         self._log_fps = dict(zip((1, 8), np.log([(row.fps, row.fps_at_8) for row in rows]).T, strict=True))
         self._is_single = self._log_fps[8] - self._log_fps[1] < np.log(_FLAT)

@@ -81,6 +81,7 @@ class LocalExecutor:
             outcome, _ = self._run(stage, folder, progress, alone=True)
         if outcome.failure and outcome.failure.kind == "gpu_unusable" and self._gpus:
             note = f"{outcome.failure.summary} The DFC runs on the CPU from here on."
+            self._notify(Finding("warning", note))
             with self._changed:
                 self._gpus = []
             outcome, _ = self._run(stage, folder, progress, alone=False)

@@ -240,7 +240,12 @@ _TABLE = (
         takes_fractions=True,
         distances=Distances(fps=0.6, building=0.8, accuracy=0.3),
     ),
-    Knob(END_NODES, "graph", distances=Distances(fps=0.2, building=1.2, accuracy=0.8)),
+    Knob(
+        END_NODES,
+        "graph",
+        "Where the chip ends: at the heads, after their activations, or at the outputs.",
+        distances=Distances(fps=0.2, building=1.2, accuracy=0.8),
+    ),
 )
 KNOBS = {knob.name: knob for knob in _TABLE}
 SCRIPT_KNOBS = {knob.name: knob for knob in _TABLE if knob.write}

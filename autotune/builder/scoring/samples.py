@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import os
 import shutil
 import tempfile
+import time
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -24,6 +26,7 @@ from autotune.runtime.inputs import InputSpec
 from autotune.runtime.steps import entering
 from autotune.runtime.tasks.base import Array, Prediction, TaskSpec, Tensors, View
 from autotune.runtime.tasks.registry import task_for
+from autotune.threads import mapped
 
 DATA, MODEL = "data.zip", "model.onnx"
 # It gets all samples as a stream, so that it may work on several at once, or replay stored outputs.
@@ -49,7 +52,11 @@ class HostRequest(Request):
     def frames(self, indices: range, view: View | None = None) -> Iterator[Tensors]:
         """Each sample's tensors before the first step."""
         names = [spec.name for spec in self.inputs]
-        for sample in self.dataset.samples(indices, self.inputs, view):
+        said = time.monotonic()
+        for done, sample in enumerate(self.dataset.samples(indices, self.inputs, view)):
+            if time.monotonic() - said > 1:  # the last line of a stage's log is its progress
+                said = time.monotonic()
+                os.write(1, f"sample {done}/{len(indices)}\n".encode())
             yield entering(self.inputs, dict(zip(names, sample, strict=True)))
 
     def run(self) -> Stored:
@@ -57,7 +64,7 @@ class HostRequest(Request):
 
 
 def streamed(model: onnx.ModelProto) -> StreamedModel:
-    return partial(map, Runner(model))
+    return partial(mapped, Runner(model, for_stream=True))
 
 
 def preprocessed(dataset: Dataset, indices: range, inputs: Sequence[InputSpec]) -> Iterator[Tensors]:

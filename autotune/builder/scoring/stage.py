@@ -5,6 +5,7 @@ A backend runs the chip's steps: in float, in the preview, in the emulator or on
 
 from __future__ import annotations
 
+import itertools
 import math
 import pkgutil
 from collections import defaultdict
@@ -42,6 +43,7 @@ from autotune.runtime.tasks.base import (
 )
 from autotune.runtime.tasks.detection import NMS_OUTPUT, confident
 from autotune.runtime.tasks.registry import detects, recognize_layout, task_for
+from autotune.threads import mapped
 
 PREDICTIONS = "answers.npz"
 REFERENCE = "reference.npz"  # the predictions of the float model at its native resolution
@@ -50,6 +52,7 @@ CONTROL = "control.npz"  # what score_command got for that model
 _OUTPUTS = "outputs.scratch"  # and what it gets for a variant
 TALLIES = [f"tally.{name}.npz" for name in Tallies._fields]  # so far, for the next round to add to
 EARLIER = "earlier."  # starts the names under which that round gets them
+_SHOWN = 4
 _EXTREME_DB = 120.0  # keeps identical or ruined outputs finite, which JSON and Optuna need
 
 
@@ -71,7 +74,8 @@ class Backend(Stored):
         A TFLite model has no `step`.
         """
         assert step
-        return (tensors | step.in_float(tensors) for tensors in frames)
+        run = step.in_float
+        return mapped(lambda tensors: tensors | run(tensors), frames)
 
     def in_float(self) -> Backend:
         """The same without quantization, for a model whose answers onnxruntime cannot compute."""
@@ -214,6 +218,8 @@ class Scoring(HostRequest):
         is_kept = detects(self.task) or self.is_float_model or self.task.layout.kind == "vector"
         file = PREDICTIONS if is_kept else "predictions.scratch"  # maps would fill the disk
         predictions = self._predict(backend, score, file, CONTROL if self.is_float_model else _OUTPUTS)
+        if not is_kept and "classes" in predictions[0].parts:  # a few for the report
+            Predictions.write(Path(f"first.{PREDICTIONS}"), itertools.islice(predictions, _SHOWN))
         truth = self._truth or predictions
         # Undoing a softmax that the script adds would magnify its rounding, so the truth gets one too.
         if self.task.layout.kind == "vector" and _is_softmax(predictions[0]) and not _is_softmax(truth[0]):

@@ -196,8 +196,11 @@ class StageProgress:
     since: float = field(default_factory=time.time)
     detail: str | None = None
     last_life: float = field(default_factory=time.time)
+    entered: Callable[[str], None] = lambda stage: None  # told of each new stage
 
     def enter(self, stage: str, detail: str | None = None) -> None:
+        if stage != self.stage:
+            self.entered(stage)
         self.stage, self.detail = stage, detail
         self.since = self.last_life = time.time()
 

@@ -135,6 +135,12 @@ def _fork_warden(modules: Sequence[str], pipes: list[int]) -> None:
             socket.send_fds(_server(os.getpid())[0], [json.dumps(modules).encode()], pipes)
 
 
+def warm_up() -> None:
+    """Let the server load what every stage needs, on a core that autotune's own start leaves idle."""
+    with open(os.devnull, "r+b") as nothing:
+        _fork_warden(["autotune.builder.scoring.stage"], [nothing.fileno()] * 2)
+
+
 @cache
 def _program() -> bytes:
     names = ("channel", "tree", "warden", "courier", "survey")

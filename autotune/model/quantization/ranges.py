@@ -17,6 +17,7 @@ from autotune.model.graph import WEIGHTED_OPS, Graph, ancestors
 from autotune.model.quantization.layers import PERCENTILES, Network
 from autotune.model.runner import Runner
 from autotune.runtime.tasks.base import Array, Tensors
+from autotune.threads import mapped
 
 CALIBRATION_SAMPLES = 64  # as many as the DFC's statistics use by default
 _RANGES, _CHANNELS = "ranges.json", "channels.json"
@@ -56,9 +57,9 @@ def measure(
     constants: list[TensorProto] = []
     taps = [_tap(graph, name, op, axes.get(name), constants) for name, ops in wanted.items() for op in ops]
     results = [*(tap.output[0] for tap in taps), *tails]
-    run = Runner(graph.assemble([*graph.nodes, *taps], graph.inputs, results, *constants))
+    run = Runner(graph.assemble([*graph.nodes, *taps], graph.inputs, results, *constants), for_stream=True)
     seen = []
-    for values in map(run, samples):
+    for values in mapped(run, samples):
         for name, tail in tails.items():
             tail.add(values.pop(name))
         seen.append(values)

@@ -38,9 +38,8 @@ def deconv_warnings(graph: Graph, nodes: Iterable[NodeProto]) -> list[str]:
         return []
     more = f" and {len(found) - 1} more" * (len(found) > 1)
     return [
-        f"ConvTranspose has a kernel equal to its stride ({found[0]}{more}). One user reports that such a "
-        "layer is right in the emulator and wrong on the chip; most are fine. If your chip's outputs are "
-        "wrong, the repair deconv_as_conv replaces it by an equal 1x1 Conv with DepthToSpace."
+        f"ConvTranspose has a kernel equal to its stride ({found[0]}{more}). A few chips get such a layer "
+        "wrong. A search with --device notices that, and then tries the repair deconv_as_conv by itself."
     ]
 
 

@@ -27,7 +27,6 @@ from autotune.output.export.deployment import Build
 from autotune.output.export.steps import NEVER_COMPILED, WrittenSteps, write_steps
 from autotune.output.export.target import beside, hashes_in, record_in, require_room, swap_in, write_record
 from autotune.output.text import on_chip
-from autotune.runtime.model import MANIFEST
 from autotune.runtime.self_test import SAMPLES_FILE
 from autotune.runtime.steps import Entry
 from autotune.search.results.goal import minimums
@@ -49,19 +48,15 @@ def write_export(build: Build, folder: Path, options: Options) -> list[str]:
             warnings.append(_data_warning(staging))
         program = options.flags.program or (build.verdict.result.hef and build.spec.program)
         usage = programs.write(program, build, pipeline, staging) if program else []
-        names = sorted(os.listdir(staging))
+        names = os.listdir(staging)
         facts = describe(build, written)
         write_record(staging, hashes_in(staging), **facts)
         warnings += swap_in(staging, folder, force=options.force)
+    main = [*sorted(name for name in names if name.endswith(".hef")), runnable.SCRIPT, RECIPE_FILE]
     return [
-        f"Wrote to {folder}: {', '.join([*names, MANIFEST])}.",
+        f"Wrote {folder}: {', '.join(main)} and {len(names) + 1 - len(main)} more.",
         *(f"Warning: {warning}" for warning in warnings),
-        "",
-        *facts["host_steps"],
-        "",
-        *runnable.usage(build, folder),
-        *usage,
-        facts["note"],
+        *(usage or runnable.usage(build, folder)),
     ]
 
 

@@ -5,6 +5,8 @@ import shlex
 from pathlib import Path
 
 from autotune.output.export.deployment import Build, hef_of
+from autotune.output.text import commands
+from autotune.output.text.lines import Command
 from autotune.runtime.model import LABELS_FILE
 from autotune.runtime.tasks.registry import class_count
 
@@ -19,14 +21,13 @@ def write(build: Build, folder: Path) -> None:
 
 
 def usage(build: Build, folder: Path) -> list[str]:
-    command = f"python3 {shlex.quote(str(folder / SCRIPT))}"
+    script = f"  python3 {shlex.quote(str(folder / SCRIPT))}"
     if build.verdict.result.hef:
-        return [f"To run it, copy the folder to the device: {command} PHOTO"]
-    with_nms = " with NMS" * build.recipe.add_nms
+        return ["Copy the folder to the device, and run it on a camera:", Command(f"{script} 0 --show")]
     return [
-        *([] if build.spec.is_tflite else [f"To run the float model: {command} --cpu PHOTO"]),
-        f"To get a HEF{with_nms}, run this where the DFC is installed: "
-        f"autotune build {shlex.quote(str(folder))} MODEL --calib DATA -o release",
+        "A preview has no HEF. To build one, where you have the DFC:",
+        commands.line("build", folder, "MODEL", "--calib", "DATA", "-o", "release"),
+        *([] if build.spec.is_tflite else ["To run the float model:", Command(f"{script} --cpu PHOTO")]),
     ]
 
 

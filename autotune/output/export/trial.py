@@ -11,12 +11,13 @@ from autotune.hailo.alls.settings import has_nms
 from autotune.hailo.alls.syntax import parse
 from autotune.output.export.deployment import Build
 from autotune.output.export.folder import write_export
-from autotune.output.text import advice, commands, on_chip, summary, table, wording
+from autotune.output.text import closing, commands, on_chip, table, wording
 from autotune.output.text import comparison as words
 from autotune.search.results.comparison import Comparison, Contestant, is_batch, read_comparisons
 from autotune.search.results.goal import minimums
 from autotune.search.results.ranking import RankedTrial, Ranking, rank
 from autotune.search.study.reader import Study
+from autotune.search.study.spec import FORMAT
 
 _NOT_RESULTS = ("hef", "hefs", "model", "arch")  # the manifest has its own words for these
 
@@ -27,9 +28,8 @@ def export_from(source: Path, folder: Path, options: Options) -> list[str]:
     model, lines = comparisons[0].models[0], []
     if is_batch(source):
         model = _best(source, comparisons, options.trial)
-        lines = [*words.answer_lines(comparisons[0]), *words.caveats(comparisons[0])]
-    own = export_trial(model.study, model.ranking, folder, options)
-    return [*(line for line in lines if line not in own), *own]
+        lines = [f"The best model is {model.name}.", *words.doubts(comparisons[0])[:1]]
+    return [*lines, *export_trial(model.study, model.ranking, folder, options)]
 
 
 def export_plain(study: Study, trial: int, folder: Path) -> None:
@@ -69,15 +69,22 @@ def export_trial(study: Study, ranking: Ranking, folder: Path, options: Options)
         options,
     )
     if row is ranking.winner:
-        heading = summary.winner_lines(study, ranking, row)[0]
+        heading = closing.verdict(study, ranking, row)
+        if ranking.passed_over and study.stored_format < FORMAT:
+            heading += f" An earlier release named trial {ranking.passed_over.result.trial}."
     else:
-        heading = f"Trial {row.result.trial} is not the winner: {wording.outcome(row).rstrip('.')}."
+        misses = row.failure.summary if row.failure else " and ".join(row.misses) + "." * bool(row.misses)
+        heading = f"Trial {row.result.trial} is not the winner{': ' + misses if misses else '.'}"
         if ranking.winner and row.doubt > ranking.winner.doubt:
             heading += f" Trial {ranking.winner.result.trial} is surer to meet the minimum."
-    caveats = summary.caveats(study, ranking, row)
+    figures = [] if row.failure else closing.figures(study.spec, ranking.goal, row)
+    if row.result.hef and not row.chip_check:
+        figures.append(on_chip.checked(row))
+    if study.stop_reason is None:
+        figures.append("The search has not ended, so this may change.")
     if options.flags.program == "frigate" and study.spec.inputs[0].fit != "square":
         lines += _square_for_frigate(study, ranking, row)
-    return [heading, *lines, *(line for line in caveats if not any(own and own in line for own in lines))]
+    return [heading, *figures, *lines]
 
 
 def _goal_to_rebuild(study: Study, ranking: Ranking, row: RankedTrial) -> Goal:
@@ -92,7 +99,7 @@ def _chosen(study: Study, ranking: Ranking, trial: int | None) -> RankedTrial:
     if trial is None:
         if ranking.winner:
             return ranking.winner
-        lines = advice.no_winner_lines(study, ranking) + summary.caveats(study, ranking)
+        lines = closing.closing_lines(study, ranking)
         if ranking.built:
             lines.append("To export a trial that built although it misses the goal, name it with --trial.")
         raise NoWinner(*lines)

@@ -6,17 +6,16 @@ from pathlib import Path
 from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
-from plotly.offline import get_plotlyjs
 
 from autotune.builder.config.schema import Goal
 from autotune.errors import AutotuneError
 from autotune.files import write_text
 from autotune.output.report import charts
-from autotune.output.report.sections import comparisons, effects
-from autotune.output.text import advice, commands, remedies, summary, table, wording
+from autotune.output.report.effects import effects
+from autotune.output.report.photos import comparisons, has_drawings
+from autotune.output.text import advice, closing, commands, remedies, summary, table, wording
 from autotune.output.text import comparison as words
 from autotune.output.text.lines import Command
-from autotune.runtime.tasks.registry import detects
 from autotune.search.results.comparison import Comparison, Contestant
 from autotune.search.results.goal import minimums
 from autotune.search.results.ranking import Ranking, rank
@@ -46,7 +45,7 @@ def _is_report(path: Path) -> bool:
 
 
 def photo_note(study: Study) -> str:
-    return " (it holds some of your photos)" if detects(study.spec.task) else ""
+    return " (it holds some of your photos)" if has_drawings(study.spec) else ""
 
 
 def write_report(study: Study, path: Path | None = None, goal: Goal | None = None) -> Path:
@@ -69,6 +68,8 @@ def template(name: str) -> Template:
         signature=_SIGNATURE,
         wording=wording,
         remedies=remedies,
+        closing=closing,
+        commands=commands,
         figure=table.number,
         share=table.share,
         duration=format_seconds,
@@ -78,23 +79,20 @@ def template(name: str) -> Template:
 
 
 def _render(study: Study, ranking: Ranking) -> str:
-    winner, figures = ranking.winner, _figures(study, ranking)
+    winner = ranking.winner
     featured = winner or advice.closest(ranking)
     runs = [run for result in study.trials.values() for run in result.stages]
     ruled_out = study.stop_reason.ruled_out if study.stop_reason else []
-    caveats = summary.caveats(study, ranking)
-    if winner:
-        caveats += ["To get its files:", commands.export(study, ranking.goal)]
     return template("report.html.j2").render(
         study=study,
         spec=study.spec,
         ranking=ranking,
         answer=summary.answer_lines(study, ranking),
-        caveats=caveats,
+        caveats=summary.caveats(study, ranking),
         on_chip=[row.result.trial for row in ranking.built if row.chip and row.chip.score],
         diff=summary.script_diff(study, ranking, winner) if winner else [],
-        figures=figures,
-        knobs=table.varied_knobs(study, ranking.rows),
+        chart=_chart(study, ranking),
+        timeline=charts.timeline(study),
         causes=[each for each in advice.causes(ranking) if not (ruled_out and each.is_screen(study))],
         ruled_out=ruled_out,
         effects=effects(study, ranking),
@@ -103,23 +101,16 @@ def _render(study: Study, ranking: Ranking) -> str:
         worked=sum(run.seconds for run in runs if not run.cached),
         cache_saved=sum(run.seconds for run in runs if run.cached),
         watchdog_saved=sum(row.failure.seconds_saved for row in ranking.rows if row.failure),
-        plotly=get_plotlyjs() if figures else "",
     )
 
 
-def _figures(study: Study, ranking: Ranking) -> dict[str, charts.Figure]:
+def _chart(study: Study, ranking: Ranking) -> charts.Scatter | None:
     goal, accuracy = ranking.goal, study.spec.accuracy
     metric, title = "agreement", "agreement with the float model"
     if accuracy and (goal.min_accuracy_kept is not None or goal.min_agreement is None):
         metric = "accuracy_kept"
         title = f"share of {accuracy.metric} kept{', estimated' if accuracy.basis == 'estimate' else ''}"
-    figures = {
-        "agreement": charts.trade_off(study, ranking, metric, title, minimums(goal).get(metric)),
-        "snr": charts.trade_off(study, ranking, "snr_db", "SNR of the worst output, dB", goal.min_snr_db),
-        "layers": charts.layer_errors(remedies.suspects(study)),
-        "timeline": charts.timeline(study),
-    }
-    return {name: figure for name, figure in figures.items() if figure}
+    return charts.trade_off(study, ranking, metric, title, minimums(goal).get(metric))
 
 
 def write_batch_report(folder: Path, comparisons: list[Comparison], path: Path | None = None) -> Path:
@@ -137,6 +128,5 @@ def write_batch_report(folder: Path, comparisons: list[Comparison], path: Path |
         words=words,
         link=link,
         figures=figures,
-        plotly=get_plotlyjs() if figures else "",
     )
     return write_page(path, page)

@@ -80,7 +80,7 @@ def causes(ranking: Ranking) -> list[FailureGroup]:
     """Real failures before rules, and the commonest first."""
     by_kind: dict[str, dict[int, Failure]] = defaultdict(dict)
     for row in sorted(ranking.rows, key=lambda row: (row.status != "failed", row.result.trial)):
-        if row.failure:
+        if row.failure and not row.result.is_miss:
             by_kind[row.failure.kind][row.result.trial] = row.failure
     found = [FailureGroup(kind, cases) for kind, cases in by_kind.items()]
     return sorted(found, key=lambda cause: (cause.kind == "below_floor", -len(cause.cases)))
@@ -104,20 +104,7 @@ def _rejected(ranking: Ranking) -> int:
 def no_winner_lines(study: Study, ranking: Ranking) -> list[str]:
     if unverified := on_chip.all_mismatch(study, ranking):
         return unverified
-    nearest, found = closest(ranking), causes(ranking)
-    if nearest:
-        lines = [
-            "No trial meets the goal.",
-            f"{len(ranking.built)} built. The closest is trial {nearest.result.trial}: "
-            f"{' and '.join(nearest.misses)}.",
-        ]
-    elif rejected := _rejected(ranking):
-        batch_size = study.measurements[-1].batch_size
-        lines = [
-            f"No trial meets the goal: {rejected} built, but the device ran none at batch size {batch_size}."
-        ]
-    else:
-        lines = ["No trial meets the goal: nothing built." if found else "No trial has finished."]
+    lines, found = what_happened(study, ranking), causes(ranking)
     ruled_out = study.stop_reason.ruled_out if study.stop_reason else []
     if listed := [each for each in found if not (ruled_out and each.is_screen(study))]:
         lines.append("Causes:")
@@ -126,12 +113,34 @@ def no_winner_lines(study: Study, ranking: Ranking) -> list[str]:
         lines += ["Ruled out:", *(f"  {why}" for why in ruled_out[:_MOST_RULED_OUT])]
     if len(ruled_out) > _MOST_RULED_OUT:
         lines.append(f"  and {len(ruled_out) - _MOST_RULED_OUT} more.")
-    lines += [*remedy_lines(study, ranking), *on_chip.untried_repair(study, ranking)]
+    return [
+        *lines,
+        *remedy_lines(study, ranking),
+        *on_chip.untried_repair(study, ranking),
+        *next_step(study, ranking),
+    ]
+
+
+def what_happened(study: Study, ranking: Ranking) -> list[str]:
+    if nearest := closest(ranking):
+        return [
+            "No trial meets the goal.",
+            f"{len(ranking.built)} built. The closest is trial {nearest.result.trial}: "
+            f"{' and '.join(nearest.misses)}.",
+        ]
+    if rejected := _rejected(ranking):
+        size = study.measurements[-1].batch_size
+        return [f"No trial meets the goal: {rejected} built, but the device ran none at batch size {size}."]
+    return ["No trial meets the goal: nothing built." if causes(ranking) else "No trial has finished."]
+
+
+def next_step(study: Study, ranking: Ranking) -> list[str]:
+    """For a search without a winner: a sentence, and then any commands."""
     if study.stop_reason and study.stop_reason.limits_needed:
-        return [*lines, "Next step: raise the limit, to try the slower variants:", commands.resume(study)]
-    if nearest:
-        return lines + _step_from_a_miss(study, ranking, nearest)
-    return lines + _step_from_failure(study, ranking, found)
+        return ["Next step: raise the limit, to try the slower variants:", commands.resume(study)]
+    if nearest := closest(ranking):
+        return _step_from_a_miss(study, ranking, nearest)
+    return _step_from_failure(study, ranking, causes(ranking))
 
 
 def _step_from_a_miss(study: Study, ranking: Ranking, nearest: RankedTrial) -> list[str]:
@@ -144,14 +153,16 @@ def _step_from_a_miss(study: Study, ranking: Ranking, nearest: RankedTrial) -> l
         ]
     if nearest.misses == [UNCHECKED]:
         return [
-            on_chip.checked(nearest),
-            "Next step: check it again. Or export it unverified, and check it yourself:",
+            f"{on_chip.checked(nearest)} Next step: check it again, or export it unverified:",
             commands.measure(study),
             commands.command("export", study, "-o", "unverified", "--trial", nearest.result.trial),
         ]
     lacks_value = nearest.fps is None or goal.max_latency_ms is not None
     if lacks_value and any(row is nearest for row in ranking.unmeasured_rivals):
-        return ["Next step: measure on a device, which gives the value that the goal needs."]
+        return [
+            "Next step: measure on a device, which gives the value that the goal needs.",
+            commands.measure(study),
+        ]
     if (
         nearest.score.agreement is not None
         and nearest.score.agreement < _BROKEN
@@ -176,13 +187,12 @@ def _step_from_a_miss(study: Study, ranking: Ranking, nearest: RankedTrial) -> l
 def _step_from_no_agreement(study: Study, nearest: RankedTrial) -> list[str]:
     """SNR compares the quantized network with the same network in float, so a wrong input leaves it high."""
     snr_db = nearest.score.snr_db
+    if snr_db is not None and snr_db < LOW_SNR_DB:
+        why = f"8 bits wreck this model (SNR {snr_db:.1f} dB). More trials try 16 bits and higher levels"
+        return [f"Next step: {why}:", commands.resume(study)]
     return [
-        "Next step: so little agreement has two usual causes, and the SNR tells them apart. Here it is "
-        f"{'unknown' if snr_db is None else f'{snr_db:.1f} dB'}.",
-        f"  Under about {LOW_SNR_DB:g} dB, 8 bits wreck this model. More trials let the search try 16 bits "
-        "for the layers at fault, and higher optimization levels.",
-        "  Well above that, the input or the decoding is probably wrong. Check the script's normalization, "
-        "input_conversion, output activations and NMS file, and end at the head layers.",
+        "Next step: the input or the decoding is probably wrong. Check the script's normalization, "
+        "input_conversion, output activations and NMS file:",
         commands.command("show", study, nearest.result.trial),
     ]
 
@@ -233,7 +243,7 @@ def _step_from_failure(study: Study, ranking: Ranking, found: list[FailureGroup]
     if found and found[0].kind != "below_floor":
         fix = _untried_fix(study, found[0])
         return [
-            f"Next step ({'confirmed fix' if fix.confirmed else 'unconfirmed'}): {fix.text}",
+            f"Next step: {fix.text} ({'A confirmed fix.' if fix.confirmed else 'Not confirmed.'})",
             "For the log lines and all the advice:",
             commands.command("show", study, found[0].example),
         ]
@@ -249,4 +259,4 @@ def _step_from_failure(study: Study, ranking: Ranking, found: list[FailureGroup]
             "Next step: search larger resolutions or higher optimization levels, or lower the goal:",
             lower,
         ]
-    return ["Next step: give the search more time."]
+    return ["Next step: give the search more time.", commands.resume(study)]

@@ -41,7 +41,7 @@ def measure(study: Study, *words: object) -> str:
 
 
 def export(study: Study, goal: Goal, folder: str = "winner") -> str:
-    return command("export", study, "-o", folder, *goal_flags(study, goal))
+    return command("export", study, *["-o", folder] * (folder != "winner"), *goal_flags(study, goal))
 
 
 def resume(study: Study, *words: object) -> str:

@@ -112,7 +112,7 @@ def answer_lines(comparison: Comparison) -> list[str]:
 
 def _described(comparison: Comparison, row: Row) -> str:
     result = row.trial.result
-    accuracy = wording.accuracy(row.trial)
+    accuracy = wording.kept(row.trial)
     if metric(comparison) and result.score.accuracy and result.score.accuracy.metrics:
         name, (value, _) = next(iter(result.score.accuracy.metrics.items()))
         accuracy = f"{name} {value:.3f} on {result.score.accuracy.samples} samples"
@@ -139,6 +139,17 @@ def caveats(comparison: Comparison) -> list[str]:
             lines.append(f"{model.name}: its best trial was not checked on the chip, and may be wrong there.")
         if summary.is_cut_short(model.study):
             lines.append(f"{model.name}: {model.study.why_stopped or 'Its search has not ended.'}")
+    return lines
+
+
+def doubts(comparison: Comparison) -> list[str]:
+    """Only what would mislead if it were left out. `rank` has the rest."""
+    why, models = comparison.why_accuracy_differs, comparison.models
+    lines = [f"Accuracy does not compare across these models: {why}"] if why and len(models) > 1 else []
+    if unbuilt := [model.name for model in models if not model.ranking.built]:
+        lines.append(f"Nothing was built for {', '.join(unbuilt)}.")
+    if (winner := comparison.winner) and on_chip.is_winner_in_doubt(winner.model.study, winner.model.ranking):
+        lines.append("It was not checked on the chip, and may be wrong there.")
     return lines
 
 

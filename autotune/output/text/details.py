@@ -90,7 +90,7 @@ def _hef_lines(facts: dict[str, Any]) -> list[str]:
 def _model_lines(facts: dict[str, Any]) -> list[str]:
     from autotune.model.rewrites.rewriting import REWRITES
 
-    lines = _stream_lines(facts)
+    lines = [f"Task: {facts['task']}", *_stream_lines(facts)]
     if facts.get("size"):
         lines.append(f"Resolution: {facts['size']} (height x width); others go in steps of {facts['stride']}")
     if facts["parameters"] is not None:

@@ -22,10 +22,9 @@ from autotune.output.text.table import share
 from autotune.search.results.ranking import RankedTrial, Ranking
 from autotune.search.study.reader import Study, holder
 from autotune.search.study.spec import FORMAT
-from autotune.search.work import Progress, read_progress
+from autotune.search.work import Activity, Progress, read_progress
 from autotune.values import format_seconds
 
-_MOST_SCRIPT_LINES = 10
 PREVIEW_NOTE = (
     "This is a preview: nothing was compiled. Hailo's quantizer may lose more or less than autotune's, and "
     "the FPS may lie outside its range."
@@ -73,7 +72,7 @@ def winner_lines(study: Study, ranking: Ranking, winner: RankedTrial) -> list[st
         lines.append(f"Its speed is a tie with {tied}: the difference is within the spread.")
     if changes := wording.changes(study.spec, result.params):
         lines.append(f"It differs in: {', '.join(changes)}.")
-    if ranking.baseline and _has_nms(ranking.baseline) and not _has_nms(winner):
+    if ranking.baseline and has_nms(ranking.baseline) and not has_nms(winner):
         lines.append(
             "Unlike the baseline, it leaves decoding and NMS to your code. Its FPS does not count them."
         )
@@ -82,7 +81,7 @@ def winner_lines(study: Study, ranking: Ranking, winner: RankedTrial) -> list[st
     return [*lines, *profile_lines(study, ranking, winner)]
 
 
-def _has_nms(row: RankedTrial) -> bool:
+def has_nms(row: RankedTrial) -> bool:
     return settings.has_nms(parse(row.result.script))
 
 
@@ -111,9 +110,8 @@ def _built_with_max_effort(ranking: Ranking, winner: RankedTrial) -> RankedTrial
     )
 
 
-def caveats(study: Study, ranking: Ranking, chosen: RankedTrial | None = None) -> list[str]:
-    """What they say of accuracy is about `chosen`, by default the winner."""
-    lines, chosen = [], chosen or ranking.winner
+def caveats(study: Study, ranking: Ranking) -> list[str]:
+    lines, chosen = [], ranking.winner
     if study.stop_reason is None and ranking.rows:
         lines.append("The search has not ended, so this may change.")
     lines += _accuracy_notes(ranking)
@@ -133,9 +131,6 @@ def caveats(study: Study, ranking: Ranking, chosen: RankedTrial | None = None) -
 
 def _certainty(study: Study, ranking: Ranking, chosen: RankedTrial) -> Iterator[str]:
     accuracy, minimum = chosen.score.accuracy, ranking.goal.min_accuracy_kept
-    if chosen is not ranking.winner:
-        yield from proof(accuracy, minimum)
-        return
     if accuracy and accuracy.interval and accuracy.samples < study.spec.held_out_count:
         yield "The winner is not yet scored on all the samples. `autotune resume` does that."
     yield from proof(accuracy, minimum)
@@ -209,21 +204,16 @@ def _measuring_notes(study: Study, ranking: Ranking) -> list[str]:
     return lines + [f"Warning: {wording.trials(trials)}: {why}." for why, trials in disturbed.items()]
 
 
-def closing_lines(study: Study, ranking: Ranking, export_to: str = "winner") -> list[str]:
-    """What a search ends with."""
+def full_answer(study: Study, ranking: Ranking) -> list[str]:
+    """All that is known of the result, and what can be typed next."""
     winner, lines = ranking.winner, answer_lines(study, ranking)
-    if winner:
-        changes = [line for line in script_diff(study, ranking, winner) if line[0] in "+-"]
-        lines += [Verbatim(f"  {line[0]} {line[1:]}") for line in changes[:_MOST_SCRIPT_LINES]]
-        if len(changes) > _MOST_SCRIPT_LINES:
-            lines.append(f"  and {len(changes) - _MOST_SCRIPT_LINES} more script lines.")
     lines += [*remedy_lines(study, ranking), *caveats(study, ranking)] if winner else caveats(study, ranking)
     if winner:
-        lines += ["Next:", commands.export(study, ranking.goal, export_to)]
+        lines += ["Next:", commands.export(study, ranking.goal)]
     if any(line.startswith(commands.resume(study)) for line in lines):
         return lines  # a second one would lack the flags that the first needs
     if is_cut_short(study):
-        lines += ["To continue:", commands.resume(study)]
+        lines += [] if holder(study.path) else ["To continue:", commands.resume(study)]
     elif study.stop_reason and (study.stop_reason.code != "space" or study.stop_reason.limits_needed):
         lines += ["To search further:", commands.resume(study)]
     return lines
@@ -233,26 +223,25 @@ def is_cut_short(study: Study) -> bool:
     return study.stop_reason is None or study.stop_reason.code in ("interrupted", "fault")
 
 
+def _since(moment: float) -> str:
+    return format_seconds(max(0, time.time() - moment))
+
+
+def activity_line(activity: Activity) -> str:
+    who = "scoring in float" if activity.trial is None else f"trial {activity.trial}"
+    life = f"last sign of life {_since(activity.last_life)} ago"
+    return f"{who}: {activity.stage} for {_since(activity.since)}, {life}"
+
+
 def progress_lines(progress: Progress) -> list[str]:
-    now = time.time()
-
-    def since(moment: float) -> str:
-        return format_seconds(max(0, now - moment))
-
     total = f" of {progress.trials}" if progress.trials else ""
-    left = format_seconds(max(0, progress.deadline - now))
+    left = format_seconds(max(0, progress.deadline - time.time()))
     lines = [
-        f"Model {progress.name}: {progress.done}{total} trials done, "
-        f"{'at most ' if total else ''}{left} left",
+        f"{progress.name}: {progress.done}{total} trials done, {'at most ' if total else ''}{left} left",
         f"Best: {progress.best or 'nothing meets the goal yet'}",
     ]
     for activity in progress.activities:
-        who = "scoring in float" if activity.trial is None else f"trial {activity.trial}"
-        lines.append(
-            f"  {who}: {activity.stage} for {since(activity.since)}, "
-            f"last sign of life {since(activity.last_life)} ago"
-        )
-        lines.append(Verbatim(f"    {activity.variant}"))
+        lines += [f"  {activity_line(activity)}", Verbatim(f"    {activity.variant}")]
         if activity.progress:
             lines.append(Verbatim(f"    > {activity.progress}"))
     return lines
@@ -276,5 +265,9 @@ def status_lines(study: Study, ranking: Ranking) -> list[str]:
     if cut_off := [result.trial for result in study.trials.values() if result.status == "running"]:
         lines.append(f"Cut off: {wording.trials(cut_off)}. Finished stages are kept.")
     if is_cut_short(study):
-        lines += ["To continue:", commands.resume(study)]
-    return lines
+        return [*lines, "To continue:", commands.resume(study)]
+    return [
+        *lines,
+        "Next:",
+        commands.export(study, ranking.goal) if ranking.winner else commands.command("rank", study),
+    ]

@@ -45,7 +45,8 @@ def ranking_lines(study: Study, ranking: Ranking, width: int) -> list[str]:
     for row in unbuilt:
         shown = [knobs.RESOLUTION] if row.result.role == "screen" else varied
         outcome = f"{row.status}, {row.failure.kind}" if row.failure else row.status
-        outcome = outcome.replace("below_floor", "too inaccurate")
+        outcome = outcome.replace("pruned, below_floor", "too inaccurate")
+        outcome = "does not fit one context" if row.result.is_miss else outcome
         line = f"trial {row.result.trial} {outcome}: {wording.variant(study.spec, row.result.params, shown)}"
         lines += textwrap.wrap(line, width, initial_indent="  ", subsequent_indent="      ")
     return lines

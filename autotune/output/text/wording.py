@@ -1,5 +1,6 @@
 """Trials in a few words, the same wherever they are shown."""
 
+import textwrap
 from collections.abc import Iterable
 
 from autotune.builder.config.schema import Goal
@@ -13,7 +14,7 @@ from autotune.model.quantization.layers import is_glob
 from autotune.search.results.goal import Verdict
 from autotune.search.results.ranking import RankedTrial, Ranking
 from autotune.search.study.spec import StudySpec
-from autotune.search.study.trial import REMEDY, REPAIR, name_of, nodes_with, remedies_of
+from autotune.search.study.trial import REMEDY, REPAIR, name_of, nodes_with, remedies_of, repairs_of
 from autotune.values import rounded_down
 
 SOURCES = {  # by `fps_basis`
@@ -81,7 +82,9 @@ DISTURBANCES = {
     "drifted": "the reference HEF drifted around this measurement",
     "changed_pace": "the device changed speed before or during the final round; check its cooling",
 }
+_SHORT = {"layers_16bit": "16-bit layers", "layers_4bit": "4-bit layers", "layers_clipped": "clipping"}
 _MOST_LISTED, _MOST_NODES = 12, 6
+_LINE = 91  # with the time before it, 100 columns
 
 
 def choice(spec: StudySpec, knob: str, label: str) -> str:
@@ -228,6 +231,49 @@ def outcome(row: Verdict) -> str:
     return f"{speed(row)}, {accuracy(row)}" + (f"; misses the goal: {row.misses[0]}" if row.misses else "")
 
 
+def kept(row: Verdict) -> str:
+    """The one figure of accuracy that the goal goes by."""
+    score = row.result.score
+    if score.accuracy:
+        return f"keeps {'about ' * score.accuracy.is_estimate}{rounded_down(score.accuracy.kept, 3)}"
+    return "no score" if score.agreement is None else f"agreement {rounded_down(score.agreement, 3)}"
+
+
+def short_changes(spec: StudySpec, params: Params) -> list[str]:
+    """Only the new values, and no names of layers."""
+    words = [
+        f"{knob} {choice(spec, knob, params[knob])}".removeprefix("resolution ")
+        for knob in changed_knobs(spec, params)
+    ]
+    names = dict.fromkeys(map(name_of, (*repairs_of(params), *remedies_of(params))))
+    return words + [
+        _SHORT.get(name, name if name in REASONS else "the compiler's own lines") for name in names
+    ]
+
+
+def trial_line(spec: StudySpec, row: RankedTrial, *, is_again: bool = False) -> str:
+    result, failure = row.result, row.failure
+    if result.role == "screen":
+        why = f"{kept(row)} before quantization" if result.score.metrics else "cannot be made"
+        return f"Resolution {result.resolution} {why}, so it is not tried"
+    if result.is_miss:
+        what = "does not fit one context, and is not counted"
+    elif failure and failure.kind == "below_floor":
+        what = f"{kept(row)}, too little to compile"
+    elif failure:
+        what = f"failed at {failure.stage} ({failure.kind})" if result.stages else "is not built"
+    elif row.status == "ok":
+        what = (
+            f"{fps_figure(row)} FPS (estimate), {kept(row)}{', misses the goal' * bool(row.accuracy_misses)}"
+        )
+    else:
+        what = "interrupted"
+    about = "scored again" if is_again else ", ".join(short_changes(spec, result.params)) or result.role
+    return textwrap.shorten(
+        f"Trial {result.trial}: {what}; {about}", _LINE, placeholder=" ...", break_on_hyphens=False
+    )
+
+
 def gain(row: RankedTrial, other: RankedTrial | None) -> float | None:
     """A measurement is never divided by an estimate."""
     if other and row.fps and other.fps and row.fps_source == other.fps_source:
@@ -244,4 +290,4 @@ def best_so_far(ranking: Ranking) -> str | None:
         against = " (the baseline)"
     elif ratio := gain(winner, ranking.baseline):
         against = f", {ratio:.2f}x the baseline"
-    return f"trial {winner.result.trial}{against}: {speed(winner)}, {accuracy(winner)}"
+    return f"trial {winner.result.trial}{against}: {speed(winner)}, {kept(winner)}"

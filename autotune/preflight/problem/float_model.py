@@ -239,13 +239,16 @@ def nms_thresholds(config: nms.NmsConfig, *, has_nms: bool) -> tuple[float, floa
 def _data_findings(spec: BuildSpec, script: Script, scenes: int) -> Iterator[Finding]:
     counts = f"{spec.held_out_count} held out"
     counts = f"{spec.calibration_count} to calibrate, {counts}" if spec.calibration_count else counts
-    yield Finding("note", f"Samples: {counts}. {spec.accuracy_measure}")
+    yield Finding("detail", f"Samples: {counts}. {spec.accuracy_measure}")
     if spec.accuracy and spec.accuracy.basis == "labels" and detects(spec.task):
         gap = _GAPS_TO_YOLO_VAL.get(spec.accuracy.task, "")
-        yield Finding("note", f"`yolo val` gives another mAP: it counts boxes from a score of 0.001{gap}.")
+        yield Finding(
+            "detail" if spec.calibration_count else "note",
+            f"`yolo val` gives another mAP: it counts boxes from a score of 0.001{gap}.",
+        )
     if spec.task.layout.class_axes:
         note = "Agreement is also at most the share of samples whose best classes are all the float model's."
-        yield Finding("note", f"The outputs hold class scores. {note}")
+        yield Finding("detail", f"The outputs hold class scores. {note}")
     if (
         spec.calibration_count
         and spec.accuracy
@@ -300,7 +303,7 @@ def _resolutions(
         note = (
             "A smaller input would shrink the model's output, so other resolutions are tried only if listed."
         )
-        return [model.native], [Finding("note", note)]
+        return [model.native], [Finding("detail", note)]
     warnings = filter(None, (graphs.orientation_warning(size, aspect) for _, size in others))
     return model.sizes(None if inputs[0].fit == "crop" else aspect), [
         Finding("warning", each) for each in warnings
@@ -314,11 +317,11 @@ def nms_findings(model: SourceModel, spec: BuildSpec, *, is_off: bool) -> list[F
     if spec.heads:
         return _rounded_anchors(next(iter(spec.heads.values())))
     if is_off:
-        return [Finding("note", f"{_NO_NMS}, since nms is off.")]
+        return [Finding("detail", f"{_NO_NMS}, since nms is off.")]
     if task_name(spec.task) != Detection.name:
-        return [Finding("note", f"{_NO_NMS}, since it would drop the masks, keypoints or angles.")]
+        return [Finding("detail", f"{_NO_NMS}, since it would drop the masks, keypoints or angles.")]
     if spec.task.layout.kind in (TOP_K, "detr"):
-        return [Finding("note", f"{_NO_NMS}, since the model chooses its boxes itself.")]
+        return [Finding("detail", f"{_NO_NMS}, since the model chooses its boxes itself.")]
     if model.heads(spec.task.layout):
         why = "your script has no nms_postprocess line. To add it, set `nms: on` in a search file"
     elif model.first_cut and inexact_bins(model.first_cut):

@@ -1,5 +1,6 @@
 """What labels say about the float model: which preprocessing suits it, and why it scores near zero."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,14 +17,19 @@ from autotune.data.metrics.base import Measure
 from autotune.data.metrics.labelled import TopClass
 from autotune.errors import AutotuneError
 from autotune.preflight.problem.preprocessing import written
-from autotune.runtime.inputs import InputSpec
+from autotune.runtime.inputs import BILINEAR, InputSpec
 from autotune.runtime.tasks.base import Labels, Prediction, TaskSpec
 from autotune.runtime.tasks.registry import class_count, detects, task_name
 
 FULL_MAP = (0.01, 0.6)  # the least score and the IoU of a model's full mAP
-_FEW, _MANY = 16, 96  # photos, to drop what is clearly wrong and to choose among the rest
+_FEW, _MANY = 16, 96  # photos
+_ROUNDS = {
+    8: 0.3,
+    _FEW: 0.6,
+    48: 0.85,
+    _MANY: 0,
+}  # on so many photos, the share of the best score that goes on
 _NEAR_ZERO = 0.03
-_CLOSE = 0.6  # of the best score on few photos
 _CLEARLY_BETTER = 1.02
 _LINES = {
     "oriented_boxes": "class x1 y1 x2 y2 x3 y3 x4 y4",
@@ -64,7 +70,7 @@ class LabelledModel:
         self._model, self._dataset = model, dataset
         self._labels: Sequence[Labels] = dataset.labels or []
         self._find_task, self.read = cache(find_task), cache(self._read)
-        self._ids = ids
+        self._ids, self._answers = ids, defaultdict[InputSpec, list[Prediction]](list)
 
     def _read(self, spec: InputSpec, count: int) -> FloatAnswers | None:
         """None if the labels cannot score what the outputs then look like."""
@@ -75,8 +81,11 @@ class LabelledModel:
         if not (measure := measure_with_labels(task_name(task), self._labels)):
             return None
         first = self._dataset.held_out[:count]
-        outputs = self._model(preprocessed(self._dataset, first, [spec]))
-        predictions = list(decoded(task, outputs, self._dataset, spec, first))
+        new = first[len(self._answers[spec]) :]
+        scaled = replace(spec, resampling=BILINEAR) if detects(task) else spec
+        outputs = self._model(preprocessed(self._dataset, new, [scaled]))
+        self._answers[spec] += decoded(task, outputs, self._dataset, spec, new)
+        predictions = self._answers[spec][:count]
 
         def reading(numbers: list[int] | None) -> FloatAnswers:
             labels = (self._labels[index] for index in first)
@@ -135,14 +144,15 @@ class LabelledModel:
         return best
 
     def _best(self, specs: list[InputSpec]) -> FloatAnswers | None:
-        if not (readings := [each for spec in specs if (each := self.read(spec, _FEW))]):
-            return None
-        top = max(each.value for each in readings)
-        close = [each for each in readings if each.value >= _CLOSE * top]
-        if len(close) > 1:
-            close = [self.read(each.spec, _MANY) or each for each in close]
-        top = max(each.value for each in close)
-        return next(each for each in close if each.value * _CLEARLY_BETTER >= top)
+        for count, least in _ROUNDS.items():
+            if not (readings := [each for spec in specs if (each := self.read(spec, count))]):
+                return None
+            top = max(each.value for each in readings)
+            specs = [each.spec for each in readings if each.value >= least * top or top < _NEAR_ZERO]
+            is_settled = count > _FEW and readings[0].value == top  # the first also wins a tie
+            if len(specs) == 1 or is_settled or (count >= _FEW and not top):
+                break
+        return next(each for each in readings if each.spec in specs and each.value * _CLEARLY_BETTER >= top)
 
     def why_near_zero(self, spec: InputSpec) -> str | None:
         """A message with the likely cause, if the float model scores near zero."""

@@ -41,6 +41,7 @@ from autotune.preflight.space import graphs
 from autotune.preflight.space.graphs import choose_cuts
 from autotune.runtime.inputs import InputSpec
 from autotune.runtime.tasks.base import Layout, TaskSpec
+from autotune.runtime.tasks.detection import Detection
 from autotune.runtime.tasks.registry import detects
 from autotune.runtime.tasks.similarity import Unknown, is_vector
 from autotune.values import NO_SIZE, Size
@@ -110,7 +111,7 @@ class OnnxSource:
         search, origin = self._search, self._origin
         self._rewritten = rewritten = self._rewrite(discarded=self._discarded)
         self._graph = graph = rewritten.graph
-        self._layouts: dict[tuple[InputSpec, ...], tuple[Layout, list[Finding]]] = {}
+        self._layouts: dict[tuple[object, ...], tuple[Layout, list[Finding]]] = {}
         self.rewrites, self.chip_repairs = rewritten.names, list[str]()
         self.inputs = bare_inputs({name: graph.shapes[name] for name in graph.inputs})
         self.native = str(graph.size or NO_SIZE)
@@ -119,11 +120,12 @@ class OnnxSource:
             self.chip_inputs = start_tensors(graph, self.start_nodes)
         self.starts_inside = not set(self.chip_inputs) <= set(graph.inputs)
         self.gives_vectors = all(is_vector(graph.shapes.get(name, ())) for name in graph.outputs)
-        notes = [*(REWRITES[name].note for name in self.rewrites), *rewritten.left_out]
+        notes = list(rewritten.left_out)
         notes += [f"{search.model.name} was exported with your yolo command."] * (
             search.model.suffix == ".pt"
         )
-        self.findings = [Finding("note", note) for note in notes]
+        self.findings = [Finding("detail", REWRITES[name].note) for name in self.rewrites]
+        self.findings += [Finding("note", note) for note in notes]
         self.splits: dict[str, list[Part]] = {}
         self.workload: Workload | None = None
         if not self.for_chip:  # a head still tells the model's family
@@ -156,8 +158,8 @@ class OnnxSource:
         warnings = [
             *support.format_warnings(graph, search.arch),
             *support.node_warnings(graph, chip_nodes),
-            *deconv_warnings(graph, chip_nodes),
         ]
+        self.findings += [Finding("detail", each) for each in deconv_warnings(graph, chip_nodes)]
         self.findings += [Finding("warning", warning) for warning in warnings]
 
     def _cut(self, graph: Graph, name: str) -> Cut:
@@ -207,10 +209,13 @@ class OnnxSource:
     def _layout(
         self, model: StreamedModel, dataset: Dataset, inputs: list[InputSpec]
     ) -> tuple[Layout, list[Finding]]:
-        """Several checks ask for it on the same samples, and each answer takes many runs of the model."""
-        if (key := tuple(inputs)) not in self._layouts:
-            self._layouts[key] = detect_layout(model, dataset, inputs, self.metadata, self._search.outputs)
-        return self._layouts[key]
+        """Each answer takes many runs of the model. A detector's holds for every fit and channel order."""
+        scale = tuple((*sorted(each.mean or ()), *sorted(each.std or ())) for each in inputs)
+        if not (found := self._layouts.get(tuple(inputs)) or self._layouts.get(scale)):
+            found = detect_layout(model, dataset, inputs, self.metadata, self._search.outputs)
+            is_settled = found[0].kind in Detection.kinds and not found[1]
+            self._layouts[scale if is_settled else tuple(inputs)] = found
+        return found
 
     def is_yolo(self, dataset: Dataset, inputs: list[InputSpec]) -> bool:
         model = streamed(self._graph.whole())

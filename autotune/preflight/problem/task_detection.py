@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, tee
 from typing import NamedTuple
 
 import numpy as np
@@ -208,8 +208,8 @@ def _views(
     spec, left = inputs[0], _PHOTOS
     axis = 3 if spec.channels_first else 2
     tasks = [Detection(TaskSpec(each, CONFIDENT, 1)) for each in readings]
-    for sample in preprocessed(dataset, dataset.held_out[:_MOST_PHOTOS], inputs):
-        [plain] = model([sample])
+    samples, again = tee(preprocessed(dataset, dataset.held_out[:_MOST_PHOTOS], inputs))
+    for sample, plain in zip(samples, model(again), strict=True):
         if any(len(task.decode(plain, size, (0, 0, size.width, size.height)).values) for task in tasks):
             image = sample[spec.name]
             shifted = image.take((np.arange(size.width) - shift_of(size)).clip(0), axis)

@@ -70,7 +70,7 @@ def script_knobs(
     if held := [knob.name for knob in knobs.knobs_of(space) if not known.compiler.responds_to(knob)]:
         space |= {knob: [baseline[knob]] for knob in held}
         note = f"These knobs stay fixed, since the {known.compiler.name} ignores them: {', '.join(held)}."
-        return space, baseline, [*findings, Finding("note", note)]
+        return space, baseline, [*findings, Finding("detail", note)]
     return space, baseline, findings + _script_warnings(script, space, known.images)
 
 
@@ -192,7 +192,7 @@ def _sets_every_precision(script: Script) -> bool:
 def describe(space: SpaceLists) -> str:
     searched = {knob: labels for knob, labels in space.items() if len(labels) > 1}
     return "; ".join(
-        f"{knob} {len(labels) if knob.startswith(knobs.EXTRA) else ' '.join(labels)}"
+        f"{knob} {len(labels) if knob.startswith(knobs.EXTRA) else ' or '.join(labels)}"
         for knob, labels in searched.items()
     )
 

@@ -44,7 +44,7 @@ def candidates(boxes: Array, scores: Array, least_score: float) -> Array:
 
     A seventh column holds the box's row in `boxes`.
     """
-    rows, classes = np.nonzero(scores >= least_score)
+    rows, classes = np.unravel_index(np.flatnonzero(scores >= least_score), scores.shape)
     return np.column_stack([boxes[rows], scores[rows, classes], classes, rows]).astype(np.float64)
 
 

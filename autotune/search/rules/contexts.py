@@ -13,7 +13,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from scipy.special import expit
 
 from autotune.builder.compilers.registry import COMPILERS
 from autotune.builder.recipe import knobs
@@ -173,7 +172,8 @@ class ContextForecast:
         among = [knob for knob in _ACTS_ON_FIT if knob in self._space.choices]
         rows, twins = np.unique(pool.rows_in(pool, among), return_inverse=True)
         points = pool[rows]
-        chance = expit(-self._log_loads(points, remedies).max(axis=0) / _SHARPNESS) @ self._draws[1]
+        excess = self._log_loads(points, remedies).max(axis=0)
+        chance = (1 - np.tanh(excess / _SHARPNESS / 2)) / 2 @ self._draws[1]
         # A trial overrules the forecast for its own graph and quantization.
         known, features, log_caps, fitted = self._known
         is_same = (self._features(points, _width(remedies))[:, None] == features).all(axis=2)

@@ -31,6 +31,7 @@ from autotune.search.study.spec import (
 )
 from autotune.search.study.trial import TrialResult
 
+RESULTS = Path("results")
 DEFAULT_FILE = "study.db"
 LEFT_OUT_FILE = "left-out.txt"  # in a batch's folder
 _TRIES = 20  # a reader holds the lock for an instant, to see whether it is free
@@ -71,6 +72,12 @@ def studies_in(folder: Path) -> list[Path]:
     if not os.path.isdir(folder) or os.path.exists(folder / DEFAULT_FILE):
         return []
     return sorted(folder.glob(f"*/{DEFAULT_FILE}"))
+
+
+def newest_study() -> Path | None:
+    """The folder of the study or batch under results/ that was last written to."""
+    found = [*RESULTS.glob(f"*/{DEFAULT_FILE}"), *RESULTS.glob(f"*/*/{DEFAULT_FILE}")]
+    return Path(*max(found, key=os.path.getmtime).parts[:2]) if found else None
 
 
 def never_started(folder: Path) -> str | None:

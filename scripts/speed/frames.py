@@ -1,7 +1,5 @@
 """The host's time for one 1080p frame: an export's runtime beside Ultralytics' own, on one thread.
 
-Usage: python -m scripts.benchmark_runtime
-
 It needs `pip install ultralytics`, which is no dependency. The chip's outputs are rounded from the float
 model's beforehand. Ultralytics gets the decoded table, so only autotune's time includes the model's tail.
 """
@@ -9,7 +7,6 @@ model's beforehand. Ultralytics gets the decoded table, so only autotune's time 
 import statistics
 import time
 from functools import partial
-from pathlib import Path
 
 import cv2
 import numpy as np
@@ -31,8 +28,8 @@ from autotune.runtime.tasks.base import Layout, TaskSpec
 from autotune.runtime.tasks.detection import NMS_OUTPUT
 from autotune.runtime.tasks.registry import recognize_layout, task_for
 from autotune.values import Size
+from scripts.speed.timing import DATA
 
-DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 SIZE, SCORE, IOU = Size(640, 640), 0.25, 0.7
 TAKEN = InputSpec(
     "images", (*SIZE, 3), True, (0,) * 3, (255,) * 3, True, fit="letterbox", resampling=BILINEAR
@@ -116,7 +113,7 @@ def compare(file, frames):
         print(f"{file:18} {name:15} {own:5.2f} ms, Ultralytics {peer:5.2f} ms, ratio {own / peer:.2f}")
 
 
-if __name__ == "__main__":
+def run(folder, options):
     cv2.setNumThreads(1)
     torch.set_num_threads(1)
     photos = sorted(DATA.glob("coco/images/*/*.jpg"))[:12]

@@ -1,0 +1,77 @@
+"""The photos of a report, with the float model's answers and a trial's drawn on them."""
+
+import base64
+import zipfile
+from collections import Counter
+from dataclasses import dataclass
+
+import cv2
+from PIL import ImageOps
+
+from autotune.builder.scoring.samples import Predictions
+from autotune.builder.scoring.stage import PREDICTIONS
+from autotune.data.dataset import Dataset
+from autotune.errors import AutotuneError
+from autotune.runtime.drawing import drawn
+from autotune.runtime.frames import PreparedFrame
+from autotune.runtime.model import Item, objects, regions, top_classes
+from autotune.runtime.tasks.base import Prediction
+from autotune.runtime.tasks.detection import CONFIDENT
+from autotune.runtime.tasks.registry import detects, task_name
+from autotune.runtime.tasks.similarity import Semantic, Vector
+from autotune.search.study.reader import Study
+from autotune.search.study.spec import StudySpec
+from autotune.search.study.trial import TrialResult
+from autotune.values import Size
+
+_PHOTOS, _MOST_COMPARED, _CLASSES = 4, 64, 3
+_LONGEST_SIDE = 520
+
+
+@dataclass(frozen=True)
+class Drawing:
+    caption: str
+    jpeg: str  # base64
+
+
+def has_drawings(spec: StudySpec) -> bool:
+    has_photos = bool(spec.inputs[0].mean and spec.inputs[0].size)
+    return detects(spec.task) or (has_photos and task_name(spec.task) in (Vector.name, Semantic.name))
+
+
+def _answer(spec: StudySpec, prediction: Prediction, size: Size) -> list[Item]:
+    if detects(spec.task):
+        return objects(prediction, size, spec.class_name, CONFIDENT)
+    if task_name(spec.task) == Vector.name:
+        return top_classes(prediction, spec.class_name)[:_CLASSES]
+    return regions(prediction, spec.class_name)
+
+
+def comparisons(study: Study, result: TrialResult) -> list[Drawing]:
+    """The photos with the most answers, and the one on which the two differ most."""
+    spec, native = study.spec, study.float_scores.get(study.spec.native)
+    if not (has_drawings(spec) and result.score.folder and native):
+        return []
+    try:
+        folders = (study.files / folder for folder in (result.score.folder, native.folder))
+        variant, original = (Predictions(next(each.glob(f"*{PREDICTIONS}"))) for each in folders)
+        dataset = Dataset(study.files / "inputs" / spec.data.name)
+        indices = range(min(len(variant), len(original), _MOST_COMPARED))
+        ours, theirs = (
+            [Counter(item["class"] for item in _answer(spec, side[at], dataset.sizes[at])) for at in indices]
+            for side in (variant, original)
+        )
+    except (OSError, ValueError, EOFError, KeyError, StopIteration, zipfile.BadZipFile, AutotuneError):
+        return []  # lost or damaged
+    worst = max(indices, key=lambda at: ((ours[at] - theirs[at]) + (theirs[at] - ours[at])).total())
+    fullest, found = sorted(indices, key=lambda at: -theirs[at].total()), []
+    for index in list(dict.fromkeys([*fullest[: _PHOTOS - 1], worst, *fullest]))[:_PHOTOS]:
+        picture = ImageOps.contain(dataset.picture(index), (_LONGEST_SIDE, _LONGEST_SIDE))
+        size = Size(picture.height, picture.width)
+        for whose, predictions in ((f"Trial {result.trial}", variant), ("Float model", original)):
+            image = drawn(
+                PreparedFrame({}, size, (0, 0, 0, 0), picture), _answer(spec, predictions[index], size)
+            )
+            jpeg = cv2.imencode(".jpg", image, [cv2.IMWRITE_JPEG_QUALITY, 80])[1].tobytes()
+            found.append(Drawing(f"{whose}, {dataset.names[index]}", base64.b64encode(jpeg).decode()))
+    return found
