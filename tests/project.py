@@ -93,6 +93,10 @@ class Project:
             main()
         return Result(ended.value.code or 0, out.getvalue(), err.getvalue())
 
+    def in_full(self, study=None):
+        """What `rank` says, on one line."""
+        return " ".join(self.cli("rank", study or self.study).out.split())
+
     def run_arguments(self, *more):
         compiler = [] if "--preview" in more else self.compiler
         reused = ["--reuse", self.reuse] if self.reuse else []

@@ -221,12 +221,12 @@ def _tiny_plan(root: Path, arch: str, dfc: Installation, like: Head) -> StudySpe
 
 
 def tiny_head(like: Head) -> Head:
-    """The same head, on the tiny model's nodes."""
+    """The same head, on the tiny model's nodes. Noise gives boxes in every class, which are slow to emulate."""
     branches = [
         replace(branch, nodes={key: f"{key}{branch.stride}" for key in branch.nodes})
         for branch in like.branches
     ]
-    return replace(like, branches=branches)
+    return replace(like, branches=branches, classes=min(like.classes, 3))
 
 
 def _channels(head: Head, branch: Branch, key: str) -> int:

@@ -50,14 +50,14 @@ def test_the_demo_searches_on_labelled_digits_and_runs_its_export(tmp_path, monk
 
     assert result.code == 0, result
     study, ranking = read_ranking(tmp_path / "my study.db")
-    ending = " ".join(result.out.partition("The demo now exports")[2].split())
+    ending = result.out.rpartition("\n\n")[2]
     assert (study.spec.compiler, study.spec.accuracy.basis) == ("preview", "labels")
     assert ranking.winner.score.accuracy.scenes >= 512
-    assert re.search(r"It answers: \w+ \d+%, \w+", ending)
-    assert f"Winner: trial 0, {ranking.winner.fps:.1f} FPS (rough estimate)" in result.out
-    assert "No HEF was built" in ending
-    assert (tmp_path / re.search(r"Open in a browser: (.*)", result.out)[1]).is_file()
+    assert ending.startswith("Winner of the preview: trial 0. No HEF was built.")
+    assert "rough estimate" in ending and "infer.py" in ending
+    assert (tmp_path / re.search(r"Report +(.*)", ending)[1]).is_file()
     assert "autotune run best.onnx" in ending
+    assert len(ending.splitlines()) <= 8
 
 
 def test_a_failed_download_is_explained_and_leaves_nothing(tmp_path, monkeypatch):

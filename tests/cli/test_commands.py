@@ -104,7 +104,7 @@ def test_help_and_rank_leave_the_heavy_libraries_alone(user):
         return {line.rpartition("|")[2].strip() for line in log.splitlines()}
 
     assert not imported("--help") & {"numpy", "pydantic", "pandas", "optuna"}
-    assert not imported("rank", user.study) & {"pandas", "optuna", "scipy", "plotly"}
+    assert not imported("rank", user.study) & {"pandas", "optuna", "scipy"}
 
 
 @pytest.mark.parametrize(

@@ -50,5 +50,7 @@ def test_a_commands_arguments_are_shown_as_they_are_typed(tmp_path, name):
     usage, _, rest = Project(tmp_path, None).cli(name, "--help").out.partition("\n")
 
     assert re.fullmatch(rf"Usage: autotune {name} \[OPTIONS\]( \[?[A-Z|]+\]?(\.\.\.)?)*", usage)
-    assert all(re.search(rf"^  {re.escape(word)} +[A-Z]", rest, re.MULTILINE) for word in usage.split()[4:])
+    assert all(
+        re.search(rf"^  \S* ?{re.escape(word)} +[A-Z]", rest, re.MULTILINE) for word in usage.split()[4:]
+    )
     assert "<" not in rest

@@ -69,14 +69,14 @@ def progress():
     return Progress(name="[red]m", deadline=now, done=3, trials=9, best="trial 2", activities=[compiling])
 
 
-@pytest.mark.parametrize("width", [80, 160])
+@pytest.mark.parametrize("width", [45, 160])
 def test_the_view_fits_the_terminal(progress, width):
     console = screen.Console(width=width, color_system=None)
     with console.capture() as captured:
         console.print(screen._view(progress))
     lines = captured.get().splitlines()
-    assert (len(lines), max(map(len, lines))) == (6, width)
-    assert lines[1].startswith("Model [red]m: 3 of 9 trials done")
+    assert len(lines) == 4 and max(map(len, lines)) <= width
+    assert "[red]m: 3 of 9" in lines[1]
     assert "\x1b" not in captured.get()
 
 
@@ -87,5 +87,5 @@ def test_a_log_gets_a_timestamped_progress_report_now_and_then(progress, capsys,
         monkeypatch.setattr(screen, "_PLAIN_EVERY", 0)
         listener.show(progress)
     lines = capsys.readouterr().out.splitlines()
-    assert len(lines) == 5
-    assert all(re.match(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d ", line) for line in lines)
+    assert len(lines) == 2
+    assert all(re.match(r"\d\d:\d\d:\d\d ", line) for line in lines)

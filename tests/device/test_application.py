@@ -50,7 +50,8 @@ def test_auto_ranks_a_hef_at_its_best_batch_size_and_times_the_program_there(sea
     assert [each["batch_size"] for each in row["by_batch"]] == [1, 2, 4, 8, 16]
     assert (row["batch_size"], row["fps"]) == (8, pytest.approx(2.1 * row["by_batch"][0]["fps"], rel=0.01))
     assert row["app_fps"] > 0 and row["app_latency_ms"] > 0 and row["bottleneck"] in ("chip", "host")
-    assert "In a program, with frames of 96x128" in " ".join(searched.ran.out.split())
+    assert "In a program, with frames of 96x128" in searched.in_full()
+    assert "A program gets" in searched.ran.out
 
 
 def test_a_latency_limit_chooses_a_smaller_batch_and_the_export_runs_at_it(searched):
@@ -64,7 +65,7 @@ def test_a_latency_limit_chooses_a_smaller_batch_and_the_export_runs_at_it(searc
 
 
 def test_the_gain_against_the_users_hef_is_stated(searched):
-    assert re.search(r"1.00x the [\d.]+ FPS of your mine.hef", " ".join(searched.ran.out.split()))
+    assert re.search(r"1.00x the [\d.]+ of your mine.hef", " ".join(searched.ran.out.split()))
 
 
 def test_a_hef_is_measured_without_a_study(searched):

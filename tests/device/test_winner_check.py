@@ -70,8 +70,9 @@ def test_the_next_hef_wins_when_the_fastest_is_wrong(searched):
     slow, fast = searched.results()
     assert fast.estimated_fps > slow.estimated_fps
     assert winner["accuracy_kept"] == pytest.approx(slow.score.accuracy_kept, abs=0.03)
-    said = words(searched.ran)
-    assert "Winner: trial 0" in said
+    said = searched.in_full()
+    assert "Winner: trial 0. Its answers are right on the chip." in searched.ran.out
+    assert "The chip ruled out trial 1." in searched.ran.out
     assert (
         "Trial 1 cannot win (chip_mismatch). On pi, the output model/yolov8_nms_postprocess differs" in said
     )
@@ -103,8 +104,8 @@ def test_eval_scores_an_export_on_the_chip(searched, device, local, tmp_path):
 def test_if_every_hef_mismatches_they_are_unverified(copy, device, local):
     ended = measure(copy, device, miscompile=[{"kind": "unsteady"}])
     assert ended.code == 1
-    assert "the fault may be in the graph, or in autotune's own check. Unverified: trials 0, 1" in words(
-        ended
+    assert (
+        "the fault may be in the graph, or in autotune's own check. Unverified: trials 0, 1" in copy.in_full()
     )
     assert "changes when the same frame is sent again" in words(ended)
     assert copy.cli("export", copy.study, "-o", "unverified", "--trial", 1).code == 0
@@ -117,7 +118,7 @@ def test_a_hef_whose_check_fails_does_not_win_after_a_mismatch(copy, device, loc
     crc = zlib.crc32((study.files / study.trials[0].hef).read_bytes())
     ended = measure(copy, device, miscompile=[{"script_has": FASTEST}, {"kind": "raises", "crc": crc}])
     assert (ended.code, "Winner" in words(ended)) == (1, False), ended
-    assert "Unverified: trials 0, 1" in words(ended)
+    assert "Unverified: trials 0, 1" in copy.in_full()
     assert "could not run the HEF" in read_study(copy.study).chip_checks[0].obstacle
 
 
@@ -126,7 +127,7 @@ def test_a_hef_that_loses_accuracy_on_the_chip_gives_way(copy, device, local):
     winner, lossy = rows_of(copy)
     assert (ended.code, winner["trial"], winner["accuracy_source"]) == (0, 0, "device")
     assert (lossy["chip_check"], lossy["accuracy_source"], lossy["meets_goal"]) == ("passed", "device", False)
-    assert "Trial 1 misses the goal on the chip" in words(ended)
+    assert "Trial 1 misses the goal on the chip" in copy.in_full()
     assert list(local.tmp.glob("autotune.*")) == []
 
 

@@ -94,17 +94,18 @@ def test_every_hef_is_measured_over_ssh_and_nothing_is_left_there(searched):
 
 def test_in_a_pipe_progress_is_plain_and_the_search_ends_with_the_answer(searched):
     progress, _, closing = searched.result.out.partition("\n\n")
-    assert all(line[:4].isdigit() and line[19] == " " for line in progress.splitlines())
+    assert all(re.match(r"\d\d:\d\d:\d\d ", line) for line in progress.splitlines())
     assert "\x1b" not in searched.result.out
-    assert all(
-        part in closing for part in ("\nWinner: trial", "Measured on pi", "  autotune export ", "Report: ")
-    )
+    assert max(len(line[9:]) for line in progress.splitlines() if line[9:].startswith("Trial")) <= 91
+    labels = [line.split()[0] for line in closing.splitlines() if line[0] != " " and line[:4] != "Note"]
+    assert labels == ["Winner:", "Speed", "Accuracy", "Changes", "Next", "Report"]
 
 
 def test_the_report_shows_photos_with_both_sets_of_boxes(searched):
     page = (searched.study.parent / "report.html").read_text()
     assert page.count('src="data:image/jpeg') == 8
-    assert len(re.findall(r": [1-9]\d* boxes", page)) >= 8
+    assert page.index('id="verdict"') < page.index('id="photos"') < page.index("<table")
+    assert len(page) < 2e6
 
 
 def test_a_copied_study_is_measured_elsewhere_without_a_compiler(copy, monkeypatch):
@@ -112,8 +113,8 @@ def test_a_copied_study_is_measured_elsewhere_without_a_compiler(copy, monkeypat
     monkeypatch.setenv("PATH", f"{device.bin}:{os.defpath}")
     result = copy.cli("measure", copy.study, "--device", "local", "--batch-size", "1")
     assert result.code == 0, result
-    assert "Measured on local" in result.out
-    assert "kept apart" in result.out
+    assert "Measured on local" in copy.in_full()
+    assert "kept apart" in copy.in_full()
     winner = json.loads(copy.cli("rank", copy.study, "--json").out)[0]
     assert winner["fps"] == pytest.approx(copy.results()[winner["trial"]].estimated_fps / 4, rel=0.01)
     assert winner["hef"].startswith(str(copy.folder))

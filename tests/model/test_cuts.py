@@ -186,11 +186,11 @@ def test_a_harmless_cast_gets_no_warning():
     assert support.node_warnings(graph, graph.nodes) == []
 
 
-def test_opset_and_ir_version_are_checked_for_the_chip():
+def test_the_opset_is_checked_for_the_chip_and_the_ir_version_is_lowered():
     net, features = started()
     model = net.model(features, opset=13)
     assert support.format_warnings(fold(model), "hailo8l") == []
     model.ir_version = 11
-    opset, version = support.format_warnings(fold(model), "hailo10h")
-    assert "opset 13" in opset and "IR version 11" in version
+    [opset] = support.format_warnings(fold(model), "hailo10h")
+    assert "opset 13" in opset
     assert fold(model).whole().ir_version == 10

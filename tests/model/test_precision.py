@@ -7,6 +7,7 @@ from autotune.model.cuts import propose_cuts
 from autotune.model.graph import fold
 from autotune.model.onnx_file import read_widened, widen
 from autotune.model.runner import Runner
+from autotune.search.study.reader import read_study
 from tests import graphs
 from tests.shared import DATA, needs_data
 
@@ -124,7 +125,7 @@ def test_a_half_precision_model_is_searched_in_float32(new_project):
 
     ran = project.run()
 
-    assert (ran.code, "widened to float32" in ran.out) == (0, True), ran.out + ran.err
+    assert (ran.code, read_study(project.study).spec.rewrites) == (0, ["half_precision"]), ran.out + ran.err
     assert project.cli("export", project.study, "-o", "winner").code == 0
     assert not widen(onnx.load(project.folder / "winner" / "model.onnx"))
 

@@ -62,13 +62,13 @@ def test_a_guard_that_acts_on_the_samples_stays(draft):
     assert (spec.rewrites, len(spec.splits["split"])) == ([], 2)
 
 
-def test_a_deconvolution_gets_a_warning_and_a_repair_to_try(draft):
+def test_a_deconvolution_gets_a_repair_to_try_and_no_warning(draft):
     spec, findings = draft(model=deconv(), calibration=json.dumps(PHOTOS))
 
     assert (spec.rewrites, spec.chip_repairs, "wrong on the chip" in findings) == (
         [],
         ["deconv_as_conv"],
-        True,
+        False,
     )
 
 

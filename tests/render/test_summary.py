@@ -10,10 +10,10 @@ from autotune.builder.stages.stage import Failure
 from autotune.hailo.device.hailortcli import SMALLER_CHIP
 from autotune.hailo.diagnosis.kinds import KINDS
 from autotune.hailo.sandbox.process import memory_bytes
-from autotune.output.report.sections import effects
+from autotune.output.report.effects import effects
 from autotune.output.text.advice import raised_limit
 from autotune.output.text.comparison import caveats
-from autotune.output.text.summary import closing_lines
+from autotune.output.text.summary import full_answer
 from autotune.output.text.trial_view import trial_lines
 from autotune.search.results.comparison import compare
 from autotune.search.results.ranking import rank
@@ -22,7 +22,7 @@ from tests.studies import built, failed, make_study, measured
 
 
 def closing(study, **flags):
-    return "\n".join(closing_lines(study, rank(study, override(study.spec.goal, "goal", Flags(**flags)))))
+    return "\n".join(full_answer(study, rank(study, override(study.spec.goal, "goal", Flags(**flags)))))
 
 
 def test_the_winner_comes_with_its_gain_cost_changes_and_next_command():
@@ -35,8 +35,6 @@ def test_the_winner_comes_with_its_gain_cost_changes_and_next_command():
         "Winner: trial 1, 60.0 FPS (measured), agreement 0.960, SNR 25.0 dB.",
         "1.50x the baseline's 40.0 FPS. The baseline has agreement 0.990, SNR 30.0 dB.",
         "It differs in: resolution 640x640 -> 512x512.",
-        "  - old()",
-        "  + new()",
         "Measured on pi (hailo8l, HailoRT 4.23.0) at batch size 1.",
         "The winner's accuracy was emulated, not checked on the chip.",
         "Next:",
@@ -193,13 +191,23 @@ def test_show_gives_a_failure_s_diagnosis():
     assert trial_lines(study, rank(study), 1)[0] == "Trial 1 (search): running"
 
 
-def test_a_knob_s_effect_comes_only_from_trials_that_differ_in_it_alone():
-    study = make_study(built(), built(150, 0.97, size="512x512"), built(900, 0.96, size="320x320", comp=2))
-    found = {
-        effect.choice: (effect.fps_ratio, effect.accuracy_change) for effect in effects(study, rank(study))
+def test_a_knob_s_effect_is_found_though_no_two_trials_differ_in_it_alone():
+    def found(*trials):
+        study = make_study(built(100), *trials)
+        return {each.choice: each.fps for each in effects(study, rank(study)) if each.fps}
+
+    apart = found(
+        built(300, size="512x512", comp=2), built(150, size="512x512"), built(200, size="320x320", comp=2)
+    )
+    together = found(built(400, size="320x320", comp=2))
+
+    assert {name: (round(each.value, 3), each.is_shared) for name, each in apart.items()} == {
+        "512x512": (1.5, False),
+        "2": (2, False),
+        "320x320": (1, False),
     }
-    assert found["512x512"] == (1.5, pytest.approx(-0.02))
-    assert found["320x320"] == found["2"] == (None, None)
+    assert together["320x320"].value * together["2"].value == pytest.approx(4)
+    assert together["320x320"].is_shared and together["2"].is_shared
 
 
 def test_the_advised_memory_limit_is_no_more_than_the_machine_has():
@@ -218,7 +226,7 @@ def closing_after_chip(*checks, **spec_fields):
             trial=trial, hef_hashes=["0"], host="pi", setup=("a", "4"), **fields
         )
     [comparison] = compare([study])
-    return " ".join([*closing_lines(study, rank(study)), *caveats(comparison)])
+    return " ".join([*full_answer(study, rank(study)), *caveats(comparison)])
 
 
 WRONG, HUNG, RIGHT = {"frames": 4, "mismatches": ["conv1 differs"]}, {"obstacle": "it hung"}, {"frames": 4}
@@ -247,8 +255,7 @@ def test_an_untried_repair_is_named_after_a_mismatch(checks):
     assert text.count("deconv_as_conv is not yet tried") == (WRONG in checks)
 
 
-@pytest.mark.parametrize(("snr", "said"), [(3.0, "Here it is 3.0 dB."), (None, "Here it is unknown.")])
-def test_no_agreement_gets_both_causes_and_what_tells_them_apart(snr, said):
+@pytest.mark.parametrize(("snr", "said"), [(3.0, "8 bits wreck this model"), (30, "normalization")])
+def test_the_snr_tells_the_two_causes_of_no_agreement_apart(snr, said):
     study = make_study(built(agreement=0.01, snr=snr))
-    text = " ".join(closing_lines(study, rank(study)))
-    assert all(part in text for part in (said, "8 bits wreck this model", "normalization"))
+    assert said in " ".join(full_answer(study, rank(study)))

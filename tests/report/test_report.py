@@ -32,7 +32,7 @@ def visit(browser, tmp_path_factory):
     def open_report(study=None, *, path=None):
         path = path or write_report(study, tmp_path_factory.mktemp("report") / "report.html")
         page, troubles = browser.new_context(offline=True).new_page(), []
-        page.set_default_timeout(180_000)
+        page.set_default_timeout(30_000)
         page.on("pageerror", lambda error: troubles.append(error))
         page.on("request", lambda request: request.url == path.as_uri() or troubles.append(request.url))
         page.goto(path.as_uri())
@@ -62,26 +62,26 @@ def page(visit):
 
 
 def test_the_report_holds_the_whole_story(page):
-    assert page.inner_text("#answer").startswith("Provisional winner: trial 1, 95.0 FPS (measured)")
+    assert page.inner_text("#verdict").startswith("Provisional winner: trial 1.")
+    assert page.locator("#tiles b").all_text_contents()[:2] == ["95.0", "0.990"]
     assert page.inner_text("#diff .removed") == "-old()"
     assert "Confirmed fix" in page.inner_text(".cause")
     assert "The cache saved 10m 00s, and the watchdog up to 1h 30m" in page.inner_text("body")
-    assert page.locator("#effects tbody tr").count() == 6
-    assert page.locator("#chart-timeline .bars .point").count() == 3
-    for chart in ("#chart-agreement", "#chart-snr"):
-        legend = set(page.locator(f"{chart} .legendtext").all_text_contents())
-        assert legend >= {"measured", "compiler's estimate", "Pareto front", "baseline", "winner"}
-    chart, labels = page.locator("#chart-agreement"), page.locator("#chart-agreement .annotation-text")
-    assert labels.all_text_contents() == ["minimum", "minimum"]
-    for inner, outer in ((label.bounding_box(), chart.bounding_box()) for label in labels.all()):
-        for start, side in (("x", "width"), ("y", "height")):
-            assert outer[start] <= inner[start] <= outer[start] + outer[side] - inner[side]
+    assert page.locator("#effects tr.first").count() == 3
+    assert page.locator("#timeline i").count() == 3
+    assert {"winner", "baseline", "minimum"} <= set(page.locator(".chart text").all_text_contents())
+    assert [page.locator(f".chart g{kind} circle").count() for kind in ("", ".estimated")] == [4, 2]
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+def test_nothing_is_wider_than_the_screen(page, width):
+    page.set_viewport_size({"width": width, "height": 800})
+    edges = page.evaluate("[...document.querySelectorAll('table')].map(t => t.getBoundingClientRect().right)")
+    assert max(*edges, page.evaluate("document.documentElement.scrollWidth")) <= width
 
 
 def test_names_and_log_text_stay_text(page):
-    page.evaluate("Plotly.Fx.hover('chart-agreement', [{curveNumber: 0, pointNumber: 0}])")
-    page.wait_for_selector("#chart-agreement .hovertext")
-    for place in ("h1", ".cause pre", "#diff .added", "#trials", "#chart-agreement .hoverlayer"):
+    for place in ("h1", ".cause pre", "#diff .added", "#trials", ".chart"):
         assert MARKUP in page.text_content(place)
     assert (page.locator("#planted").count(), page.evaluate("window.planted")) == (0, None)
 
@@ -93,7 +93,6 @@ def test_sorting_is_numeric_and_keeps_measurements_apart_from_estimates(page):
 
     assert after_click("FPS") == [4, 1, 0, 2, 3]
     assert after_click("FPS") == [1, 4, 2, 0, 3]
-    assert after_click("resolution")[0] == 2
 
 
 def test_a_search_in_which_nothing_builds_has_a_report(visit):
@@ -119,26 +118,18 @@ def test_a_report_replaces_only_a_report(tmp_path):
     assert (tmp_path / "best.onnx").read_text() == "mine"
 
 
-def test_estimates_are_hollow_and_measurements_filled():
-    study = make_study(built(), built(), measurements=[measured(0, 40)])
-    traces = charts.trade_off(study, rank(study), "agreement", "", 0.95)["data"]
-    symbols = {trace["name"]: trace["marker"]["symbol"] for trace in traces}
-    assert (symbols["measured"], symbols["compiler's estimate"]) == ("circle", "circle-open")
-
-
 def test_a_ruined_trial_does_not_set_the_scale():
     study = make_study(built(), built(agreement=0.96), built(agreement=0.0))
-    axis = charts.trade_off(study, rank(study), "agreement", "", 0.95)["layout"]["xaxis"]
-    assert 0.9 < axis["range"][0] < 0.95
-    assert "1 far to the left" in axis["title"]["text"]
+    axis = charts.trade_off(study, rank(study), "agreement", "", 0.95).x
+    assert 0.9 < axis.low < 0.95
 
 
 def test_the_timeline_leaves_out_the_day_between_two_runs():
     study = make_study(built(stages=[stage("compile", 1000)]), built(stages=[stage("compile", 90_000)]))
-    assert charts.timeline(study)["data"][0]["base"] == [0, 60]
+    assert [bar.start for [bar] in charts.timeline(study).values()] == [0, 60]
 
 
-def test_a_batchs_report_has_a_front_for_each_model_only_where_accuracy_compares(visit, tmp_path):
+def test_a_batchs_report_has_a_chart_only_where_accuracy_compares(visit, tmp_path):
     small = model_study("n #1", scored(90, 0.39, 0.4), scored(80, 0.385, 0.4), scored(150, 0.3, 0.4))
     large = model_study(MARKUP, scored(20, 0.49, 0.5))
     blind = [
@@ -157,11 +148,8 @@ def test_a_batchs_report_has_a_front_for_each_model_only_where_accuracy_compares
 
     page = visit(path=write_batch_report(tmp_path, compare([small, large, *blind])))
 
-    def fronts(arch):
-        traces = page.evaluate(f"document.getElementById('chart-{arch}').data")
-        return [trace["x"] for trace in traces if trace["mode"] == "lines"]
-
-    assert (fronts("hailo8l"), fronts("hailo8")) == ([[0.39, 0.3], [0.49]], [])
+    series = ("#hailo8l g.series0", "#hailo8l g.series1", "#hailo8 .chart")
+    assert [page.locator(each).count() for each in series] == [3, 1, 0]
     assert "Accuracy does not compare" in page.inner_text("#hailo8")
     assert MARKUP in page.inner_text("#hailo8l table")
     assert page.locator("#planted").count() == 0

@@ -78,7 +78,7 @@ def test_a_build_is_scored_on_its_validation_data(labelled):
 
 def test_without_labels_it_is_called_an_estimate(project):
     project.write_search(goal={"min_accuracy_kept": 0.5})
-    assert "estimated accuracy kept" in " ".join(project.run("--preview").out.split())
+    assert "an estimate, without labels" in " ".join(project.run("--preview").out.split())
     [row] = rows(project)
     assert (row["accuracy_basis"], row["metric"], row["metric_value"]) == ("estimate", None, None)
     assert 0.8 < row["accuracy_kept"] < 1.2
@@ -87,7 +87,7 @@ def test_without_labels_it_is_called_an_estimate(project):
 def test_an_open_interval_gets_more_samples_and_the_winner_is_confirmed(project):
     data = write_set(project.folder / "set", val=260, size=(48, 64))
     project.write_search(calibration=str(data), goal={"min_accuracy_kept": 0.5})
-    assert "Proven: on 260 labelled samples" in " ".join(project.run("--preview").out.split())
+    assert "; proven on 260 samples" in " ".join(project.run("--preview").out.split())
     [clear] = project.results()
     assert clear.score.stops == [128, 260]
 
@@ -105,7 +105,7 @@ def test_eval_needs_no_compiler_and_uses_all_the_data(project):
     native, small = json.loads(result.out)
     assert (native["resolution"], native["accuracy_kept"], small["resolution"]) == ("64x64", 1, "32x32")
     assert small["metric_float"] == native["metric_value"] > small["metric_value"]
-    assert "24 held out" in result.err
+    assert "24 photos" in result.err
     assert not list(project.folder.glob(".*"))
 
 

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from autotune.output.text.lines import Command
-from autotune.output.text.summary import closing_lines
+from autotune.output.text.summary import full_answer
 from autotune.search.results.ranking import rank
 from autotune.search.study.reader import read_study
 from tests.runs.support import PLAIN_PHOTOS
@@ -78,8 +78,9 @@ def test_every_advised_command_has_its_effect(fresh, device, tmp_path, scenario)
     fresh.dfc.configure(**settings)
     device.configure(fault="resources", fault_argument="8")
     ended, study = fresh.run(), read_study(fresh.study)
-    commands = [line for line in closing_lines(study, rank(study)) if isinstance(line, Command)]
+    commands = [line for line in full_answer(study, rank(study)) if isinstance(line, Command)]
     assert ended.code != 0
+    assert f"Next      autotune {names.split()[0]} " in ended.out
     assert [command.split()[1] for command in commands] == names.split()
     fresh.dfc.configure()
     as_it_ended = shutil.copytree(fresh.study.parent, tmp_path / "ended")
@@ -89,6 +90,5 @@ def test_every_advised_command_has_its_effect(fresh, device, tmp_path, scenario)
         shutil.copytree(as_it_ended, fresh.study.parent)
         _, name, *words = shlex.split(command.replace("USER@HOST", "local"))
         ran = fresh.cli(name, *words)
-        assert command in ended.out
         assert ran.code == 0, command + ran.out + ran.err
         assert has_its_effect(fresh, name, words, ran), command

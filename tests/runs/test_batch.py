@@ -77,7 +77,7 @@ def test_a_batch_outlives_a_fault_in_its_searches(batch, tmp_path, fail, said):
     result, shares = batch({"a": fail, "b": fail, "c": 1})
 
     assert shares == [("a", 4), ("b", 6), ("c", 12)]
-    assert (result.code, said in result.err, "Summary" in result.out) == (2, True, True)
+    assert (result.code, said in result.err, "To continue the whole batch" in result.out) == (2, True, True)
     codes = [read_study(tmp_path / "out" / name).stop_reason.code for name in "abc"]
     assert codes == ["fault", "fault", "space"]
 
@@ -110,7 +110,7 @@ def test_a_real_batch_leaves_out_a_broken_file_and_resumes(tmp_path):
 
     first = project.cli("run", "broken.yaml", "good.yaml", "--preview", "--study", "out", "--trials", 1)
     assert first.code == 2
-    assert "broken.yaml: did not start" in first.out.partition("Summary")[2]
+    assert "broken.yaml" in first.out.partition("did not start")[2]
     assert "holds several studies" in project.cli("show", "out", 0).err
     assert "broken.yaml" in project.cli("rank", "out").out.partition("never started")[2]
 

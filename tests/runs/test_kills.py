@@ -36,8 +36,7 @@ def test_ctrl_c_and_sigterm_stop_cleanly_while_a_closed_terminal_does_not(tmp_pa
         search.send_signal(number)
         output, _ = search.communicate(timeout=120)
         assert search.returncode == 130, output
-        assert "Stopped on request" in output
-        assert "FPS" in output.partition("Stopped on request")[2]
+        assert "FPS" in output.rpartition("\n\n")[2]
         assert "autotune resume" in output
         assert processes_in(project.folder) == []
 

@@ -147,7 +147,7 @@ def test_each_hef_is_compared_on_the_chip(split, device, tmp_path, is_wrong):
     assert (ended.code, row["chip_check"]) == (0, "passed"), ended
     assert split.cli("export", study, "-o", tmp_path / "export").code == 0
     note = json.loads((tmp_path / "export" / "manifest.json").read_text())["note"]
-    for text in (said, note, (study / "report.html").read_text()):
+    for text in (split.in_full(study), note, (study / "report.html").read_text()):
         assert "4 frames of each of its 2 HEFs give" in text
     emulated = json.loads(split.cli("rank", split.study, "--json").out)[0]
     assert (emulated["accuracy_source"] != "device", row["accuracy_source"]) == (True, "device")

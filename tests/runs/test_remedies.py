@@ -16,7 +16,7 @@ def search(new_project, *flags, space=None, **entries):
     space = {"end_nodes": None, **(space or {})}
     project.write_search(calibration=calibration, space=space, **{"goal": GOAL, **entries})
     project.ended = project.run(*flags)
-    project.said = " ".join(project.ended.out.split())
+    project.said = " ".join([*project.ended.out.split(), project.in_full()])
     return project
 
 
@@ -37,7 +37,7 @@ def test_the_summary_and_the_report_name_the_layer_and_the_gain(remedied):
     assert "hurt most" in remedied.said
     assert "16 bits for fragile" in remedied.said
     page = (remedied.folder / "out" / "report.html").read_text()
-    assert 'id="chart-layers"' in page
+    assert 'id="layers"' in page
     assert "16 bits for fragile" in page
 
 

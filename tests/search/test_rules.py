@@ -15,7 +15,7 @@ from autotune.builder.recipe.knobs import (
     OPTIMIZATION_LEVEL,
     RESOLUTION,
 )
-from autotune.output.text.summary import closing_lines
+from autotune.output.text.summary import full_answer
 from autotune.search.results.ranking import rank
 from tests.simulation.compiler import HOUR, KINDS, SPACE, Kind, Model, simulated_study
 from tests.simulation.search import Search
@@ -444,7 +444,7 @@ def test_variants_expected_to_time_out_are_named_with_the_limit_that_lets_them_r
     assert {result.params[OPTIMIZATION_LEVEL] for result in search.trials} == {"0"}
     assert "limits.optimize" in stop_reason.ruled_out[0]
     hours = stop_reason.limits_needed["optimize"]
-    assert f"--limit optimize={hours}h" in closing_lines(search.study, rank(search.study))[-1]
+    assert f"--limit optimize={hours}h" in full_answer(search.study, rank(search.study))[-1]
 
     search.study.settings.limits = limits.model_copy(update={"optimize": hours * HOUR})
     assert search.run(hours=1000).limits_needed == {}

@@ -3,7 +3,7 @@
 import pytest
 
 from autotune.builder.scoring.score import Accuracy, few_classes
-from autotune.output.text import summary
+from autotune.output.text import closing, summary
 from autotune.output.text.table import json_row
 from autotune.search.results.comparison import compare
 from autotune.search.results.ranking import rank
@@ -128,7 +128,7 @@ def test_another_trial_than_the_winner_gets_its_own_proof():
     study = study_of(trial(100, 0.99, 0.98), trial(300, 0.97, 0.9496))
     ranking = rank(study)
 
-    said = " ".join(summary.caveats(study, ranking, ranking.row(1)))
+    said = closing.accuracy(study.spec, ranking.goal, ranking.row(1))
 
-    assert "Not proven" in said and "Proven" not in said
+    assert "not proven" in said
     assert "(0.949 to" in str(ranking.row(1).score.accuracy)

@@ -60,5 +60,7 @@ def _print_comparisons(batch: Batch) -> None:
         paths = [batch.folder] if batch.folder else [study.path for study in batch.studies]
         more = max(map(commands.more_budget, batch.studies), key=len)
         printing.say(["To continue the whole batch:", commands.line("resume", *paths, *more)])
+    elif held := [each for each in batch.studies if each.stop_reason and each.stop_reason.limits_needed]:
+        printing.say(["To try what a limit held back:", *map(commands.resume, held)])
     if batch.folder and (report := own_name(batch.folder / REPORT_FILE)).exists():
         printing.say([f"Report: {report}"], wrap=False)

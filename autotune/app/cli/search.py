@@ -131,7 +131,7 @@ def resume(
 
 def measure(
     sources: Annotated[
-        list[Path] | None, Argument(metavar="[STUDY|HEF...]", help=f"HEF files, or: {options.STUDY}")
+        list[Path] | None, Argument(metavar="[STUDY|HEF]...", help=f"HEF files, or: {options.STUDY}")
     ] = None,
     device: options.DeviceOption = None,
     device_python: options.DevicePython = None,

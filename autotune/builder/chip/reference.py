@@ -21,6 +21,7 @@ from autotune.runtime.steps import RAW, Entry, entering
 from autotune.runtime.tasks.base import Array, TaskSpec, Tensors, activated
 from autotune.runtime.tasks.detection import NMS_OUTPUT
 from autotune.runtime.tasks.registry import detects, task_for
+from autotune.threads import mapped
 from autotune.values import Size
 
 _FRAMES, _FRAMES_WITH_BOXES, _SAMPLES_SEEN = 2, 8, 32
@@ -57,8 +58,8 @@ class FloatAnswers:
             graph.outputs if has_nms else [port["tensor"] for step in self.steps for port in step["outputs"]]
         )
         computed = [port["tensor"] for port in ports if port["tensor"] not in graph.inputs]
-        run = Runner(graph.between(graph.inputs, list(dict.fromkeys([*computed, *ends]))))
-        frames = (tensors | run(tensors) for tensors in map(partial(entering, self.inputs), samples))
+        run = Runner(graph.between(graph.inputs, list(dict.fromkeys([*computed, *ends]))), for_stream=True)
+        frames = mapped(lambda tensors: tensors | run(tensors), map(partial(entering, self.inputs), samples))
         if has_nms:
             return self._with_boxes(frames, taken)
         return self._with_values(list(itertools.islice(frames, _FRAMES)), taken, ends)

@@ -54,14 +54,14 @@ def comparisons(study: Study, result: TrialResult) -> list[Drawing]:
         return []
     try:
         folders = (study.files / folder for folder in (result.score.folder, native.folder))
-        variant, original = (Predictions(next(each.glob(f"*{PREDICTIONS}"))) for each in folders)
+        variant, original = (Predictions(min(each.glob(f"*{PREDICTIONS}"))) for each in folders)
         dataset = Dataset(study.files / "inputs" / spec.data.name)
         indices = range(min(len(variant), len(original), _MOST_COMPARED))
         ours, theirs = (
             [Counter(item["class"] for item in _answer(spec, side[at], dataset.sizes[at])) for at in indices]
             for side in (variant, original)
         )
-    except (OSError, ValueError, EOFError, KeyError, StopIteration, zipfile.BadZipFile, AutotuneError):
+    except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile, AutotuneError):
         return []  # lost or damaged
     worst = max(indices, key=lambda at: ((ours[at] - theirs[at]) + (theirs[at] - ours[at])).total())
     fullest, found = sorted(indices, key=lambda at: -theirs[at].total()), []
