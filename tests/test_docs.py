@@ -2,18 +2,15 @@ import re
 import shlex
 from pathlib import Path
 
-import numpy as np
 import pytest
 import typer
 
 from autotune.app.cli.main import app
 from autotune.builder.compilers import preview as preview
-from autotune.builder.config.recipe_file import RecipeFile
 from autotune.builder.recipe import knobs
 from autotune.hailo.alls import syntax
 from autotune.hailo.alls.syntax import parse
-from autotune.hailo.diagnosis.kinds import KINDS
-from autotune.runtime.tasks import similarity
+from scripts import write_reference
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -55,20 +52,8 @@ def test_links_lead_somewhere(page):
     assert [link for link in links if not exists(link)] == []
 
 
-def test_every_kind_of_failure_is_documented():
-    assert re.findall(r"^\| `(\w+)` \|", (ROOT / "docs" / "failures.md").read_text(), re.MULTILINE) == list(
-        KINDS
-    )
-
-
 def page_text(name):
     return (ROOT / "docs" / name).read_text()
-
-
-def first_column(name, heading):
-    """The quoted names in each row of the table under a heading."""
-    section = page_text(name).partition(f"## {heading}\n")[2].partition("\n## ")[0]
-    return [re.findall(r"`(\w+)`", cell) for cell in re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)]
 
 
 def test_the_readme_lists_every_page():
@@ -76,29 +61,21 @@ def test_the_readme_lists_every_page():
     assert set(listed) == {page.name for page in PAGES[1:]}
 
 
-@pytest.mark.parametrize(
-    ("name", "page"), [("run", "commands.md"), ("resume", "commands.md"), ("build", "build.md")]
-)
-def test_every_flag_is_documented(name, page):
-    options = [each for each in typer.main.get_command(app).commands[name].params if each.opts[0][0] == "-"]
-    documented = set(re.findall(r"`(-[\w-]+)", page_text(page)))
-    assert [option.opts for option in options if documented.isdisjoint(option.opts)] == []
+def test_the_reference_is_what_the_code_gives():
+    assert page_text("reference.md") == write_reference.text(), "Run python -m scripts.write_reference"
 
 
-def test_every_key_of_a_recipe_is_documented():
-    documented = {key for row in first_column("build.md", "The recipe's keys") for key in row}
-    assert documented == set(RecipeFile.model_fields)
+def test_the_manual_stays_short():
+    readme, *pages = (len(page.read_text().split()) for page in PAGES)
+    assert (readme < 500, len(pages) <= 12, sum(pages) <= 15_000) == (True, True, True)
 
 
-def test_the_examples_of_extensions_work():
-    knob_row, task = blocks(ROOT / "docs" / "architecture.md", "python")
-    names = vars(knobs) | vars(similarity) | {"syntax": syntax}
+def test_the_example_of_a_knob_works():
+    [row] = blocks(ROOT / "docs" / "architecture.md", "python")
 
-    exec(task, names)
-    knob = eval(knob_row, names)
+    knob = eval(row, vars(knobs) | {"syntax": syntax})
 
     assert knob.read(knob.write(parse(""), knob.parse("Disabled"))) == "disabled"
-    assert names["TopClass"].score(None, np.eye(2), np.eye(2)[[0, 0]]) == {"agreement": 0.5}
 
 
 def test_the_files_that_the_architecture_names_exist():

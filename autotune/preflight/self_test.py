@@ -221,7 +221,7 @@ def _tiny_plan(root: Path, arch: str, dfc: Installation, like: Head) -> StudySpe
 
 
 def tiny_head(like: Head) -> Head:
-    """The same head, on the tiny model's nodes. Noise gives boxes in every class, which are slow to emulate."""
+    """The same head, on the tiny model's nodes. Few classes, since noise fills each with boxes."""
     branches = [
         replace(branch, nodes={key: f"{key}{branch.stride}" for key in branch.nodes})
         for branch in like.branches

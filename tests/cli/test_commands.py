@@ -6,15 +6,13 @@ import sys
 from pathlib import Path
 
 import pytest
-import typer
 
-from autotune.app.cli.main import app
 from autotune.output.text.table import COLUMNS
 from autotune.search.study.reader import locked
 from tests.project import COMMAND, Project
 from tests.studies import built, failed, make_study, save
 
-REFERENCE = Path(__file__).parents[2] / "docs" / "commands.md"
+REFERENCE = Path(__file__).parents[2] / "docs" / "python.md"
 
 
 @pytest.fixture(scope="module")
@@ -120,10 +118,5 @@ def test_the_shell_completes_commands_and_flags(typed, offered):
     assert set(ran.stdout.split()) == offered
 
 
-def test_the_reference_names_every_command_flag_and_json_key():
-    words = set(re.findall(r"[-\w]+", REFERENCE.read_text()))
-    commands = typer.main.get_command(app).commands
-    flags = {
-        flag for each in commands.values() for param in each.params for flag in param.opts if flag[0] == "-"
-    }
-    assert {*commands, *flags, *COLUMNS} - words == set()
+def test_the_manual_names_every_json_key():
+    assert set(COLUMNS) - set(re.findall(r"`(\w+)`", REFERENCE.read_text())) == set()

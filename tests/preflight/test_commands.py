@@ -11,7 +11,6 @@ import onnx
 import pytest
 import yaml
 
-from autotune.builder.config.schema import keys_of
 from autotune.preflight import self_test
 from autotune.preflight.init import search_schema
 from tests import graphs
@@ -19,7 +18,7 @@ from tests.labelled import write_set
 from tests.shared import DATA, index, needs_data
 
 ROOT = Path(__file__).resolve().parents[2]
-MANUAL = (ROOT / "docs" / "search-file.md").read_text()
+MANUAL = (ROOT / "docs" / "inputs.md").read_text()
 SHIPPED = {
     **{path.name: path.read_text() for path in sorted((ROOT / "search_spaces").glob("*.yaml"))},
     **{f"manual{at}": text for at, text in enumerate(re.findall(r"```yaml\n(.*?)```", MANUAL, re.DOTALL))},
@@ -42,13 +41,6 @@ def test_shipped_search_files_fit_the_schema_and_pass_check(user, name):
     result = user.cli("check", "search.yaml")
     assert (schema_faults(SHIPPED[name]), result.code) == ([], 0), result.out
     assert "The space has" in result.out and "There is time for about" in result.out
-
-
-def test_the_manual_names_every_key():
-    keys = [(section, key) for section in (None, *keys_of(None)) for key in keys_of(section)]
-    assert [
-        key for section, key in keys if f"`{key}`" not in MANUAL and f"`{section}.{key}`" not in MANUAL
-    ] == []
 
 
 def test_the_schema_takes_what_the_loader_takes():

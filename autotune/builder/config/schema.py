@@ -274,19 +274,29 @@ class Space(_ListedKnobs):  # type: ignore[misc]
 class Goal(Section):
     """What to maximize, and the limits that a winner must meet."""
 
-    maximize: Annotated[str, _one_of(*values.AIMS), _hints(*values.AIMS)] = "fps"
+    maximize: Annotated[str, _one_of(*values.AIMS), _hints(*values.AIMS)] = Field(
+        default="fps", description="fps, app_fps, latency or accuracy."
+    )
     # Before min_agreement, whose range depends on it.
     score_command: Annotated[str | None, _optional(_text)] = Field(
         default=None, description="Prints your own metric, in place of agreement."
     )
-    min_agreement: Annotated[float | None, BeforeValidator(_agreement), _hints(0.95, "none")] = None
-    min_accuracy_kept: Annotated[float | None, _optional(_share_kept), _hints(0.95, "none")] = Field(
-        default=None, description="The share of the float model's accuracy that a winner must keep."
+    min_agreement: Annotated[float | None, BeforeValidator(_agreement), _hints(0.95, "none")] = Field(
+        default=None, description="The least agreement with the float model."
     )
-    min_snr_db: Annotated[float | None, _optional(_decibels), _ANY] = None
-    min_fps: Annotated[float | None, _optional(_least_fps), _ANY] = None
-    max_latency_ms: Annotated[float | None, _optional(_milliseconds), _ANY] = None
-    max_contexts: Count = None
+    min_accuracy_kept: Annotated[float | None, _optional(_share_kept), _hints(0.95, "none")] = Field(
+        default=None, description="The share of the float model's accuracy to keep; by default 0.95."
+    )
+    min_snr_db: Annotated[float | None, _optional(_decibels), _ANY] = Field(
+        default=None, description="The least SNR of the worst output."
+    )
+    min_fps: Annotated[float | None, _optional(_least_fps), _ANY] = Field(
+        default=None, description="The least FPS."
+    )
+    max_latency_ms: Annotated[float | None, _optional(_milliseconds), _ANY] = Field(
+        default=None, description="The longest latency. It needs a device."
+    )
+    max_contexts: Count = Field(default=None, description="The most contexts.")
 
     @property
     def wants_speed(self) -> bool:
@@ -296,9 +306,15 @@ class Goal(Section):
 class Budget(Section):
     """The search ends at whichever comes first. With neither hours nor until, it gets 8 hours."""
 
-    hours: Annotated[float | None, _optional(values.hours), _ANY] = None
-    until: Annotated[str | None, _optional(values.clock_time), _hints("07:00")] = None
-    trials: Count = None
+    hours: Annotated[float | None, _optional(values.hours), _ANY] = Field(
+        default=None, description="By default 8."
+    )
+    until: Annotated[str | None, _optional(values.clock_time), _hints("07:00")] = Field(
+        default=None, description="A time of day."
+    )
+    trials: Count = Field(
+        default=None, description="The most trials. The first limit that is reached ends it."
+    )
 
 
 class Limits(Section):
@@ -309,8 +325,10 @@ class Limits(Section):
     compile: Duration | None = Field(
         default=None, description="By default 2h, and longer while it makes progress."
     )
-    stall: Duration = 1800.0
-    memory: Annotated[str, BeforeValidator(values.memory), _hints("80%", "24GB")] = "80%"
+    stall: Duration = Field(default=1800.0, description="How long a compile may make no progress.")
+    memory: Annotated[str, BeforeValidator(values.memory), _hints("80%", "24GB")] = Field(
+        default="80%", description="Of a stage's processes together, without mapped files."
+    )
     disk: Annotated[
         int,
         BeforeValidator(lambda value: value if isinstance(value, int) else values.byte_count(value)),
@@ -339,7 +357,9 @@ class Device(Section):
     host: Annotated[str | None, BeforeValidator(_host)] = Field(
         default=None, description="local, or an SSH destination."
     )
-    batch_size: Annotated[int | Literal["auto"], BeforeValidator(_batch_size), _hints(1, 8, "auto")] = 1
+    batch_size: Annotated[int | Literal["auto"], BeforeValidator(_batch_size), _hints(1, 8, "auto")] = Field(
+        default=1, description="A number, or auto."
+    )
     frame: Annotated[str, BeforeValidator(lambda value: str(values.size(value))), _ANY] = Field(
         default="1080x1920", description="The camera's size, as height x width."
     )
@@ -384,7 +404,9 @@ _BOX_TASKS = ("detection", "segmentation", "pose", "oriented_boxes")
 class Outputs(Section):
     """How to read the model's outputs, where the graph does not show it."""
 
-    layout: Annotated[str | None, _one_of(*LAYOUTS), _hints(*LAYOUTS)] = None
+    layout: Annotated[str | None, _one_of(*LAYOUTS), _hints(*LAYOUTS)] = Field(
+        default=None, description="How to read the outputs."
+    )
     task: Annotated[str | None, _one_of(*_BOX_TASKS), _hints(*_BOX_TASKS)] = Field(
         default=None, description="What a detector gives besides its boxes."
     )
@@ -423,12 +445,16 @@ class SearchFile(Section):
     exports: Annotated[dict[str, UserPath], BeforeValidator(_exports)] = Field(
         {}, description="A separate export for a resolution, as {HxW: path}."
     )
-    nms: NmsChoice = Field("auto", description="auto adds NMS if it can and you give no script; on always.")
+    nms: NmsChoice = Field(
+        "auto", description="auto adds NMS if it can and you give no script; on always; off never."
+    )
     program: Annotated[
         str | None, _optional(lambda name: values.one_of(name, tuple(PROGRAMS))), _hints(*PROGRAMS)
     ] = Field(default=None, description="The program that will run the HEF.")
     classes: ClassNames = Field([], description="Keep only these classes of a detector.")
-    remedies: AutoOrOff = Field("auto", description="auto wins back accuracy that quantization loses.")
+    remedies: AutoOrOff = Field(
+        "auto", description="auto wins back accuracy that quantization loses; off does not."
+    )
     outputs: Outputs = Field(default_factory=Outputs)
     space: Space = Field(default_factory=lambda: Space.model_validate({}))
     goal: Goal = Field(default_factory=Goal)
