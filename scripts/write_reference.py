@@ -38,7 +38,7 @@ def commands_and_flags():
         arguments = [each.metavar for each in command.params if each.opts[0][0] != "-"]
         yield f"- `{' '.join([name, *arguments])}`: {command.help.splitlines()[0]}"
         for flag in (each for each in command.params if each.opts[0][0] == "-"):
-            flags.setdefault(flag.opts[-1], {})[name] = flag
+            flags.setdefault((flag.opts[-1], flag.metavar == "FILE" and flag.help), {})[name] = flag
     yield "\n## Flags\n"
     for uses in flags.values():
         flag = uses.get("run") or uses.get("export") or next(iter(uses.values()))

@@ -128,7 +128,7 @@ class Batch:
         after_each: Callable[[], None] = lambda: None,
     ) -> None:
         self._sampler = options.sampler if isinstance(options.sampler, BaseSampler) else None
-        said = set[tuple[Path | None, Finding]]()
+        said = set[Finding]()
         with ExitStack() as locks, stopping_on_signals(self.listener):
             for member in self.members:
                 try:
@@ -141,8 +141,10 @@ class Batch:
                     continue
                 member.study, member.meter = ready.study, ready.meter
                 after_each()
-                news = [*((member.source, f) for f in ready.findings), *((None, f) for f in ready.of_chip)]
-                for _, finding in (each for each in news if each not in said):
+                news = [each for each in ready.findings if each not in said]
+                if news and len(self.members) > 1:
+                    self.listener.notify(Finding("note", f"{member}:"))
+                for finding in news:
                     self.listener.notify(finding)
                 said.update(news)
             self._lift_default_minimums()

@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from autotune.builder.config.schema import SearchFile
 from autotune.builder.recipe import knobs
 from autotune.builder.recipe.allocation import read_allocation, read_manifest
 from autotune.builder.recipe.recipe import Recipe
-from autotune.builder.recipe.repairs import DECONV_AS_CONV
+from autotune.builder.recipe.repairs import DECONV_AS_CONV, ONE_CONTEXT
 from autotune.builder.result import BuildResult
 from autotune.builder.stages.stage import STAGE_KINDS, StageProgress
 from autotune.errors import AutotuneError, Key, NoWinner, suggestion
@@ -86,7 +87,11 @@ def build_recipe(source: Path, model: Path, output: Path, options: Options, list
     file, origin = read_recipe_file(source, options.flags)
     require_own_command(file, origin, trust=options.trust)
     recipe, compiler = file.recipe(origin), chosen_compiler(options)
-    search, origin = as_search(file, recipe, origin, model, options.flags)
+    assert origin.file
+    export = origin.file.parent
+    earlier = read_manifest(export)  # before this build may take its place
+    flags = replace(options.flags, batch_size=options.flags.batch_size or earlier.get("batch_size"))
+    search, origin = as_search(file, recipe, origin, model, flags)
     own = own_script(recipe, origin)
     require_room(output, _IN_EVERY_EXPORT, force=options.force)
     # Never inside the output, where a killed build would leave the user's photos.
@@ -117,9 +122,7 @@ def build_recipe(source: Path, model: Path, output: Path, options: Options, list
             "resolution": spec.space[knobs.RESOLUTION][0],
         }
         recipe = recipe.model_copy(update=update)
-        assert origin.file
-        dfc, batch_size, export = settings.dfc, settings.device.usual_batch_size, origin.file.parent
-        earlier = read_manifest(export)  # before this build may take its place
+        dfc, batch_size = settings.dfc, settings.device.usual_batch_size
         builder = Builder(
             spec,
             files,
@@ -131,6 +134,12 @@ def build_recipe(source: Path, model: Path, output: Path, options: Options, list
         )
         with borrowing(dfc), _keeping_hefs(files, output, listener.notify) as keep:
             result = builder.build(recipe, _announced(listener), stops=[spec.held_out_count])
+            if result.failure and result.failure.stage == "compile" and ONE_CONTEXT in recipe.repairs:
+                listener.notify(Finding("warning", "It did not compile in one context. Trying several."))
+                recipe = recipe.model_copy(
+                    update={"repairs": [r for r in recipe.repairs if r != ONE_CONTEXT]}
+                )
+                result = builder.build(recipe, listener.progress, stops=[spec.held_out_count])
             keep()
             if result.failure:
                 raise NoWinner(*_failure_lines(result, files, output))

@@ -52,7 +52,6 @@ class Ready:
     study: Study
     meter: Meter | None
     findings: list[Finding]
-    of_chip: list[Finding]  # which hold for all of a batch's studies for this chip
 
 
 def create(
@@ -103,8 +102,7 @@ def create(
     return Ready(
         study,
         meter,
-        [*resolved.findings, *findings, *of_earlier, *on_disk, describe_space(spec), where],
-        of_chip,
+        [*resolved.findings, *findings, *of_earlier, *on_disk, describe_space(spec), where] + of_chip,
     )
 
 
@@ -137,7 +135,7 @@ def reopen(source: Path, options: Options, locks: ExitStack, notify: Notify, *, 
         store.save_float_scores()
         store.save_spec()
         store.save_settings()
-    return Ready(study, meter, of_inputs + of_machines + of_results, of_chip)
+    return Ready(study, meter, of_inputs + of_machines + of_results + of_chip)
 
 
 def _with_options(settings: RunSettings, options: Options) -> RunSettings:

@@ -257,14 +257,15 @@ def _counted(split: Split, taken: Sequence[Path], labels: Sequence[Labels]) -> F
     skipped = set(split.photos[: sources.MOST_VALIDATION]) - set(taken)
     unused = [*split.unused, *sorted(skipped)]
     line = (
-        f"Validation in {split.root}: {len(taken):,} photos{kinds}, {objects or len(taken) - bare:,} labels, "
-        f"{bare:,} photos without labels, {len(unused):,} files left unused."
+        f"Validation in {split.root}: {len(taken):,} photos{kinds}, {objects or len(taken) - bare:,} labels."
     )
+    if bare > len(without_file):
+        line += f" Photos without labels: {bare:,}."
     if without_file:
-        line += f" {len(without_file):,} photos have no label file, such as {split.name(without_file[0])}."
+        line += f" Photos with no label file: {len(without_file):,}, such as {split.name(without_file[0])}."
         line += " That is right only if they show no object."
     if unused:
-        line += f" One unused file is {unused[0]}."
+        line += f" Files left unused: {len(unused):,}, such as {unused[0]}."
     return Finding("warning" if without_file or split.unused else "note", line)
 
 

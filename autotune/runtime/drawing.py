@@ -30,7 +30,7 @@ def drawn(sample: PreparedFrame, answer: Any) -> Array:
     scale = np.divide(image.shape[1::-1], sample.photo[::-1])  # a large photo is decoded smaller
     line = max(1, round(max(image.shape) / 500))
     for place, item in reversed(list(enumerate(answer))):
-        colour = [255 * each for each in colorsys.hsv_to_rgb(item["class"] * 0.38 % 1, 0.8, 1)]
+        colour = [255 * each for each in colorsys.hsv_to_rgb(item["class"] * 0.38 % 1, 0.6, 1)]
         corner = (0, 18 * line * (place + 1))
         if "mask" in item and (item["class"] or "box" in item):  # a map's class 0 is its background
             counts, (rows, columns) = item["mask"]["counts"], item["mask"]["size"]
@@ -63,14 +63,14 @@ def _draw_keypoints(image: Array, points: Array, scale: Array, colour: list[floa
 
 
 def _write(image: Array, text: str, corner: tuple[int, int], colour: list[float], line: int) -> None:
-    (width, height), below = cv2.getTextSize(text, cv2.FONT_HERSHEY_SIMPLEX, 0.4 * line, line)
+    (width, height), below = cv2.getTextSize(text, cv2.FONT_HERSHEY_SIMPLEX, 0.5 * line, line)
     cv2.rectangle(image, corner, (corner[0] + width, corner[1] - height - below), colour, -1)
     cv2.putText(
         image,
         text,
         (corner[0], corner[1] - below),
         cv2.FONT_HERSHEY_SIMPLEX,
-        0.4 * line,
+        0.5 * line,
         (0, 0, 0),
         line,
         cv2.LINE_AA,

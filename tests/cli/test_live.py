@@ -38,7 +38,7 @@ def test_a_search_in_a_terminal_and_its_status_before_and_after_a_kill(project, 
     tmux("new-session", "-d", "-x", 80, "-y", 40, "-c", project.folder, f"{command}; sleep 600")
     try:
         wait_for(lambda: "trial 0: parse for" in tmux("capture-pane", "-p"), 180)
-        screen = wait_for(lambda: "sign of life" in (text := tmux("capture-pane", "-p", "-e")) and text)
+        screen = wait_for(lambda: "trial 0: parse for" in (text := tmux("capture-pane", "-p", "-e")) and text)
         assert screen.count("model: 0 trials done") == 1
         assert not COLOUR.search(screen)
         running = project.cli("status", project.study).out

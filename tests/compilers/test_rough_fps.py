@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.builder.compilers.rough_fps import estimator
+from autotune.builder.compilers.rough_fps import estimator, published
 from autotune.builder.recipe.remedies import has_attention
 from autotune.model import onnx_file
 from autotune.model.cuts import cut_at, propose_cuts
@@ -59,3 +59,13 @@ def test_a_real_graph_is_matched_to_its_relatives_on_a_hailo_8(name, kind, fps):
     rough = estimator("hailo8").estimate(model, model, 1)
     assert model.kind == kind
     assert fps is None or rough.fps / 1.5 < fps < rough.fps * 1.5, rough
+
+
+@pytest.mark.parametrize("arch", ["hailo8", "hailo10h"])
+def test_the_range_for_a_zoo_model_holds_its_published_fps(arch):
+    def holds(row):
+        rough = estimator(arch).estimate(row.workload, row.workload, 1)
+        return rough.fps / rough.doubt <= row.fps <= rough.fps * rough.doubt
+
+    rows = published(arch)
+    assert sum(map(holds, rows)) >= 0.96 * len(rows)  # a few share their workload with another row

@@ -400,7 +400,7 @@ def test_a_label_left_beside_its_photo_is_counted_as_unused(tmp_path, gather):
     listed = yolo_set(tmp_path / "set")
     (tmp_path / "set/labels/val/v1.txt").rename(tmp_path / "set/images/val/v1.txt")
 
-    assert "1 files left unused" in gather(listed)[1]
+    assert "Files left unused: 1" in gather(listed)[1]
 
 
 @needs_data

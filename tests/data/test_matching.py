@@ -45,7 +45,7 @@ def gather(tmp_path):
 def test_a_label_file_is_found_under_another_spelling(root, gather, photo, label):
     (root / "images/val/0.png").rename(root / "images/val" / photo)
     (root / "labels/val/0.txt").rename(root / "labels/val" / label)
-    counts = "8 photos, 16 labels, 0 photos without labels, 0 files left unused."
+    counts = "8 photos, 16 labels."
     assert gather(root)[1] == f"Validation in {root / 'images/val'}: {counts}"
 
 
@@ -55,7 +55,7 @@ def test_one_line_counts_what_is_left_out(root, gather):
     (root / "images/val/2.png").rename(root / "images/val/2.dng")
     said = gather(root)[1]
     assert said.startswith("Warning") and "\n" not in said
-    assert "7 photos, 10 labels, 2 photos without labels, 3 files left unused" in said
+    assert "7 photos, 10 labels." in said and "no label file: 2" in said and "left unused: 3" in said
 
 
 @pytest.mark.parametrize("name", ["obj.names", "classes.txt", "labels/val/classes.txt"])

@@ -78,7 +78,7 @@ def test_a_build_is_scored_on_its_validation_data(labelled):
 
 def test_without_labels_it_is_called_an_estimate(project):
     project.write_search(goal={"min_accuracy_kept": 0.5})
-    assert "an estimate, without labels" in " ".join(project.run("--preview").out.split())
+    assert "unlabelled samples" in " ".join(project.run("--preview").out.split())
     [row] = rows(project)
     assert (row["accuracy_basis"], row["metric"], row["metric_value"]) == ("estimate", None, None)
     assert 0.8 < row["accuracy_kept"] < 1.2

@@ -1,9 +1,15 @@
 """`build` repeats the winner's allocation where that can still hold."""
 
+import json
+import shutil
+from unittest import mock
+
 import onnx
 import pytest
+import yaml
 from onnx import numpy_helper
 
+from autotune.app import single_build
 from tests.runs.support import small_project
 
 
@@ -48,3 +54,18 @@ def test_a_refused_allocation_is_followed_by_a_normal_compile(exported, tmp_path
 def test_another_compiler_version_compiles_normally(exported, tmp_path):
     said, replays = build(exported, tmp_path, version="3.30.0")
     assert (replays, "that is for DFC 3.33.1" in said, "newer DFC is likely" in said) == ([False], True, True)
+
+
+def test_a_recipe_keeps_its_batch_size_and_may_outgrow_its_one_context(exported, tmp_path):
+    winner = shutil.copytree(exported.folder / "winner", tmp_path / "winner")
+    for name, change in (("recipe.yaml", {"repairs": ["one_context"]}), ("manifest.json", {"batch_size": 8})):
+        (winner / name).write_text(json.dumps(yaml.safe_load((winner / name).read_text()) | change))
+    exported.dfc.configure(contexts=2)
+    flags = ["--calib", "photos", "-o", tmp_path / "next", *exported.compiler]
+
+    with mock.patch.object(single_build, "Builder", wraps=single_build.Builder) as builder:
+        built = exported.cli("build", winner, "retrained.onnx", *flags)
+
+    assert (built.code, "Trying several" in built.out) == (0, True), built
+    assert builder.call_args.kwargs["batch_size"] == 8
+    assert yaml.safe_load((tmp_path / "next" / "recipe.yaml").read_text())["repairs"] == []

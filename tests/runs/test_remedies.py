@@ -66,5 +66,5 @@ def test_the_search_file_switches_the_ladder_off(new_project):
 def test_an_unreachable_goal_ends_with_what_is_left_to_try(new_project):
     project = search(new_project, "--preview", goal={"min_agreement": 1})
     assert project.ended.code == 1
-    assert "Beyond this search, these may help" in project.said
+    assert "quantization-aware training" in project.said
     assert "fragile" in project.said

@@ -26,6 +26,7 @@ from autotune.values import Size
 
 _FRAMES, _FRAMES_WITH_BOXES, _SAMPLES_SEEN = 2, 8, 32
 _MOST_TRIES, _ENOUGH_BOXES = 128, 12
+_PATIENCE = 24  # tries without a further clear box, once there is one
 _CLEAR_SCORE = 0.3  # over the threshold; quantization may take a weaker box away
 _USUAL_SNR_DB = 20
 
@@ -78,14 +79,15 @@ class FloatAnswers:
     def _with_boxes(self, floats: Iterable[Tensors], taken: list[str]) -> Reference:
         """Try frames until enough boxes are clear, and keep those with the most."""
         task, clear, key = task_for(self.task), self.task.least_score + _CLEAR_SCORE, EXPECTED + NMS_OUTPUT
-        frames: list[Tensors] = []
+        frames, counts = list[Tensors](), [0] * _PATIENCE
         for tensors in floats:
             frames.append(
                 {name: tensors[name] for name in taken} | {key: float_boxes(task, tensors, self.inputs[0])}
             )
             frames.sort(key=lambda frame: -np.square(np.minimum(frame[key][:, 4] / clear, 1)).sum())
             del frames[_FRAMES_WITH_BOXES:]
-            if sum((frame[key][:, 4] >= clear).sum() for frame in frames) >= _ENOUGH_BOXES:
+            counts.append(sum((frame[key][:, 4] >= clear).sum() for frame in frames))
+            if counts[-1] >= _ENOUGH_BOXES or counts[-1] == counts[-1 - _PATIENCE] > 0:
                 break
         frames = [frame for frame in frames if sure_boxes([frame[key]], self.task.least_score)]
         return Reference(frames, {NMS_OUTPUT: USUAL_BOX_NOISE}, is_float=True)

@@ -107,8 +107,12 @@ class Estimator:
         at_1, at_8 = errors @ np.linalg.solve(among, ours.likeness(zoo, 0.5)[0, peers])
         correction = at_1 if is_single else np.interp(-1 / batch_size, [-1, -1 / 8], [at_1, at_8])
         fps = float(np.exp(_Table([variant]).log_fps(self._curve, is_single, batch_size)[0] + correction))
-        is_match = _Table([variant]).likeness(zoo, 0).max() > _MATCH
-        return RoughFps(fps, _DOUBT_OF_A_MATCH if is_match else USUAL_DOUBT, is_single)
+        if (likeness := _Table([variant]).likeness(zoo, 0)[0]).max() <= _MATCH:
+            return RoughFps(fps, USUAL_DOUBT, is_single)
+        # The range must hold what Hailo publishes for that model, which the curve can miss by far.
+        known = [self._log_fps[size][likeness.argmax()] for size in (1, 8)]
+        gap = np.exp(abs(np.log(fps) - np.interp(-1 / batch_size, [-1, -1 / 8], known)))
+        return RoughFps(fps, max(_DOUBT_OF_A_MATCH, 1.1 * float(gap)), is_single)
 
 
 @cache

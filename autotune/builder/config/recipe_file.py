@@ -12,7 +12,7 @@ from autotune.builder.config.schema import ClassNames, Goal, Names, Outputs, Pre
 from autotune.builder.config.yaml_reader import read_yaml
 from autotune.builder.recipe import knobs
 from autotune.builder.recipe.recipe import Recipe
-from autotune.builder.recipe.repairs import ONE_CONTEXT, parse_repair
+from autotune.builder.recipe.repairs import parse_repair
 from autotune.errors import AutotuneError
 from autotune.hailo.alls import nms
 from autotune.hailo.alls.layer_names import ParsedLayer
@@ -101,7 +101,5 @@ def read_recipe_file(given: Path, flags: Flags) -> tuple[RecipeFile, Origin]:
             f"{RECIPE_FORMAT}. If a newer autotune wrote it, upgrade autotune."
         )
     origin = Origin(path, lines, {("arch",): "--arch"} if flags.arch else {})
-    if flags.arch and isinstance(raw.get("repairs"), list) and flags.arch != raw.get("arch"):
-        raw["repairs"] = [each for each in raw["repairs"] if each != ONE_CONTEXT]  # it may be a smaller chip
     raw |= {"arch": flags.arch} if flags.arch else {}
     return validate(RecipeFile, raw, origin, (), path.absolute().parent), origin

@@ -218,7 +218,7 @@ class Scoring(HostRequest):
         is_kept = detects(self.task) or self.is_float_model or self.task.layout.kind == "vector"
         file = PREDICTIONS if is_kept else "predictions.scratch"  # maps would fill the disk
         predictions = self._predict(backend, score, file, CONTROL if self.is_float_model else _OUTPUTS)
-        if not is_kept and "classes" in predictions[0].parts:  # a few for the report
+        if not is_kept and predictions[0].parts:  # a few for the report
             Predictions.write(Path(f"first.{PREDICTIONS}"), itertools.islice(predictions, _SHOWN))
         truth = self._truth or predictions
         # Undoing a softmax that the script adds would magnify its rounding, so the truth gets one too.

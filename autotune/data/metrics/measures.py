@@ -8,11 +8,11 @@ import numpy as np
 from autotune.data.metrics.base import Measure, Record, Tallies, Tally
 from autotune.data.metrics.labelled import MeanAveragePrecision, MeanIoU, TopClass, curves_of, mean
 from autotune.data.metrics.matching import run_lengths
-from autotune.runtime.tasks.base import Array, Labels, Prediction, View, are_chances, softmax
+from autotune.runtime.tasks.base import Array, Labels, Prediction, TaskSpec, View, are_chances, softmax
 from autotune.runtime.tasks.boxes import IOU_STEPS, overlaps
+from autotune.runtime.tasks.registry import task_name
 from autotune.values import Size
 
-ESTIMATE_ERROR = 0.03  # see docs/benchmarks.md
 _VIEWS = (View(scale=0.97),)
 _LEAST_SCORE = 0.2  # in one view
 SURE_SCORE = 0.5  # as a mean over the views
@@ -141,3 +141,8 @@ def estimate_for(task_name: str) -> Measure | None:
     if task_name == "semantic":
         return EstimatedIoU()
     return EstimatedPrecision((_KINDS[task_name],)) if task_name in _KINDS else None
+
+
+def estimate_error(task: TaskSpec) -> float:
+    """See docs/benchmarks.md."""
+    return 0.09 if task_name(task) == "semantic" else 0.03

@@ -1,11 +1,13 @@
 """The photos of a report, with the float model's answers and a trial's drawn on them."""
 
 import base64
+import math
 import zipfile
 from collections import Counter
 from dataclasses import dataclass
 
 import cv2
+import numpy as np
 from PIL import ImageOps
 
 from autotune.builder.scoring.samples import Predictions
@@ -15,17 +17,17 @@ from autotune.errors import AutotuneError
 from autotune.runtime.drawing import drawn
 from autotune.runtime.frames import PreparedFrame
 from autotune.runtime.model import Item, objects, regions, top_classes
-from autotune.runtime.tasks.base import Prediction
+from autotune.runtime.tasks.base import Array, Prediction
 from autotune.runtime.tasks.detection import CONFIDENT
 from autotune.runtime.tasks.registry import detects, task_name
-from autotune.runtime.tasks.similarity import Semantic, Vector
+from autotune.runtime.tasks.similarity import Dense, Semantic, Vector
 from autotune.search.study.reader import Study
 from autotune.search.study.spec import StudySpec
 from autotune.search.study.trial import TrialResult
 from autotune.values import Size
 
 _PHOTOS, _MOST_COMPARED, _CLASSES = 4, 64, 3
-_LONGEST_SIDE = 520
+_LONGEST_SIDE = 400
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,9 @@ class Drawing:
 
 def has_drawings(spec: StudySpec) -> bool:
     has_photos = bool(spec.inputs[0].mean and spec.inputs[0].size)
-    return detects(spec.task) or (has_photos and task_name(spec.task) in (Vector.name, Semantic.name))
+    return detects(spec.task) or (
+        has_photos and task_name(spec.task) in (Vector.name, Semantic.name, Dense.name)
+    )
 
 
 def _answer(spec: StudySpec, prediction: Prediction, size: Size) -> list[Item]:
@@ -44,7 +48,16 @@ def _answer(spec: StudySpec, prediction: Prediction, size: Size) -> list[Item]:
         return objects(prediction, size, spec.class_name, CONFIDENT)
     if task_name(spec.task) == Vector.name:
         return top_classes(prediction, spec.class_name)[:_CLASSES]
-    return regions(prediction, spec.class_name)
+    return regions(prediction, spec.class_name) if "classes" in prediction.parts else []
+
+
+def _map(prediction: Prediction, like: Prediction, size: Size) -> Array:
+    """A picture or a depth map, at the contrast of `like`."""
+    channels = 1 if math.isqrt(len(like.values)) ** 2 == len(like.values) else 3
+    side, (low, high) = math.isqrt(len(like.values) // channels), np.percentile(like.values, [1, 99])
+    shades = ((prediction.values - low) * 255 / (high - low or 1)).clip(0, 255).astype(np.uint8)
+    bgr = shades.reshape(channels, side, side)[::-1].transpose(1, 2, 0).copy()
+    return np.asarray(cv2.resize(bgr, size[::-1]))
 
 
 def comparisons(study: Study, result: TrialResult) -> list[Drawing]:
@@ -63,15 +76,26 @@ def comparisons(study: Study, result: TrialResult) -> list[Drawing]:
         )
     except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile, AutotuneError):
         return []  # lost or damaged
+    is_map = task_name(spec.task) == Dense.name
+    if is_map and ("pixels" not in original[0].parts or len(spec.task.layout.outputs) > 1):
+        return []  # many channels make no picture
     worst = max(indices, key=lambda at: ((ours[at] - theirs[at]) + (theirs[at] - ours[at])).total())
     fullest, found = sorted(indices, key=lambda at: -theirs[at].total()), []
     for index in list(dict.fromkeys([*fullest[: _PHOTOS - 1], worst, *fullest]))[:_PHOTOS]:
         picture = ImageOps.contain(dataset.picture(index), (_LONGEST_SIDE, _LONGEST_SIDE))
         size = Size(picture.height, picture.width)
         for whose, predictions in ((f"Trial {result.trial}", variant), ("Float model", original)):
-            image = drawn(
-                PreparedFrame({}, size, (0, 0, 0, 0), picture), _answer(spec, predictions[index], size)
-            )
+            answer = _answer(spec, predictions[index], size)
+            if is_map:
+                image = _map(predictions[index], original[index], size)
+            else:
+                image = drawn(PreparedFrame({}, size, (0, 0, 0, 0), picture), answer)
             jpeg = cv2.imencode(".jpg", image, [cv2.IMWRITE_JPEG_QUALITY, 80])[1].tobytes()
-            found.append(Drawing(f"{whose}, {dataset.names[index]}", base64.b64encode(jpeg).decode()))
+            best = [
+                f"{each['label']} {each['score']:.2f}"
+                for each in answer
+                if each.keys() == {"score", "class", "label"}
+            ]
+            caption = ", ".join([whose, dataset.names[index], *best[:1]])
+            found.append(Drawing(caption, base64.b64encode(jpeg).decode()))
     return found

@@ -169,19 +169,20 @@ def _step_from_a_miss(study: Study, ranking: Ranking, nearest: RankedTrial) -> l
         and not (goal.score_command or suspects(study))
     ):
         return _step_from_no_agreement(study, nearest)
-    if nearest.accuracy_misses:
-        fix = "Real calibration photos, a higher optimization level or a larger resolution raise accuracy."
+    is_only_inaccurate = len(nearest.accuracy_misses) == len(nearest.misses)
+    if is_only_inaccurate and study.spec.remedies and study.stop_reason and study.stop_reason.code != "space":
+        return ["Next step: more trials try remedies for the accuracy:", commands.resume(study)]
+    if is_only_inaccurate:
+        fix = left_to_try(study, ranking) or "More real photos, a higher level or a larger resolution help."
     else:
-        fix = "A smaller resolution, more compression and a higher max_utilization give more speed."
+        fix = "A smaller resolution or more compression gives more speed."
     lowered = _lowered_to(goal, nearest)
     if not check_trial(study.spec, lowered, nearest.result, nearest.speed).meets_goal:
         # No flag changes a ceiling on latency or contexts.
         accept = commands.command("export", study, "-o", "closest", "--trial", nearest.result.trial)
     else:
         accept = commands.command("rank", study, *commands.goal_flags(study, lowered))
-    if nearest.accuracy_misses and (left := left_to_try(study, ranking)):
-        return [f"{left} Or accept the closest that was built:", accept]
-    return [f"Next step: widen the search. {fix} Or accept the closest:", accept]
+    return [f"Next step: {fix} Or accept the closest:", accept]
 
 
 def _step_from_no_agreement(study: Study, nearest: RankedTrial) -> list[str]:

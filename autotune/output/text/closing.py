@@ -10,9 +10,12 @@ from autotune.builder.spec import BuildSpec
 from autotune.output.text import advice, commands, on_chip, summary, wording
 from autotune.output.text.lines import Command, Verbatim
 from autotune.output.text.table import share
+from autotune.runtime.tasks.detection import Detection
+from autotune.runtime.tasks.registry import task_name
 from autotune.search.results.goal import Verdict
 from autotune.search.results.ranking import RankedTrial, Ranking
 from autotune.search.study.reader import Study, newest_study
+from autotune.search.study.spec import OUT_OF_REACH
 
 _WIDTH, _LABEL = 80, 10
 _MOST_NOTES = 2
@@ -45,6 +48,7 @@ def closing_lines(
     """A caller may put its own `note` first, and name another `command` to run next."""
     if winner := ranking.winner:
         notes = [*filter(None, [note]), *_notes(study, ranking, winner)][:_MOST_NOTES]
+        notes = notes[:1] if max(map(len, notes), default=0) > _WIDTH - _LABEL else notes  # none is cut
         lines = [
             verdict(study, ranking, winner),
             *figures(study.spec, ranking.goal, winner, _rival(study, ranking, winner)),
@@ -112,10 +116,13 @@ def accuracy(spec: BuildSpec, goal: Goal, row: Verdict) -> str:
             else f"{wording.kept(row)} {whose}, on {spec.held_out_count} samples"
         )
     if found.is_estimate:
-        return f"{wording.kept(row)} of the float model's; an estimate, without labels"
+        span = " ({:.2f} to {:.2f})".format(*found.interval) if found.interval else ""
+        return f"{wording.kept(row)}{span}; estimated on {found.samples} unlabelled samples"
     name, (ours, _) = next(iter(found.metrics.items()), ("score", (score.agreement or 0, 0)))
+    is_partial = name == "mAP50-95" and task_name(spec.task) != Detection.name
+    name = f"box-only {name}" if is_partial else name
     sure = {True: "proven ", False: "not proven ", None: ""}[row.is_proven if found.interval else None]
-    return f"{name} {ours:.3f}, {share(found.kept)} of the float model's; {sure}on {found.samples} samples"
+    return f"{name} {ours:.3f}, keeps {share(found.kept)}; {sure}on {found.samples} samples"
 
 
 def _changes(study: Study, winner: RankedTrial) -> str:
@@ -132,6 +139,8 @@ def _notes(study: Study, ranking: Ranking, winner: RankedTrial) -> Iterator[str]
     yield from (f"{why[0].upper()}{why[1:]}." for why in wording.disturbances(winner))
     if app := winner.app:
         yield f"A program gets {app.fps:.1f} FPS, {app.latency_ms:.0f} ms. The limit is the {app.bottleneck}."
+    elif winner.profile and winner.profile.problem:
+        yield f"infer.py fails on the device. {winner.profile.problem}"
     if ranking.baseline and summary.has_nms(ranking.baseline) and not summary.has_nms(winner):
         yield "Unlike the baseline, it leaves NMS to the host."
     if winner.result.parts:
@@ -141,8 +150,8 @@ def _notes(study: Study, ranking: Ranking, winner: RankedTrial) -> Iterator[str]
     if faster := ranking.passed_over:
         fps = wording.fps_figure(faster)
         yield f"Trial {faster.result.trial} has {fps} FPS, but is less sure to meet the goal."
-    if study.stop_reason and study.stop_reason.one_context:
-        yield study.stop_reason.one_context
+    if study.stop_reason and (hint := study.stop_reason.one_context) and OUT_OF_REACH not in hint:
+        yield hint
     if (kept := winner.score.accuracy) and kept.kept > 1.005:
         yield "Keeping over 1 is luck, or a size that suits these photos better."
 
@@ -169,7 +178,11 @@ def _without_winner(study: Study, ranking: Ranking) -> tuple[list[str], str | No
     elif not cause and (found := advice.causes(ranking)):
         cause = [f"{found[0].failure.summary} ({found[0].kind}, {wording.trials(found[0].cases)})"]
     if summary.is_cut_short(study):
-        step = ["The search did not end. Mend any error above, and go on:", commands.resume(study)]
+        is_fault = study.stop_reason and study.stop_reason.code == "fault"
+        step = [
+            f"{'Mend the error above' if is_fault else 'The search was stopped'}. To go on:",
+            commands.resume(study),
+        ]
     advised = [line for line in step if not isinstance(line, Command)][:1]
     lines = [
         textwrap.shorten(heading, _WIDTH),
@@ -177,5 +190,5 @@ def _without_winner(study: Study, ranking: Ranking) -> tuple[list[str], str | No
     ]
     for text in advised:
         text = text.removeprefix("Next step").removeprefix(":").strip()
-        lines += _entry("Advice", text, 6 - len(lines))
+        lines += _entry("Advice", text[:1].upper() + text[1:], 6 - len(lines))
     return lines, next((line for line in step if isinstance(line, Command)), None)

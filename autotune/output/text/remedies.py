@@ -6,7 +6,6 @@ from autotune.builder.recipe.knobs import OPTIMIZATION_LEVEL
 from autotune.builder.scoring.score import on_same_samples
 from autotune.model.quantization.layers import Suspect
 from autotune.output.text import wording
-from autotune.search.results.goal import shortfall
 from autotune.search.results.ranking import RankedTrial, Ranking
 from autotune.search.study.reader import Study
 from autotune.search.study.trial import SLOW, name_of, nodes_of, nodes_with, remedy_for
@@ -98,21 +97,9 @@ def remedy_lines(study: Study, ranking: Ranking) -> list[str]:
 
 def left_to_try(study: Study, ranking: Ranking) -> str | None:
     """What could still win accuracy back, for a search whose remedies did not reach the minimum."""
-    scored = [row.result for row in ranking.rows if shortfall(ranking.goal, row.score) is not None]
-    best = min(
-        scored,
-        key=lambda result: (result.role == "screen", shortfall(ranking.goal, result.score)),
-        default=None,
-    )
-    if best is None or not study.spec.remedies:
+    levels = [int(row.result.params[OPTIMIZATION_LEVEL]) for row in ranking.built]
+    if not (levels and study.spec.remedies):
         return None
-    is_used_up, ideas = study.stop_reason and study.stop_reason.code == "space", []
-    if not is_used_up:
-        ideas.append("more trials with `autotune resume`, which goes on with the remedies")
-    if study.spec.calibration_count < 1024:
-        ideas.append("1,024 calibration photos or more")
-    if not set(SLOW) & {*study.spec.remedies} and int(best.params[OPTIMIZATION_LEVEL]) < 2:
-        ideas.append("optimization levels 2 to 4 in the DFC")
-    ideas.append("retraining with quantization in mind")
-    heading = "Beyond this search, these may help" if is_used_up else "Left to try"
-    return f"The most accurate is trial {best.trial}. {heading}: {'; '.join(ideas)}."
+    ideas = ["1,024 calibration photos"] * (study.spec.calibration_count < 1024)
+    ideas += ["the DFC's levels 2 to 4"] * (not set(SLOW) & {*study.spec.remedies} and max(levels) < 2)
+    return f"Try {', or '.join([*ideas, 'quantization-aware training'])}."

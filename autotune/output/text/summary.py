@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from autotune.builder.compilers.registry import COMPILERS
 from autotune.builder.recipe import knobs
 from autotune.builder.scoring.score import FEWEST_ADVISED, FEWEST_FOR_PROOF, Accuracy
-from autotune.data.metrics.measures import ESTIMATE_ERROR
+from autotune.data.metrics.measures import estimate_error
 from autotune.hailo.alls import settings
 from autotune.hailo.alls.syntax import parse
 from autotune.hailo.device.hailortcli import SMALLER_CHIP
@@ -19,6 +19,7 @@ from autotune.output.text.lines import Verbatim
 from autotune.output.text.remedies import remedy_lines
 from autotune.output.text.speed import against_lines, profile_lines
 from autotune.output.text.table import share
+from autotune.runtime.tasks.base import TaskSpec
 from autotune.search.results.ranking import RankedTrial, Ranking
 from autotune.search.study.reader import Study, holder
 from autotune.search.study.spec import FORMAT
@@ -133,7 +134,7 @@ def _certainty(study: Study, ranking: Ranking, chosen: RankedTrial) -> Iterator[
     accuracy, minimum = chosen.score.accuracy, ranking.goal.min_accuracy_kept
     if accuracy and accuracy.interval and accuracy.samples < study.spec.held_out_count:
         yield "The winner is not yet scored on all the samples. `autotune resume` does that."
-    yield from proof(accuracy, minimum)
+    yield from proof(accuracy, minimum, study.spec.task)
     if minimum and (faster := ranking.passed_over) and (theirs := faster.score.accuracy) and theirs.interval:
         earlier = " An earlier release named it the winner." if study.stored_format < FORMAT else ""
         yield (
@@ -142,13 +143,13 @@ def _certainty(study: Study, ranking: Ranking, chosen: RankedTrial) -> Iterator[
         )
 
 
-def proof(accuracy: Accuracy | None, minimum: float | None) -> list[str]:
+def proof(accuracy: Accuracy | None, minimum: float | None, task: TaskSpec) -> list[str]:
     """How sure it is that an accuracy meets its minimum."""
     if accuracy is None or accuracy.interval is None:
         return []
     if accuracy.is_estimate:
         return [
-            f"Not proven: an estimate has an error of its own, about {ESTIMATE_ERROR}. "
+            f"Not proven: an estimate has an error of its own, about {estimate_error(task)}. "
             "Labels (--val) measure the accuracy."
         ]
     if minimum is None or accuracy.kept < minimum:
@@ -229,8 +230,8 @@ def _since(moment: float) -> str:
 
 def activity_line(activity: Activity) -> str:
     who = "scoring in float" if activity.trial is None else f"trial {activity.trial}"
-    life = f"last sign of life {_since(activity.last_life)} ago"
-    return f"{who}: {activity.stage} for {_since(activity.since)}, {life}"
+    silence = f", silent for {_since(activity.last_life)}" * (time.time() - activity.last_life > 60)
+    return f"{who}: {activity.stage} for {_since(activity.since)}{silence}"
 
 
 def progress_lines(progress: Progress) -> list[str]:

@@ -176,7 +176,11 @@ def score_lines(spec: BuildSpec, scores: Scores, width: int) -> list[str]:
         ("estimate\nof kept" if is_estimate else "kept", [rounded_down(a.kept, 3) for a in accuracies])
     )
     if intervals := [each.interval for each in accuracies if each.interval]:
-        columns.append(("90% interval", [f"{low:.3f} to {high:.3f}" for low, high in intervals]))
+        spans = [f"{low:.3f} to {high:.3f}" for low, high in intervals]
+        is_reference = [size == spec.native and score.source == "float" for size, score in scores.items()]
+        columns.append(
+            ("90% interval", ["-" if same else span for span, same in zip(spans, is_reference, strict=False)])
+        )
     floats = accuracies[0].metrics
     columns += [(name, [f"{each.metrics[name][0]:.3f}" for each in accuracies]) for name in floats]
     native = ", ".join(f"{name} {value:.3f}" for name, (_, value) in floats.items())

@@ -263,9 +263,8 @@ def trial_line(spec: StudySpec, row: RankedTrial, *, is_again: bool = False) -> 
     elif failure:
         what = f"failed at {failure.stage} ({failure.kind})" if result.stages else "is not built"
     elif row.status == "ok":
-        what = (
-            f"{fps_figure(row)} FPS (estimate), {kept(row)}{', misses the goal' * bool(row.accuracy_misses)}"
-        )
+        speed = f"{fps_figure(row)} FPS ({'estimate' if result.hef else 'rough'})"
+        what = f"{speed}, {kept(row)}{', misses the goal' * bool(row.accuracy_misses)}"
     else:
         what = "interrupted"
     about = "scored again" if is_again else ", ".join(short_changes(spec, result.params)) or result.role

@@ -12,6 +12,7 @@ from autotune.builder.recipe.knobs import (
 from autotune.runtime.tasks.registry import class_count, detects
 from autotune.search.results.ranking import why_screened_out
 from autotune.search.rules.history import History
+from autotune.search.study.spec import OUT_OF_REACH
 from autotune.values import rounded_down
 
 _POSSIBLE, _LIKELY = 0.1, 0.6
@@ -53,7 +54,7 @@ def what_it_takes(history: History) -> str | None:
         distance.load < _NEAR and detects(task) and (class_count(task) or 0) > 1
     )
     needs = f"about {max(distance.load, 1.1):.1f} times the {distance.resource} units"
-    return f"One context is out of reach: it needs {needs}.{fewer}"
+    return f"{OUT_OF_REACH}: it needs {needs}.{fewer}"
 
 
 def _changes(ours: Params, theirs: Params) -> str:

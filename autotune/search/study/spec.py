@@ -175,6 +175,9 @@ class Profile(Stored):
     against: tuple[float, float] | None = None  # its FPS and the other HEF's, in one interleaved round
 
 
+OUT_OF_REACH = "One context is out of reach"
+
+
 class StopReason(Stored):
     """Why the search last stopped."""
 
