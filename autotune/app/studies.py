@@ -102,7 +102,7 @@ def create(
     return Ready(
         study,
         meter,
-        [*resolved.findings, *findings, *of_earlier, *on_disk, describe_space(spec), where] + of_chip,
+        [*resolved.findings, *findings, *of_earlier, *on_disk, describe_space(spec), where, *of_chip],
     )
 
 

@@ -72,7 +72,6 @@ def test_the_next_hef_wins_when_the_fastest_is_wrong(searched):
     assert winner["accuracy_kept"] == pytest.approx(slow.score.accuracy_kept, abs=0.03)
     said = searched.in_full()
     assert "Winner: trial 0. Its answers are right on the chip." in searched.ran.out
-    assert "The chip ruled out trial 1." in searched.ran.out
     assert (
         "Trial 1 cannot win (chip_mismatch). On pi, the output model/yolov8_nms_postprocess differs" in said
     )

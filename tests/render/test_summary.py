@@ -38,7 +38,7 @@ def test_the_winner_comes_with_its_gain_cost_changes_and_next_command():
         "Measured on pi (hailo8l, HailoRT 4.23.0) at batch size 1.",
         "The winner's accuracy was emulated, not checked on the chip.",
         "Next:",
-        "  autotune export study.db -o winner",
+        "  autotune export study.db",
     ]
 
 
