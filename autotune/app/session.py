@@ -72,7 +72,7 @@ class Session:
         self._compiler, self._sampler = COMPILERS[self._study.spec.compiler], sampler
         measures = settings.device.host and self._compiler.makes_hef
         self._device = DeviceAgenda(store, listener.notify, export_plain, meter) if measures else None
-        self._announced, self._warned = set[int](), set[str]()
+        self._announced, self._warned = dict[int, tuple[str, bool]](), set[str]()
         self._saved = self._shown = -math.inf  # when the clock and the progress last were
         self._best: str | None = None
         self._ranked_at = -1  # the change of the study that `_best` knows
@@ -172,18 +172,17 @@ class Session:
 
     def _announce(self, result: TrialResult) -> None:
         spec = self._study.spec
-        line = wording.trial_line(
-            spec, check_trial(spec, spec.goal, result), is_again=result.trial in self._announced
-        )
-        self._announced.add(result.trial)
+        row, earlier = check_trial(spec, spec.goal, result), self._announced.get(result.trial)
+        self._announced[result.trial] = outcome = result.status, bool(row.accuracy_misses)
         # A size inside one that has missed gets no score of its own.
         is_implied = (
             result.role == "screen"
             and not result.score.metrics
-            and result.failure is not None
-            and result.failure.kind == "below_floor"
+            and row.failure is not None
+            and row.failure.kind == "below_floor"
         )
-        self._listener.notify(Finding("detail" if is_implied else "note", line))
+        if outcome != earlier and not is_implied:
+            self._listener.notify(Finding("note", wording.trial_line(spec, row, is_again=bool(earlier))))
         asked = result.params[knobs.OPTIMIZATION_LEVEL]
         if result.status == "ok" and result.score.agreement is None:
             self._warn_once(

@@ -30,7 +30,7 @@ def drawn(sample: PreparedFrame, answer: Any) -> Array:
     scale = np.divide(image.shape[1::-1], sample.photo[::-1])  # a large photo is decoded smaller
     line = max(1, round(max(image.shape) / 500))
     for place, item in reversed(list(enumerate(answer))):
-        colour = [255 * each for each in colorsys.hsv_to_rgb(item["class"] * 0.38 % 1, 0.6, 1)]
+        colour = [255 * each for each in colorsys.hsv_to_rgb((item["class"] * 0.38 + 0.5) % 1, 0.6, 1)]
         corner = (0, 18 * line * (place + 1))
         if "mask" in item and (item["class"] or "box" in item):  # a map's class 0 is its background
             counts, (rows, columns) = item["mask"]["counts"], item["mask"]["size"]

@@ -18,7 +18,7 @@ from autotune.search.study.reader import Study, newest_study
 from autotune.search.study.spec import OUT_OF_REACH
 
 _WIDTH, _LABEL = 80, 10
-_MOST_NOTES = 2
+_MOST_NOTES, _WORTH_A_NOTE = 2, 1.05
 _ENDINGS = {
     "interrupted": " The search was stopped.",
     "fault": " The search stopped on an error.",
@@ -147,9 +147,8 @@ def _notes(study: Study, ranking: Ranking, winner: RankedTrial) -> Iterator[str]
         yield f"It has {len(winner.result.parts)} parts, and switching between them is not timed."
     if wrong := on_chip.mismatched(ranking) + on_chip.inaccurate(ranking):
         yield f"The chip ruled out {wording.trials(row.result.trial for row in wrong)}."
-    if faster := ranking.passed_over:
-        fps = wording.fps_figure(faster)
-        yield f"Trial {faster.result.trial} has {fps} FPS, but is less sure to meet the goal."
+    if (faster := ranking.passed_over) and (ratio := wording.gain(faster, winner) or 0) >= _WORTH_A_NOTE:
+        yield f"Trial {faster.result.trial} is {ratio:.2f}x as fast, but less sure to meet the goal."
     if study.stop_reason and (hint := study.stop_reason.one_context) and OUT_OF_REACH not in hint:
         yield hint
     if (kept := winner.score.accuracy) and kept.kept > 1.005:
