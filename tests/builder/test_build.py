@@ -311,9 +311,13 @@ def test_a_tflite_model_is_scored_against_the_emulated_float_model(project):
     assert (result.status, result.score.agreement > 0.5, result.score.snr_db > 10) == ("ok", True, True)
 
 
-@pytest.mark.parametrize(("fails_if", "code"), [("False", 0), ("not is_original", 1), ("True", 2)])
+@pytest.mark.parametrize(
+    ("fails_if", "code"), [("False", 0), ("'control' not in sys.argv[1]", 1), ("True", 2)]
+)
 @pytest.mark.slow
-def test_a_score_command_is_tried_on_the_float_outputs_of_a_tflite_model_first(project, fails_if, code):
+def test_a_score_command_stops_a_tflite_search_only_if_it_fails_on_the_float_outputs_too(
+    project, fails_if, code
+):
     tflite_search(project, score_command=scorer(fails_if))
 
     ran = project.run()

@@ -87,7 +87,8 @@ def test_without_labels_it_is_called_an_estimate(project):
 def test_an_open_interval_gets_more_samples_and_the_winner_is_confirmed(project):
     data = write_set(project.folder / "set", val=260, size=(48, 64))
     project.write_search(calibration=str(data), goal={"min_accuracy_kept": 0.5})
-    assert "; proven on 260 samples" in " ".join(project.run("--preview").out.split())
+    said = project.run("--preview").out
+    assert ("; proven on 260 samples" in said, said.count("Trial 0:")) == (True, 1)
     [clear] = project.results()
     assert clear.score.stops == [128, 260]
 

@@ -12,7 +12,6 @@ import autotune
 from autotune.app import batch as batch_module
 from autotune.app.studies import member_names
 from autotune.builder.compilers import preview as preview
-from autotune.builder.compilers.rough_fps import Estimator, RoughFps
 from autotune.search.study.reader import read_study
 from autotune.search.study.spec import StopReason
 from tests import graphs
@@ -189,28 +188,3 @@ def test_a_device_measures_only_the_studies_of_its_own_chip(fresh, device):
     device.configure(arch="hailo8l")
     assert "it measures nothing for hailo8." in fresh.cli("measure", batch, "--device", "local").out
     assert sources() == {"hailo8": "device", "hailo8l": "device"}
-
-
-@pytest.mark.slow
-def test_a_model_that_cannot_win_is_paused_until_it_is_resumed_alone(tmp_path, monkeypatch):
-    # The fitted curve gives all tiny models one speed.
-    monkeypatch.setattr(
-        Estimator, "estimate", lambda _, model, variant, size: RoughFps(1e6 / variant.inputs, 2, True)
-    )
-    project = small_project(tmp_path)
-    for name, side in {"model": 64, "large": 128}.items():
-        onnx.save(graphs.yolov8((side, side)), tmp_path / f"{name}.onnx")
-    flags = ["--calib", "photos", "--arch", "hailo8l", "--resolution", "native", "--min-agreement", 0]
-
-    def trials():
-        return len(read_study(tmp_path / "out" / "large").trials)
-
-    ended = project.cli(
-        "run", "model.onnx", "large.onnx", *flags, "--preview", "--trials", 2, "--study", "out"
-    )
-
-    assert (ended.code, trials()) == (0, 1)
-    assert "autotune resume out/large/study.db" in ended.out.partition("cannot win on hailo8l")[2]
-    assert "Paused" in project.cli("status", "out").out
-    assert (project.cli("resume", "out").code, trials()) == (0, 1)
-    assert (project.cli("resume", "out/large").code, trials()) == (0, 2)

@@ -23,7 +23,7 @@ def test_seeded_kills_lose_nothing_and_repeat_no_stage(tmp_path):
         "parse": 1,
         "optimize": 1,
         "emulate": 1,
-        "score": 1,
+        "score": 2,  # in float, and of the emulator
         "compile": 2,
     }
 

@@ -149,8 +149,7 @@ class LabelledModel:
                 return None
             top = max(each.value for each in readings)
             specs = [each.spec for each in readings if each.value >= least * top or top < _NEAR_ZERO]
-            is_settled = count > _FEW and readings[0].value == top  # the first also wins a tie
-            if len(specs) == 1 or is_settled or (count >= _FEW and not top):
+            if len(specs) == 1 or (count >= _FEW and not top):
                 break
         return next(each for each in readings if each.spec in specs and each.value * _CLEARLY_BETTER >= top)
 
