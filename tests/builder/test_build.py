@@ -311,16 +311,14 @@ def test_a_tflite_model_is_scored_against_the_emulated_float_model(project):
     assert (result.status, result.score.agreement > 0.5, result.score.snr_db > 10) == ("ok", True, True)
 
 
-@pytest.mark.parametrize(
-    ("fails_if", "code"), [("False", 0), ("'control' not in sys.argv[1]", 1), ("True", 2)]
-)
+@pytest.mark.parametrize(("fails_if", "code"), [("False", 0), ("calls != 2", 1), ("True", 2)])
 @pytest.mark.slow
 def test_a_score_command_stops_a_tflite_search_only_if_it_fails_on_the_float_outputs_too(
     project, fails_if, code
 ):
-    tflite_search(project, score_command=scorer(fails_if))
+    tflite_search(project, score_command=scorer(fails_if))  # the second call gets the float outputs
 
     ran = project.run()
 
     assert ran.code == code, ran.out + ran.err
-    assert ("no labels" in ran.out + ran.err) == bool(code)
+    assert ("no labels" in ran.err + project.cli("show", project.study, 0).out) == bool(code)
