@@ -83,6 +83,11 @@ class _Table:
         return np.asarray(np.log(1000 / milliseconds))
 
 
+def _at_batch_size(size: int, at_1: float, at_8: float) -> float:
+    """The Zoo publishes only these two."""
+    return float(np.interp(-1 / size, [-1, -1 / 8], [at_1, at_8]))
+
+
 class Estimator:
     def __init__(self, rows: Sequence[Published]) -> None:
         from scipy.optimize import least_squares  # slow to import
@@ -99,19 +104,19 @@ class Estimator:
 
     def estimate(self, model: Workload, variant: Workload, batch_size: int) -> RoughFps:
         """Only the curve tells a model's variants apart, so less work never looks slower."""
-        ours, zoo = _Table([model]), self._zoo
+        ours, built, zoo = _Table([model]), _Table([variant]), self._zoo
         is_single = bool(ours.likeness(zoo, 1)[0] @ self._votes > 0)
         peers = self._is_single == is_single
         among = zoo.likeness(zoo, 0.5)[np.ix_(peers, peers)] + 0.1 * np.eye(peers.sum())
         errors = self._errors(self._curve).reshape(2, -1)[:, peers].clip(-_MOST_CORRECTION, _MOST_CORRECTION)
         at_1, at_8 = errors @ np.linalg.solve(among, ours.likeness(zoo, 0.5)[0, peers])
-        correction = at_1 if is_single else np.interp(-1 / batch_size, [-1, -1 / 8], [at_1, at_8])
-        fps = float(np.exp(_Table([variant]).log_fps(self._curve, is_single, batch_size)[0] + correction))
-        if (likeness := _Table([variant]).likeness(zoo, 0)[0]).max() <= _MATCH:
+        correction = at_1 if is_single else _at_batch_size(batch_size, at_1, at_8)
+        fps = float(np.exp(built.log_fps(self._curve, is_single, batch_size)[0] + correction))
+        if (likeness := built.likeness(zoo, 0)[0]).max() <= _MATCH:
             return RoughFps(fps, USUAL_DOUBT, is_single)
         # The range must hold what Hailo publishes for that model, which the curve can miss by far.
         known = [self._log_fps[size][likeness.argmax()] for size in (1, 8)]
-        gap = np.exp(abs(np.log(fps) - np.interp(-1 / batch_size, [-1, -1 / 8], known)))
+        gap = np.exp(abs(np.log(fps) - _at_batch_size(batch_size, *known)))
         return RoughFps(fps, max(_DOUBT_OF_A_MATCH, 1.1 * float(gap)), is_single)
 
 

@@ -91,11 +91,8 @@ def comparisons(study: Study, result: TrialResult) -> list[Drawing]:
             else:
                 image = drawn(PreparedFrame({}, size, (0, 0, 0, 0), picture), answer)
             jpeg = cv2.imencode(".jpg", image, [cv2.IMWRITE_JPEG_QUALITY, 80])[1].tobytes()
-            best = [
-                f"{each['label']} {each['score']:.2f}"
-                for each in answer
-                if each.keys() == {"score", "class", "label"}
-            ]
-            caption = ", ".join([whose, dataset.names[index], *best[:1]])
+            caption = f"{whose}, {dataset.names[index]}"
+            if task_name(spec.task) == Vector.name:
+                caption += f", {answer[0]['label']} {answer[0]['score']:.2f}"
             found.append(Drawing(caption, base64.b64encode(jpeg).decode()))
     return found

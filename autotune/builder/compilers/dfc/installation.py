@@ -210,13 +210,17 @@ def run_worker(
         worker.unlink(missing_ok=True)
 
 
+def _remembered_as(site: Site) -> str:
+    return f"{site.address}{site.python}"
+
+
 def has_private_environment(site: Site) -> bool:
     """Whether each stage gets a VIRTUAL_ENV of its own. No contract says that the DFC works with one."""
-    return not is_remembered(_NEEDS_ITS_OWN, f"{site.address}{site.python}")
+    return not is_remembered(_NEEDS_ITS_OWN, _remembered_as(site))
 
 
 def drop_private_environment(site: Site) -> None:
-    remember(_NEEDS_ITS_OWN, f"{site.address}{site.python}")
+    remember(_NEEDS_ITS_OWN, _remembered_as(site))
 
 
 def works_without_private_environment(site: Site, works: Callable[[], bool]) -> bool:
@@ -229,7 +233,7 @@ def works_without_private_environment(site: Site, works: Callable[[], bool]) -> 
         has_worked = works()
     finally:
         if not has_worked:
-            forget(_NEEDS_ITS_OWN, f"{site.address}{site.python}")
+            forget(_NEEDS_ITS_OWN, _remembered_as(site))
     return has_worked
 
 
